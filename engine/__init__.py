@@ -1,0 +1,35 @@
+"""Lower PyTorch models to Core ML through ExecuTorch, by declarative rules.
+
+The names below are imported on first use, so that `engine rules` starts without torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from engine.api import explain, load_rules, verify
+    from engine.errors import EngineError, LoweringError, RuleError
+    from engine.lowering.partitioner import RulesPartitioner
+    from engine.planning.plan import Plan
+    from engine.rules.ruleset import RuleSet
+
+_HOMES = {
+    "EngineError": "engine.errors",
+    "LoweringError": "engine.errors",
+    "Plan": "engine.planning.plan",
+    "RuleError": "engine.errors",
+    "RuleSet": "engine.rules.ruleset",
+    "RulesPartitioner": "engine.lowering.partitioner",
+    "explain": "engine.api",
+    "load_rules": "engine.api",
+    "verify": "engine.api",
+}
+__all__ = ["EngineError", "LoweringError", "Plan", "RuleError", "RuleSet", "RulesPartitioner", "explain", "load_rules", "verify"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'engine' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

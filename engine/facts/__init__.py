@@ -1,0 +1,1 @@
+"""What a condition may ask of an FX node, a partition or a MIL op."""

@@ -1,0 +1,44 @@
+"""How a class declares its facts. The docstring of each becomes its line in the reference."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from engine.conditions.vocabulary import Entry, Facts
+
+
+def fact(kind: str) -> Callable[[Callable[[Any], Any]], Any]:
+    """A fact that follows from a call's signature, so equal calls share one verdict."""
+
+    def declare(read: Callable[[Any], Any]) -> Any:
+        read.fact_kind = kind  # type: ignore[attr-defined]
+        return property(read)
+
+    return declare
+
+
+def context_fact(kind: str) -> Callable[[Callable[[Any], Any]], Any]:
+    """A fact that may differ between equal calls. Reading it tells the graph not to share the verdict."""
+
+    def declare(read: Callable[[Any], Any]) -> Any:
+        @functools.wraps(read)
+        def noted(self: Any) -> Any:
+            self.graph.context_reads += 1
+            return read(self)
+
+        return fact(kind)(noted)
+
+    return declare
+
+
+class Declared(Facts):
+    def __init_subclass__(cls) -> None:
+        members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
+        readers: dict[str, Any] = {name: m.fget for name, m in members.items() if isinstance(m, property)}
+        cls.facts = {name: Entry(r.fact_kind, r.__doc__ or "") for name, r in readers.items() if hasattr(r, "fact_kind")}
+
+    def lookup(self, name: str) -> Any:
+        """As the subject of a rule, its facts are plain names."""
+        return getattr(self, name)

@@ -1,0 +1,93 @@
+"""The subjects of boundary, partition and state rules."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from engine.facts.declaring import Declared, fact
+from engine.facts.nodes import TARGET_NAMES, Call
+from engine.facts.values import Value
+from engine.rules.versions import Environment
+
+
+class _Subject(Declared):
+    environment: Environment
+
+    def lookup(self, name: str) -> Any:
+        return getattr(self.environment if name in TARGET_NAMES else self, name)
+
+
+@dataclass
+class Crossing(_Subject):
+    """A value on a partition's edge, and the op inside that reads or makes it."""
+
+    environment: Environment
+    crossing: Value
+    inside: Call
+    to_cpu: bool = False
+
+    @fact("value")
+    def value(self) -> Value:
+        """The tensor or size that crosses."""
+        return self.crossing
+
+    @fact("node")
+    def node(self) -> Call:
+        """The op inside Core ML that reads or makes it. The verdict is for this op."""
+        return self.inside
+
+    @fact("bool")
+    def enters(self) -> bool:
+        """Whether the op reads it from outside its partition."""
+        return self.crossing.made_by is not self.inside
+
+    @fact("bool")
+    def leaves(self) -> bool:
+        """Whether the op makes it, and it is returned or read outside the partition."""
+        return self.crossing.made_by is self.inside
+
+    @fact("bool")
+    def read_on_cpu(self) -> bool:
+        """Whether it leaves for an op outside Core ML."""
+        return self.to_cpu
+
+
+@dataclass
+class Partition(_Subject):
+    environment: Environment
+    calls: list[Call]
+    entering: list[Value]
+    leaving: list[Value]
+
+    @fact("list[node]")
+    def nodes(self) -> list[Call]:
+        """Its ops. A `cpu` verdict is for all of them."""
+        return self.calls
+
+    @fact("list[value]")
+    def inputs(self) -> list[Value]:
+        """What it reads from outside, weights aside."""
+        return self.entering
+
+    @fact("list[value]")
+    def outputs(self) -> list[Value]:
+        """What it hands back."""
+        return self.leaving
+
+
+@dataclass
+class Buffer(_Subject):
+    environment: Environment
+    stored: Value
+    together: bool
+
+    @fact("value")
+    def buffer(self) -> Value:
+        """A buffer that the model writes. Its `values`, `low` and `high` are the initial ones."""
+        return self.stored
+
+    @fact("bool")
+    def in_one_partition(self) -> bool:
+        """Whether one partition alone reads and writes it, so that it could be Core ML state."""
+        return self.together

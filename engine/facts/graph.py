@@ -1,0 +1,137 @@
+"""An exported program as calls and values."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+
+from engine.conditions.values import Size
+from engine.facts import torch_internals
+from engine.facts.nodes import Call
+from engine.facts.values import Value
+from engine.rules.versions import Environment
+
+_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+# How torch.export names the inputs of those kinds.
+_STORED_PREFIXES = ("p_", "b_", "c_")
+
+
+class Support(Protocol):
+    """What the installed libraries can do with an op."""
+
+    def has_converter(self, target: Any) -> bool: ...
+
+    def has_kernel(self, target: Any) -> bool: ...
+
+    def decomposes(self, target: Any) -> bool: ...
+
+
+class Graph:
+    def __init__(
+        self,
+        fx_graph: torch.fx.Graph,
+        environment: Environment,
+        support: Support,
+        signature: Any = None,
+        weights: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.environment, self.support = environment, support
+        self.calls: list[Call] = []
+        self.values: dict[Any, Value] = {}
+        self.inputs: list[Value] = []
+        # For each buffer that the model writes, its new value.
+        self.writes: dict[Value, Value] = {}
+        self.context_reads = 0
+        self._add(fx_graph, "")
+        self._assign_roles(fx_graph, signature, weights or {})
+
+    def _add(self, fx_graph: torch.fx.Graph, branch: str) -> None:
+        unpacked: dict[Any, dict[int, Value]] = {}
+        for fx in fx_graph.nodes:
+            meta = fx.meta.get("val")
+            if fx.op == "placeholder":
+                value = self.values[fx] = Value(self, fx, meta)
+                value.role = "input"
+                if not branch:
+                    self.inputs.append(value)
+            elif fx.op == "get_attr":
+                body = operator.attrgetter(fx.target)(fx_graph.owning_module)
+                if isinstance(body, torch.fx.GraphModule):
+                    self._add(body.graph, f"{branch}.{fx.target}".lstrip("."))
+                elif isinstance(body, torch.Tensor):
+                    self.values[fx] = Value(self, fx, body)
+            elif fx.target is operator.getitem and fx.args[1] in unpacked.get(fx.args[0], ()):
+                value = self.values[fx] = unpacked[fx.args[0]][fx.args[1]]
+                assert value.made_by is not None
+                value.fx = fx
+                value.made_by.getitems.append(fx)
+            elif fx.op != "output":
+                call = self._add_call(fx, branch)
+                if isinstance(meta, list | tuple):
+                    unpacked[fx] = {i: Value(self, fx, item, call) for i, item in enumerate(meta)}
+                    call.makes = list(unpacked[fx].values())
+                elif meta is not None or fx.users:
+                    call.makes = [self.values.setdefault(fx, Value(self, fx, meta, call))]
+
+    def _add_call(self, fx: Any, branch: str) -> Call:
+        call = Call(self, fx, len(self.calls), branch)
+        self.calls.append(call)
+        for source in fx.all_input_nodes:
+            if (value := self.values.get(source)) and value not in call.reads:
+                call.reads.append(value)
+                value.readers.append(call)
+        return call
+
+    def _assign_roles(self, fx_graph: torch.fx.Graph, signature: Any, weights: Mapping[str, Any]) -> None:
+        returned = [self.values.get(fx) for fx in fx_graph.output_node().all_input_nodes]
+        if signature is None:
+            for value in self.inputs:
+                value.role = "weight" if value.fx.name.startswith(_STORED_PREFIXES) else "input"
+        else:
+            buffers = {}
+            for spec, value in zip(signature.input_specs, self.inputs, strict=True):
+                if spec.kind in _STORED:
+                    data = weights.get(spec.target)
+                    value.role, value.label = "weight", spec.target
+                    value.stored = None if data is None or torch_internals.is_fake(data) else data.detach()
+                    buffers[spec.target] = value
+            returned = []
+            for spec, fx in zip(signature.output_specs, fx_graph.output_node().args[0], strict=True):
+                if spec.kind == OutputKind.BUFFER_MUTATION:
+                    buffers[spec.target].role = "state"
+                    self.writes[buffers[spec.target]] = self.values[fx]
+                else:
+                    returned.append(self.values.get(fx))
+        for output in filter(None, returned):
+            output.returned = True
+
+    @functools.cached_property
+    def is_dynamic(self) -> bool:
+        return any(v.is_size or any(isinstance(size, Size) for size in v.shape) for v in self.values.values())
+
+    @functools.cached_property
+    def strided(self) -> set[Value]:
+        """The values with another dim order. A view does not count, nor what it passes on: it becomes a copy."""
+        odd = {value for value in self.values.values() if _has_odd_strides(value.meta)}
+        found = {value for value in self.inputs if value in odd}
+        for call in self.calls:
+            inherited = [value in found for value in call.reads if value in odd]
+            if (results := odd.intersection(call.makes)) and not call.is_view and (not inherited or any(inherited)):
+                found |= results
+        return found
+
+
+def _has_odd_strides(meta: Any) -> bool:
+    if not isinstance(meta, torch.Tensor) or meta.dim() < 2 or meta.layout != torch.strided:
+        return False
+    strides = meta.stride()
+    if not all(type(stride) is int for stride in strides):
+        strides = [s if type(s) is int else getattr(n := torch_internals.size_of(s), "example", n) for s in strides]
+    # As ExecuTorch derives a dim order: by falling stride, whatever the sizes.
+    spread = [stride for stride, size in zip(strides, meta.shape, strict=True) if type(size) is not int or size > 1]
+    return 0 in spread or spread != sorted(spread, reverse=True)

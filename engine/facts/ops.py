@@ -1,0 +1,143 @@
+"""The names and schemas of torch's ops, the same for ATen graphs and ExecuTorch's edge graphs."""
+
+from __future__ import annotations
+
+import functools
+import keyword
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from engine.errors import near_matches
+from engine.facts import torch_internals
+
+# Arithmetic on sizes is written in a graph with Python's own functions.
+_SIZE_FUNCTIONS = [
+    *(getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg")),
+    *(getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_")),
+    *(math.ceil, math.floor, math.trunc, round),
+    *(torch.sym_float, torch.sym_int, torch.sym_max, torch.sym_min, torch.sym_not),
+]
+_SIZE_OPS = {f"sym.{function.__name__.removeprefix('sym_').rstrip('_')}" for function in _SIZE_FUNCTIONS}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    # As rules write it: Python's keywords, such as `from`, gain an underscore.
+    name: str
+    keyword: str
+    kind: str
+    default: Any = None
+    keyword_only: bool = False
+
+
+class OpName(str):
+    """An overload's name, which also equals any shorter name that stands for it."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and (str.__eq__(self, other) or str(self) in _resolve(str(other)))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+@functools.cache
+def name_of(target: Any) -> str:
+    """Such as aten.add.Tensor, sym.mul or higher_order.cond."""
+    if overload := torch_internals.overload_of(target):
+        return str(overload)
+    name = getattr(target, "__name__", str(target))
+    if torch_internals.is_higher_order(target):
+        return f"higher_order.{name}"
+    return f"sym.{name.removeprefix('sym_').rstrip('_')}" if target in _SIZE_FUNCTIONS else name
+
+
+@functools.cache
+def overload_named(name: str) -> Any:
+    """The torch op of a full name, or None."""
+    try:
+        return torch_internals.overload_of(functools.reduce(getattr, name.split("."), torch.ops))
+    except (AttributeError, RuntimeError, ValueError):
+        return None
+
+
+def resolve(name: str) -> frozenset[str]:
+    """The overloads that a name in a rule stands for, with the forms that they take in an edge graph."""
+    if found := _resolve(name):
+        return found
+    _resolve.cache_clear()  # A custom op may be registered later.
+    overload_named.cache_clear()
+    packet = ".".join(name.split(".")[:2])
+    known = {".".join(op.split(".")[:2]) for op in torch_internals.registered_ops()} | _SIZE_OPS
+    hint = near_matches(name, _resolve(packet) or known) or near_matches(f"aten.{name}", known)
+    raise ValueError(f"unknown op {name!r}{hint}")
+
+
+@functools.cache
+def _resolve(name: str) -> frozenset[str]:
+    if name in _SIZE_OPS or name in torch_internals.higher_order_ops():
+        return frozenset([name])
+    parts = name.split(".")
+    if not all(part.isidentifier() for part in parts) or len(parts) > 3:
+        return frozenset()
+    if len(parts) == 1 or parts[0] not in torch_internals.namespaces():
+        return _resolve(f"aten.{name}") if len(parts) < 3 and parts[0] != "aten" else frozenset()
+    overloads = [op for op in torch_internals.overloads(*parts[:2]) if parts[2:] in ([], [str(op).rpartition(".")[2]])]
+    return frozenset(str(form) for op in overloads for form in (op, *torch_internals.edge_forms(op)))
+
+
+def resolve_loosely(name: str) -> frozenset[str]:
+    """As `resolve`, but also in the lower case that `skip_ops_for_coreml_delegation` uses."""
+    head, _, last = name.rpartition(".")
+    spelled = frozenset(op for op in _resolve(head) if op.lower().endswith(f".{last.lower()}"))
+    return (_resolve(name) | _resolve(f"sym.{name}")) or spelled or resolve(name)
+
+
+@functools.cache
+def parameters(op: str) -> tuple[Parameter, ...]:
+    overload = overload_named(op)
+    if overload is None:
+        return (Parameter("a", "a", "any"), Parameter("b", "b", "any")) if op in _SIZE_OPS else ()
+    return tuple(
+        Parameter(a.name + "_" * keyword.iskeyword(a.name), a.name, _kind(a), _default(a), a.kwarg_only)
+        for a in torch_internals.schema(overload).arguments
+    )
+
+
+def _default(argument: Any) -> Any:
+    value = argument.default_value
+    return torch_internals.dtype_numbered(value) if value is not None and _kind(argument) == "dtype" else value
+
+
+def _kind(argument: Any) -> str:
+    written = str(argument.real_type).replace("Optional", "")
+    kinds = {"Tensor": "value", "ScalarType": "dtype", "bool": "bool", "str": "str", "nt": "number", "loat": "number"}
+    kind = next((kind for word, kind in kinds.items() if word in written), "number" if "number" in written else "any")
+    return f"list[{kind}]" if "List" in written else kind
+
+
+def bind(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that a call writes out, by name."""
+    declared = parameters(op)
+    positional = {parameter.name: value for parameter, value in zip(declared, args, strict=False)}
+    return positional | {p.name: kwargs[p.keyword] for p in declared if p.keyword in kwargs}
+
+
+def with_arguments(
+    op: str, args: tuple[Any, ...], kwargs: dict[str, Any], changes: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The same call with some arguments replaced. One that the op does not have is passed over."""
+    new_args, new_kwargs = list(args), dict(kwargs)
+    declared = parameters(op)
+    for position, parameter in enumerate(declared):
+        if parameter.name in changes and parameter.keyword_only:
+            new_kwargs[parameter.keyword] = changes[parameter.name]
+        elif parameter.name in changes:
+            new_args += [new_kwargs.pop(p.keyword, p.default) for p in declared[len(new_args) : position + 1]]
+            new_args[position] = changes[parameter.name]
+    return tuple(new_args), new_kwargs

@@ -1,0 +1,86 @@
+"""The private names of torch and ExecuTorch that facts rest on. Those of lowering are in lowering/internals.py."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from executorch.exir.dialects.edge._ops import EdgeOpOverload
+from executorch.exir.passes.dim_order_ops_registry import DimOrderOpsMap
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket, _higher_order_ops
+from torch._subclasses.fake_tensor import is_fake
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from engine.conditions.values import UNKNOWN, Size
+
+__all__ = ["has_free_unbacked_symbols", "is_fake"]
+
+
+def overload_of(target: Any) -> Any:
+    return target._op if isinstance(target, EdgeOpOverload) else target if isinstance(target, OpOverload) else None
+
+
+def schema(overload: Any) -> Any:
+    return overload._schema
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, HigherOrderOperator)
+
+
+def higher_order_ops() -> list[str]:
+    return [f"higher_order.{name}" for name in _higher_order_ops]
+
+
+def registered_ops() -> list[str]:
+    return [name.replace("::", ".") for name in torch._C._dispatch_get_all_op_names()]
+
+
+def namespaces() -> set[str]:
+    return {"aten", *torch.ops} - {"higher_order"}
+
+
+def overloads(namespace: str, name: str) -> list[Any]:
+    """Those that an exported graph can hold: no out= forms, and none that only TorchScript has."""
+    packet = getattr(getattr(torch.ops, namespace), name, None)
+    if not isinstance(packet, OpOverloadPacket):
+        return []
+    found = [getattr(packet, overload) for overload in packet.overloads()]
+    found = [op for op in found if not any(argument.is_out for argument in op._schema.arguments)]
+    return [op for op in found if torch._C._dispatch_has_kernel(op.name())] or found
+
+
+def edge_forms(overload: Any) -> list[Any]:
+    """What ExecuTorch renames an op to: a view becomes a copy, and a memory format a dim order."""
+    namespace, name, variant = str(overload).split(".")
+    copies = [op for op in overloads(namespace, f"{name}_copy") if overload.is_view and str(op).endswith(f".{variant}")]
+    return copies + [new._op for old, new in DimOrderOpsMap.items() if old._op is overload]
+
+
+def dtype_numbered(number: int) -> torch.dtype:
+    return torch.ops.aten.empty([], dtype=number).dtype
+
+
+def size_of(number: Any) -> Any:
+    """A symbolic number as its range. It is never compared, since that would add a guard to the user's program."""
+    node = number.node
+    if not node.expr.free_symbols:
+        return node.pytype(node.expr)
+    if node.pytype is bool:
+        return UNKNOWN
+    low, high = _bounds(node.shape_env.bound_sympy(node.expr))
+    example = node.hint if node.hint is not None else min(max(low, 1), high)
+    return Size(low, high, node.pytype(example), node.expr)
+
+
+@functools.cache
+def _bounds(bounds: Any) -> tuple[float, float]:
+    low, high = (float(end) if math.isinf(float(end)) or not end.is_integer else int(end) for end in (bounds.lower, bounds.upper))
+    return low, high
+
+
+def range_of(size: Any) -> tuple[Any, Any]:
+    """A symbolic size as a key and a value of a program's range_constraints."""
+    return size.node.expr, size.node.shape_env.bound_sympy(size.node.expr)

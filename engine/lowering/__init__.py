@@ -1,0 +1,1 @@
+"""RulesPartitioner, and all that touches ExecuTorch's lowering and coremltools' converter."""

@@ -1,0 +1,1 @@
+"""From verdicts to partitions, and the Plan that records both."""

@@ -1,0 +1,61 @@
+"""Which buffers become Core ML state. One that is used on both sides would go stale, so it stays in the program."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from engine.facts.edges import Buffer
+from engine.facts.graph import Graph
+from engine.facts.nodes import Call
+from engine.facts.values import Value
+from engine.planning.plan import Finding
+from engine.planning.verdicts import finding_of
+
+if TYPE_CHECKING:
+    from engine.planning.planner import Planner
+
+
+@dataclass
+class StateDecision:
+    buffer: Value
+    # The partition that owns it, or None when the program keeps it.
+    partition: int | None
+    reason: str
+    findings: list[Finding]
+
+
+def users_of_state(graph: Graph, buffer: Value) -> list[Call]:
+    new_value = graph.writes[buffer]
+    return list(dict.fromkeys(call for call in (*buffer.readers, new_value.made_by, *new_value.readers) if call))
+
+
+def decide_state(planner: Planner) -> list[StateDecision]:
+    graph, decisions = planner.graph, []
+    for buffer in graph.writes:
+        obstacle = _obstacle(planner, buffer)
+        firings = planner.book.judge("state", Buffer(graph.environment, buffer, obstacle is None))
+        obstacle = obstacle or next((firing.reason for firing in firings if firing.verdict == "cpu"), None)
+        home = None if obstacle else planner.stage[buffer.readers[0].position]
+        reason = obstacle or "one delegate reads and writes it"
+        decisions.append(StateDecision(buffer, home, reason, [finding_of(firing) for firing in firings]))
+    return decisions
+
+
+def _obstacle(planner: Planner, buffer: Value) -> str | None:
+    graph = planner.graph
+    new_value, new_values = graph.writes[buffer], list(graph.writes.values())
+    places = {planner.stage[call.position] for call in users_of_state(graph, buffer)}
+    if not planner.options.take_over_state:
+        return "take_over_mutable_buffer is off"
+    if all(planner.stage[reader.position] is None for reader in buffer.readers):
+        return "no op in Core ML reads it"
+    if None in places or new_value.made_by is None:
+        return "it is used both inside and outside Core ML"
+    if len(places) > 1:
+        return "several delegates use it"
+    if new_value.returned or buffer.returned or buffer in new_values or new_values.count(new_value) > 1:
+        return "its value is also returned or stored in another buffer"
+    if all(value in new_values for value in planner.partitions[places.pop() or 0].leaving):
+        return "its delegate would have no output left"
+    return None

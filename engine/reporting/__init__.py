@@ -1,0 +1,1 @@
+"""Plans, explanations and rules as text, JSON and HTML. Imports no torch."""

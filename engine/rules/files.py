@@ -1,0 +1,100 @@
+"""One rule file, read and validated."""
+
+from __future__ import annotations
+
+import typing
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from engine.conditions.syntax import Source
+from engine.errors import Location, RuleError, near_matches
+from engine.rules.document import Document, KeyPath
+from engine.rules.format import FORMAT, CostSpec, FileSpec, RuleSpec
+
+
+@dataclass(eq=False)
+class Placed:
+    """Something that stands at `path` in a file."""
+
+    document: Document
+    path: KeyPath
+
+    def where(self, *path: str | int, key: bool = False) -> Location:
+        return self.document.where((*self.path, *path), key)
+
+    def source(self, text: str, *path: str | int) -> Source:
+        return self.document.source((*self.path, *path), text)
+
+
+@dataclass(eq=False)
+class Rule(Placed):
+    spec: RuleSpec
+    bundled: bool = False
+    # Filled in by the compiler, so that a rule is compiled once however many rule sets hold it.
+    compiled: list[Any] = field(default_factory=list, repr=False)
+
+    @property
+    def id(self) -> str:
+        return self.spec.id
+
+    @property
+    def place(self) -> str:
+        return f"{self.document.name}:{self.where().line}"
+
+
+@dataclass(eq=False)
+class Cost(Placed):
+    spec: CostSpec
+    compiled: list[Any] = field(default_factory=list, repr=False)
+
+
+class RuleFile:
+    def __init__(self, document: Document, bundled: bool = False) -> None:
+        self.document, self.spec = document, _validate(document)
+        self.rules = [Rule(document, ("rules", i), spec, bundled) for i, spec in enumerate(self.spec.rules)]
+        self.costs = [Cost(document, ("costs", i), spec) for i, spec in enumerate(self.spec.costs)]
+
+
+def _validate(document: Document) -> FileSpec:
+    if not isinstance(document.data, dict):
+        raise RuleError(document.where(()), "a rule file is a mapping; put the list of rules under `rules:`")
+    written = document.data.get("format", FORMAT)
+    if isinstance(written, int) and written > FORMAT:
+        problem = f"format {written} is newer than this release reads (format {FORMAT}); upgrade coreml-rules"
+        raise RuleError(document.where(("format",)), problem)
+    try:
+        return FileSpec.model_validate(document.data)
+    except ValidationError as error:
+        # A mistyped key also shows as a missing one, and the first is the cause.
+        raise _explain(document, min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")) from None
+
+
+def _explain(document: Document, error: Any) -> RuleError:
+    path, kind = error["loc"], error["type"]
+    key = next((step for step in reversed(path) if isinstance(step, str)), "")
+    if kind == "extra_forbidden":
+        known = list(_model_at(path[:-1]).model_fields)
+        hint = near_matches(key, known) or f"; the keys here are {', '.join(known)}"
+        return RuleError(document.where(path, key=True), f"unknown key {key!r}{hint}")
+    if kind == "missing":
+        problem = f"missing key {key!r}"
+    elif kind == "value_error":
+        problem = str(error["ctx"]["error"])
+    elif kind == "literal_error":
+        expected, found = error["ctx"]["expected"], str(error["input"])[:80]
+        problem = f"{key} is {expected}, not {found!r}{near_matches(found, expected.split(chr(39))[1::2])}"
+    else:
+        problem = f"{key}: {error['msg'][0].lower()}{error['msg'][1:]}"
+    return RuleError(document.where(path), problem)
+
+
+def _model_at(path: KeyPath) -> type[BaseModel]:
+    model: type[BaseModel] = FileSpec
+    for step in path:
+        if isinstance(step, str) and step in model.model_fields:
+            annotation = model.model_fields[step].annotation
+            inner = [annotation, *typing.get_args(annotation)]
+            model = next((t for t in inner if isinstance(t, type) and issubclass(t, BaseModel)), model)
+    return model

@@ -1,0 +1,136 @@
+"""From what a user passes as `rules` to a RuleSet: packs, paths and includes."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from engine import limits
+from engine.errors import EngineError, LimitError, Location, RuleError, near_matches
+from engine.rules.document import Document
+from engine.rules.files import Rule, RuleFile
+from engine.rules.ruleset import RuleSet
+from engine.rules.versions import TARGETS, parse_target
+
+RuleSource = str | os.PathLike[str] | RuleSet
+Rules = RuleSource | Sequence[RuleSource] | None
+
+# A wheel carries rules/ and schema/ inside the package; a checkout has them beside it.
+_PACKAGE = Path(__file__).resolve().parents[1]
+DATA = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+BUNDLED = DATA / "rules"
+PACKS = [f"ios{target}" for target in TARGETS]
+
+
+def read_rules(rules: Rules) -> RuleSet:
+    """Validates the files. Their expressions are checked when they are compiled, which needs torch."""
+    if rules is None or isinstance(rules, RuleSet):
+        return RuleSet() if rules is None else rules
+    if isinstance(rules, str | os.PathLike):
+        return _Walk().load(_resolve(os.fspath(rules), Path(), os.fspath(rules)))
+    if not isinstance(rules, list | tuple):
+        raise EngineError(f"rules is a path, a pack's name, a rule set or a list of these, not {type(rules).__name__}")
+    return functools.reduce(RuleSet.then, map(read_rules, rules), RuleSet())
+
+
+def with_bundled(rules: RuleSet, target: int) -> RuleSet:
+    """The rules that a lowering runs: a pack as it is, anything else over the target's bundled pack."""
+    return rules if rules.is_pack else read_rules(BUNDLED / f"ios{target}.yaml").then(rules)
+
+
+def _resolve(written: str, folder: Path, blame: Location | str) -> Path:
+    path = folder / written
+    if os.path.isfile(path):
+        return path
+    shape = Path(written)
+    name = shape.stem if shape.parent == Path("rules") and shape.suffix == ".yaml" else written
+    try:
+        return BUNDLED / f"ios{parse_target(name)}.yaml"
+    except ValueError:
+        pass
+    if os.path.exists(path):
+        raise RuleError(blame, f"{written} is a folder or a device, not a rule file")
+    beside = [str(shape.with_name(p.name)) for p in path.parent.glob("*.y*ml")] if os.path.isdir(path.parent) else []
+    hint = near_matches(name, PACKS) or near_matches(written, beside) or f"; the packs are {', '.join(PACKS)}"
+    raise RuleError(blame, f"no such rule file or pack{'' if blame == written else f': {written}'}{hint}")
+
+
+def _read(path: Path) -> RuleFile:
+    real = path.resolve()
+    if real.is_relative_to(BUNDLED):
+        status = real.stat()
+        return _read_bundled(real, status.st_mtime_ns, status.st_size)
+    return RuleFile(Document.read(path, os.path.normpath(path)))
+
+
+@functools.cache
+def _read_bundled(path: Path, *version: int) -> RuleFile:
+    return RuleFile(Document.read(path, path.relative_to(DATA).as_posix()), bundled=True)
+
+
+@dataclass
+class _Walk:
+    """A file and all that it includes, each read once."""
+
+    open_files: dict[Path, str] = field(default_factory=dict)
+    done: set[Path] = field(default_factory=set)
+    loaded: RuleSet = field(default_factory=RuleSet)
+
+    def load(self, path: Path) -> RuleSet:
+        file, real = _read(path), path.resolve()
+        document = file.document
+        self.open_files[real] = document.name
+        self.done.add(real)
+        for position, pattern in enumerate(file.spec.include):
+            where = document.where(("include", position))
+            for included in _expand(pattern, path, where):
+                self._include(included, where)
+        del self.open_files[real]
+        own = RuleSet(self._by_id(file.rules), tuple(file.costs), (file,))
+        if file.spec.target:
+            own = replace(own, target=file.spec.target, target_source=document.name, is_pack=bool(file.spec.include))
+        try:
+            self.loaded = self.loaded.then(own)
+        except EngineError as error:
+            raise RuleError(document.where(("target",)), str(error)) from None
+        return self.loaded
+
+    def _include(self, path: Path, where: Location) -> None:
+        real = path.resolve()
+        if real in self.open_files:
+            raise RuleError(where, f"include cycle: {' -> '.join([*self.open_files.values(), self.open_files[real]])}")
+        if len(self.open_files) > limits.INCLUDE_DEPTH or len(self.done) > limits.FILES:
+            raise LimitError(where, f"includes may reach {limits.FILES} files and nest {limits.INCLUDE_DEPTH} deep")
+        if real not in self.done:
+            self.load(path)
+
+    def _by_id(self, rules: list[Rule]) -> dict[str, Rule]:
+        own: dict[str, Rule] = {}
+        for rule in rules:
+            earlier = own.get(rule.id) or self.loaded.rules.get(rule.id)
+            # A user's file may replace a bundled rule that it includes.
+            if earlier and not (earlier.bundled and not rule.bundled):
+                raise RuleError(rule.where("id"), f"duplicate id {rule.id!r}, first given at {earlier.place}")
+            own[rule.id] = rule
+        return own
+
+
+def _expand(pattern: str, including: Path, where: Location) -> list[Path]:
+    folder, name = os.path.split(pattern)
+    if "**" in name or any(wildcard in folder for wildcard in "*?["):
+        raise RuleError(where, "a wildcard may stand only in the file's name, as in folder/*.yaml")
+    if any(wildcard in name for wildcard in "*?["):
+        base = including.parent / folder
+        matches = sorted(base.glob(name)) if os.path.isdir(base) else []
+        found = [path for path in matches if path.is_file() and not path.samefile(including)]
+        if not matches:
+            raise RuleError(where, f"{pattern} matches no file")
+    else:
+        found = [_resolve(pattern, including.parent, where)]
+    for path in found:
+        if path.suffix.lower() not in (".yaml", ".yml"):
+            raise RuleError(where, f"only .yaml files can be included, not {path.name}")
+    return found

@@ -1,0 +1,114 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Activations and softmax.
+format: 1
+rules:
+  - id: gelu-tanh
+    summary: the converter ignores gelu's approximate argument
+    ops: [aten.gelu]
+    when: approximate == "tanh"
+    verdict: repair
+    reason: converted in tanh mode, which the stock converter drops
+    convert: mil.gelu(x=self, mode="TANH_APPROXIMATION")
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.gelu(x, approximate='tanh')", x: [-2.7, -2.0, 0.5]}
+      - {call: "aten.gelu(x)", x: "f32[4]", fires: false}
+
+  - id: elu-scales
+    summary: the converter of elu ignores scale and input_scale, and fails on an integer alpha
+    ops: [aten.elu]
+    when: not is_float(alpha) or not written('alpha') or scale != 1 or input_scale != 1
+    verdict: repair
+    convert: >-
+      mil.elu(x=self, alpha=float(alpha)) * scale if input_scale == 1
+      else where(self > 0, self, (mil.exp(x=mil.minimum(x=self, y=0.0) * input_scale) - 1) * alpha) * scale
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.elu(x)", x: "f32[8]"}
+      - {call: "aten.elu(x, 0.5, 2.0, 3.0)", x: "f32[8]"}
+      - {call: "aten.elu(x, 0.5)", x: "f32[8]", fires: false}
+
+  - id: integer-slope
+    summary: the converter of leaky_relu fails on a slope written as an integer
+    ops: [aten.leaky_relu]
+    when: is_int(negative_slope)
+    verdict: repair
+    convert: stock(negative_slope=float(negative_slope))
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.leaky_relu(x, 2)", x: "f32[8]"}
+      - {call: "aten.leaky_relu(x, 2.0)", x: "f32[8]", fires: false}
+
+  - id: threshold-value
+    summary: the converter of threshold adds a correction that fails for integers and for infinite values
+    ops: [aten.threshold]
+    when: self.dtype != 'float32' or not is_float(threshold) or not is_float(value) or abs(value) > 1000
+    verdict: repair
+    convert: where(self <= threshold, cast(value, self.dtype), self)
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.threshold(x, 0, 5)", x: "f32[8]"}
+      - {call: "aten.threshold(x, 0.5, 2.0)", x: "f32[8]", fires: false}
+
+  - id: prelu-layout
+    summary: MIL's prelu takes only a constant slope, and one for each channel only at rank 4
+    ops: [aten.prelu]
+    when: not weight.constant or self.rank < 2 or self.rank != 4 and weight.numel != 1 or not static(self.shape[1])
+    verdict: repair
+    convert: where(self > 0, self, self * reshape(weight, [] if weight.numel == 1 else [-1] + [1] * (self.rank - 2)))
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/40787293e8299ce559cbfe780b2c48d8cdd9d6eb"}]
+    examples:
+      - {call: "aten.prelu(x, w)", x: "f32[1,4,6]", w: "const f32[4]"}
+      - {call: "aten.prelu(x, w)", x: "f32[1,4,2,3]", w: "const f32[4]", fires: false}
+
+  - id: hardswish-of-constant
+    summary: folding hardswish overwrites the constant that it reads
+    ops: [aten.hardswish]
+    when: self.constant
+    verdict: decompose
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.add(aten.mul(x, aten.hardswish(c)), c)", x: "f32[2]", c: "const f32[2] = [-5.0, 1.0]"}
+      - {call: "aten.hardswish(x)", x: "f32[2]", fires: false}
+
+  - id: softplus-threshold
+    summary: the converter of softplus ignores threshold, which matters when it is low
+    ops: [aten.softplus]
+    when: threshold < 15
+    verdict: repair
+    convert: where(self * beta > threshold, self, stock())
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/e5c477fffc27eadb6b8675bb43f47227e516dae4"}]
+    examples:
+      - {call: "aten.softplus(x, 1.0, 1.0)", x: [-1.0, 0.5, 1.2, 3.0]}
+      - {call: "aten.softplus(x)", x: "f32[4]", fires: false}
+
+  - id: softplus-float16
+    summary: float16 softplus, also inside mish, is reported to fail above 10 on the Neural Engine
+    ops: [aten.softplus, aten.mish]
+    applies: {precision: fp16}
+    let:
+      z: self if beta is None else self * beta
+      # exp sees nothing above 0 in this form.
+      smooth: mil.relu(x=z) + mil.log(x=mil.exp(x=-abs(z)), epsilon=1.0)
+    verdict: repair
+    convert: self * mil.tanh(x=smooth) if beta is None else smooth / beta
+    evidence:
+      - {grade: reported, source: "https://github.com/apple/coremltools/commit/e5c477fffc27eadb6b8675bb43f47227e516dae4"}
+      - {grade: reported, source: "https://github.com/apple/coremltools/commit/8461e3470339638296af04b7324cf65c464b612c"}
+    examples:
+      - {call: "aten.softplus(x, 2.0)", x: [-18.0, 0.5, 18.0]}
+      - {call: "aten.mish(x)", x: [-40.0, -0.5, 40.0]}
+      - {call: "aten.softplus(x)", x: "f32[4]", precision: fp32, fires: false}
+
+  - id: log-softmax-underflow
+    summary: log_softmax is converted as log(softmax), which loses small classes to underflow
+    ops: [aten.log_softmax, aten._log_softmax]
+    let:
+      x: cast(self, 'float32')
+      shifted: x - mil.reduce_max(x=x, axes=[dim], keep_dims=True)
+    verdict: repair
+    convert: shifted - mil.log(x=mil.reduce_sum(x=mil.exp(x=shifted), axes=[dim], keep_dims=True), epsilon=0.0)
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/42b8300b540bffe35103be6dba668383858ae064"}]
+    examples:
+      - {call: "aten.log_softmax(x, -1)", x: [[30.0, 0.0, -5.0, 2.0]], precision: fp16}
+      - {call: "aten.softmax(x, -1)", x: "f32[1,4]", fires: false}

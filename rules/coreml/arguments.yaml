@@ -1,0 +1,59 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Arguments that export leaves out, and operands of rank 0.
+format: 1
+rules:
+  - id: omitted-defaults
+    summary: export drops trailing default arguments, and the converter demands them
+    ops: [aten.mse_loss, aten.roll, aten.fft_fft, aten.fft_ifft, aten.fft_rfft, aten.fft_irfft, aten.fft_fftn,
+          aten.fft_ifftn, aten.fft_rfftn, aten.fft_irfftn]
+    when: not (written('reduction') or written('dims') or written('norm'))
+    verdict: repair
+    convert: stock_with_defaults()
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.mse_loss(x, y)", x: "f32[4]", y: "f32[4]"}
+      - {call: "aten.roll(x, [1])", x: "f32[2,3]"}
+      - {call: "aten.abs(aten.fft_rfft(x))", x: "f32[2,8]"}
+      - {call: "aten.mse_loss(x, y, 2)", x: "f32[4]", y: "f32[4]", fires: false}
+
+  - id: scalar-operand
+    summary: the converter needs an axis, and the operand has rank 0
+    ops: [aten.softmax, aten._softmax, aten.log_softmax, aten._log_softmax, aten.sum, aten.mean, aten.amax, aten.amin,
+          aten.argmax, aten.argmin, aten.max.dim, aten.min.dim, aten.max.default, aten.min.default, aten.cumsum,
+          aten.cumprod, aten.any, aten.all, aten.var, aten.std, aten.topk, aten.sort, aten.argsort, aten.logsumexp,
+          aten.linalg_vector_norm, aten.linalg_norm, aten.mse_loss, aten.nan_to_num, aten.roll, aten.flip, aten.squeeze,
+          aten.permute, aten.transpose, aten.t, aten.expand, aten.repeat, aten.tile, aten.gather, aten.index_select,
+          aten.scatter, aten.scatter_add]
+    let:
+      built: >-
+        stock(reshape(args[0], [1]), index=None if index is None else reshape(index, [-1]),
+        src=None if src is None else reshape(src, [-1]))
+    when: args[0].rank == 0
+    cases:
+      unchanged:
+        ops: [aten.roll, aten.flip, aten.squeeze, aten.permute, aten.transpose, aten.t, aten.expand, aten.repeat, aten.tile]
+        when: result.rank == 0
+        convert: self
+      through-rank-1:
+        when: >-
+          node.op not in ['aten.roll', 'aten.flip', 'aten.squeeze', 'aten.permute', 'aten.transpose', 'aten.t',
+          'aten.expand', 'aten.repeat', 'aten.tile']
+        convert: "[reshape(r, []) for r in built] if is_list(built) else reshape(built, result.shape)"
+    verdict: repair
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.cos(aten.expand(x, []))", x: "f32[]", fires: unchanged}
+      - {call: "aten.amin(x, [0])", x: "f32[]", fires: through-rank-1}
+      - {call: "aten.max(x, 0)", x: "f32[]", fires: through-rank-1}
+      - {call: "aten.amin(aten.expand(x, [2]), [0])", x: "f32[]", fires: false, near: [unchanged, through-rank-1]}
+
+  - id: scalar-view
+    summary: a view of rank 0, or a number read from a tensor, keeps its input's rank
+    ops: [aten.view, aten._unsafe_view, aten._local_scalar_dense]
+    when: result.rank == 0 and self.rank > 0
+    verdict: repair
+    convert: reshape(self, [])
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.stack([aten.view(x, []), y])", x: "f32[1,1]", y: "f32[]"}
+      - {call: "aten.cos(aten.view(x, [1]))", x: "f32[1,1]", fires: false}

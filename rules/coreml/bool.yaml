@@ -1,0 +1,68 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Bool tensors in ops that MIL defines for numbers.
+format: 1
+rules:
+  - id: bool-min-max
+    summary: MIL has no minimum or maximum of bools
+    ops: [aten.min, aten.max, aten.amin, aten.amax, aten.minimum, aten.maximum]
+    when: result.dtype == 'bool'
+    verdict: cpu
+    help: Use all(), any(), & or torch.logical_or, or pass fix=True.
+    convert: stock(self=cast(self, 'int32'), other=cast(other, 'int32'))
+    evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/pull/24317"}]
+    examples:
+      - {call: "aten.amax(x, [1])", x: "bool[3,2]"}
+      - {call: "aten.minimum(x, y)", x: "bool[8]", y: "bool[8]"}
+      - {call: "aten.max(x)", x: "bool[3]"}
+      - {call: "aten.amax(x, [1])", x: "i32[3,2]", fires: false}
+
+  - id: bool-as-number
+    summary: the MIL op does not take bools
+    ops: [aten.lt, aten.le, aten.gt, aten.ge, aten.gather, aten.index_select, aten.embedding, aten.roll, aten.sign,
+          aten.abs, aten.isnan, aten.sort, aten.argsort, aten.scatter, aten.scatter_add, aten.select_scatter,
+          aten.slice_scatter]
+    when: args[0].dtype == 'bool'
+    verdict: repair
+    reason: bools are passed as 0 and 1
+    convert: stock(cast(args[0], 'int32'), src=cast(src, 'int32'), value=cast(cast(value, 'bool'), 'int32'))
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.gt(a, b)", a: "bool[8]", b: "bool[8]"}
+      - {call: "aten.gather(a, 0, i)", a: "bool[4]", i: [3, 0]}
+      - {call: "aten.eq(a, b)", a: "bool[8]", b: "bool[8]", fires: false}
+
+  - id: any-all-of-numbers
+    summary: any and all cut numbers to integers, and miss negative ones
+    ops: [aten.any, aten.all]
+    when: self.dtype != 'bool'
+    verdict: repair
+    convert: stock(cast(self, self.dtype) != 0)
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/d04321422823415e796b6f61532887ef7a9964a2"}]
+    examples:
+      - {call: "aten.any(x, 1)", x: [[0.25, 0.0], [0.0, 0.0], [0.0, -3.0]]}
+      - {call: "aten.any(x, 1)", x: "bool[3,2]", fires: false}
+
+  - id: bool-and-integer
+    summary: the converter of & takes only bools
+    ops: [aten.bitwise_and]
+    let:
+      number: cast(other if self.dtype == 'bool' else self, 'int32')
+    when: (self.dtype == 'bool') != (other.dtype == 'bool')
+    verdict: repair
+    reason: a bool and an integer share only the lowest bit
+    convert: cast(self if self.dtype == 'bool' else other, 'int32') * (number - number // 2 * 2)
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/pull/2668"}]
+    examples:
+      - {call: "aten.bitwise_and(a, i)", a: [true, true, true, false], i: [1, 2, -3, 1]}
+      - {call: "aten.bitwise_and(a, a)", a: "bool[4]", fires: false}
+
+  - id: integer-bitwise-and
+    summary: MIL has no bitwise and of integers
+    ops: [aten.bitwise_and]
+    when: self.dtype != 'bool' and other.dtype != 'bool'
+    verdict: cpu
+    help: If both are masks, make them bool.
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/pull/2668"}]
+    examples:
+      - {call: "aten.bitwise_and(i, j)", i: "i32[4]", j: "i32[4]"}
+      - {call: "aten.bitwise_and(a, j)", a: "bool[4]", j: "i32[4]", fires: false}

@@ -1,0 +1,42 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Complex numbers, which coremltools splits into two real tensors for a few ops.
+format: 1
+rules:
+  - id: complex-edge
+    summary: a Core ML model cannot take or return a complex tensor
+    scope: boundary
+    when: value.dtype in COMPLEX
+    verdict: cpu
+    reason: the complex tensor `{value.name}` would cross Core ML's edge
+    help: Keep real and imaginary parts as two real tensors.
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.fft_rfft(x, 8, 0)", x: "f32[8]"}
+      - {call: "aten.abs(aten.fft_rfft(x, 8, 0))", x: "f32[8]", fires: false}
+
+  - id: complex-operand
+    summary: only abs and the FFTs convert with complex tensors
+    ops: ["*"]
+    except_ops: [aten.abs, aten.fft_fft, aten.fft_ifft, aten.fft_rfft, aten.fft_irfft, aten.fft_fftn, aten.fft_ifftn,
+                 aten.fft_rfftn, aten.fft_irfftn, aten.stft]
+    when: any(t.dtype in COMPLEX for t in inputs + results)
+    verdict: cpu
+    help: Keep real and imaginary parts as two real tensors.
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.abs(aten._to_copy(x, dtype='complex64'))", x: "f32[4]"}
+      - {call: "aten.abs(aten.fft_rfft(x, 8, 0))", x: "f32[8]", fires: false}
+
+  - id: fft-arguments
+    summary: the FFT converters need a static float or complex input of the right kind, and no norm
+    ops: [aten.fft_fft, aten.fft_ifft, aten.fft_rfft, aten.fft_irfft, aten.fft_fftn, aten.fft_ifftn, aten.fft_rfftn,
+          aten.fft_irfftn, aten.stft]
+    when: >-
+      norm is not None or not static(self.shape) or self.dtype not in ['float32', 'complex64']
+      or node.op in ['aten.fft_irfft', 'aten.fft_irfftn', 'aten.fft_ifft', 'aten.fft_ifftn'] and self.dtype not in COMPLEX
+      or node.op == 'aten.stft' and result.dtype not in COMPLEX
+    verdict: decompose
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/e18c13a1ded61496a2926b85d54748b1d2446e08"}]
+    examples:
+      - {call: "aten.fft_irfft(x)", x: "f32[2,5]"}
+      - {call: "aten.fft_irfft(aten.fft_rfft(x))", x: "f32[2,8]", fires: false}

@@ -1,0 +1,70 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Convolutions, and the ops that fold and unfold windows.
+format: 1
+rules:
+  - id: convolution-operands
+    summary: the converter of convolutions needs a batch dim and a constant bias, and misplaces output padding
+    ops: [aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d, aten.conv_transpose1d, aten.conv_transpose2d,
+          aten.conv_transpose3d]
+    let:
+      n: weight.rank - 2
+      is_transposed: output_padding is not None and (transposed is None or transposed)
+      before: padding * (n // len(padding))
+      extra: output_padding * (n // len(output_padding))
+      x: input if input.rank == weight.rank else mil.expand_dims(x=input, axes=[0])
+      # A transposed convolution is computed in full, and then cropped or extended.
+      unbiased: >-
+        pad_exactly(stock(input=x, bias=None, padding=[0] * n, output_padding=[0] * n),
+        [amount for d in range(n - 1, -1, -1) for amount in [-before[d], extra[d] - before[d]]], 0.0)
+        if is_transposed else stock(input=x, bias=None)
+      out: unbiased if bias is None else unbiased + reshape(bias, [-1] + [1] * n)
+    cases:
+      unbatched: {when: input.rank < weight.rank, reason: the input is given a batch dim}
+      run-time-bias: {when: bias is not None and not bias.constant, reason: the bias is added as an op of its own}
+      output-padding:
+        when: >-
+          is_transposed and any(e > 0 for e in extra)
+          and (n == 3 or len(output_padding) < n or any(e > p for e, p in zip(extra, before)))
+        reason: output padding of {extra} is added after the convolution
+    verdict: repair
+    convert: out if input.rank == weight.rank else mil.squeeze(x=out, axes=[0])
+    evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11705"}]
+    examples:
+      - {call: "aten.conv1d(x, w)", x: "f32[2,6]", w: "const f32[3,2,2]", fires: unbatched}
+      - {call: "aten.conv_transpose1d(x, w, b)", x: "f32[1,2,6]", w: "const f32[2,3,2]", b: "f32[3]", fires: run-time-bias}
+      - call: aten.conv_transpose2d(x, w, b, [2, 2], [0, 1], [1, 1])
+        x: f32[1,2,4,4]
+        w: const f32[2,3,2,2]
+        b: const f32[3]
+        fires: output-padding
+      - {call: "aten.conv1d(x, w, b)", x: "f32[1,2,6]", w: "const f32[3,2,2]", b: "const f32[3]", fires: false, near: [unbatched, run-time-bias]}
+      - {call: "aten.conv_transpose1d(x, w, None, [2], [1], [1])", x: "f32[1,2,6]", w: "const f32[2,3,3]", fires: false, near: output-padding}
+
+  - id: convolution-run-time-weight
+    summary: MIL takes a weight computed at run time only for plain 1-D and 2-D convolutions
+    ops: [aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d]
+    when: not weight.constant and not transposed and any(d > 1 for d in dilation)
+    verdict: cpu
+    reason: the weight is computed at run time and the dilation is {dilation}
+    help: Make the weight a parameter or a buffer.
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.conv2d(x, w, None, [1, 1], [0, 0], [2, 2])", x: "f32[1,2,6,6]", w: "f32[3,2,2,2]"}
+      - {call: "aten.conv2d(x, w, None, [1, 1], [0, 0], [2, 2])", x: "f32[1,2,6,6]", w: "const f32[3,2,2,2]", fires: false}
+
+  - id: window-layout
+    summary: the converter handles this op only for a batch of images, and col2im only when windows tile the image
+    ops: [aten.im2col, aten.col2im, aten.pixel_shuffle, aten.pixel_unshuffle]
+    when: >-
+      (self.rank != 3 or stride != kernel_size or dilation != [1, 1] or not static(self.shape)
+      or any((n + 2 * p) % k != 0 for n, p, k in zip(output_size, padding, kernel_size)))
+      if node.op == 'aten.col2im'
+      else self.rank != 4 or node.op == 'aten.pixel_unshuffle' and ios < 16
+      or node.op == 'aten.im2col' and not static(self.shape[0])
+    verdict: decompose
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.pixel_shuffle(x, 2)", x: "f32[4,2,2]"}
+      - {call: "aten.pixel_unshuffle(x, 2)", x: "f32[1,1,4,4]", target: 15}
+      - {call: "aten.col2im(x, [3, 3], [2, 2], [1, 1], [0, 0], [1, 1])", x: "f32[1,4,4]"}
+      - {call: "aten.col2im(x, [4, 4], [2, 2], [1, 1], [0, 0], [2, 2])", x: "f32[1,4,4]", fires: false}

@@ -1,0 +1,41 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Division that rounds.
+format: 1
+rules:
+  - id: rounded-division
+    summary: floor and trunc division go through floating point, or lose their floor when the divisor is 1
+    why: >-
+      The converter casts integers to float, where float16 holds them only up to 2,048. For floats, the
+      noop_elimination pass drops floor_div(x, 1) as if it were a plain division.
+    ops: [aten.floor_divide, aten.div.Tensor_mode, aten.remainder, sym.floordiv]
+    let:
+      x: cast(args[0], result.dtype)
+      y: cast(args[1], result.dtype)
+      by_one: result.dtype in FLOATS and args[1].constant and args[1].low == 1 and args[1].high == 1
+    cases:
+      integers:
+        ops: [aten.floor_divide, aten.div.Tensor_mode, sym.floordiv]
+        when: result.dtype in INTS
+        reason: the converter would return these integers as floats
+        convert: mil.sign(x=x) * mil.sign(x=y) * (abs(x) // abs(y)) if rounding_mode == 'trunc' else x // y
+      divide-by-one:
+        ops: [aten.floor_divide, aten.div.Tensor_mode]
+        when: (node.op == 'aten.floor_divide' or rounding_mode == 'floor') and by_one
+        reason: a MIL pass would drop the floor of x // 1
+        convert: mil.floor(x=x / y)
+      remainder-of-one:
+        ops: [aten.remainder]
+        when: by_one
+        reason: a MIL pass would turn x % 1 into zero
+        convert: x - mil.floor(x=x / y) * y
+    verdict: repair
+    evidence:
+      - {grade: reproduced, source: "https://github.com/apple/coremltools/issues/2570"}
+      - {grade: reproduced, source: "https://github.com/apple/coremltools/issues/2836"}
+    examples:
+      - {call: "aten.floor_divide(x, y)", x: [-9, 7, 5003, 100001], y: [2, 2, 1, 3], precision: fp16, fires: integers}
+      - {call: "aten.div(x, y, rounding_mode='trunc')", x: [-9, 7, 5003], y: [2, -2, 1], precision: fp16, fires: integers}
+      - {call: "aten.cos(aten.floor_divide(x, 1.0))", x: "f32[6]", fires: divide-by-one}
+      - {call: "aten.remainder(x, 1.0)", x: "f32[6]", fires: remainder-of-one}
+      - {call: "aten.floor_divide(x, 2.0)", x: "f32[6]", fires: false, near: [integers, divide-by-one]}
+      - {call: "aten.remainder(x, 2.0)", x: "f32[6]", fires: false, near: remainder-of-one}

@@ -1,0 +1,90 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Dtypes that Core ML lacks, or has only inside a model.
+format: 1
+rules:
+  - id: bfloat16
+    summary: Core ML has no bfloat16
+    ops: ["*"]
+    when: any(t.dtype == 'bfloat16' for t in inputs + results)
+    verdict: cpu
+    reason: it reads or makes bfloat16, which Core ML does not have
+    help: Cast the model before exporting, with model.to(torch.float16) or model.float().
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.mul(x, x)", x: "bf16[4]"}
+      - {call: "aten.mul(x, x)", x: "f16[4]", fires: false}
+
+  - id: foreign-dtype
+    summary: coremltools cannot read this dtype
+    ops: ["*"]
+    let:
+      foreign: "['uint16', 'uint32', 'uint64', 'float8_e4m3fn', 'float8_e5m2']"
+    when: any(t.dtype in foreign for t in inputs + results)
+    verdict: cpu
+    help: Use int32 or float16.
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten._to_copy(x, dtype='float32')", x: "u16[4]"}
+      - {call: "aten._to_copy(x, dtype='float32')", x: "i32[4]", fires: false}
+
+  - id: 8-bit-input
+    summary: a Core ML model cannot take a uint8 or int8 tensor
+    scope: boundary
+    when: enters and value.dtype in ['uint8', 'int8']
+    verdict: cpu
+    reason: it reads `{value.name}`, which is {value.dtype}, and Core ML cannot take that as an input
+    help: Cast the tensor to float before it reaches the model, or as the model's first step.
+    evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/pull/24317"}]
+    examples:
+      - {call: "aten.cos(aten._to_copy(x, dtype='float32'))", x: "u8[4]"}
+      - {call: "aten.mul(x, aten._to_copy(w, dtype='float32'))", x: "f32[4]", w: "const u8[4]", fires: false}
+
+  - id: narrow-integer-output
+    summary: a Core ML model cannot return an int8 or int16 tensor
+    scope: boundary
+    when: leaves and value.dtype in ['int8', 'int16']
+    verdict: cpu
+    reason: its result `{value.name}` is {value.dtype}, and Core ML cannot return that
+    help: Return int32 or float, and narrow it afterwards.
+    evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/pull/24317"}]
+    examples:
+      - {call: "aten._to_copy(aten.abs(x), dtype='int8')", x: "f32[4]"}
+      - {call: "aten._to_copy(aten.abs(x), dtype='int16')", x: "f32[4]"}
+      - {call: "aten._to_copy(aten.abs(x), dtype='int32')", x: "f32[4]", fires: false}
+
+  - id: narrow-integer-arithmetic
+    summary: MIL has no arithmetic on 8-bit or 16-bit integers
+    ops: [aten.add, aten.sub, aten.rsub, aten.mul, aten.neg, aten.abs, aten.pow, aten.floor_divide, aten.remainder,
+          aten.div.Tensor_mode, aten.bitwise_not, aten.minimum, aten.maximum, aten.clamp, aten.sum, aten.cumsum,
+          aten.mm, aten.bmm, aten.matmul]
+    when: result.dtype in ['uint8', 'int8', 'int16']
+    verdict: cpu
+    reason: its result is {result.dtype}, and MIL would not wrap it as torch does
+    help: Compute in int32 or float.
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "[aten._to_copy(aten.mul(y, y), dtype='float32') for y in [aten._to_copy(x, dtype='uint8')]]", x: [3.0, 100.0]}
+      - {call: "aten.mul(x, x)", x: "i32[4]", fires: false}
+
+  - id: narrow-cast-before-ios17
+    summary: before iOS 17 a cast to 8 or 16 bits becomes one to int32, which does not wrap
+    ops: [aten._to_copy]
+    applies: {ios: "<17"}
+    when: result.dtype in ['uint8', 'int8', 'int16'] and self.dtype in ['int32', 'int64'] and not self.constant
+    verdict: cpu
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten._to_copy(aten._to_copy(x, dtype='uint8'), dtype='float32')", x: [3, 300]}
+      - {call: "aten._to_copy(aten._to_copy(x, dtype='uint8'), dtype='float32')", x: [3, 300], target: 17, fires: false}
+
+  - id: wide-integer-constant
+    summary: Core ML's integers have 32 bits, and a larger constant is clipped
+    ops: [aten.add, aten.sub, aten.mul, aten.remainder, aten.floor_divide, aten.div.Tensor_mode, aten.eq, aten.ne]
+    when: >-
+      any(is_int(a) and static(a) and abs(a) > 2147483648 for a in args[:2])
+      or any(t.dtype == 'int64' and t.constant and static(t.peak) and t.peak > 2147483648 for t in inputs)
+    verdict: cpu
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.mul(x, 6000000000)", x: "i64[4]"}
+      - {call: "aten.mul(x, 6000)", x: "i64[4]", fires: false}

@@ -1,0 +1,59 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Dynamic shapes.
+format: 1
+rules:
+  - id: size-on-edge
+    summary: a Core ML model takes and returns tensors, never a size
+    why: This also rules out a partition whose only inputs are sizes.
+    scope: boundary
+    when: value.is_size
+    verdict: cpu
+    reason: the size `{value.name}` would cross Core ML's edge
+    help: Use -1 in reshape and expand, or remove the refusal that splits this size's users.
+    evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/4658"}]
+    examples:
+      - {call: "aten.div(aten.asinh(aten.mul(x, x.shape[0])), x.shape[0])", x: "f32[2..9,3]"}
+      - {call: "aten.div(aten.sinh(aten.mul(x, x.shape[0])), x.shape[0])", x: "f32[2..9,3]", fires: false}
+
+  - id: size-from-operand
+    summary: a view or an expand can take its dynamic size from its operand, so that no size has to reach it
+    why: >-
+      Export computes each size once, for all its users. If they end up in several delegates, the size and all of
+      them would run on the CPU. The call is rewritten only then.
+    ops: [aten.view.default, aten._unsafe_view, aten.expand.default]
+    let:
+      dynamic: "[d for d in range(result.rank) if not static(result.shape[d])]"
+    when: >-
+      not static(size) and (all(d - result.rank >= -self.rank and not static(self.shape[d - result.rank]) for d in dynamic)
+      if node.op == 'aten.expand' else len(dynamic) == 1)
+    verdict: repair
+    reason: the dynamic size is written as -1
+    rewrite:
+      size: "[n if static(n) else -1 for n in result.shape]"
+    examples:
+      - {call: "aten.view(aten.asinh(aten.view(x, [x.shape[0], 2, 2])), [x.shape[0], 4])", x: "f32[2..9,4]"}
+      - {call: "aten.view(aten.sinh(aten.view(x, [x.shape[0], 2, 2])), [x.shape[0], 4])", x: "f32[2..9,4]", fires: false}
+
+  - id: data-dependent-input
+    summary: a Core ML model cannot take a tensor whose shape depends on data
+    scope: boundary
+    when: enters and not static(value.shape) and value.data_dependent
+    verdict: cpu
+    reason: it reads `{value.name}`, whose shape depends on data and may be empty
+    help: Keep the shape static, with torch.where in place of a mask.
+    evidence: [{grade: reported, source: "https://github.com/pytorch/torchchat/pull/742"}]
+    examples:
+      - {call: "aten.cos(aten.masked_select(x, m))", x: "f32[4]", m: [true, false, true, true]}
+      - {call: "aten.cos(aten.masked_fill(x, m, 0.0))", x: "f32[4]", m: [true, false, true, true], fires: false}
+
+  - id: dynamic-split
+    summary: the converter of split needs its sizes at export
+    ops: [aten.split_with_sizes]
+    when: not static(split_sizes)
+    verdict: repair
+    convert: >-
+      [cut(self, dim, sum(split_sizes[:i]), sum(split_sizes[:i + 1])) for i in range(len(split_sizes))]
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.split_with_sizes(x, [x.shape[0] - 2, 2])", x: "f32[4..9,2]"}
+      - {call: "aten.split_with_sizes(x, [1, 1], 1)", x: "f32[4..9,2]", fires: false}

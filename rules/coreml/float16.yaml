@@ -1,0 +1,62 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Models in float16, and float32 models computed in it.
+format: 1
+rules:
+  - id: float16-operand
+    summary: the converter mixes float32 constants with float16 operands
+    why: >-
+      Most converters write their constants as float32, and state is read as float32. The op is built in float32
+      and its result is cast back. At fp16 precision coremltools then narrows the whole op, and the casts cancel.
+    ops: ["*"]
+    let:
+      # These have no constants of their own, and a compressed weight must reach them uncast.
+      plain: >-
+        node.op in ['aten.linear', 'aten.matmul', 'aten.mm', 'aten.bmm', 'aten.convolution', 'aten.conv1d',
+        'aten.conv2d', 'aten.conv3d', 'aten.embedding', 'aten.view', 'aten.permute', 'aten.unsqueeze',
+        'aten.squeeze', 'aten.slice', 'aten.select', 'aten.expand', 'aten.clone', 'aten.alias', 'aten.sym_size',
+        'aten.split_with_sizes', 'aten.relu', 'aten.silu', 'aten._to_copy', 'torchao.dequantize_affine']
+    when: >-
+      any(t.dtype == 'float16' for t in inputs + results) and node.has_converter
+      and (not plain or any(t.is_state for t in inputs))
+    verdict: repair
+    reason: built in float32 and cast back, since the converter's constants are float32
+    convert: stock()
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/2470"}]
+    examples:
+      - {call: "aten.var(x, [1], correction=1)", x: "f16[2,8]", precision: fp16}
+      - {call: "aten.mm(x, x)", x: "f16[4,4]", precision: fp16, fires: false}
+
+  - id: float16-input-before-ios16
+    summary: a Core ML model takes float16 inputs only from iOS 16
+    scope: boundary
+    applies: {ios: "<16"}
+    when: enters and value.dtype == 'float16'
+    verdict: cpu
+    reason: it reads `{value.name}`, which is float16, and iOS 15 cannot take that as an input
+    help: Use the ios16 pack or a later one, or export the model in float32.
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.relu(x)", x: "f16[4]"}
+      - {call: "aten.relu(x)", x: "f16[4]", target: 16, fires: false}
+
+  - id: float32-extreme-constant
+    summary: a constant near float32's limit becomes infinite in float16
+    why: >-
+      Masks are often filled with torch.finfo(torch.float32).min. As infinity, that gives NaN for a row that is
+      wholly masked and for 0 times the mask. coremltools keeps an op in float32 only for constants below 1e38.
+    ops: [aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar, aten.mul, aten.where.self,
+          aten.where.Scalar, aten.masked_fill, aten.full, aten.full_like, aten.new_full,
+          aten.scaled_dot_product_attention]
+    applies: {precision: fp16}
+    when: >-
+      any(is_float(a) and static(a) and 1e38 <= abs(a) < inf for a in [self, other, value, fill_value])
+      or any(t.constant and t.dtype == 'float32' and static(t.peak) and t.peak >= 1e38 for t in inputs)
+    verdict: repair
+    reason: a constant near float32's limit is held at float16's, so that it stays finite
+    convert: >-
+      stock(self=saturate(self), other=saturate(other), value=saturate(value), fill_value=saturate(fill_value),
+      attn_mask=saturate(attn_mask))
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/35605d4f3695cb639dbc49785b83c5f9f4ddfe24"}]
+    examples:
+      - {call: "aten.softmax(aten.add(x, m), -1)", x: "f32[2,4]", m: "const f32[2,1] = [0.0, -3.4e38]"}
+      - {call: "aten.softmax(aten.add(x, m), -1)", x: "f32[2,4]", m: "const f32[2,1] = [0.0, -100.0]", fires: false}

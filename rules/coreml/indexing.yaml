@@ -1,0 +1,126 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Reads through an index, scatters and slices.
+format: 1
+rules:
+  - id: index-mask-position
+    summary: indexing converts with one mask only if that is the last and only index
+    ops: [aten.index, aten._unsafe_index]
+    let:
+      given: "[i for i in indices if i is not None]"
+    when: any(i.dtype == 'bool' for i in given) and (len(given) > 1 or len(indices) > 1 and given[0].rank > 1)
+    verdict: cpu
+    help: Index with the mask alone, or with its nonzero().
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.index(x, [m, i])", x: "f32[3,4]", m: [true, false, true], i: [1]}
+      - {call: "aten.index(x, [i, i])", x: "f32[3,4]", i: [1], fires: false}
+
+  - id: negative-index-narrowed
+    summary: an index computed at run time may be narrowed to uint16, which wraps a negative entry
+    ops: [aten.index, aten._unsafe_index]
+    applies: {ios: ">=17", precision: fp16}
+    when: all(i is None or i.dtype != 'bool' for i in indices) and any(i is not None and not i.constant for i in indices)
+    verdict: repair
+    reason: an index that may be negative is counted from the start
+    convert: stock(indices=[None if i is None else from_start(i, n) for i, n in zip(indices, self.shape)])
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.index(aten.index(x, [c]), [i])", x: "f32[4,2]", c: "const i64[3] = [2, 0, 3]", i: [-1, 0]}
+      - {call: "aten.index(x, [c])", x: "f32[4,2]", c: "const i64[3] = [2, 0, -1]", fires: false}
+
+  - id: gather-shapes
+    summary: MIL gathers and scatters only when the shapes agree in every other dim
+    ops: [aten.gather, aten.index_select, aten.scatter, aten.scatter_add]
+    let:
+      others: "[d for d in range(self.rank) if d != dim % self.rank]"
+    when: self.rank > 0
+    cases:
+      smaller-index:
+        ops: [aten.gather]
+        when: index.rank == self.rank and any(index.shape[d] != self.shape[d] for d in others)
+        convert: >-
+          stock(mil.slice_by_size(x=self, begin=[0] * self.rank,
+          size=[index.shape[d] if d in others else -1 for d in range(self.rank)]))
+      scalar-index:
+        ops: [aten.gather, aten.index_select]
+        when: index.rank == 0
+        convert: reshape(stock(index=reshape(index, [1])), result.shape)
+      source:
+        ops: [aten.scatter, aten.scatter_add]
+        when: index.rank == self.rank and (src is None or src.rank == 0 or src.shape != index.shape)
+        convert: >-
+          stock(value=fill(index.shape, value, self.dtype)) if src is None
+          else stock(src=mil.slice_by_size(x=src, begin=[0] * src.rank, size=index.shape))
+    verdict: repair
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.gather(x, 1, i)", x: "f32[3,4]", i: [[0, 3], [2, 2]], fires: smaller-index}
+      - {call: "aten.index_select(x, 1, i)", x: "f32[3,4]", i: 2, fires: scalar-index}
+      - {call: "aten.scatter(x, 1, i, 2)", x: "f32[2,4]", i: [[0], [3]], fires: source}
+      - {call: "aten.scatter_add(x, 1, i, s)", x: "f32[2,4]", i: [[0], [3]], s: "f32[2,3]", fires: source}
+      - {call: "aten.gather(x, 1, i)", x: "f32[2,4]", i: [[0, 3], [2, 2]], fires: false, near: [smaller-index, scalar-index]}
+      - {call: "aten.scatter_add(x, 1, i, s)", x: "f32[2,4]", i: [[0], [3]], s: "f32[2,1]", fires: false, near: source}
+
+  - id: scatter-operands
+    summary: scatter converts wrongly with these operands
+    ops: [aten.scatter.src, aten.scatter.value, aten.scatter_add]
+    cases:
+      smaller-index:
+        when: >-
+          self.rank > 0 and (index.rank != self.rank
+          or any(index.shape[d] != self.shape[d] for d in range(self.rank) if d != dim % self.rank))
+        reason: the index, {index.shape}, does not span the data, {self.shape}, in the other dims
+      folded:
+        ops: [aten.scatter_add]
+        when: all(t.constant for t in inputs)
+        reason: a scatter_add of constants would be folded as an overwrite
+        help: Compute it once in __init__ and store the result.
+    verdict: cpu
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/737e2e33a4ef7dca8fde71e06beaf4cc7845d907"}]
+    examples:
+      - {call: "aten.scatter(x, 1, i, s)", x: "f32[3,4]", i: [[0], [3]], s: "f32[2,1]", fires: smaller-index}
+      - {call: "aten.add(x, aten.scatter_add(c, 0, i, c))", x: "f32[2]", c: "const f32[2]", i: "const i64[2] = 1", fires: folded}
+      - {call: "aten.scatter_add(x, 0, i, x)", x: "f32[2]", i: "const i64[2] = 1", fires: false, near: [smaller-index, folded]}
+
+  - id: diagonal
+    summary: the converter of diagonal returns a masked matrix, not the diagonal
+    ops: [aten.diagonal]
+    let:
+      rest: "[d for d in range(self.rank) if d not in [dim1 % self.rank, dim2 % self.rank]]"
+      width: self.shape[dim2]
+      flat: reshape(mil.transpose(x=self, perm=rest + [dim1, dim2]), [self.shape[d] for d in rest] + [-1])
+      start: offset if offset >= 0 else -offset * width
+    cases:
+      static:
+        when: static([self.shape[dim1], self.shape[dim2]])
+        help: fix=True converts it as a strided slice.
+        convert: cut(flat, -1, start, start + (result.shape[-1] - 1) * (width + 1) + 1, width + 1)
+      dynamic: not static([self.shape[dim1], self.shape[dim2]])
+    verdict: cpu
+    evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11718"}]
+    examples:
+      - {call: "aten.diagonal(x)", x: "f32[4,4]", fires: static}
+      - {call: "aten.diagonal(x, -1, 2, 0)", x: "f32[4,2,3]", fires: static}
+      - {call: "aten.diagonal(x)", x: "f32[5..9,4]", fires: dynamic}
+      - {call: "aten.trace(x)", x: "f32[4,4]", fires: false, near: [static, dynamic]}
+
+  - id: tile-repeats
+    summary: the converter of tile needs one constant repeat for each dim, or fewer
+    ops: [aten.tile]
+    when: len(dims) > self.rank or len(dims) == 0 or not static(dims)
+    verdict: decompose
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.tile(x, [2, 2])", x: "f32[3]"}
+      - {call: "aten.tile(x, [2])", x: "f32[3,2]", fires: false}
+
+  - id: roll-backwards-dynamic
+    summary: a negative roll along a dynamic axis leaves a remainder to run time, where its sign is reported to differ
+    ops: [aten.roll]
+    when: any(shift < 0 and not static(self.shape[d]) for shift, d in zip(shifts, dims))
+    verdict: warn
+    help: Write it as torch.cat of two slices.
+    evidence: [{grade: reported, source: "https://github.com/apple/coremltools/commit/e884c64709825797c4e2cf6061101405eb893dc1"}]
+    examples:
+      - {call: "aten.roll(x, [-2], [1])", x: "f32[2,4..9]"}
+      - {call: "aten.roll(x, [2], [1])", x: "f32[2,4..9]", fires: false}

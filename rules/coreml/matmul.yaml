@@ -1,0 +1,89 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Matrix products and attention.
+format: 1
+rules:
+  - id: matmul-vector
+    summary: the converters of products mishandle an operand of rank 1
+    ops: [aten.matmul, aten.linear]
+    when: >-
+      min(self.rank, other.rank) == 1 if node.op == 'aten.matmul'
+      else weight.rank == 1 or bias is not None and bias.shape != weight.shape[:1]
+    verdict: decompose
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/9d9de1aebd4f082fb9e7076c9799a1b5f29ba5e4"}]
+    examples:
+      - {call: "aten.matmul(x, v)", x: "f32[2,3,5]", v: "f32[5]"}
+      - {call: "aten.matmul(v, x)", x: "f32[3,5,2]", v: "f32[5]"}
+      - {call: "aten.matmul(x, v)", x: "f32[2,3,5]", v: "f32[5,1]", fires: false}
+
+  - id: integer-linear
+    summary: an integer product with a stored matrix becomes a linear op, which is reported not to load
+    ops: [aten.mm, aten.matmul, aten.linear]
+    let:
+      product: mil.matmul(x=args[0], y=args[1], transpose_y=weight is not None)
+    when: result.dtype in INTS and args[1].constant and args[1].rank == 2
+    verdict: repair
+    convert: product if bias is None else product + bias
+    passes: {skip: [common::fuse_matmul_weight_bias]}
+    evidence: [{grade: reported, source: "https://github.com/pytorch/executorch/issues/11691"}]
+    examples:
+      - {call: "aten.mm(x, w)", x: "i32[2,4]", w: "const i32[4,3]"}
+      - {call: "aten.mm(x, w)", x: "i32[2,4]", w: "i32[4,3]", fires: false}
+
+  - id: scaled-product
+    summary: the converters of addmm and baddbmm fail when alpha or beta has another dtype than the matrices
+    ops: [aten.addmm, aten.baddbmm]
+    let:
+      product: mil.matmul(x=args[1], y=args[2]) * cast(alpha, result.dtype)
+    when: alpha != 1 or beta != 1
+    verdict: repair
+    convert: product if beta == 0 else product + self * cast(beta, result.dtype)
+    evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11689"}]
+    examples:
+      - {call: "aten.addmm(c, a, b, beta=2)", c: "f32[2,4]", a: "f32[2,3]", b: "f32[3,4]"}
+      - {call: "aten.addmm(c, a, b)", c: "f32[2,4]", a: "f32[2,3]", b: "f32[3,4]", fires: false}
+
+  - id: einsum-equation
+    summary: the converter of einsum handles two operands with an explicit result and no ellipsis
+    ops: [aten.einsum]
+    when: "'...' in equation or '->' not in equation or len(tensors) != 2 or result.rank == 0"
+    verdict: decompose
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/82c89a8ba56f6f0bb8da7a6ad999337ebcadb66a"}]
+    examples:
+      - {call: "aten.einsum('...ik,...jk->...ij', [x, y])", x: "f32[2,3,4,5]", y: "f32[2,3,6,5]"}
+      - {call: "aten.einsum('bik,bjk->bij', [x, y])", x: "f32[2,4,5]", y: "f32[2,6,5]", fires: false}
+
+  - id: attention-grouped-queries
+    summary: the converter of attention ignores enable_gqa
+    ops: [aten.scaled_dot_product_attention]
+    let:
+      heads: query.shape[-3]
+      # Each key and value head serves a run of query heads.
+      repeated: >-
+        [mil.gather(x=t, indices=[h * t.shape[-3] // heads for h in range(heads)], axis=t.rank - 3) if t.rank > 4
+        else reshape(mil.tile(x=mil.expand_dims(x=t, axes=[-3]), reps=[1] * (t.rank - 2) + [heads // t.shape[-3], 1, 1]),
+        t.shape[:-3] + [heads] + t.shape[-2:]) for t in [key, value]]
+    when: enable_gqa and any(t.shape[-3] != heads for t in [key, value])
+    verdict: repair
+    reason: "{key.shape[-3]} key heads are repeated to match {heads} query heads"
+    convert: stock(key=repeated[0], value=repeated[1])
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/pull/2855"}]
+    examples:
+      - {call: "aten.scaled_dot_product_attention(q, k, k, enable_gqa=True)", q: "f32[1,4,3,8]", k: "f32[1,2,3,8]"}
+      - {call: "aten.scaled_dot_product_attention(q, q, q, enable_gqa=True)", q: "f32[1,4,3,8]", fires: false}
+
+  - id: attention-operands
+    summary: attention converts wrongly with these operands
+    ops: [aten.scaled_dot_product_attention]
+    cases:
+      stored:
+        when: attn_mask is not None and not attn_mask.constant and all(t.constant for t in [query, key, value])
+        reason: attention over stored tensors would be folded to a constant without its mask
+      layout:
+        when: key.rank != query.rank or value.rank != query.rank or attn_mask is not None and attn_mask.rank < 2
+        reason: the converter needs query, key and value of one rank, and a mask of rank 2 or more
+    verdict: decompose
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/737e2e33a4ef7dca8fde71e06beaf4cc7845d907"}]
+    examples:
+      - {call: "aten.scaled_dot_product_attention(q, q, q, m)", q: "const f32[1,1,3,4]", m: "f32[3,3]", fires: stored}
+      - {call: "aten.scaled_dot_product_attention(q, k, k)", q: "f32[2,1,3,4]", k: "f32[1,3,4]", fires: layout}
+      - {call: "aten.scaled_dot_product_attention(q, q, q, m)", q: "f32[1,1,3,4]", m: "f32[3,3]", fires: false, near: [stored, layout]}

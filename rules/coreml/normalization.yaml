@@ -1,0 +1,114 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Layer, RMS, group, batch and instance norms.
+format: 1
+rules:
+  - id: rms-norm
+    summary: the converter of rms_norm uses its own epsilon, and adds it after rescaling the input
+    why: >-
+      It divides by the largest magnitude, which keeps float16 squares in range, but does not divide epsilon to
+      match, and a row of zeros gives NaN. An omitted eps becomes 1e-5, where torch uses float32's epsilon.
+    ops: [aten.rms_norm]
+    let:
+      axes: range(-len(normalized_shape), 0)
+      root_eps: (1.1920928955078125e-07 if eps is None else eps) ** 0.5
+      scale: mil.maximum(x=mil.reduce_max(x=abs(input), axes=axes, keep_dims=True), y=max(root_eps, 1e-4))
+      x: input / scale
+      mean: mil.reduce_mean(x=mil.square(x=x), axes=axes, keep_dims=True)
+      normed: x * mil.rsqrt(x=mean + mil.square(x=root_eps / scale), epsilon=0.0)
+    verdict: repair
+    reason: converted with torch's epsilon, in a form that stays in float16's range
+    convert: normed if weight is None else normed * weight
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.rms_norm(x, [4])", x: [[0.001, -0.0005, 0.0002, 0.0], [0.0, 0.0, 0.0, 0.0]]}
+      - {call: "aten.rms_norm(x, [2], w, 0.01)", x: [[0.05, 0.1], [900.0, 3.0]], w: "const f32[2]", precision: fp16}
+      - {call: "aten.layer_norm(x, [4])", x: "f32[2,4]", fires: false}
+
+  - id: layer-norm-operands
+    summary: MIL's layer_norm needs a constant weight and shape, and returns no statistics
+    ops: [aten.layer_norm, aten.native_layer_norm]
+    let:
+      axes: range(-len(normalized_shape), 0)
+      normed: mil.layer_norm(x=input, axes=axes, epsilon=float(eps))
+      scaled: normed if weight is None else normed * weight
+      out: scaled if bias is None else scaled + bias
+      mean: mil.reduce_mean(x=input, axes=axes, keep_dims=True)
+      rstd: mil.rsqrt(x=mil.reduce_mean(x=mil.square(x=input - mean), axes=axes, keep_dims=True), epsilon=float(eps))
+    when: >-
+      not static(normalized_shape) or any(t is not None and not t.constant for t in [weight, bias])
+      or used(1) or used(2)
+    verdict: repair
+    convert: "[out, mean, rstd] if len(results) > 1 else out"
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/3de8914a0f7c450eb80a82e50e8b1743f578d256"}]
+    examples:
+      - {call: "aten.native_layer_norm(x, [4], None, None, 0.001)", x: "f32[2,4]"}
+      - {call: "aten.layer_norm(x, [4], w)", x: "f32[2,4]", w: "f32[4]"}
+      - {call: "aten.layer_norm(x, [x.shape[1]])", x: "f32[2,4..9]"}
+      - {call: "aten.layer_norm(x, [4], w)", x: "f32[2,4]", w: "const f32[4]", fires: false}
+
+  - id: group-norm-shape
+    summary: the converter of group_norm needs a static batch and rank 4 or less, and returns no statistics
+    ops: [aten.group_norm, aten.native_group_norm]
+    let:
+      groups: group or num_groups
+      x: reshape(input, [input.shape[0], groups, -1])
+      mean: mil.reduce_mean(x=x, axes=[2], keep_dims=True)
+      rstd: mil.rsqrt(x=mil.reduce_mean(x=mil.square(x=x - mean), axes=[2], keep_dims=True), epsilon=float(eps))
+      normed: reshape((x - mean) * rstd, input.shape)
+      channels: "[-1] + [1] * (input.rank - 2)"
+      scaled: normed if weight is None else normed * reshape(weight, channels)
+      out: scaled if bias is None else scaled + reshape(bias, channels)
+    when: not static(input.shape[0]) or not static(HxW) or input.rank > 4 or used(1) or used(2)
+    verdict: repair
+    convert: "[out, reshape(mean, [-1, groups]), reshape(rstd, [-1, groups])] if len(results) > 1 else out"
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/c97d84b4de0ee8c599a7d884e3ba07c79c38f241"}]
+    examples:
+      - {call: "aten.group_norm(x, 2, w, w)", x: "f32[2..6,4,3]", w: "const f32[4]"}
+      - {call: "aten.native_group_norm(x, None, None, 2, 4, 3, 2, 0.001)", x: "f32[2,4,3]"}
+      - {call: "aten.group_norm(x, 2)", x: "f32[2,4,3]", fires: false}
+
+  - id: batch-norm-operands
+    summary: MIL's batch_norm needs a constant weight and bias, and is reported to abort at rank 5
+    ops: [aten._native_batch_norm_legit_no_training]
+    let:
+      channels: "[-1] + [1] * (input.rank - 2)"
+      scale: (1 if weight is None else weight) / mil.sqrt(x=running_var + eps)
+      shift: (0 if bias is None else bias) - running_mean * scale
+    when: >-
+      input.rank == 5 or running_mean.constant and any(t is not None and not t.constant for t in [weight, bias])
+    verdict: repair
+    convert: input * reshape(scale, channels) + reshape(shift, channels)
+    evidence: [{grade: reported, source: "https://github.com/pytorch/executorch/issues/11701"}]
+    examples:
+      - call: aten._native_batch_norm_legit_no_training(x, w, w, w, v, 0.1, 0.001)[0]
+        x: f32[1,2,2,2,3]
+        w: const f32[2]
+        v: const f32[2] = [0.5, 2.0]
+      - call: aten._native_batch_norm_legit_no_training(x, w, w, w, v, 0.1, 0.001)[0]
+        x: f32[1,2,2,3]
+        w: const f32[2]
+        v: const f32[2] = [0.5, 2.0]
+        fires: false
+
+  - id: batch-norm-statistics
+    summary: the converter of batch norm returns no statistics
+    ops: [aten._native_batch_norm_legit_no_training, aten._native_batch_norm_legit.no_stats]
+    when: used(1) or used(2)
+    verdict: cpu
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten._native_batch_norm_legit(x, None, None, True, 0.1, 0.001)", x: "f32[2,3,4]"}
+      - {call: "aten._native_batch_norm_legit(x, None, None, True, 0.1, 0.001)[0]", x: "f32[2,3,4]", fires: false}
+
+  - id: instance-norm-operands
+    summary: the converter of instance_norm ignores stored statistics, and needs constant weights and rank 3 or 4
+    ops: [aten.instance_norm]
+    when: >-
+      not use_input_stats or input.rank not in [3, 4] or any(t is not None and not t.constant for t in [weight, bias])
+    verdict: decompose
+    evidence:
+      - {grade: reproduced, source: "https://github.com/apple/coremltools/issues/2666"}
+      - {grade: reported, source: "https://github.com/apple/coremltools/issues/2667", note: Rank 5 is reported to abort on the GPU.}
+    examples:
+      - {call: "aten.instance_norm(x, None, None, m, m, False, 0.1, 0.001, False)", x: "f32[1,2,4]", m: "const f32[2] = 3.0"}
+      - {call: "aten.instance_norm(x, None, None, None, None, True, 0.1, 0.001, False)", x: "f32[1,2,4]", fires: false}

@@ -1,0 +1,59 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Padding.
+format: 1
+rules:
+  - id: constant-pad
+    summary: MIL's pad takes only floats and amounts of 0 or more, and the converter needs them at export
+    ops: [aten.constant_pad_nd, aten.pad]
+    when: mode in [None, 'constant']
+    cases:
+      exact:
+        when: static(pad) and (self.dtype not in FLOATS or any(p < 0 for p in pad))
+        reason: padded by slicing and concatenating
+        convert: pad_exactly(self, pad, value or 0)
+      dynamic:
+        when: not static(pad) and self.dtype in FLOATS
+        reason: the amounts are passed at run time
+        convert: >-
+          mil.pad(x=self, mode='constant', constant_val=float(value or 0),
+          pad=[0] * (2 * self.rank - len(pad)) + [pad[i + side] for i in range(len(pad) - 2, -1, -2) for side in [0, 1]])
+    verdict: repair
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/2654"}]
+    examples:
+      - {call: "aten.constant_pad_nd(x, [1, -1, -1, 2], 0.5)", x: "f32[3,4]", fires: exact}
+      - {call: "aten.constant_pad_nd(x, [1, 1])", x: [[4097, 70001]], precision: fp16, fires: exact}
+      - {call: "aten.constant_pad_nd(x, [0, 12 - x.shape[1]])", x: "f32[2,4..9]", fires: dynamic}
+      - {call: "aten.constant_pad_nd(x, [1, 1])", x: "f32[2,4..9]", fires: false, near: [exact, dynamic]}
+
+  - id: dynamic-pad
+    summary: amounts known only at run time convert for floats, when they cannot be negative
+    ops: [aten.constant_pad_nd, aten.pad]
+    when: mode in [None, 'constant'] and not static(pad) and (self.dtype not in FLOATS or any(p < 0 for p in pad))
+    verdict: cpu
+    help: Bound the dynamic size so that no amount can be negative.
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/2654"}]
+    examples:
+      - {call: "aten.constant_pad_nd(x, [0, 12 - x.shape[1]])", x: "i64[2,4..9]"}
+      - {call: "aten.constant_pad_nd(x, [0, 12 - x.shape[1]])", x: "f32[2,4..9]", fires: false}
+
+  - id: pad-mode
+    summary: MIL reflects and replicates only floats, outward, on the last two axes, and cannot wrap around
+    ops: [aten.pad, aten.reflection_pad1d, aten.reflection_pad2d, aten.replication_pad1d, aten.replication_pad2d]
+    let:
+      amounts: padding if pad is None else pad
+    when: mode != 'constant'
+    cases:
+      unsupported:
+        when: mode == 'circular' or not static(amounts) or any(p < 0 for p in amounts) or self.dtype not in FLOATS
+      three-axes:
+        when: mode in ['reflect', 'replicate'] and any(p != 0 for p in amounts[4:])
+        reason: padding of this kind on three axes converts, and Core ML is reported to reject the model
+    verdict: decompose
+    evidence:
+      - {grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11710"}
+      - {grade: reported, source: "https://github.com/pytorch/executorch/issues/11708"}
+      - {grade: reported, source: "https://github.com/pytorch/executorch/issues/11709"}
+    examples:
+      - {call: "aten.pad(x, [1, 2], 'circular')", x: "f32[1,2,5]", fires: unsupported}
+      - {call: "aten.pad(x, [1, 1, 1, 1, 1, 1], 'reflect')", x: "f32[1,1,3,3,3]", fires: three-axes}
+      - {call: "aten.pad(x, [1, 1, 1, 1], 'reflect')", x: "f32[1,2,3,3]", fires: false, near: [unsupported, three-axes]}

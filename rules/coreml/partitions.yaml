@@ -1,0 +1,56 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# What a partition must have, and what it may hand back.
+format: 1
+rules:
+  - id: partition-without-inputs
+    summary: before iOS 18 a Core ML model needs an input
+    scope: partition
+    applies: {ios: "<18"}
+    when: len(inputs) == 0
+    verdict: cpu
+    reason: its delegate would have no inputs, which Core ML accepts only from iOS 18
+    help: Use the ios18 pack, or compute the value once and store it as a buffer.
+    evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11719"}]
+    examples:
+      - {call: "aten.cos(aten.arange(6.0))"}
+      - {call: "aten.cos(aten.arange(6.0))", target: 18, fires: false}
+
+  - id: partition-without-outputs
+    summary: a Core ML model needs an output
+    scope: partition
+    when: len(outputs) == 0
+    verdict: cpu
+    reason: its delegate would hold only checks, and return nothing
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "[aten._assert_scalar(aten._local_scalar_dense(i) >= 0, 'negative'), aten.asinh(x)][1]", i: 3, x: "f32[2]"}
+      - {call: "[aten._assert_scalar(aten._local_scalar_dense(i) >= 0, 'negative'), aten.sinh(x)][1]", i: 3, x: "f32[2]", fires: false}
+
+  - id: constant-for-cpu-op
+    summary: what is computed from weights alone stays with the op that uses it
+    why: A delegate that only returns a weight costs a call, and hides the weight from the next partitioner.
+    scope: boundary
+    when: read_on_cpu and value.constant and node.has_kernel
+    verdict: cpu
+    reason: it only prepares the constant `{value.name}` for an op outside Core ML
+    examples:
+      - {call: "aten.fmod(x, aten.exp(c))", x: "f32[4]", c: "const f32[4]"}
+      - {call: "aten.fmod(x, aten.exp(y))", x: "f32[4]", y: "f32[4]", fires: false}
+
+  - id: repeated-output
+    summary: an output that is an input or another output under a second name fails at run time
+    why: These ops convert to nothing, so two of the delegate's values would share one name.
+    scope: boundary
+    ops: [aten.clone, aten.alias, aten.detach, aten.lift_fresh_copy, aten._to_copy, aten.squeeze, aten.type_as,
+          aten.atleast_1d.Sequence, aten.atleast_2d.Sequence, aten.atleast_3d.Sequence]
+    let:
+      source: node.inputs[0]
+    when: leaves and source.dtype == value.dtype and source.shape == value.shape and len(node.results) == 1
+    verdict: repair
+    reason: "`{value.name}` repeats `{source.name}`, so it gets an op of its own"
+    convert: mil.identity(x=args[0])
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/2184"}]
+    examples:
+      - {call: "[aten.clone(x), aten.mul(x, 2)]", x: "f32[4]"}
+      - {call: "[[y, aten.clone(y)] for y in [aten.mul(x, 2)]]", x: "f32[4]"}
+      - {call: "aten.mul(aten.clone(x), 2)", x: "f32[4]", fires: false}

@@ -1,0 +1,121 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Pooling.
+format: 1
+rules:
+  - id: pool-arguments
+    summary: the pooling converters need a batch dim, a stride, and one number for each axis
+    ops: [aten.max_pool1d, aten.max_pool2d, aten.max_pool3d, aten.max_pool2d_with_indices, aten.avg_pool1d,
+          aten.avg_pool2d, aten.avg_pool3d]
+    let:
+      n: >-
+        1 if node.op in ['aten.max_pool1d', 'aten.avg_pool1d']
+        else 3 if node.op in ['aten.max_pool3d', 'aten.avg_pool3d'] else 2
+      kernel: kernel_size * (n // len(kernel_size))
+      pooled: >-
+        stock(self if self.rank == n + 2 else mil.expand_dims(x=self, axes=[0]), kernel_size=kernel,
+        stride=stride * (n // len(stride)) if stride else kernel, padding=padding * (n // len(padding)))
+      out: pooled[0] if is_list(pooled) else pooled
+    when: >-
+      self.rank == n + 1 or any(0 < len(sizes) < n for sizes in [kernel_size, stride, padding])
+      or dilation is not None and not written('stride')
+    verdict: repair
+    convert: out if self.rank == n + 2 else mil.squeeze(x=out, axes=[0])
+    evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11696"}]
+    examples:
+      - {call: "aten.max_pool2d(x, [2, 2])", x: "f32[1,2,6,6]"}
+      - {call: "aten.avg_pool2d(x, [3, 3], [2, 2], [1])", x: "f32[2,8,8]"}
+      - {call: "aten.max_pool2d(x, [2, 2], [2, 2])", x: "f32[1,2,6,6]", fires: false}
+
+  - id: max-pool-features
+    summary: MIL's max_pool has no dilation and returns no positions
+    ops: [aten.max_pool1d, aten.max_pool2d, aten.max_pool3d, aten.max_pool2d_with_indices, aten.max_pool3d_with_indices,
+          aten.adaptive_max_pool2d]
+    cases:
+      dilated: {when: dilation is not None and any(d > 1 for d in dilation), reason: "the dilation is {dilation}"}
+      positions: {when: used(1), reason: the positions of the maxima are used}
+    verdict: cpu
+    evidence:
+      - {grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11697"}
+      - {grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11706"}
+    examples:
+      - {call: "aten.max_pool2d(x, [2, 2], [1, 1], [0, 0], [3, 3])", x: "f32[1,2,9,9]", fires: dilated}
+      - {call: "aten.max_pool2d_with_indices(x, [2, 2], [2, 2])", x: "f32[1,2,6,6]", fires: positions}
+      - {call: "aten.max_pool2d_with_indices(x, [2, 2], [2, 2])[0]", x: "f32[1,2,6,6]", fires: false, near: [dilated, positions]}
+
+  - id: avg-pool-divisor
+    summary: the converter refuses divisor_override
+    ops: [aten.avg_pool2d, aten.avg_pool3d]
+    let:
+      area: prod(kernel_size) if len(kernel_size) > 1 else kernel_size[0] ** (2 if node.op == 'aten.avg_pool2d' else 3)
+    when: divisor_override is not None and not ceil_mode
+    verdict: repair
+    convert: stock(divisor_override=None, count_include_pad=True) * (area / divisor_override)
+    evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11695"}]
+    examples:
+      - {call: "aten.avg_pool2d(x, [2, 2], [2, 2], [1, 1], False, False, 3)", x: "f32[1,2,6,6]"}
+      - {call: "aten.avg_pool2d(x, [2, 2])", x: "f32[1,2,6,6]", fires: false}
+
+  - id: avg-pool-divisor-ceil-mode
+    summary: the converter refuses divisor_override, and in ceil mode the windows differ in size
+    ops: [aten.avg_pool2d, aten.avg_pool3d]
+    when: divisor_override is not None and ceil_mode
+    verdict: cpu
+    evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11695"}]
+    examples:
+      - {call: "aten.avg_pool2d(x, [2, 2], [2, 2], [0, 0], True, True, 3)", x: "f32[1,2,5,5]"}
+      - {call: "aten.avg_pool2d(x, [2, 2], [2, 2], [0, 0], False, True, 3)", x: "f32[1,2,5,5]", fires: false}
+
+  - id: avg-pool-overhang
+    summary: in ceil mode, a window that overhangs the edge is reported to be divided by its whole area
+    ops: [aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d]
+    when: ceil_mode and count_include_pad and divisor_override is None and all(p == 0 for p in padding)
+    verdict: repair
+    reason: without padding, leaving it out of the count changes nothing but the overhang
+    convert: stock(count_include_pad=False)
+    evidence: [{grade: reported, source: "https://github.com/apple/coremltools/issues/2772"}]
+    examples:
+      - {call: "aten.avg_pool2d(x, [3, 3], [3, 3], [0, 0], True)", x: "f32[1,2,7,7]"}
+      - {call: "aten.avg_pool2d(x, [3, 3], [3, 3])", x: "f32[1,2,7,7]", fires: false}
+
+  - id: avg-pool-padded-overhang
+    summary: in ceil mode, a window that overhangs the padding is reported to be divided by its whole area
+    ops: [aten.avg_pool1d, aten.avg_pool2d]
+    let:
+      n: 1 if node.op == 'aten.avg_pool1d' else 2
+      per_axis: "[sizes * (n // len(sizes)) for sizes in [kernel_size, stride or kernel_size, padding]]"
+    when: >-
+      ceil_mode and count_include_pad and any(p > 0 for p in padding)
+      and any((out - 1) * s + k > size + 2 * p
+      for out, size, k, s, p in zip(result.shape[-n:], self.shape[-n:], per_axis[0], per_axis[1], per_axis[2]))
+    verdict: warn
+    help: Pad the input yourself with F.pad, and pool with padding=0.
+    evidence: [{grade: reported, source: "https://github.com/apple/coremltools/issues/2772"}]
+    examples:
+      - {call: "aten.avg_pool2d(x, [3, 3], [2, 2], [1, 1], True)", x: "f32[1,2,8,8]"}
+      - {call: "aten.avg_pool2d(x, [3, 3], [2, 2], [1, 1], True)", x: "f32[1,2,7,7]", fires: false}
+
+  - id: adaptive-pool-dynamic
+    summary: adaptive pooling converts only for static sizes, or to a single element
+    ops: [aten.adaptive_avg_pool1d, aten.adaptive_avg_pool2d, aten._adaptive_avg_pool2d]
+    when: not static(self.shape) and output_size != [1, 1]
+    cases:
+      image: {ops: [aten.adaptive_avg_pool2d, aten._adaptive_avg_pool2d], when: true}
+      sequence: {ops: [aten.adaptive_avg_pool1d], when: "output_size != [1]"}
+    verdict: cpu
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.adaptive_avg_pool2d(x, [2, 2])", x: "f32[2..4,2,6,6]", fires: image}
+      - {call: "aten.adaptive_avg_pool1d(x, [2])", x: "f32[2..4,2,6]", fires: sequence}
+      - {call: "aten.adaptive_avg_pool2d(x, [1, 1])", x: "f32[2..4,2,6,6]", fires: false, near: image}
+      - {call: "aten.adaptive_avg_pool1d(x, [2])", x: "f32[2,2,6]", fires: false, near: sequence}
+
+  - id: global-pool-dynamic
+    summary: the converter of 1-D adaptive pooling fails on dynamic sizes
+    ops: [aten.adaptive_avg_pool1d]
+    when: not static(self.shape) and output_size == [1]
+    verdict: repair
+    convert: mil.reduce_mean(x=self, axes=[-1], keep_dims=True)
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.adaptive_avg_pool1d(x, [1])", x: "f32[1,2,4..9]"}
+      - {call: "aten.adaptive_avg_pool1d(x, [1])", x: "f32[1,2,4]", fires: false}

@@ -1,0 +1,25 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Random ops.
+format: 1
+rules:
+  - id: rand
+    summary: the converter of rand fails on an exported call
+    ops: [aten.rand]
+    verdict: cpu
+    help: fix=True converts it to MIL's random_uniform, which has its own generator and ignores torch's seed.
+    convert: reshape(mil.random_uniform(shape=size or [1], low=0.0, high=1.0), size)
+    evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11720"}]
+    examples:
+      - {call: "aten.add(x, aten.floor(aten.mul(aten.rand([2, 3]), 0.5)))", x: "f32[2,3]"}
+      - {call: "aten.add(x, aten.ones([2, 3]))", x: "f32[2,3]", fires: false}
+
+  - id: training-dropout
+    summary: the converter treats dropout as off, even in training
+    ops: [aten.native_dropout]
+    when: (train is None or train) and p > 0 or used(1)
+    verdict: cpu
+    help: Call model.eval() before exporting.
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.native_dropout(x, 1.0, True)[0]", x: "f32[8]"}
+      - {call: "aten.dropout(aten.cos(x), 0.5, False)", x: "f32[8]", fires: false}

@@ -1,0 +1,78 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Reductions, sorting and norms of vectors.
+format: 1
+rules:
+  - id: arg-extreme-without-dim
+    summary: argmin and argmax over a whole tensor convert as if over the last axis, and are reported to crash
+    ops: [aten.argmax, aten.argmin]
+    when: dim is None
+    verdict: cpu
+    help: Write x.flatten().argmax(0), or pass fix=True.
+    convert: reshape(stock(reshape(self, [-1]), dim=0, keepdim=False), result.shape)
+    evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11715"}]
+    examples:
+      - {call: "aten.argmax(x)", x: "f32[4,6]"}
+      - {call: "aten.argmax(x, 1)", x: "f32[4,6]", fires: false}
+
+  - id: sum-dtype
+    summary: the converter sums bools as floats, and ignores the dtype argument
+    ops: [aten.sum, aten.cumprod]
+    when: self.dtype == 'bool' or (self.dtype in FLOATS) != (result.dtype in FLOATS) or result.dtype == 'bool'
+    verdict: repair
+    convert: stock(cast(self, result.dtype) + 0)
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.sum(x)", x: "bool[4097] = True", precision: fp16}
+      - {call: "aten.sum(x, dtype='int64')", x: [0.75, 1.75, 2.75]}
+      - {call: "aten.sum(x)", x: "i32[4]", fires: false}
+
+  - id: variance-defaults
+    summary: the converter reads an omitted correction as 0, where torch uses 1, and fails on an empty dim
+    ops: [aten.var, aten.std]
+    when: unbiased is None and correction is None or dim == []
+    verdict: repair
+    convert: stock(dim=dim or range(self.rank), correction=1 if correction is None else correction)
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/c387ebfb387636c96aee4b3bc0914f587e35207b"}]
+    examples:
+      - {call: "aten.var.correction(x, [1])", x: "f32[3,4]"}
+      - {call: "aten.var.correction(x, [1], correction=2)", x: "f32[3,4]", fires: false}
+
+  - id: logsumexp-float16
+    summary: float16 logsumexp is reported to overflow on the Neural Engine
+    ops: [aten.logsumexp]
+    applies: {precision: fp16}
+    let:
+      # Clipped, so that a row of infinities does not give inf - inf.
+      top: mil.clip(x=mil.reduce_max(x=self, axes=dim or None, keep_dims=True), alpha=-65504.0, beta=65504.0)
+      total: mil.log(x=mil.reduce_sum(x=mil.exp(x=self - top), axes=dim or None, keep_dims=keepdim), epsilon=0.0)
+    verdict: repair
+    convert: total + reshape(top, total.shape)
+    evidence: [{grade: reported, source: "https://github.com/apple/coremltools/commit/a6f22314f4bf3b9693cdf619201b9a4cdc3ed73d"}]
+    examples:
+      - {call: "aten.logsumexp(x, [1])", x: [[14.0, 13.0], [-20.0, -21.0]]}
+      - {call: "aten.logsumexp(x, [1])", x: "f32[2,4]", precision: fp32, fires: false}
+
+  - id: norm-order
+    summary: the converters of linalg norms handle few orders and dims
+    ops: [aten.linalg_vector_norm, aten.linalg_norm]
+    when: >-
+      dim == [] or (ord == 0 if node.op == 'aten.linalg_vector_norm'
+      else ord not in [None, 'fro'] and not (ord == 2 and len(dim or self.shape) == 1))
+    verdict: decompose
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.sin(aten.linalg_vector_norm(x, 0))", x: [0.0, 2.0, 3.0]}
+      - {call: "aten.linalg_vector_norm(x)", x: "f32[4]", fires: false}
+
+  - id: topk-unsorted-before-ios16
+    summary: topk can leave its results unsorted only from iOS 16
+    ops: [aten.topk]
+    applies: {ios: "<16"}
+    when: not sorted
+    verdict: repair
+    reason: sorted anyway, which is one of the orders that sorted=False allows
+    convert: stock(sorted=True)
+    evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11698"}]
+    examples:
+      - {call: "aten.sum(aten.topk(x, 3, -1, True, False)[0])", x: "f32[9]"}
+      - {call: "aten.topk(x, 3)[0]", x: "f32[9]", fires: false}

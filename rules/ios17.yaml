@@ -1,0 +1,4 @@
+# yaml-language-server: $schema=../schema/rules.schema.json
+format: 1
+target: iOS17
+include: [coreml/*.yaml, ane/*.yaml]
