@@ -27,6 +27,8 @@ from coremltools.converters.mil.mil.passes.pass_pipeline import PassPipelineMana
 from coremltools.converters.mil.mil.passes.pass_registry import PASS_REGISTRY
 from coremltools.converters.mil.mil.scope import ScopeInfo, ScopeSource
 from coremltools.converters.mil.mil.types.symbolic import k_used_symbols
+from coremltools.converters.mil.frontend.milproto.load import load as load_mil
+from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.tracer import _default_decomposition_table
 from executorch.exir.verification.verifier import EXIRATenDialectVerifier
 from torch._export.verifier import SpecViolationError
@@ -37,7 +39,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from engine.facts import torch_internals
 from engine.rules.versions import Environment, in_range
 
-__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
+__all__ = ["TorchDispatchMode", "deserialize_pte_binary", "load_mil", "tree_leaves", "tree_map"]
 
 # The key in node.meta under which a node carries its conversion to coremltools.
 CONVERSION = "coreml_rules_conversion"

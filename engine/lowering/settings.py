@@ -60,6 +60,11 @@ class Settings:
             self._books[ios] = Rulebook(self.rules_at(ios), LANGUAGE, environment, self.fix, self.ignore)
         return self._books[ios]
 
+    def book_for_saved(self, ios: int) -> Rulebook:
+        """For a finished model, whose own target holds whatever the pack's is."""
+        rules = self.rules_at(self.target or ios)
+        return Rulebook(rules, LANGUAGE, internals.environment(ios, self.precision), ignore=self.ignore)
+
     def target_for(self, programs: Iterable[Any], take_over_state: bool = True) -> int:
         for signature in (program.graph_signature for program in programs if not self.target):
             has_inputs = any(spec.kind == InputKind.USER_INPUT for spec in signature.input_specs)

@@ -20,6 +20,8 @@ NO_SHARING = CoreMLBackend.generate_multimethod_weight_sharing_strategy_compile_
 
 
 def specs_for(precision: str) -> list[Any]:
+    if precision not in PRECISIONS:
+        raise EngineError(f"precision is fp16 or fp32, not {precision!r}")
     return CoreMLBackend.generate_compile_specs(compute_precision=PRECISIONS[precision])
 
 

@@ -54,7 +54,8 @@ class Trial:
             for partition in planner.partitions:
                 variables: dict[Value, Any] = {}
                 for call in partition.calls:
-                    if call in planner.options.trusted or not self._wanted(call):
+                    whole = all(firing.verdict != "decompose" for firing in planner.node_firings[call.position])
+                    if call in planner.options.trusted or not (whole and self._wanted(call)):
                         continue
                     outcome = self._try(planner, call, variables)
                     if isinstance(outcome, str):

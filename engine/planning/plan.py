@@ -64,6 +64,8 @@ class NodePlan:
     # The nodes whose results it reads.
     inputs: list[str]
     findings: list[Finding]
+    # The torch function that the model called, which may have become several nodes.
+    function: str | None = None
 
     @property
     def refusals(self) -> list[Finding]:

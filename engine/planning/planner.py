@@ -32,6 +32,8 @@ class Options:
     given: Mapping[Call, list[Finding]] = field(default_factory=dict)
     # Calls that stand for pieces not yet seen, and are taken to convert.
     trusted: Collection[Call] = ()
+    # Whether a `decompose` verdict can still be carried out, so that the call need not go outside.
+    decomposes_later: bool = False
 
 
 class Planner:
@@ -108,7 +110,8 @@ class Planner:
                 self.signatures[position] = call.signature()
                 if call not in self.options.trusted:
                     self.node_firings[position] = self._judge(call, self.signatures[position])
-                if any(firing.verdict in REFUSING for firing in self.node_firings[position]):
+                refusing = ("cpu",) if self.options.decomposes_later and call.decomposes else REFUSING
+                if any(firing.verdict in refusing for firing in self.node_firings[position]):
                     self._refuse(call)
             folds = self.inside[position] and all(v.folds for v in call.reads) and _can_fold(call)
             for value in call.makes:

@@ -60,7 +60,7 @@ def record_plan(planner: Planner, method: str = "forward") -> Plan:
         own = [finding(firing) for firing in firings] + planner.findings.get(call, [])
         inputs = [graph.calls[source].label for source in planner.sources[call.position]]
         place = _placement(stage), stage, call.module_path, *source_of(call.fx, folder)
-        nodes.append(NodePlan(call.label, call.target_name, *place, flops[signature], inputs, own))
+        nodes.append(NodePlan(call.label, call.target_name, *place, flops[signature], inputs, own, _function(call.fx)))
 
     for decision in planner.state:
         holder = graph.writes[decision.buffer].made_by or next(iter(decision.buffer.readers), None)
@@ -89,6 +89,11 @@ def quiet_rules(planner: Planner, call: Call) -> list[QuietRule]:
     quiet = [rule for rule in rules if rule not in fired and rule.covers_module(call.module_path)]
     found = [QuietRule(rule.rule.id, *planner.book.why_quiet(rule, call, call.target_name)) for rule in quiet]
     return [rule for rule in found if rule.condition]
+
+
+def _function(fx: Any) -> str | None:
+    called = fx.meta.get("torch_fn")
+    return called[1].split(".")[1] if called and "." in called[1] else None
 
 
 def _placement(stage: int | None) -> Placement:

@@ -45,7 +45,7 @@ def describe_plan(plan: Plan, brief: bool = False) -> str:
     if brief:
         rows = [[c.verdict, c.rule, counted(len(c.nodes), "op"), c.reason] for c in found]
         return plain("\n".join([headline(plan), *([table(rows, "  ")] if rows else []), *plan.notes]))
-    blocks = [headline(plan), *(_describe_cause(plan, cause) for cause in found), *map(_describe_state, plan.state)]
+    blocks = [headline(plan), *(_describe_cause(plan, cause) for cause in found), *map(describe_state, plan.state)]
     return plain("\n\n".join(blocks + plan.notes))
 
 
@@ -60,9 +60,25 @@ def _describe_cause(plan: Plan, cause: Cause) -> str:
     return "\n".join(lines + [f"  help: {cause.help}"] * bool(cause.help))
 
 
-def _describe_state(state: StatePlan) -> str:
+def describe_state(state: StatePlan) -> str:
     if state.placement == "coreml":
         return f"state: {state.name} is Core ML state of delegate {state.partition}"
     places = [f"delegate {use.partition}" if use.placement == "coreml" else "CPU" for use in state.uses]
     rows = [[use.node, use.role, place] for use, place in zip(state.uses, places, strict=True)]
     return "\n".join([f"state: {state.name} stays in the program: {state.reason}", *([table(rows, "    ")] if rows else [])])
+
+
+def compare_targets(plans: dict[str, Plan]) -> str:
+    """Plans of one model side by side."""
+    summaries = [plan.summary for plan in plans.values()]
+    rows = [
+        ["", *plans],
+        ["delegates", *(str(s.delegates) for s in summaries)],
+        ["ops in Core ML", *(f"{s.ops_in_coreml} of {s.ops}" for s in summaries)],
+        ["estimated FLOPs in Core ML", *(share(s.flops_in_coreml, s.flops) for s in summaries)],
+        ["buffers as Core ML state", *(str(sum(s.placement == "coreml" for s in p.state)) for p in plans.values())],
+    ]
+    counts = [{f"{c.verdict}: {c.rule}": len(c.nodes) for c in causes(plan)} for plan in plans.values()]
+    for cause in dict.fromkeys(cause for count in counts for cause in count):
+        rows.append([cause, *(counted(count[cause], "op") if cause in count else "-" for count in counts)])
+    return plain(table(rows))
