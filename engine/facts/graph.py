@@ -115,6 +115,16 @@ class Graph:
         return any(v.is_size or any(isinstance(size, Size) for size in v.shape) for v in self.values.values())
 
     @functools.cached_property
+    def expressions(self) -> dict[Value, int]:
+        numbers = {value: number for number, value in enumerate(self.values.values()) if value.made_by is None}
+        known: dict[Any, int] = {}
+        for call in self.calls:
+            key = call.target_name, call.arguments, *[numbers[value] for value in call.reads]
+            for position, value in enumerate(call.makes):
+                numbers[value] = known.setdefault((position, key), -1 - len(known))
+        return numbers
+
+    @functools.cached_property
     def strided(self) -> set[Value]:
         """The values with another dim order. A view does not count, nor what it passes on: it becomes a copy."""
         odd = {value for value in self.values.values() if _has_odd_strides(value.meta)}

@@ -59,14 +59,18 @@ class Call(Declared):
 
     def signature(self) -> tuple[Any, ...]:
         """Equal for two calls that no `fact` can tell apart."""
-        fx = self.fx
-        arguments = self._form(fx.args), self._form(list(fx.kwargs.items())) if fx.kwargs else ()
-        return self.target_name, bool(self.branch), arguments, *[value.form for value in self.makes]
+        operands = [(value.form, value.folds) for value in self.reads]
+        return self.target_name, bool(self.branch), self.arguments, *operands, *[value.form for value in self.makes]
+
+    @functools.cached_property
+    def arguments(self) -> Any:
+        """The call as it is written, with each tensor given by its place in `reads`."""
+        return self._form(self.fx.args), self._form(list(self.fx.kwargs.items())) if self.fx.kwargs else ()
 
     def _form(self, argument: Any) -> Any:
         if isinstance(argument, torch.fx.Node):
             value = self.graph.values.get(argument)
-            return value and (value.form, value.folds, self.reads.index(value))
+            return value and f"%{self.reads.index(value)}"
         if isinstance(argument, list | tuple):
             return tuple([self._form(item) for item in argument])
         # 1, 1.0 and True are equal, but do not convert alike.
@@ -161,14 +165,25 @@ class Call(Declared):
         return bool(self.branch)
 
 
-def _upstream(frame: Frame, value: Any, through: list[str]) -> Any:
-    producer = getattr(value, "producer", None)
-    while producer is not None and producer.op in through and producer.inputs:
+def _origin(frame: Frame, value: Any, through: list[str]) -> Any:
+    while (producer := getattr(value, "producer", None)) is not None and producer.op in through:
         frame.spend(1)
-        producer = producer.inputs[0].producer
-    return producer
+        computed = [source for source in producer.inputs if not source.constant and not source.is_size]
+        if len(computed) != 1:
+            break
+        value = computed[0]
+    return value
 
 
+GRAPH_FUNCTIONS = {
+    "origin": Function(
+        _origin,
+        "value",
+        "origin(value, ops)",
+        "The value that this one comes from, looking back through any of `ops` that reads one computed tensor.",
+        takes_frame=True,
+    ),
+}
 CALL_FUNCTIONS = {
     "written": Function(
         lambda frame, name: name in frame.subject.written,
@@ -183,13 +198,6 @@ CALL_FUNCTIONS = {
         "bool",
         "used(i)",
         "Whether result `i` of the call is read or returned.",
-        takes_frame=True,
-    ),
-    "upstream": Function(
-        _upstream,
-        "node",
-        "upstream(value, ops)",
-        "The producer of a value, looking back through the first input of any of `ops`; or None.",
         takes_frame=True,
     ),
 }

@@ -190,6 +190,11 @@ class Value(Described):
         """Its name in the graph, or a weight's or a buffer's own."""
         return self.label or self.fx.name
 
+    @context_fact("number")
+    def expression(self) -> int:
+        """Equal for values that the same ops compute from the same inputs."""
+        return self.graph.expressions[self]
+
     @context_fact("bool")
     def contiguous(self) -> bool:
         """Whether it is laid out in the default dim order once views have become copies."""

@@ -15,13 +15,23 @@ _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
 def _is_one(size: Any) -> bool:
-    return isinstance(size, int) and size == 1
+    return isinstance(size, int | np.integer) and size == 1
 
 
 def where(condition: Any, then: Any, otherwise: Any) -> Wire:
     """`then` where the condition holds, else `otherwise`."""
-    then, otherwise = promote([then, otherwise])
-    return call("select", cond=cast(condition, "bool"), a=then, b=otherwise)
+    condition, (then, otherwise) = cast(condition, "bool"), promote([then, otherwise])
+    # MIL declares the result's shape from the two branches alone.
+    covered = _common_shape([then.var.shape, otherwise.var.shape])
+    if list(map(_is_one, _common_shape([covered, condition.var.shape]))) != list(map(_is_one, covered)):
+        then = broadcast(then, _common_shape([condition.shape, then.shape]))
+    return call("select", cond=condition, a=then, b=otherwise)
+
+
+def _common_shape(shapes: list[Any]) -> list[Any]:
+    rank = max(map(len, shapes))
+    padded = [[1] * (rank - len(shape)) + list(shape) for shape in shapes]
+    return [next((size for size in sizes if not _is_one(size)), 1) for sizes in zip(*padded, strict=True)]
 
 
 def reshape(x: Wire, shape: list[Any]) -> Wire:
@@ -91,9 +101,8 @@ def put(x: Wire, indices: list[Wire | None], values: Wire, accumulate: bool) -> 
     """torch's `index_put` for integer indices: the indexed dims are moved to the front and scattered."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     dims, rest = list(given), [dim for dim in range(x.rank) if dim not in given]
-    rank = max(1, *(index.rank for index in given.values()))
-    padded = [[1] * (rank - index.rank) + index.shape for index in given.values()]
-    common = [next((size for size in sizes if not _is_one(size)), 1) for sizes in zip(*padded, strict=True)]
+    common = _common_shape([[1], *(index.shape for index in given.values())])
+    rank = len(common)
     columns = [broadcast(from_start(cast(index, "int32"), x.shape[dim]), common) for dim, index in given.items()]
     positions = call("concat", values=[reshape(column, [-1, 1]) for column in columns], axis=1)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import logging
 import sys
 import traceback
@@ -24,13 +25,15 @@ from coremltools.converters.mil.frontend.torch.utils import TorchFrontend, sanit
 from coremltools.converters.mil.mil import Function, Operation, Var, types
 from coremltools.converters.mil.mil.input_type import InternalInputType
 from coremltools.converters.mil.mil.passes.pass_pipeline import PassPipelineManager
-from coremltools.converters.mil.mil.passes.pass_registry import PASS_REGISTRY
+from coremltools.converters.mil.mil.passes.pass_registry import PASS_REGISTRY, register_pass
+from coremltools.converters.mil.mil.passes.graph_pass import AbstractGraphPass
 from coremltools.converters.mil.mil.scope import ScopeInfo, ScopeSource
 from coremltools.converters.mil.mil.types.symbolic import k_used_symbols
 from coremltools.converters.mil.frontend.milproto.load import load as load_mil
 from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.tracer import _default_decomposition_table
 from executorch.exir.verification.verifier import EXIRATenDialectVerifier
+from torch._export import utils as export_utils
 from torch._export.verifier import SpecViolationError
 from executorch.runtime import Runtime
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -39,7 +42,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from engine.facts import torch_internals
 from engine.rules.versions import Environment, in_range
 
-__all__ = ["TorchDispatchMode", "deserialize_pte_binary", "load_mil", "tree_leaves", "tree_map"]
+__all__ = ["AbstractGraphPass", "TorchDispatchMode", "register_pass", "deserialize_pte_binary", "load_mil", "tree_leaves", "tree_map"]
 
 # The key in node.meta under which a node carries its conversion to coremltools.
 CONVERSION = "coreml_rules_conversion"
@@ -188,6 +191,19 @@ def silence() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+@contextlib.contextmanager
+def many_small_programs() -> Iterator[None]:
+    """Spares two costs that do not depend on the program: torch's rescans of every op, and full garbage collections."""
+    scan = export_utils._materialize_cpp_cia_ops
+    export_utils._materialize_cpp_cia_ops = functools.cache(scan)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        export_utils._materialize_cpp_cia_ops = scan
 
 
 def opset(ios: int) -> Any:

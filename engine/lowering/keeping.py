@@ -55,7 +55,9 @@ class Keeper:
         if self.may_change:
             survey.bequeath()
         if decomposed:
-            return survey.answer(survey.cautious(), by_node=True)
+            keeping = survey.answer(survey.cautious(), by_node=True)
+            _copy_views(survey.graph, program)
+            return keeping
         if survey.is_certain():
             return survey.answer(survey.hopeful)
         dry_run = self._survey(internals.decompose_except(program, survey.kept_ops(survey.hopeful)))
@@ -89,6 +91,15 @@ class Keeper:
         with Trial(graph.environment.ios, lambda call: graph.is_dynamic or _needs_asking(call)) as trial:
             options = replace(self.options, given=given, trusted=trusted, trial=trial if self.trial else None)
             return Planner(graph, self.book, options, self.judge).run()
+
+
+def _copy_views(graph: Graph, program: Any) -> None:
+    """ExecuTorch is about to swap each kept call for a stand-in with other strides, on which a view may fail."""
+    for call in graph.calls:
+        if call.is_view and not call.branch:
+            copies = [op for op in torch_internals.edge_forms(call.fx.target) if not graph.support.decomposes(op)]
+            call.fx.target = copies[0] if copies else call.fx.target
+    program.graph_module.recompile()
 
 
 def _needs_asking(call: Call) -> bool:

@@ -10,9 +10,9 @@ from engine.conditions.functions import FUNCTIONS
 from engine.conditions.vocabulary import Entry, Namespace, Vocabulary, common_kind
 from engine.facts import mil, ops
 from engine.facts.edges import Buffer, Crossing, Partition
-from engine.facts.nodes import CALL_FUNCTIONS, CALL_NAMES, TARGET_NAMES, Call
+from engine.facts.nodes import CALL_FUNCTIONS, CALL_NAMES, GRAPH_FUNCTIONS, TARGET_NAMES, Call
 from engine.facts.values import Number, Value
-from engine.lowering import internals, wires
+from engine.lowering import internals, passes, wires  # noqa: F401 (passes registers its own)
 from engine.lowering.conversion import STOCK_FUNCTIONS
 from engine.lowering.helpers import HELPERS
 from engine.rules.compiled import compile_cost, compile_rule
@@ -41,9 +41,9 @@ class InstalledLanguage:
             names |= {name: Entry(_MIL_KINDS.get(entry.kind, entry.kind)) for name, entry in CALL_NAMES.items()}
             return Vocabulary(names | TARGET_NAMES, FUNCTIONS, MIL_OBJECTS, check_op=self._check_op)
         if scope == "node":
-            names, functions = _arguments(op_names) | CALL_NAMES, FUNCTIONS | CALL_FUNCTIONS
+            names, functions = _arguments(op_names) | CALL_NAMES, FUNCTIONS | CALL_FUNCTIONS | GRAPH_FUNCTIONS
         else:
-            names, functions = SUBJECT_NAMES[scope], FUNCTIONS | {"upstream": CALL_FUNCTIONS["upstream"]}
+            names, functions = SUBJECT_NAMES[scope], FUNCTIONS | GRAPH_FUNCTIONS
         return Vocabulary(names | TARGET_NAMES, functions, GRAPH_OBJECTS, check_op=self._check_op, wrap_number=Number)
 
     def conversions(self, scope: Scope, op_names: Collection[str]) -> Vocabulary:

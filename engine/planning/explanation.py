@@ -29,6 +29,7 @@ class NodeExplanation:
     state: list[StatePlan] = field(default_factory=list)
     checked: list[QuietRule] = field(default_factory=list)
     neural_engine: list[MilOpPlan] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         whole = dataclasses.asdict(self)
@@ -56,7 +57,7 @@ class Explainer:
         # A rule that fired on the node is not told again for its MIL ops.
         told = {finding.rule for finding in node.findings}
         ops = [dataclasses.replace(op, findings=[f for f in op.findings if f.rule not in told]) for op in self.mil_ops.get(node.name, [])]
-        return NodeExplanation(self.plan.target, node, list(chain.values()), self.state.get(node.name, []), checked or [], ops)
+        return NodeExplanation(self.plan.target, node, list(chain.values()), self.state.get(node.name, []), checked or [], ops, self.plan.notes)
 
 
 def _op_spellings(node: NodePlan) -> set[str]:

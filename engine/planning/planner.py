@@ -194,7 +194,7 @@ class Planner:
                     for call in partition.calls:
                         self._refuse(call, finding_of(firing))
                 else:
-                    self.edge_firings.setdefault(partition.calls[0], []).append(firing)
+                    self.edge_firings.setdefault(partition.calls[-1], []).append(firing)
 
 
 def _can_fold(call: Call) -> bool:

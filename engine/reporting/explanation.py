@@ -50,4 +50,5 @@ def _blocks(explanation: NodeExplanation) -> list[list[str]]:
         *(describe_state(state).splitlines() for state in explanation.state),
         mil_ops and ["Neural Engine (predicted, not measured):", *mil_ops],
         quiet and ["checked, and quiet:", *quiet],
+        explanation.notes,
     ]

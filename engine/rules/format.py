@@ -20,7 +20,7 @@ Precision = Literal["fp16", "fp32"]
 _VERDICTS_BY_SCOPE = {
     "node": ("cpu", "decompose", "repair", "warn", "not_ane"),
     "boundary": ("cpu", "repair", "warn", "not_ane"),
-    "partition": ("cpu", "warn", "not_ane"),
+    "partition": ("cpu", "repair", "warn", "not_ane"),
     "state": ("cpu", "warn"),
     "mil": ("not_ane", "warn", "eligible"),
 }
@@ -161,8 +161,12 @@ class RuleSpec(Spec):
         repairs = [b.convert or b.passes or self.convert or self.passes or self.rewrite for b in branches]
         if self.verdict == "repair" and not all(repairs):
             raise ValueError("a repair needs convert, passes or rewrite")
-        if any(repairs) and (self.scope not in ("node", "boundary") or self.verdict == "decompose"):
-            raise ValueError("convert, passes and rewrite belong to node and boundary rules that do not decompose")
+        if any(repairs) and (self.scope in ("state", "mil") or self.verdict == "decompose"):
+            raise ValueError("convert, passes and rewrite do not go with scope state or mil, or with decompose")
+        if self.scope == "partition" and any(branch.convert for branch in [self, *branches]):
+            raise ValueError("a partition rule repairs with passes, not with convert")
+        if self.rewrite and self.scope != "node":
+            raise ValueError("only a node rule can rewrite a call")
         for example in self.examples:
             for name in [example.fires, *example.near]:
                 if isinstance(name, str) and name not in self.cases:

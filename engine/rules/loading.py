@@ -41,6 +41,16 @@ def with_bundled(rules: RuleSet, target: int) -> RuleSet:
     return rules if rules.is_pack else read_rules(BUNDLED / f"ios{target}.yaml").then(rules)
 
 
+def split_by_target(sources: Sequence[str]) -> dict[str, RuleSet]:
+    """One rule set for each pack, with the other files laid over each. With one pack or none, one set."""
+    loaded = {source: read_rules(source) for source in sources}
+    packs = {source: rules for source, rules in loaded.items() if rules.is_pack}
+    if len(packs) < 2:
+        return {"": read_rules(list(loaded.values()))}
+    extra = [rules for rules in loaded.values() if not rules.is_pack]
+    return {source: read_rules([pack, *extra]) for source, pack in packs.items()}
+
+
 def _resolve(written: str, folder: Path, blame: Location | str) -> Path:
     path = folder / written
     if os.path.isfile(path):

@@ -129,13 +129,23 @@ rules:
       - {call: "aten.hardtanh(x)", x: "f32[6]"}
       - {call: "aten.clamp(x, -0.5, 0.5)", x: "f32[6]", fires: false}
 
-  - id: scalar-where
-    summary: the converter of where fails when all its operands have rank 0
-    ops: [aten.where.self, aten.where.Scalar]
-    when: result.rank == 0
+  - id: select-shape
+    summary: MIL's select takes its shape from its two branches, and the converters do not always broadcast them
+    ops: [aten.where.self, aten.where.Scalar, aten.masked_fill]
+    cases:
+      where:
+        ops: [aten.where.self, aten.where.Scalar]
+        when: result.rank == 0 or not static(result.shape) and self.shape != result.shape and other.shape != result.shape
+        convert: where(condition, self, other)
+      masked-fill:
+        ops: [aten.masked_fill]
+        when: self.shape != result.shape
+        convert: where(mask, cast(value, self.dtype), self)
     verdict: repair
-    convert: where(condition, self, other)
     evidence: [{grade: reproduced}]
     examples:
-      - {call: "aten.where(c, x, y)", c: "bool[]", x: "f32[]", y: "f32[]"}
-      - {call: "aten.where(c, x, y)", c: "bool[2]", x: "f32[]", y: "f32[]", fires: false}
+      - {call: "aten.where(c, x, y)", c: "bool[]", x: "f32[]", y: "f32[]", fires: where}
+      - {call: "aten.where(c, x, y)", c: "bool[4..9,2]", x: "f32[]", y: "f32[2]", fires: where}
+      - {call: "aten.masked_fill(x, c, 2.0)", c: "bool[3,2]", x: "f32[2]", fires: masked-fill}
+      - {call: "aten.where(c, x, y)", c: "bool[2]", x: "f32[]", y: "f32[]", fires: false, near: where}
+      - {call: "aten.masked_fill(x, c, 2.0)", c: "bool[2]", x: "f32[3,2]", fires: false, near: masked-fill}

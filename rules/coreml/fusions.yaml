@@ -9,7 +9,8 @@ rules:
       constant: self if self.constant else other
       product: >-
         node if node.op == 'aten.addmm'
-        else upstream(other if self.constant else self, ['aten.view', 'aten.clone', 'aten.alias', 'aten.expand', 'aten._to_copy'])
+        else origin(other if self.constant else self,
+        ['aten.view', 'aten.clone', 'aten.alias', 'aten.expand', 'aten._to_copy']).producer
       factors: product.args[-4:-2] if product.op == 'aten.addmm' else product.inputs
     when: >-
       (self.constant if other is None else self.constant != other.constant) and constant.rank > 0 and product is not None
@@ -79,8 +80,8 @@ rules:
       constant: args[0] if args[0].constant else args[1]
       # A chain of constants is folded one after another.
       conv: >-
-        upstream(args[1] if args[0].constant else args[0], ['aten.clone', 'aten.alias', 'aten._to_copy', 'aten.add',
-        'aten.sub', 'aten.mul', 'aten.div', 'aten._native_batch_norm_legit_no_training'])
+        origin(args[1] if args[0].constant else args[0], ['aten.clone', 'aten.alias', 'aten._to_copy', 'aten.add',
+        'aten.sub', 'aten.mul', 'aten.div', 'aten._native_batch_norm_legit_no_training']).producer
       is_transposed: >-
         conv.op in ['aten.conv_transpose1d', 'aten.conv_transpose2d', 'aten.conv_transpose3d']
         or conv.op == 'aten.convolution' and conv.args[6]
@@ -144,3 +145,28 @@ rules:
     examples:
       - {call: "aten.add(aten.mul(x, g), b)", x: "f32[1,1,4,4]", g: "const f32[1,5,1,1]", b: "const f32[1,5,1,1]"}
       - {call: "aten.add(aten.mul(x, g), b)", x: "f32[1,5,4,4]", g: "const f32[1,5,1,1]", b: "const f32[1,5,1,1]", fires: false}
+
+  - id: requantized-reshape
+    summary: a reshape between dequantize and quantize is done on the integers, even when the two scales differ
+    ops: [aten.view, aten._unsafe_view]
+    let:
+      before: origin(self, ['aten.view', 'aten.clone', 'aten.alias']).producer
+    when: >-
+      before is not None and before.op == 'quantized_decomposed.dequantize_per_tensor'
+      and any(user.op == 'quantized_decomposed.quantize_per_tensor' and user.args[1:6] != before.args[1:6]
+      for user in node.users)
+    verdict: repair
+    passes: {skip: [common::int_op_canonicalization]}
+    evidence: [{grade: reproduced}]
+    examples:
+      - call: >-
+          quantized_decomposed.dequantize_per_tensor(quantized_decomposed.quantize_per_tensor(aten.view(
+          quantized_decomposed.dequantize_per_tensor(quantized_decomposed.quantize_per_tensor(x, 0.5, 0, -128, 127, 'int8'),
+          0.5, 0, -128, 127, 'int8'), [4]), 0.25, 0, -128, 127, 'int8'), 0.25, 0, -128, 127, 'int8')
+        x: [[1.0, 2.0], [-3.0, 0.5]]
+      - call: >-
+          quantized_decomposed.dequantize_per_tensor(quantized_decomposed.quantize_per_tensor(aten.view(
+          quantized_decomposed.dequantize_per_tensor(quantized_decomposed.quantize_per_tensor(x, 0.5, 0, -128, 127, 'int8'),
+          0.5, 0, -128, 127, 'int8'), [4]), 0.5, 0, -128, 127, 'int8'), 0.5, 0, -128, 127, 'int8')
+        x: [[1.0, 2.0], [-3.0, 0.5]]
+        fires: false

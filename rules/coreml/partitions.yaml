@@ -39,18 +39,48 @@ rules:
 
   - id: repeated-output
     summary: an output that is an input or another output under a second name fails at run time
-    why: These ops convert to nothing, so two of the delegate's values would share one name.
+    why: >-
+      Copies convert to nothing, and MIL's passes drop ops that change nothing and merge equal ones. Two of the
+      delegate's values would then share one name.
+    scope: partition
+    let:
+      harmless: >-
+        ['aten.clone', 'aten.alias', 'aten.detach', 'aten._to_copy', 'aten.copy', 'aten.view', 'aten._unsafe_view',
+        'aten.permute', 'aten.squeeze', 'aten.unsqueeze', 'aten.expand', 'aten.repeat', 'aten.slice', 'aten.cat',
+        'aten.split_with_sizes', 'aten.constant_pad_nd', 'aten.pad', 'aten.upsample_nearest2d', 'aten.upsample_bilinear2d']
+      arithmetic: "['aten.add', 'aten.sub', 'aten.mul', 'aten.div', 'aten.pow']"
+      near: "[origin(o, harmless) for o in outputs]"
+      roots: >-
+        [origin(origin(t, arithmetic), harmless) if t.producer is not None and t.producer.op in arithmetic
+        and any(a.constant and a.low == a.high and a.low in [0, 1] for a in t.producer.args[:2]) else t for t in near]
+      known: sorted([t.expression for t in roots + inputs])
+      repeated: "[a for a, b in zip(known, known[1:]) if a == b]"
+      suspects: "[[o, t.expression] for o, t in zip(outputs + inputs, roots + inputs) if t.expression in repeated]"
+    when: >-
+      any(a[1] == b[1] and a[0].name != b[0].name and a[0].shape == b[0].shape
+      and (a[0].dtype in FLOATS) == (b[0].dtype in FLOATS) for a in suspects for b in suspects)
+    verdict: repair
+    reason: an output repeats an input or another output, so it gets an op of its own
+    passes: {add: [coreml_rules::distinct_outputs]}
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/2184"}]
+    examples:
+      - {call: "[[y, aten.clone(y)] for y in [aten.mul(x, 2)]]", x: "f32[4]", precision: fp16}
+      - {call: "[aten.cos(aten.exp(x)), aten.cos(aten.exp(x))]", x: "f32[4]", precision: fp16}
+      - {call: "[aten.mul(i, 1), aten.add(i, 2)]", i: "i32[4]"}
+      - {call: "[aten.mul(aten.clone(x), 2), aten.mul(x, 3)]", x: "f32[4]", fires: false}
+
+  - id: copy-as-output
+    summary: a copy converts to nothing, and coremltools rejects a model that returns its input
     scope: boundary
-    ops: [aten.clone, aten.alias, aten.detach, aten.lift_fresh_copy, aten._to_copy, aten.squeeze, aten.type_as,
-          aten.atleast_1d.Sequence, aten.atleast_2d.Sequence, aten.atleast_3d.Sequence]
+    ops: [aten.clone, aten.alias, aten.detach, aten.lift_fresh_copy, aten._to_copy, aten.squeeze]
     let:
       source: node.inputs[0]
-    when: leaves and source.dtype == value.dtype and source.shape == value.shape and len(node.results) == 1
+    when: leaves and source.dtype == value.dtype and source.shape == value.shape
     verdict: repair
     reason: "`{value.name}` repeats `{source.name}`, so it gets an op of its own"
     convert: mil.identity(x=args[0])
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/2184"}]
     examples:
+      - {call: "aten.clone(x)", x: "bool[4]"}
       - {call: "[aten.clone(x), aten.mul(x, 2)]", x: "f32[4]"}
-      - {call: "[[y, aten.clone(y)] for y in [aten.mul(x, 2)]]", x: "f32[4]"}
       - {call: "aten.mul(aten.clone(x), 2)", x: "f32[4]", fires: false}

@@ -1,0 +1,31 @@
+"""Writes the failures of the trial conversion as a rule file."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import yaml
+
+from engine.planning.plan import Plan
+from engine.rules.format import FORMAT
+from engine.rules.loading import DATA
+
+
+def drafted_rules(plans: Iterable[Plan]) -> list[dict[str, Any]]:
+    """One for each distinct failure."""
+    rules: dict[Any, dict[str, Any]] = {}
+    for node in (node for plan in plans for node in plan.nodes):
+        for draft in (finding.draft for finding in node.findings if finding.draft):
+            taken = {rule["id"] for rule in rules.values()}
+            ids = itertools.chain([draft["id"]], (f"{draft['id']}-{number}" for number in itertools.count(2)))
+            rules.setdefault((*draft["ops"], draft["when"]), draft | {"id": next(i for i in ids if i not in taken)})
+    return list(rules.values())
+
+
+def rule_file_text(rules: list[dict[str, Any]]) -> str:
+    header = f"# yaml-language-server: $schema={(DATA / 'schema' / 'rules.schema.json').as_uri()}\n"
+    advice = "# Drafts. Each matches one failing call: widen `when` to the whole fault, and add an example that is quiet.\n"
+    body = yaml.safe_dump({"format": FORMAT, "rules": rules}, sort_keys=False, width=110, allow_unicode=True)
+    return header + advice + body

@@ -1,0 +1,174 @@
+"""Builds a rule's example: an exported program or, from `mil.*` calls, a MIL function."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil.mil import get_new_symbol, types
+
+from engine import limits
+from engine.authoring.tensors import Input, parse_input
+from engine.conditions.compiler import Expression, compile_expression
+from engine.conditions.frame import Frame
+from engine.conditions.functions import FUNCTIONS
+from engine.conditions.vocabulary import Entry, Function, Namespace, Vocabulary
+from engine.errors import LimitError, RuleError, first_line
+from engine.facts import ops, torch_internals
+from engine.facts.declaring import Declared, fact
+from engine.facts.values import SYMBOLIC, Described, dtype_name
+from engine.lowering import internals
+from engine.lowering.language import MIL_NAMESPACE
+from engine.lowering.wires import Wire
+from engine.rules.files import Rule
+from engine.rules.versions import TARGETS, in_range
+
+_NAMESPACES = ("aten", "dim_order_ops", "quantized_decomposed")
+# The default target is the first of these that the rule applies to.
+_PREFERRED_TARGETS = (18, *reversed(TARGETS))
+
+
+class _Tensor(Declared):
+    """A tensor or a size in an example. It is wrapped so that an expression can reach only its shape."""
+
+    kind = "example"
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    @fact("list[any]")
+    def shape(self) -> list[Any]:
+        return _wrapped(list(self.value.shape))
+
+
+def _size_operator(name: str) -> Any:
+    return lambda self, other: _Tensor(getattr(self.value, name)(_unwrapped(other)))
+
+
+for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "floordiv", "lt", "le", "gt", "ge"):
+    setattr(_Tensor, f"__{_name}__", _size_operator(f"__{_name}__"))
+
+
+def _wrapped(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_wrapped(item) for item in value]
+    return _Tensor(value) if isinstance(value, (torch.Tensor, *SYMBOLIC)) else value
+
+
+def _unwrapped(value: Any) -> Any:
+    """Dtypes and memory formats are written as text."""
+    if isinstance(value, list):
+        return [_unwrapped(item) for item in value]
+    if isinstance(value, str) and isinstance(named := vars(torch).get(value), torch.dtype | torch.memory_format):
+        return named
+    return value.value if isinstance(value, _Tensor) else value
+
+
+@functools.cache
+def _callable_ops(namespace: str) -> frozenset[str]:
+    """Tensor ops only: a rule file must not reach those that read files or print."""
+    names = {name.removeprefix(f"{namespace}.") for name in torch_internals.registered_ops() if name.startswith(f"{namespace}.")}
+    names = {name for name in names if not any(word in name for word in ("file", "save", "print"))}
+    return frozenset(names | {f"{name}.default" for name in names if "." not in name} | {name.split(".")[0] for name in names})
+
+
+def _call_op(namespace: str, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    op: Any = functools.reduce(getattr, [namespace, *name.split(".")], torch.ops)
+    return _wrapped(op(*_unwrapped(args), **{key.removesuffix("_"): _unwrapped(value) for key, value in kwargs.items()}))
+
+
+def _cond(predicate: _Tensor, first: str, second: str, operand: _Tensor) -> Any:
+    if not all(name.removeprefix("aten.") in _callable_ops("aten") for name in (first, second)):
+        raise ValueError("cond takes the names of two aten ops")
+    then, otherwise = (ops.overload_named(f"{name}.default") for name in (first, second))
+    return _wrapped(torch.cond(predicate.value, lambda x: then(x), lambda x: otherwise(x), (operand.value,)))
+
+
+EXAMPLE_FUNCTIONS = {
+    "cond": Function(_cond, "any", "cond(predicate, 'aten.a', 'aten.b', x)", "`torch.cond` between two ops of one operand.")
+}
+
+
+@dataclass
+class _Names:
+    values: dict[str, Any]
+
+    def lookup(self, name: str) -> Any:
+        return self.values[name]
+
+
+class _Model(torch.nn.Module):
+    def __init__(self, call: Expression, inputs: dict[str, Input]) -> None:
+        super().__init__()
+        self.call, self.given = call, [name for name, given in inputs.items() if given.role == "input"]
+        self.stored = [name for name in inputs if name not in self.given]
+        for name in self.stored:
+            self.register_buffer(f"stored_{name}", inputs[name].tensor.clone())
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        values = dict(zip(self.given, tensors, strict=True)) | {name: getattr(self, f"stored_{name}") for name in self.stored}
+        return _unwrapped(self.call(Frame(_Names({name: _Tensor(tensor) for name, tensor in values.items()}))))
+
+
+class BuiltExample:
+    def __init__(self, rule: Rule, position: int) -> None:
+        self.spec, applies = rule.spec.examples[position], rule.spec.applies
+        self.where = rule.where("examples", position)
+        self.ios = self.spec.target or next((t for t in _PREFERRED_TARGETS if in_range(str(t), applies.ios)), 18)
+        self.precision = self.spec.precision or applies.precision or ("fp16" if rule.spec.scope == "mil" else "fp32")
+        generator = torch.Generator().manual_seed(0)
+        self.inputs = {
+            name: parse_input(written, rule.source(str(written), "examples", position, name), generator)
+            for name, written in self.spec.inputs.items()
+        }
+        self.is_mil = rule.spec.scope == "mil" and self.spec.call.lstrip("[").startswith("mil.")
+        torch_ops = {n: Namespace(functools.partial(_callable_ops, n), functools.partial(_call_op, n)) for n in _NAMESPACES}
+        words = Vocabulary(
+            dict.fromkeys(self.inputs, Entry("any")),
+            FUNCTIONS | EXAMPLE_FUNCTIONS,
+            {"example": _Tensor.facts},
+            {"mil": MIL_NAMESPACE} if self.is_mil else torch_ops,
+        )
+        self.call = compile_expression(rule.source(self.spec.call, "examples", position, "call"), words, {})
+
+    def export(self) -> Any:
+        given = [value for value in self.inputs.values() if value.role == "input"]
+        shapes = tuple(
+            {dim: torch.export.Dim.DYNAMIC(min=value.tensor.shape[dim], max=high) for dim, high in value.dynamic.items()}
+            for value in given
+        )
+        try:
+            tensors = tuple(value.tensor.clone() for value in given)
+            program = torch.export.export(_Model(self.call, self.inputs), tensors, dynamic_shapes=(shapes,) if any(shapes) else None)
+        except RuleError:
+            raise
+        except Exception as error:
+            raise RuleError(self.where, f"the example does not export: {first_line(error)}") from error
+        sizes = [Described(meta).numel for node in program.graph.nodes for meta in internals.tree_leaves(node.meta.get("val"))]
+        if any(getattr(size, "example", size) > limits.EXAMPLE_ELEMENTS for size in sizes if isinstance(getattr(size, "example", size), int)):
+            raise LimitError(self.where, f"an example's tensor may have {limits.EXAMPLE_ELEMENTS:,} elements")
+        return program
+
+    def build_mil(self) -> Any:
+        function = internals.scratch_function(self.ios)
+        try:
+            with internals.building(function):
+                self.call(Frame(_Names({name: Wire(_variable(function, value)) for name, value in self.inputs.items()})))
+        except RuleError:
+            raise
+        except Exception as error:
+            raise RuleError(self.where, f"the example does not build: {first_line(error)}") from error
+        finally:
+            internals.forget_scratch_names()
+        return function
+
+
+def _variable(function: Any, given: Input) -> Any:
+    if given.role == "const":
+        return mb.const(val=given.tensor.numpy()[()])
+    shape = [get_new_symbol() if dim in given.dynamic else size for dim, size in enumerate(given.tensor.shape)]
+    dtype = dtype_name(given.tensor.dtype).replace("float", "fp").replace("int64", "int32")
+    return internals.free_variable(function, types.string_to_builtin(dtype), shape)

@@ -1,0 +1,31 @@
+"""Keeps the generated files in step with the rules."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from engine.authoring.pages import is_for_other_libraries, reference_pages
+from engine.authoring.schemas import schema_files
+from engine.errors import EngineError
+from engine.lowering.language import check_rules
+from engine.rules.ruleset import RuleSet
+
+
+def update_files(rules: RuleSet, folder: Path, write: bool) -> dict[str, str]:
+    """What was found, or done, for each file."""
+    statuses = {}
+    for name, fresh in (reference_pages(check_rules(rules)) | schema_files()).items():
+        path = folder / name
+        try:
+            saved = path.read_text(encoding="utf-8") if path.exists() else ""
+            if saved == fresh:
+                statuses[name] = "up to date"
+            elif write:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(fresh, encoding="utf-8")
+                statuses[name] = "written"
+            else:
+                statuses[name] = "not compared: it is for other library releases" if is_for_other_libraries(saved, fresh) else "out of date"
+        except OSError as error:
+            raise EngineError(f"{path}: {error.strerror}") from None
+    return statuses

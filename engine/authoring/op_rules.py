@@ -1,0 +1,57 @@
+"""`engine explain OP`: the rules that would see an op."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from engine.errors import EngineError
+from engine.facts import ops
+from engine.lowering import internals, specs
+from engine.lowering.language import LANGUAGE
+from engine.lowering.settings import Settings
+from engine.reporting.rules import describe_rule, rule_to_dict
+from engine.reporting.text import plain
+from engine.rules.files import Rule
+from engine.rules.ruleset import RuleSet
+
+
+@dataclass(frozen=True)
+class OpRules:
+    op: str
+    target: str
+    # For each overload, what coremltools and ExecuTorch do with it by themselves.
+    support: dict[str, str]
+    named: list[Rule]
+    general: list[Rule]
+
+    def to_dict(self) -> dict[str, Any]:
+        rules = {"rules": [rule_to_dict(rule) for rule in self.named], "general": [rule.id for rule in self.general]}
+        return {"op": self.op, "target": self.target, "support": self.support, **rules}
+
+    def describe(self) -> str:
+        head = "\n".join([f"{self.op} at {self.target}", *(f"  {op}: {text}" for op, text in self.support.items())])
+        general = f"Rules that see every op: {', '.join(rule.id for rule in self.general)}"
+        return plain("\n\n".join([head, *(map(describe_rule, self.named) if self.named else ["No rule names this op."]), general]))
+
+
+def rules_of_op(op: str, rules: RuleSet, precision: str, ignore: Collection[str]) -> OpRules:
+    try:
+        names = sorted(LANGUAGE.resolve(op.removeprefix("torch.ops.").replace("::", ".")))
+    except ValueError as error:
+        raise EngineError(f"{error} (a node, a module or a line needs --model)") from None
+    settings = Settings(rules, specs.specs_for(precision), ignore=ignore)
+    book = settings.book(settings.target_for([]))
+    scopes = ("mil",) if op.startswith("mil.") else ("node", "boundary")
+    seeing = [rule for rule in book.compiled if rule.scope in scopes and any(map(rule.covers, names))]
+    support = {name: _support(overload) for name in names if (overload := ops.overload_named(name))}
+    named, general = ([rule.rule for rule in seeing if (rule.ops is None) is wanted] for wanted in (False, True))
+    return OpRules(op, f"iOS{book.environment.ios}", support, named, general)
+
+
+def _support(overload: Any) -> str:
+    libraries = internals.libraries()
+    if libraries.has_converter(overload):
+        return "coremltools has a converter"
+    return "no converter; " + ("it is decomposed" if libraries.decomposes(overload) else "it runs outside Core ML")

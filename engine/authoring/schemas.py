@@ -1,0 +1,47 @@
+"""The JSON Schemas of rule files and plans, generated from the models."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import jsonschema
+from pydantic import TypeAdapter
+
+from engine.errors import RuleError
+from engine.planning.causes import Cause
+from engine.planning.plan import Plan, Summary
+from engine.rules.files import RuleFile
+from engine.rules.format import FileSpec
+
+_DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+
+
+def rules_schema() -> dict[str, Any]:
+    schema = _DIALECT | FileSpec.model_json_schema() | {"title": "coreml-rules rule file"}
+    cases = schema["$defs"]["RuleSpec"]["properties"]["cases"]
+    # A case may be written as its condition alone.
+    cases["additionalProperties"] = {"anyOf": [cases["additionalProperties"], {"type": ["string", "boolean"]}]}
+    return schema
+
+
+def plan_schema() -> dict[str, Any]:
+    schema = _DIALECT | TypeAdapter(Plan).json_schema() | {"title": "coreml-rules plan"}
+    schema["properties"] |= {
+        "summary": TypeAdapter(Summary).json_schema(),
+        "causes": {"type": "array", "items": TypeAdapter(Cause).json_schema()},
+    }
+    return schema
+
+
+def schema_files() -> dict[str, str]:
+    schemas = {"rules": rules_schema(), "plan": plan_schema()}
+    return {f"schema/{name}.schema.json": json.dumps(schema, indent=1) + "\n" for name, schema in schemas.items()}
+
+
+def check_against_schema(files: tuple[RuleFile, ...]) -> None:
+    """So that what loads is also accepted by editors."""
+    validator = jsonschema.Draft202012Validator(rules_schema())
+    for file in files:
+        if error := jsonschema.exceptions.best_match(validator.iter_errors(file.document.data)):
+            raise RuleError(file.document.where(tuple(error.absolute_path)), error.message)

@@ -1,0 +1,33 @@
+"""The `engine` command. Argument handling only; torch is imported inside the commands that need it."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+
+import typer
+
+from engine.cli import model_commands, rule_commands
+
+app = typer.Typer(
+    help="Lower PyTorch models to Core ML through ExecuTorch, and see why each op runs where it does.",
+    epilog="Exit status: 0 fine, 1 a check failed, 2 bad usage or input.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (*model_commands.COMMANDS, *rule_commands.COMMANDS):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="engine")
+    except SystemExit:
+        # The libraries report leaks as the interpreter shuts down, and collecting their objects takes a second.
+        sys.stderr.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        gc.freeze()
+        raise

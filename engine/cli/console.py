@@ -1,0 +1,113 @@
+"""How every command talks: quiet libraries, progress on a terminal, one line for an error, whole files or none."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import typer
+
+from engine.errors import EngineError, LoweringError, first_line
+from engine.reporting.text import plain
+
+CHECK_FAILED, BAD_INPUT = 1, 2
+
+
+@contextlib.contextmanager
+def working(verbose: bool = False) -> Iterator[Callable[[str], None]]:
+    """Runs a command's work, and yields a function that names the current step."""
+    try:
+        with _libraries_sent_away(verbose) as terminal, _progress(terminal) as step:
+            yield step
+    except Exception as error:
+        if verbose:
+            traceback.print_exc()
+        known = isinstance(error, EngineError | LoweringError)
+        message = str(error) if known else f"{first_line(error)} (--verbose shows where)"
+        print(f"error: {plain(message)}", file=sys.stderr)
+        raise typer.Exit(BAD_INPUT if isinstance(error, EngineError) else CHECK_FAILED) from None
+
+
+@contextlib.contextmanager
+def _libraries_sent_away(verbose: bool) -> Iterator[TextIO | None]:
+    """Descriptors are redirected too, since native code writes to them. Yields the terminal, if there is one to draw on."""
+    sys.stdout.flush()
+    saved = [os.dup(1), os.dup(2)]
+    # Left open: loggers that are made meanwhile keep writing to it.
+    sink = sys.stderr if verbose else open(os.devnull, "w")  # noqa: SIM115
+    try:
+        for descriptor in (1, 2):
+            os.dup2(saved[1] if verbose else sink.fileno(), descriptor)
+        with contextlib.redirect_stdout(sink), contextlib.redirect_stderr(sink):
+            yield os.fdopen(saved[1], "w", closefd=False) if os.isatty(saved[1]) and not verbose else None
+    finally:
+        sys.stdout.flush()
+        for descriptor, original in enumerate(saved, start=1):
+            os.dup2(original, descriptor)
+            os.close(original)
+
+
+@contextlib.contextmanager
+def _progress(terminal: TextIO | None) -> Iterator[Callable[[str], None]]:
+    if terminal is None:
+        yield lambda text: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    display = Progress(*columns, console=Console(file=terminal), transient=True, redirect_stdout=False, redirect_stderr=False)
+    task = display.add_task("")
+
+    def step(text: str) -> None:
+        display.update(task, description=plain(text))
+        display.start()
+
+    try:
+        yield step
+    finally:
+        if display.live.is_started:
+            display.stop()
+
+
+def show(output_format: str, text: Callable[[], str], data: Callable[[], Any]) -> None:
+    print(json.dumps(data(), indent=1) if output_format == "json" else text())
+
+
+def finish(problems: list[str]) -> None:
+    for problem in problems:
+        print(f"failed: {plain(problem)}", file=sys.stderr)
+    if problems:
+        raise typer.Exit(CHECK_FAILED)
+
+
+def check_writable(path: Path, model: str = "") -> None:
+    """Before the work, so that a mistyped path does not cost a lowering."""
+    if path.is_dir():
+        raise EngineError(f"cannot write {path}: it is a folder")
+    if not path.parent.is_dir():
+        raise EngineError(f"cannot write {path}: there is no folder {path.parent}")
+    if any(path.resolve() == Path(name).resolve() for name in (model, model.rpartition(":")[0])):
+        raise EngineError(f"cannot write {path}: it is the model")
+
+
+def write_whole(path: Path, write: Callable[[Any], object]) -> None:
+    """An existing file is replaced only by a finished one."""
+    try:
+        if path.exists() and not path.is_file():  # Such as /dev/null.
+            with path.open("wb") as device:
+                write(device)
+            return
+        with tempfile.TemporaryDirectory(dir=path.resolve().parent, prefix=".engine-") as folder:
+            with Path(folder, "part").open("wb") as file:
+                write(file)
+            os.replace(file.name, path.resolve())
+    except OSError as error:
+        raise EngineError(f"cannot write {path}: {error.strerror}") from None

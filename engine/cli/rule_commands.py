@@ -1,0 +1,94 @@
+"""The commands that list, read, test and document rules."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from engine.cli import console
+from engine.cli.options import Format, OutputFormat, Rules, Verbose
+from engine.reporting.rules import describe_rule, list_rules, rule_to_dict
+from engine.reporting.text import plain
+from engine.rules.loading import read_rules, with_bundled
+from engine.rules.ruleset import RuleSet
+from engine.rules.versions import in_range
+
+_TEXT = OutputFormat.text
+# The bundled packs hold the same rules, so any of them serves where no target is given.
+_DEFAULT_TARGET = 18
+
+
+def _with_pack(given: RuleSet) -> RuleSet:
+    return with_bundled(given, given.target or _DEFAULT_TARGET)
+
+
+def rules(sources: Rules = None, output_format: Format = _TEXT) -> None:
+    """List the rules: all of them, or those for a pack's target."""
+    with console.working():
+        given = read_rules(sources)
+        found = [r for r in _with_pack(given) if not given.target or in_range(str(given.target), r.spec.applies.ios)]
+    console.show(output_format, lambda: list_rules(found), lambda: [rule_to_dict(rule) for rule in found])
+
+
+def rule(rule_id: Annotated[str, typer.Argument(metavar="ID")], sources: Rules = None, output_format: Format = _TEXT) -> None:
+    """Show one rule."""
+    with console.working():
+        found = _with_pack(read_rules(sources))[rule_id]
+    console.show(output_format, lambda: describe_rule(found), lambda: rule_to_dict(found))
+
+
+def explain_op(op: str, sources: list[str] | None, precision: str, ignore: list[str], output_format: str, verbose: bool) -> None:
+    with console.working(verbose) as step:
+        given = _with_pack(read_rules(sources))
+        step("reading the op's schema")
+        from engine.authoring.op_rules import rules_of_op
+
+        found = rules_of_op(op, given, precision, ignore)
+    console.show(output_format, found.describe, found.to_dict)
+
+
+def test(
+    files: Annotated[list[str] | None, typer.Argument(metavar="[FILE]...", help="Rule files. Default: the bundled rules.")] = None,
+    audit: Annotated[bool, typer.Option("--audit", help="Also lower each firing example with its rule off, to find stale rules.")] = False,
+    only: Annotated[list[str] | None, typer.Option("--rule", metavar="ID", help="Test only this rule. May be repeated.")] = None,
+    output_format: Format = _TEXT,
+    verbose: Verbose = False,
+) -> None:
+    """Validate rule files and run their examples."""
+    with console.working(verbose) as step:
+        loaded = [read_rules(file) for file in files or [f"ios{_DEFAULT_TARGET}"]]
+        step("loading torch")
+        from engine.authoring.testing import run_rule_sets
+
+        outcomes = run_rule_sets(loaded, only or [], audit, step)
+    counts = Counter(outcome.status for outcome in outcomes)
+    lines = [f"{o.status}: {o.rule} ({o.place}): {o.detail}" for o in outcomes if o.detail]
+    lines.append(f"{counts['passed']} passed, {counts['failed']} failed" + f", {counts['stale']} stale" * audit)
+    console.show(output_format, lambda: plain("\n".join(lines)), lambda: [vars(outcome) for outcome in outcomes])
+    if counts["failed"] or counts["stale"]:
+        raise typer.Exit(console.CHECK_FAILED)
+
+
+def docs(
+    check: Annotated[bool, typer.Option("--check", help="Write nothing, and exit 1 if a file is out of date.")] = False,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder that holds docs/ and schema/.")] = Path(),
+    sources: Rules = None,
+    output_format: Format = _TEXT,
+    verbose: Verbose = False,
+) -> None:
+    """Write the reference pages and the schemas from the rules."""
+    with console.working(verbose) as step:
+        loaded = _with_pack(read_rules(sources))
+        step("reading the ops")
+        from engine.authoring.generating import update_files
+
+        statuses = update_files(loaded, output, write=not check)
+    console.show(output_format, lambda: plain("\n".join(f"{name}: {status}" for name, status in statuses.items())), lambda: statuses)
+    console.finish([f"{name} is out of date; run `engine docs`" for name, status in statuses.items() if status == "out of date"])
+
+
+COMMANDS: tuple[Callable[..., None], ...] = (rules, rule, test, docs)
