@@ -11,7 +11,7 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
 from engine.conditions.values import Size
-from engine.facts import torch_internals
+from engine.facts import ops, torch_internals
 from engine.facts.nodes import Call
 from engine.facts.values import Value
 from engine.rules.versions import Environment
@@ -19,6 +19,7 @@ from engine.rules.versions import Environment
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 # How torch.export names the inputs of those kinds.
 _STORED_PREFIXES = ("p_", "b_", "c_")
+_INT32 = range(-(2**31), 2**31)
 
 
 class Support(Protocol):
@@ -123,6 +124,18 @@ class Graph:
             for position, value in enumerate(call.makes):
                 numbers[value] = known.setdefault((position, key), -1 - len(known))
         return numbers
+
+    @functools.cached_property
+    def wide(self) -> set[Value]:
+        stored = [value for value in self.inputs if value.dtype == "int64" and value.stored is not None]
+        found = {value for value in stored if (value.stored != value.stored.int()).any()}
+        for call in self.calls:
+            if results := [value for value in call.makes if value.dtype == "int64" and not value.is_size]:
+                # A slice's end is huge too, but it is no operand.
+                operands = [call.written.get(p.name) for p in ops.parameters(call.target_name) if p.is_operand]
+                if found.intersection(call.reads) or any(type(n) is int and n not in _INT32 for n in operands):
+                    found.update(results)
+        return found
 
     @functools.cached_property
     def strided(self) -> set[Value]:

@@ -130,7 +130,7 @@ class MilOp(Declared):
 
     @fact("str")
     def flexibility(self) -> str:
-        """The model's input shapes: `'fixed'`, `'enumerated'`, `'range'`, or `'hinted range'` if reshapes are declared rare."""
+        """The model's input shapes: `'fixed'`, `'enumerated'` or `'range'`."""
         return self.program.flexibility
 
     @fact("list[any]")

@@ -32,6 +32,8 @@ class Parameter:
     kind: str
     default: Any = None
     keyword_only: bool = False
+    # A tensor or a scalar that the op computes with, as opposed to a size or a dim.
+    is_operand: bool = False
 
 
 class OpName(str):
@@ -104,9 +106,13 @@ def parameters(op: str) -> tuple[Parameter, ...]:
     if overload is None:
         return (Parameter("a", "a", "any"), Parameter("b", "b", "any")) if op in _SIZE_OPS else ()
     return tuple(
-        Parameter(a.name + "_" * keyword.iskeyword(a.name), a.name, _kind(a), _default(a), a.kwarg_only)
+        Parameter(a.name + "_" * keyword.iskeyword(a.name), a.name, _kind(a), _default(a), a.kwarg_only, _is_operand(a))
         for a in torch_internals.schema(overload).arguments
     )
+
+
+def _is_operand(argument: Any) -> bool:
+    return any(word in str(argument.real_type) for word in ("Tensor", "number"))
 
 
 def _default(argument: Any) -> Any:

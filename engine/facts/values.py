@@ -201,6 +201,11 @@ class Value(Described):
         return self not in self.graph.strided
 
     @context_fact("bool")
+    def from_wide_constant(self) -> bool:
+        """Whether it is an int64 that is, or is computed through int64s from, a constant beyond 32 bits."""
+        return self in self.graph.wide
+
+    @context_fact("bool")
     def data_dependent(self) -> bool:
         """Whether its shape depends on the values in a tensor."""
         return isinstance(self.meta, torch.Tensor) and torch_internals.has_free_unbacked_symbols(self.meta)

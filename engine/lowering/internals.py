@@ -31,6 +31,9 @@ from coremltools.converters.mil.mil.scope import ScopeInfo, ScopeSource
 from coremltools.converters.mil.mil.types.symbolic import k_used_symbols
 from coremltools.converters.mil.frontend.milproto.load import load as load_mil
 from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.exir.operator.util import _QUANT_PRIMITIVES
+from executorch.exir.dialects.edge.op.api import to_variant
+from torchgen.model import SchemaKind
 from executorch.exir.tracer import _default_decomposition_table
 from executorch.exir.verification.verifier import EXIRATenDialectVerifier
 from torch._export import utils as export_utils
@@ -77,7 +80,7 @@ class Libraries:
         if overload is None:
             return sanitize_op_kind(getattr(target, "__name__", "")) in _TORCH_OPS_REGISTRY.name_to_func_mapping
         forms = [overload, *torch_internals.edge_forms(overload)] if overload.is_view else [overload]
-        return any(sanitize_op_kind(op.name()) in _TORCH_OPS_REGISTRY.name_to_func_mapping for op in forms)
+        return any(map(_is_registered, forms))
 
     def has_kernel(self, target: Any) -> bool:
         """Only ATen's kernels are known here. An app links those of other namespaces itself."""
@@ -97,19 +100,19 @@ class Libraries:
 libraries = functools.cache(Libraries)
 
 
-def _is_composite(overload: Any) -> bool:
-    from executorch.exir.operator.util import _QUANT_PRIMITIVES
+def _is_registered(overload: Any) -> bool:
+    return sanitize_op_kind(overload.name()) in _TORCH_OPS_REGISTRY.name_to_func_mapping
 
+
+def _is_composite(overload: Any) -> bool:
     return overload not in _QUANT_PRIMITIVES and overload._can_decompose()
 
 
 @functools.cache
 def _out_variant(overload: Any) -> str | None:
-    from executorch.exir.operator.convert import to_out_variant
-
     try:
         with silence():
-            return to_out_variant(overload)[0].name()
+            return to_variant(overload, SchemaKind.out).name()
     except (RuntimeError, AssertionError):
         return None
 
@@ -177,6 +180,8 @@ def run_stock_converter(target: Any, args: Any, kwargs: Any, name: str) -> Any:
         return placeholder
 
     args, kwargs = torch.fx.node.map_aggregate((args, kwargs), as_node)
+    if getattr(target, "is_view", False) and not _is_registered(target):
+        target = torch_internals.edge_forms(target)[0]
     node = _stock_node(graph.create_node("call_function", target, args, kwargs, name=name))
     _stock_converter(node.kind)(context, node)
     return context[node.name] if node.name in context else None  # noqa: SIM401 (the context has no get)

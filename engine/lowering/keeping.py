@@ -111,8 +111,10 @@ def _needs_asking(call: Call) -> bool:
 def _is_foreign(call: Call) -> bool:
     """An op outside Core ATen that has no decomposition."""
     overload = torch_internals.overload_of(call.fx.target)
-    has_tensors = any(not value.is_size for value in call.makes)
-    return bool(overload) and has_tensors and not call.decomposes and not internals.passes_edge_verifier(overload)
+    if overload is None or call.decomposes or internals.passes_edge_verifier(overload):
+        return False
+    # ExecuTorch's stand-in for a kept op cannot make a size, or a shape that depends on data.
+    return bool(call.makes) and not any(value.is_size or value.data_dependent for value in call.makes)
 
 
 class _Survey:
@@ -142,6 +144,11 @@ class _Survey:
     def bequeath(self) -> None:
         for call, findings in self.broken.items():
             inheritance.bequeath(call, findings)
+        for call, findings in self.hopeful.findings.items():
+            if call.decomposes and call not in self.broken:
+                # Refused for what is around it, which its pieces may escape.
+                own = [finding for finding in findings if not finding.decomposed_from]
+                inheritance.bequeath(call, [replace(finding, verdict="decompose", cause=None) for finding in own])
 
     def kept(self, planner: Planner) -> set[Call]:
         inside = {call for call in self.graph.calls if planner.inside[call.position] and call not in self.broken}

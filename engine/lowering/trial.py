@@ -74,9 +74,8 @@ class Trial:
         if key in self._outcomes:
             return self._outcomes[key]
         try:
-            results = _convert(call, conversion, lambda fx: operands[call.graph.values[fx]])
-            _check_results(call, results, used)
-            _check_ops(call, results, list(operands.values()))
+            results = convert_call(call, conversion, lambda fx: operands[call.graph.values[fx]])
+            check_conversion(call, results, list(operands.values()))
         except LimitError:
             raise
         except Exception as error:
@@ -117,7 +116,7 @@ def _describe(variable: Any) -> Any:
     return variable.dtype, variable.shape, mil.is_constant(variable), variable.val is None, str(known) if telling else None
 
 
-def _convert(call: Call, conversion: Conversion | None, variable_of: Callable[[Any], Any]) -> list[Any]:
+def convert_call(call: Call, conversion: Conversion | None, variable_of: Callable[[Any], Any]) -> list[Any]:
     fx = call.fx
     if conversion:
         result = conversion.build(fx, variable_of)
@@ -126,7 +125,13 @@ def _convert(call: Call, conversion: Conversion | None, variable_of: Callable[[A
     return list(result) if isinstance(result, list | tuple) else [result]
 
 
-def _check_results(call: Call, results: list[Any], used: tuple[bool, ...]) -> None:
+def check_conversion(call: Call, results: list[Any], operands: list[Any]) -> None:
+    _check_results(call, results)
+    _check_ops(call, results, operands)
+
+
+def _check_results(call: Call, results: list[Any]) -> None:
+    used = [call.is_used(position) for position in range(len(call.makes))]
     for position, value in enumerate(call.makes):
         result = results[position] if position < len(results) else None
         if result is None and used[position]:

@@ -58,6 +58,8 @@ def record_plan(planner: Planner, method: str = "forward") -> Plan:
         if signature not in flops:
             flops[signature] = planner.book.flops(call, call.target_name, call.result and call.result.numel)
         own = [finding(firing) for firing in firings] + planner.findings.get(call, [])
+        direct = {finding.rule for finding in own if not finding.decomposed_from}
+        own = [finding for finding in own if not (finding.decomposed_from and finding.rule in direct)]
         inputs = [graph.calls[source].label for source in planner.sources[call.position]]
         place = _placement(stage), stage, call.module_path, *source_of(call.fx, folder)
         nodes.append(NodePlan(call.label, call.target_name, *place, flops[signature], inputs, own, _function(call.fx)))

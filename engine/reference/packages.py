@@ -44,15 +44,13 @@ def read_package(path: Path) -> dict[str, SavedFunction]:
     program = internals.load_mil(spec, spec.specificationVersion, model.weights_dir)
     ios = max(target for target in TARGETS if internals.opset(target) <= spec.specificationVersion)
     descriptions = {function.name: function for function in spec.description.functions}
-    hinted = "ReshapeFrequency" in str(spec.mlProgram.attributes) + str(spec.description.metadata)
     found = {}
     for name, function in program.functions.items():
         described, saved = descriptions.get(name, spec.description), spec.mlProgram.functions[name]
         operations = saved.block_specializations[saved.opset].operations
         stored = {op.outputs[0].name for op in operations if op.type == "const" and op.attributes["val"].HasField("blobFileValue")}
         kinds = {given.type.multiArrayType.WhichOneof("ShapeFlexibility") for given in described.input}
-        ranged = "hinted range" if hinted else "range"
-        flexibility = ranged if "shapeRange" in kinds else "enumerated" if "enumeratedShapes" in kinds else "fixed"
+        flexibility = "range" if "shapeRange" in kinds else "enumerated" if "enumeratedShapes" in kinds else "fixed"
         inputs, outputs = ([value.name for value in values] for values in (described.input, described.output))
         found[name] = SavedFunction(name, function, ios, inputs, outputs, stored, flexibility)
     return found

@@ -12,7 +12,7 @@ rules:
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.fft_rfft(x, 8, 0)", x: "f32[8]"}
-      - {call: "aten.abs(aten.fft_rfft(x, 8, 0))", x: "f32[8]", fires: false}
+      - {call: "aten.fft_irfft(aten.fft_rfft(x, 8, 0))", x: "f32[8]", fires: false}
 
   - id: complex-operand
     summary: only abs and the FFTs convert with complex tensors
@@ -24,8 +24,8 @@ rules:
     help: Keep real and imaginary parts as two real tensors.
     evidence: [{grade: reproduced}]
     examples:
-      - {call: "aten.abs(aten._to_copy(x, dtype='complex64'))", x: "f32[4]"}
-      - {call: "aten.abs(aten.fft_rfft(x, 8, 0))", x: "f32[8]", fires: false}
+      - {call: "aten.fft_irfft(aten._to_copy(x, dtype='complex64'))", x: "f32[4]"}
+      - {call: "aten.fft_irfft(aten.fft_rfft(x, 8, 0))", x: "f32[8]", fires: false}
 
   - id: fft-arguments
     summary: the FFT converters need a static float or complex input of the right kind, and no norm

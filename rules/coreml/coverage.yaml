@@ -50,3 +50,14 @@ rules:
     examples:
       - {call: "aten.repeat_interleave(x, 2, 1)", x: "f32[2,3]"}
       - {call: "aten.repeat(x, [1, 2])", x: "f32[2,3]", fires: false}
+
+  - id: converter-for-another-form
+    summary: the converter registered under this op's name is written for other arguments
+    ops: [aten.repeat_interleave.Tensor, aten.multinomial, aten.searchsorted, aten.scatter.reduce, aten.scatter.value_reduce]
+    when: >-
+      node.op != 'aten.searchsorted' or sorter is not None or sorted_sequence.rank != self.rank
+    verdict: cpu
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.repeat_interleave.Tensor(n, output_size=3)", n: [1, 2]}
+      - {call: "aten.searchsorted(s, x)", s: [0.0, 1.0], x: "f32[3]", fires: false}

@@ -77,14 +77,15 @@ rules:
       - {call: "aten._to_copy(aten._to_copy(x, dtype='uint8'), dtype='float32')", x: [3, 300]}
       - {call: "aten._to_copy(aten._to_copy(x, dtype='uint8'), dtype='float32')", x: [3, 300], target: 17, fires: false}
 
-  - id: wide-integer-constant
-    summary: Core ML's integers have 32 bits, and a larger constant is clipped
-    ops: [aten.add, aten.sub, aten.mul, aten.remainder, aten.floor_divide, aten.div.Tensor_mode, aten.eq, aten.ne]
-    when: >-
-      any(is_int(a) and static(a) and abs(a) > 2147483648 for a in args[:2])
-      or any(t.dtype == 'int64' and t.constant and static(t.peak) and t.peak > 2147483648 for t in inputs)
+  - id: wide-integer
+    summary: Core ML's integers have 32 bits
+    ops: ["*"]
+    when: any(t.dtype == 'int64' and t.from_wide_constant for t in inputs + results)
     verdict: cpu
+    reason: its integers are computed from a constant that does not fit in 32 bits
+    help: Use torch.iinfo(torch.int32) for sentinels.
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.mul(x, 6000000000)", x: "i64[4]"}
-      - {call: "aten.mul(x, 6000)", x: "i64[4]", fires: false}
+      - {call: "aten.amax(aten.masked_fill(x, m, -9223372036854775808), [0])", x: "i64[2]", m: [true, true]}
+      - {call: "aten.mul(aten.slice(x, 0, 1, 9223372036854775807), 6000)", x: "i64[4]", fires: false}

@@ -12,8 +12,8 @@ rules:
     help: Use -1 in reshape and expand, or remove the refusal that splits this size's users.
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/4658"}]
     examples:
-      - {call: "aten.div(aten.asinh(aten.mul(x, x.shape[0])), x.shape[0])", x: "f32[2..9,3]"}
-      - {call: "aten.div(aten.sinh(aten.mul(x, x.shape[0])), x.shape[0])", x: "f32[2..9,3]", fires: false}
+      - {call: "aten.slice(aten.asinh(aten.slice(x, 0, 0, x.shape[0] - 1)), 0, 0, x.shape[0] - 2)", x: "f32[5..9,3]"}
+      - {call: "aten.slice(aten.sinh(aten.slice(x, 0, 0, x.shape[0] - 1)), 0, 0, x.shape[0] - 2)", x: "f32[5..9,3]", fires: false}
 
   - id: size-from-operand
     summary: a view or an expand can take its dynamic size from its operand, so that no size has to reach it
@@ -43,7 +43,7 @@ rules:
     help: Keep the shape static, with torch.where in place of a mask.
     evidence: [{grade: reported, source: "https://github.com/pytorch/torchchat/pull/742"}]
     examples:
-      - {call: "aten.cos(aten.masked_select(x, m))", x: "f32[4]", m: [true, false, true, true]}
+      - {call: "aten.cos(aten.index(x, [m, i]))", x: "f32[4,2]", m: [true, false, true, true], i: [1]}
       - {call: "aten.cos(aten.masked_fill(x, m, 0.0))", x: "f32[4]", m: [true, false, true, true], fires: false}
 
   - id: dynamic-split

@@ -38,3 +38,19 @@ rules:
       - {call: "aten.add(aten.ones_like(i), i)", i: [4098, 1], precision: fp16, fires: ones}
       - {call: "aten.add(aten.full_like(x, 2.0), x)", x: "f32[2]", fires: false, near: value}
       - {call: "aten.add(aten.new_zeros(x, [2]), aten.ones_like(x))", x: "f32[2]", fires: false, near: [zeros, ones]}
+
+  - id: arange-dtype
+    summary: the converter of arange ignores dtype, and counts a range of floats in float32
+    ops: [aten.arange]
+    let:
+      counted: mil.range_1d(start=0, end=result.shape[0], step=1)
+    when: result.dtype in FLOATS or any(is_float(a) for a in [start, end, step])
+    verdict: repair
+    convert: >-
+      counted * cast(1 if step is None else step, result.dtype) + cast(start or 0, result.dtype)
+      if static([start, end, step]) else stock()
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.add(x, aten.sin(aten.arange(4, dtype='float32')))", x: "f32[4]"}
+      - {call: "aten.add(x, aten.arange(0.1, 1.1))", x: "f32[1]"}
+      - {call: "aten.add(i, aten.arange(4))", i: "i64[4]", fires: false}

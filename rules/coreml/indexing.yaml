@@ -124,3 +124,14 @@ rules:
     examples:
       - {call: "aten.roll(x, [-2], [1])", x: "f32[2,4..9]"}
       - {call: "aten.roll(x, [2], [1])", x: "f32[2,4..9]", fires: false}
+
+  - id: flip-nothing
+    summary: the converter of flip fails on an empty list of dims
+    ops: [aten.flip]
+    when: len(dims) == 0
+    verdict: repair
+    convert: self
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.cos(aten.flip(x, []))", x: "f32[3]"}
+      - {call: "aten.flip(x, [0])", x: "f32[3]", fires: false}

@@ -10,11 +10,12 @@ rules:
     ops: [aten.rms_norm]
     let:
       axes: range(-len(normalized_shape), 0)
-      root_eps: (1.1920928955078125e-07 if eps is None else eps) ** 0.5
+      epsilon: 1.1920928955078125e-07 if eps is None else eps
+      root_eps: abs(epsilon) ** 0.5
       scale: mil.maximum(x=mil.reduce_max(x=abs(input), axes=axes, keep_dims=True), y=max(root_eps, 1e-4))
       x: input / scale
       mean: mil.reduce_mean(x=mil.square(x=x), axes=axes, keep_dims=True)
-      normed: x * mil.rsqrt(x=mean + mil.square(x=root_eps / scale), epsilon=0.0)
+      normed: x * mil.rsqrt(x=mean + mil.square(x=root_eps / scale) * (-1 if epsilon < 0 else 1), epsilon=0.0)
     verdict: repair
     reason: converted with torch's epsilon, in a form that stays in float16's range
     convert: normed if weight is None else normed * weight

@@ -37,7 +37,7 @@ rules:
   - id: mixed-operands
     summary: the converter does not promote the operands as torch does
     ops: [aten.true_divide, aten.pow, aten.square, aten.mse_loss, aten.stack, aten.hstack, aten.copy,
-          aten.select_scatter, aten.slice_scatter, aten.arange]
+          aten.select_scatter, aten.slice_scatter]
     cases:
       arithmetic:
         ops: [aten.true_divide, aten.pow, aten.mse_loss]
@@ -54,21 +54,15 @@ rules:
         ops: [aten.copy, aten.select_scatter, aten.slice_scatter]
         when: src.dtype != self.dtype
         convert: stock(src=cast(src, self.dtype))
-      range:
-        ops: [aten.arange]
-        when: (result.dtype in FLOATS) != any(is_float(a) for a in [start, end, step])
-        convert: stock()
     verdict: repair
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.true_divide(a, x)", a: "bool[4]", x: "i64[4]", fires: arithmetic}
       - {call: "aten.square(a)", a: "bool[4]", fires: square}
-      - {call: "aten.stack([x, i])", x: "f32[4]", i: "i64[4]", fires: list}
+      - {call: "aten.hstack([x, i])", x: "f32[4]", i: "i64[4]", fires: list}
       - {call: "aten.mul(aten.copy(i, x), i)", x: [1.5, 2.5], i: [3, 3], fires: source}
-      - {call: "aten.add(x, aten.sin(aten.arange(4, dtype='float32')))", x: "f32[4]", fires: range}
       - {call: "aten.square(aten.true_divide(x, x))", x: "f32[4]", fires: false, near: [arithmetic, square]}
       - {call: "aten.stack([x, aten.copy(x, x)])", x: "f32[4]", fires: false, near: [list, source]}
-      - {call: "aten.add(i, aten.arange(4))", i: "i64[4]", fires: false, near: range}
 
   - id: float-only-converter
     summary: the converter handles this op only in floating point

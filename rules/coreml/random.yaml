@@ -23,3 +23,27 @@ rules:
     examples:
       - {call: "aten.native_dropout(x, 1.0, True)[0]", x: "f32[8]"}
       - {call: "aten.dropout(aten.cos(x), 0.5, False)", x: "f32[8]", fires: false}
+
+  - id: random-operands
+    summary: the converters of random ops ignore dtype, and need a static shape of rank 1 or more
+    ops: [aten.randint, aten.randn]
+    when: result.rank == 0 or not static(size) or node.op == 'aten.randint' and result.dtype in FLOATS
+    verdict: repair
+    convert: >-
+      reshape(mil.random_normal(shape=size or [1]) if high is None
+      else mil.floor(x=mil.random_uniform(shape=size or [1], low=float(low or 0), high=float(high))), size)
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.add(x, aten.randn([]))", x: "f32[2]"}
+      - {call: "aten.add(x, aten.randn([2]))", x: "f32[2]", fires: false}
+
+  - id: random-in-training
+    summary: the converter leaves out the random part of this op, or rejects it
+    ops: [aten.scaled_dot_product_attention, aten.rrelu]
+    when: training if dropout_p is None else dropout_p > 0
+    verdict: decompose
+    help: Call model.eval() before exporting, and pass dropout_p=0.
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.scaled_dot_product_attention(q, q, q, None, 1.0)", q: "f32[1,2,4]"}
+      - {call: "aten.scaled_dot_product_attention(q, q, q, None, 0.0)", q: "f32[1,2,4]", fires: false}

@@ -76,3 +76,13 @@ rules:
     examples:
       - {call: "aten.sum(aten.topk(x, 3, -1, True, False)[0])", x: "f32[9]"}
       - {call: "aten.topk(x, 3)[0]", x: "f32[9]", fires: false}
+
+  - id: logcumsumexp-overflow
+    summary: logcumsumexp is converted as log(cumsum(exp(x))), which overflows above 11 in float16 and 88 in float32
+    ops: [aten.logcumsumexp, aten._logcumsumexp]
+    verdict: warn
+    help: Subtract the largest value first, and add it back afterwards.
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.logcumsumexp(x, 0)", x: [1.0, 100.0]}
+      - {call: "aten.cumsum(x, 0)", x: [1.0, 100.0], fires: false}

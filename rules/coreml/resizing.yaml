@@ -11,8 +11,8 @@ rules:
     help: Pass antialias=False, or shrink with average pooling.
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/5728"}]
     examples:
-      - {call: "aten._upsample_bilinear2d_aa(x, [3, 3], False, None)", x: "f32[1,1,12,12]"}
-      - {call: "aten._upsample_bilinear2d_aa(x, [8, 8], False, None)", x: "f32[1,1,4,4]", fires: false}
+      - {call: "aten._upsample_bilinear2d_aa.vec(x, [3, 3], False, None)", x: "f32[1,1,12,12]"}
+      - {call: "aten._upsample_bilinear2d_aa.vec(x, [8, 8], False, None)", x: "f32[1,1,4,4]", fires: false}
 
   - id: resize-sizes
     summary: MIL resizes by a factor or to a size that is known at export, and samples by the ratio of the sizes
@@ -35,10 +35,10 @@ rules:
     verdict: cpu
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/pull/2843"}]
     examples:
-      - {call: "aten.upsample_bilinear2d(x, None, False, [1.7, 1.7])", x: "f32[1,1,4,4]", fires: fractional}
-      - {call: "aten.upsample_nearest2d(x, [3 * x.shape[2], 4], None)", x: "f32[1,1,4..9,4]", fires: dynamic}
-      - {call: "aten.upsample_bilinear2d(x, None, False, [1.5, 1.5])", x: "f32[1,1,4,4]", fires: false, near: fractional}
-      - {call: "aten.upsample_nearest2d(x, None, [2.0, 2.0])", x: "f32[1,1,4..9,4]", fires: false, near: dynamic}
+      - {call: "aten.upsample_bilinear2d.vec(x, None, False, [1.7, 1.7])", x: "f32[1,1,4,4]", fires: fractional}
+      - {call: "aten.upsample_nearest2d.vec(x, [3 * x.shape[2], 4], None)", x: "f32[1,1,4..9,4]", fires: dynamic}
+      - {call: "aten.upsample_bilinear2d.vec(x, None, False, [1.5, 1.5])", x: "f32[1,1,4,4]", fires: false, near: fractional}
+      - {call: "aten.upsample_nearest2d.vec(x, None, [2.0, 2.0])", x: "f32[1,1,4..9,4]", fires: false, near: dynamic}
 
   - id: resize-dynamic-to-fixed
     summary: the converter divides by the input's size, which fails when that is dynamic
@@ -50,8 +50,8 @@ rules:
       sampling_mode='STRICT_ALIGN_CORNERS' if align_corners else 'UNALIGN_CORNERS')
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/06d0482b0c1e1adf2b0d2436afbfe2fce817d8f3"}]
     examples:
-      - {call: "aten.upsample_bilinear2d(x, [8, 8], False, None)", x: "f32[1,2,4..9,5]"}
-      - {call: "aten.upsample_bilinear2d(x, [8, 8], False, None)", x: "f32[1,2,4,5]", fires: false}
+      - {call: "aten.upsample_bilinear2d.vec(x, [8, 8], False, None)", x: "f32[1,2,4..9,5]"}
+      - {call: "aten.upsample_bilinear2d.vec(x, [8, 8], False, None)", x: "f32[1,2,4,5]", fires: false}
 
   - id: resize-1d
     summary: the 1-D resize converters need static sizes and a whole result

@@ -28,8 +28,8 @@ rules:
     help: Merge dims that the model treats alike.
     evidence: [{grade: reproduced}]
     examples:
-      - {call: "aten.view(aten.cos(x), [2, 1, 2, 1, 2, 2])", x: "f32[16]"}
-      - {call: "aten.view(aten.cos(x), [2, 1, 2, 2, 2])", x: "f32[16]", fires: false}
+      - {call: "aten.cos(aten.view(aten.cos(x), [2, 1, 2, 1, 2, 2]))", x: "f32[16]"}
+      - {call: "aten.cos(aten.view(x, [16]))", x: "f32[2,1,2,2,2]", fires: false}
 
   - id: empty-tensor
     summary: MIL ops do not take or make tensors without elements
@@ -43,7 +43,7 @@ rules:
     verdict: cpu
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/1040"}]
     examples:
-      - {call: "aten.repeat(x, [0, 2])", x: "f32[2,3]"}
+      - {call: "aten.sum(aten.repeat(x, [0, 2]))", x: "f32[2,3]"}
       - {call: "aten.cat([c, x], 1)", c: "const f32[2,0]", x: "f32[2,3]", fires: false}
 
   - id: empty-tensor-edge
@@ -54,8 +54,8 @@ rules:
     reason: "`{value.name}` has no elements and would cross Core ML's edge"
     evidence: [{grade: reported, source: "https://github.com/pytorch/torchchat/pull/742"}]
     examples:
-      - {call: "aten.cat([past, x], 1)", past: "f32[2,0]", x: "f32[2,3]"}
-      - {call: "aten.cat([past, x], 1)", past: "f32[2,1]", x: "f32[2,3]", fires: false}
+      - {call: "aten.clone(past)", past: "f32[2,0]"}
+      - {call: "aten.clone(past)", past: "f32[2,1]", fires: false}
 
   - id: memory-format
     summary: coremltools knows only the default dim order
@@ -66,8 +66,8 @@ rules:
     help: Export without channels_last. Core ML chooses its own layout.
     evidence: [{grade: reproduced}]
     examples:
-      - {call: "aten.clone(aten.cos(x), memory_format='channels_last')", x: "f32[1,3,2,2]"}
-      - {call: "aten.clone(aten.cos(x), memory_format='contiguous_format')", x: "f32[1,3,2,2]", fires: false}
+      - {call: "aten.cos(aten.clone(x, memory_format='channels_last'))", x: "f32[1,3,2,2]"}
+      - {call: "aten.cos(aten.clone(x, memory_format='contiguous_format'))", x: "f32[1,3,2,2]", fires: false}
 
   - id: strided-input
     summary: a Core ML model takes inputs only in the default dim order

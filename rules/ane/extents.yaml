@@ -1,0 +1,92 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Ranks and sizes on the Neural Engine.
+format: 1
+rules:
+  - id: ane-rank
+    summary: the Neural Engine takes tensors of rank 5 or less
+    scope: mil
+    ops: ["*"]
+    when: any(t.rank > 5 and not t.constant for t in inputs + results)
+    verdict: not_ane
+    evidence:
+      - grade: documented
+        source: https://github.com/apple/coreai-models/blob/86b363dca67cf276c1a5c96eea5e4b57e3a0643c/skills/skills/model-authoring/references/neural_engine_rules.md
+    examples:
+      - {call: "mil.relu(x=x)", x: "f16[1,1,1,1,2,2]"}
+      - {call: "mil.relu(x=x)", x: "f16[1,1,1,2,2]", fires: false}
+
+  - id: ane-extent
+    summary: the Neural Engine limits the length of an axis
+    why: >-
+      The limit is 65,536 for batch and channels and 16,384 for depth, height and width, in the Neural Engine's own
+      layout. Where an axis lands is known for few ops: mul passes at a length of 17,408, where silu does not.
+    scope: mil
+    ops: ["*"]
+    cases:
+      any-axis:
+        when: any(static(n) and n > 65536 for t in inputs + results if not t.constant for n in t.shape)
+        reason: an axis is longer than 65,536
+      last-axis:
+        when: >-
+          node.op in ['mil.linear', 'mil.silu'] and args[0].rank > 0 and static(args[0].shape[-1])
+          and args[0].shape[-1] > 16384
+        reason: >-
+          its input is {args[0].shape[-1]} wide, and 16,384 was the limit on an M3 Max; the M4 and later are said to
+          allow 65,536
+      spatial:
+        when: >-
+          node.op == 'mil.conv' and any(static(args[0].shape[2 + d])
+          and args[0].shape[2 + d] + sum(node.args[5].values[2 * d:2 * d + 2]) > 16384 for d in range(args[0].rank - 2))
+        reason: >-
+          a padded spatial axis is longer than 16,384, the limit on an M2; the M4 and later are said to allow 65,536
+    verdict: not_ane
+    help: Split the long axis, or fold part of it into another.
+    evidence:
+      - grade: measured
+        source: https://github.com/chrishayuk/larql/blob/6ed97fc129f3fe61960e3969af2c5a265bfe51fd/bench/ane/ADJUDICATION-ANE2.md
+      - grade: measured
+        source: https://github.com/chrishayuk/larql/blob/6ed97fc129f3fe61960e3969af2c5a265bfe51fd/bench/ane/ane4-ffn-s1-battery.json
+      - grade: measured
+        source: https://github.com/FluidInference/mobius/blob/eaf3610c076e9b225e13fba79a0ec4c3779ae9e6/models/tts/magpie/coreml/nanocodec_experiments/results/PHASE_A.md
+      - grade: measured
+        source: https://github.com/FluidInference/mobius/blob/6bf783312cb25ad802b7d92a6ef0934f1a716c5e/models/stt/parakeet-tdt-v3-0.6b/coreml/context/mel_encoder_ane_behavior.md
+    examples:
+      - {call: "mil.relu(x=x)", x: "f16[1,240000]", fires: any-axis}
+      - {call: "aten.linear(x, w)", x: "f32[1,16512]", w: "const f32[2,16512]", fires: last-axis}
+      - {call: "aten.conv1d(x, w, None, [1], [1])", x: "f32[1,1,16384]", w: "const f32[1,1,3]", fires: spatial}
+      - {call: "mil.mul(x=x, y=x)", x: "f16[1,17408]", fires: false, near: [any-axis, last-axis]}
+      - {call: "mil.conv(x=x, weight=w)", x: "f16[1,1,16384]", w: "const f16[1,1,3]", fires: false, near: spatial}
+
+  - id: ane-rank-5-matmul
+    summary: matmul on operands of rank 5 failed to compile through the private API, on an M1
+    scope: mil
+    ops: [mil.matmul]
+    when: x.rank == 5 or y.rank == 5
+    verdict: warn
+    help: Merge batch dims.
+    evidence:
+      - grade: measured
+        source: https://github.com/sbryngelson/ane-guide/blob/9eb1afe95cdc766d7bec4d1d02d4918ef6268ece/part-1-machine/04-capability-surface.md
+    examples:
+      - {call: "mil.matmul(x=x, y=x)", x: "f16[2,2,2,3,3]"}
+      - {call: "mil.matmul(x=x, y=x)", x: "f16[2,2,3,3]", fires: false}
+
+  - id: ane-flexible-shapes
+    summary: a model whose inputs have size ranges is kept off the Neural Engine by default
+    why: From iOS 17.4, Apple allows it when the app loads the model with the hint that reshapes are infrequent.
+    scope: mil
+    ops: ["*"]
+    when: node.flexibility == 'range' and any(not static(t.shape) for t in inputs + results)
+    verdict: not_ane
+    reason: >-
+      its shape follows a size range, which Apple keeps off the Neural Engine unless the app sets the reshape hint
+      (iOS 17.4); one report saw a range of 1 to 4 run there on an M4 Max
+    help: Use enumerated shapes, or export a method for each size.
+    evidence:
+      - grade: documented
+        source: https://github.com/apple/coremltools/blob/e0e2f42b0b7c601958c0c2b53ce12c8a39023d00/docs-guides/source/flexible-inputs.md
+      - grade: documented
+        source: https://github.com/apple/coremltools/blob/e0e2f42b0b7c601958c0c2b53ce12c8a39023d00/docs-guides/source/faqs.md
+    examples:
+      - {call: "aten.relu(x)", x: "f32[2..9,4]"}
+      - {call: "aten.relu(x)", x: "f32[2,4]", fires: false}

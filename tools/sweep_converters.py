@@ -1,0 +1,133 @@
+"""Checks coremltools' converters, with the node rules on and the net off, call by call against torch.
+
+    python tools/sweep_converters.py --per-op 20 --target 17 --constants
+
+No program is exported and no MIL pass runs, so it covers thousands of calls a minute. It finds converters that crash
+or compute something else. tools/sweep.py covers the rest of a lowering.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+from collections import Counter
+from typing import Any
+
+import torch
+from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil.mil import Function, types
+from samples import Sample, samples
+
+from engine.errors import first_line
+from engine.facts.graph import Graph
+from engine.facts.values import dtype_name
+from engine.lowering import internals, specs
+from engine.lowering.conversion import Conversion
+from engine.lowering.settings import Settings
+from engine.lowering.trial import check_conversion, convert_call
+from engine.planning.planner import Options, Planner
+from engine.reference.interpreter import Interpreter, NotChecked
+from engine.reference.tolerance import Tolerance
+from engine.rules.rulebook import Rulebook
+
+
+class Sweep(internals.TorchDispatchMode):
+    """Sees each ATen call that a sample makes, and decomposes those that would not be kept whole."""
+
+    def __init__(self, book: Rulebook, constants: bool) -> None:
+        super().__init__()
+        self.book, self.constants = book, constants
+        self.outcomes: Counter[str] = Counter()
+        self.faults: Counter[Any] = Counter()
+        self.seen: dict[str, bool] = {}
+
+    def __torch_dispatch__(self, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = Sample(op, tuple(args), kwargs or {})
+        support = internals.libraries()
+        aliases = op._schema.is_mutable or op.is_view or op._can_decompose() and not support.decomposes(op)
+        whole = support.has_converter(op) and not (aliases and (support.decomposes(op) or op._can_decompose() or op._schema.is_mutable))
+        whole = whole and "empty" not in str(op)  # Its values are whatever was in memory.
+        if whole and str(call) not in self.seen:
+            self.seen[str(call)] = self._stays(call)
+        if not (whole and self.seen[str(call)]) and (support.decomposes(op) or op._can_decompose()):
+            with self:
+                result = internals.decomposition_table().get(op, op.decompose)(*args, **call.kwargs)
+            if result is not NotImplemented:
+                return result
+        return op(*args, **call.kwargs)
+
+    def _stays(self, call: Sample) -> bool:
+        tensors = [tensor.clone(memory_format=torch.contiguous_format) for tensor in call.tensors]
+        wanted = call(*tensors)
+        fx = torch.fx.Graph()
+        inputs = [fx.placeholder("p_weight" if self.constants and i else "x") for i in range(len(tensors))]
+        node = Sample(lambda *a, **k: fx.call_function(call.op, a, k), call.args, call.kwargs)(*inputs)
+        for each, value in zip([*inputs, node], [*tensors, wanted], strict=True):
+            each.meta["val"] = value
+        fx.output(node)
+        graph = Graph(fx, self.book.environment, internals.libraries())
+        for value, tensor in zip(graph.inputs, tensors, strict=True):
+            value.stored = tensor
+        for value in graph.calls[0].makes[:1]:
+            value.returned = True
+        planner = Planner(graph, self.book, Options()).run()
+        outcome, detail = self._compare(planner, wanted) if planner.inside[0] else ("refused", "")
+        self.outcomes[outcome] += 1
+        self.faults[call.op, outcome] += bool(detail)
+        if detail and self.faults[call.op, outcome] <= 3:
+            print(outcome, call, detail, sep="\t", flush=True)
+        return planner.inside[0]
+
+    def _compare(self, planner: Planner, wanted: Any) -> tuple[str, str]:
+        graph, call = planner.graph, planner.graph.calls[0]
+        fed = {value.fx.name: value for value in graph.inputs if not value.folds}
+        try:
+            declared = {name: mb.placeholder(v.shape, _mil_dtype(v.stored), allow_rank0_input=True) for name, v in fed.items()}
+            function = Function(declared, opset_version=internals.opset(graph.environment.ios))
+            with internals.building(function):
+                operands = {v.fx: mb.const(val=v.stored.numpy().copy()) if v.folds else function.inputs[v.fx.name] for v in graph.inputs}
+                results = convert_call(call, Conversion.of(planner.firings(call), graph.environment), operands.__getitem__)
+                check_conversion(call, results, list(operands.values()))
+                function.set_outputs([result for result in results if result is not None])
+        except Exception as error:
+            return "crash", first_line(error, 140)
+        try:
+            found = Interpreter(function).run({name: value.stored for name, value in fed.items()})
+        except NotChecked:
+            return "not checked", ""
+        except Exception as error:
+            return "wrong", first_line(error, 140)
+        tolerance = Tolerance("fp16" if any(v.dtype == "float16" for v in graph.inputs) else "fp32")
+        problems = [tolerance.compare(got, want).problem for got, want in zip(found, internals.tree_leaves(wanted), strict=False)]
+        return ("wrong", max(problems)) if any(problems) else ("right", "")
+
+
+def _mil_dtype(tensor: torch.Tensor) -> Any:
+    return types.string_to_builtin(dtype_name(tensor.dtype).replace("64", "32").replace("float", "fp"))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--per-op", type=int, default=20)
+    parser.add_argument("--ops", default="", help="only ops whose name holds one of these comma-separated words")
+    parser.add_argument("--target", type=int, default=18)
+    parser.add_argument("--precision", default="fp32", help="which rules apply; values are always computed in float32")
+    parser.add_argument("--constants", action="store_true", help="every tensor but the first is a weight")
+    parser.add_argument("--fix", action="store_true")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    sweep = Sweep(Settings(None, specs.specs_for(args.precision), args.fix).book(args.target), args.constants)
+    with internals.silence():
+        for sample in samples(args.seed, args.per_op, args.ops):
+            tensors = [tensor.detach().clone() for tensor in sample.tensors]
+            # A sample that torch cannot decompose says nothing about coremltools.
+            with contextlib.suppress(RuntimeError, AssertionError, TypeError, IndexError, ValueError), torch.inference_mode(), sweep:
+                sample(*tensors)
+    print(dict(sweep.outcomes))
+    return int(sweep.outcomes["crash"] + sweep.outcomes["wrong"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
