@@ -26,7 +26,17 @@ _HOMES = {
     "load_rules": "engine.api",
     "verify": "engine.api",
 }
-__all__ = ["EngineError", "LoweringError", "Plan", "RuleError", "RuleSet", "RulesPartitioner", "explain", "load_rules", "verify"]
+__all__ = [
+    "EngineError",
+    "LoweringError",
+    "Plan",
+    "RuleError",
+    "RuleSet",
+    "RulesPartitioner",
+    "explain",
+    "load_rules",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -67,10 +67,14 @@ def explain(
         raise EngineError(f"explain takes a torch.fx.Node, not a {type(node).__name__}")
     if node.op in ("placeholder", "get_attr", "output"):
         role = "gathers the program's outputs" if node.op == "output" else "is an input or a weight"
-        return _explanation(f"{node.name} {role}, not an op: explain the nodes next to it", {"name": node.name, "findings": []})
+        return _explanation(
+            f"{node.name} {role}, not an op: explain the nodes next to it", {"name": node.name, "findings": []}
+        )
     settings = Settings(rules, specs.specs_for(precision), fix, ignore)
     book = settings.book(settings.target_for([program] if program else []))
-    signature, weights = (program.graph_signature, {**program.constants, **program.state_dict}) if program else (None, None)
+    signature, weights = (
+        (program.graph_signature, {**program.constants, **program.state_dict}) if program else (None, None)
+    )
     graph = Graph(program.graph if program else node.graph, book.environment, internals.libraries(), signature, weights)
     wanted = node.args[0] if node.target is operator.getitem else node
     call = next((call for call in graph.calls if call.fx is wanted), None)

@@ -46,7 +46,9 @@ def export(entries: int = 10, quantized: bool = False) -> torch.export.ExportedP
     if not quantized:
         return program
     eight_bits = {"quantization_scheme": "affine", "activation_dtype": torch.quint8, "weight_dtype": torch.qint8}
-    observed = prepare_pt2e(program.module(), CoreMLQuantizer(LinearQuantizerConfig.from_dict({"global_config": eight_bits})))
+    observed = prepare_pt2e(
+        program.module(), CoreMLQuantizer(LinearQuantizerConfig.from_dict({"global_config": eight_bits}))
+    )
     observed(*inputs)
     return torch.export.export(convert_pt2e(observed), inputs)
 
@@ -62,7 +64,9 @@ def write_package(program: torch.export.ExportedProgram, pack: str, fix: bool, p
 def index_storage(path: Path) -> list[str]:
     saved = read_package(path)["main"]
     indices = [op.indices for op in saved.function.operations if op.op_type == "gather"]
-    return [f"{index.shape[0]} {'in the weight file' if index.name in saved.weight_file else 'inline'}" for index in indices]
+    return [
+        f"{index.shape[0]} {'in the weight file' if index.name in saved.weight_file else 'inline'}" for index in indices
+    ]
 
 
 def main(folder: Path) -> None:

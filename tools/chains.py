@@ -46,7 +46,10 @@ class Chain(torch.nn.Module):
         sizes = [(n if n > 1 else rng.choice([1, 3])) if d == axis else 1 for d, n in enumerate(shape)]
         sizes = rng.choice([sizes, sizes, sizes[axis:], sizes[axis:], [], [1], [1, *sizes][-5:]])
         c, op, first = self.constant(*sizes), getattr(torch, rng.choice(choices.split())), rng.random() < 0.35
-        self.then(f"{op.__name__}({f'c{sizes}, x' if first else f'x, c{sizes}'})", lambda x: op(c(), x) if first else op(x, c()))
+        self.then(
+            f"{op.__name__}({f'c{sizes}, x' if first else f'x, c{sizes}'})",
+            lambda x: op(c(), x) if first else op(x, c()),
+        )
 
     def shift(self) -> None:
         self.arithmetic("add sub")
@@ -67,17 +70,31 @@ class Chain(torch.nn.Module):
 
     def product(self) -> None:
         n, kind = self.rng.choice([3, 4]), self.rng.choice(["x@w", "w@x", "linear"])
-        w = self.constant(*{"x@w": (self.value.shape[-1], n), "w@x": (n, self.value.shape[-2]), "linear": (n, self.value.shape[-1])}[kind])
-        self.then(f"{kind}{n}", lambda x: x @ w() if kind == "x@w" else w() @ x if kind == "w@x" else functional.linear(x, w()))
+        w = self.constant(
+            *{"x@w": (self.value.shape[-1], n), "w@x": (n, self.value.shape[-2]), "linear": (n, self.value.shape[-1])}[
+                kind
+            ]
+        )
+        self.then(
+            f"{kind}{n}",
+            lambda x: x @ w() if kind == "x@w" else w() @ x if kind == "w@x" else functional.linear(x, w()),
+        )
 
     def conv(self) -> None:
         channels, n, rng = self.value.shape[1], self.value.dim() - 2, self.rng
-        groups, transposed, k = rng.choice([1, 1, 2, channels]) if channels > 1 else 1, rng.random() < 0.4, rng.choice([1, 3])
+        groups, transposed, k = (
+            rng.choice([1, 1, 2, channels]) if channels > 1 else 1,
+            rng.random() < 0.4,
+            rng.choice([1, 3]),
+        )
         out = groups * rng.choice([1, 2, 3])
         w = self.constant(*((channels, out // groups) if transposed else (out, channels // groups)), *[k] * n)
         b = self.constant(out) if rng.random() < 0.5 else lambda: None
         op = getattr(functional, f"conv{'_transpose' * transposed}{n}d")
-        self.then(f"{op.__name__}(out={out}, k={k}, groups={groups})", lambda x: op(x, w(), b(), padding=k // 2, groups=groups))
+        self.then(
+            f"{op.__name__}(out={out}, k={k}, groups={groups})",
+            lambda x: op(x, w(), b(), padding=k // 2, groups=groups),
+        )
 
     def batch_norm(self) -> None:
         stats = [self.constant(self.value.shape[1]) for _ in range(4)]
@@ -92,13 +109,18 @@ class Chain(torch.nn.Module):
         self.then(f"permute{order}", lambda x: x.permute(order))
 
     def pad(self) -> None:
-        mode = self.rng.choice(["constant", "constant", "replicate", "reflect"] if min(self.value.shape[2:]) > 1 else ["constant"])
+        mode = self.rng.choice(
+            ["constant", "constant", "replicate", "reflect"] if min(self.value.shape[2:]) > 1 else ["constant"]
+        )
         amounts = [self.rng.choice([0, 1]) for _ in range(2 * (self.value.dim() - 2))]
         value = self.rng.choice([0.0, 2.0]) if mode == "constant" else None
         self.then(f"pad({amounts}, {mode}, {value})", lambda x: functional.pad(x, amounts, mode, value))
 
     def reduce(self) -> None:
-        op, dim = self.rng.choice([torch.sum, torch.mean, torch.amax, torch.cumsum, torch.softmax]), self.rng.randrange(-3, 3)
+        op, dim = (
+            self.rng.choice([torch.sum, torch.mean, torch.amax, torch.cumsum, torch.softmax]),
+            self.rng.randrange(-3, 3),
+        )
         options = {} if op in (torch.cumsum, torch.softmax) else {"keepdim": True}
         self.then(f"{op.__name__}({dim})", lambda x: op(x, dim, **options))
 
@@ -146,7 +168,11 @@ class Chain(torch.nn.Module):
         self.then(f"through {dtype}", lambda x: (x * 8).floor().to(dtype).float())
 
     def mask(self) -> None:
-        c, value, limit = self.constant(self.value.shape[-1]), self.rng.choice([-torch.inf, 0.0]), self.rng.choice([0.0, 1.0, 2.0])
+        c, value, limit = (
+            self.constant(self.value.shape[-1]),
+            self.rng.choice([-torch.inf, 0.0]),
+            self.rng.choice([0.0, 1.0, 2.0]),
+        )
         self.then(f"masked_fill(c > {limit}, {value})", lambda x: x.masked_fill(c() > limit, value).exp())
 
 
@@ -156,7 +182,12 @@ PATTERNS = {
     "fuse_conv_scale": ["conv", "scale|batch_norm", "shift|scale|nothing"],
     "fuse_conv_bias": ["conv", "nothing|permute", "shift", "batch_norm|shift|nothing"],
     "fuse_pad_conv": ["pad", "pad|nothing|permute", "conv|unary"],
-    "reduce_transposes": ["permute", "unary|binary|power|reduce|pad|batch_norm", "unary|binary|nothing", "permute_back"],
+    "reduce_transposes": [
+        "permute",
+        "unary|binary|power|reduce|pad|batch_norm",
+        "unary|binary|nothing",
+        "permute_back",
+    ],
     "fuse_transpose_matmul": ["permute", "product", "permute|nothing"],
     "fuse_reduce_mean": ["mean_by_hand", "shift|nothing"],
     "fuse_layernorm_or_instancenorm": ["norm_by_hand"],

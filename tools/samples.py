@@ -29,11 +29,15 @@ class Sample:
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
         given = iter(tensors)
-        args, kwargs = tree_map(lambda leaf: next(given) if isinstance(leaf, torch.Tensor) else leaf, (self.args, self.kwargs))
+        args, kwargs = tree_map(
+            lambda leaf: next(given) if isinstance(leaf, torch.Tensor) else leaf, (self.args, self.kwargs)
+        )
         return self.op(*args, **kwargs)
 
     def __str__(self) -> str:
-        args, kwargs = tree_map(lambda leaf: Described(leaf) if isinstance(leaf, torch.Tensor) else leaf, (self.args, self.kwargs))
+        args, kwargs = tree_map(
+            lambda leaf: Described(leaf) if isinstance(leaf, torch.Tensor) else leaf, (self.args, self.kwargs)
+        )
         written = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
         return f"{getattr(self.op, 'full_name', self.op)}({', '.join(written)})"
 
@@ -44,10 +48,17 @@ def samples(seed: int, per_op: int, pattern: str = "") -> Iterator[Sample]:
     torch.manual_seed(seed)
     for op in rng.sample(op_db, len(op_db)):
         dtypes = [dtype for dtype in _DTYPES if op.supports_dtype(dtype, "cpu")]
-        if op.has_nondeterministic_output or "empty" in op.full_name or not dtypes or not any(word in op.full_name for word in pattern.split(",")):
+        if (
+            op.has_nondeterministic_output
+            or "empty" in op.full_name
+            or not dtypes
+            or not any(word in op.full_name for word in pattern.split(","))
+        ):
             continue
         wanted = rng.choices(dtypes, k=per_op)
         for dtype in dict.fromkeys(wanted):
             found = [Sample(op, (s.input, *s.args), s.kwargs) for s in op.sample_inputs("cpu", dtype)]
-            found = [s for s in found if all(t.layout == torch.strided and t.numel() <= _MOST_ELEMENTS for t in s.tensors)]
+            found = [
+                s for s in found if all(t.layout == torch.strided and t.numel() <= _MOST_ELEMENTS for t in s.tensors)
+            ]
             yield from rng.sample(found, min(len(found), wanted.count(dtype)))

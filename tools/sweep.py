@@ -75,7 +75,9 @@ def runs_on_cpu(program: Any, tolerance: Tolerance) -> bool:
     try:
         edge = to_edge_transform_and_lower(program)
         require_kernels(edge.exported_program(), [])
-        return verify_lowered(program, edge.exported_program(), tolerance, thorough=False).passed and bool(edge.to_executorch())
+        return verify_lowered(program, edge.exported_program(), tolerance, thorough=False).passed and bool(
+            edge.to_executorch()
+        )
     except Exception:
         return False
 
@@ -87,7 +89,9 @@ def judge(model: Model, args: argparse.Namespace) -> tuple[str, str]:
         program = export(module, inputs, args.dynamic)
     except Exception:
         return "unfair", ""
-    partitioner = RulesPartitioner(f"ios{args.target}", compile_specs=specs.specs_for(args.precision), trial=args.trial, fix=args.fix)
+    partitioner = RulesPartitioner(
+        f"ios{args.target}", compile_specs=specs.specs_for(args.precision), trial=args.trial, fix=args.fix
+    )
     try:
         edge = to_edge_transform_and_lower(program, partitioner=[partitioner])
         report = verify_lowered(program, edge.exported_program(), tolerance, thorough=False)
@@ -115,7 +119,9 @@ def main() -> int:
     parser.add_argument("kind", choices=["samples", "chains"])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--per-op", type=int, default=1, help="samples for each op, or chains for each pass")
-    parser.add_argument("--ops", default="", help="only ops or passes whose name holds one of these comma-separated words")
+    parser.add_argument(
+        "--ops", default="", help="only ops or passes whose name holds one of these comma-separated words"
+    )
     parser.add_argument("--target", type=int, default=18)
     parser.add_argument("--precision", choices=["fp16", "fp32"], default="fp32")
     parser.add_argument("--constants", action="store_true", help="every tensor but the first is a weight")

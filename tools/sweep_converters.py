@@ -45,8 +45,10 @@ class Sweep(internals.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = Sample(op, tuple(args), kwargs or {})
         support = internals.libraries()
-        aliases = op._schema.is_mutable or op.is_view or op._can_decompose() and not support.decomposes(op)
-        whole = support.has_converter(op) and not (aliases and (support.decomposes(op) or op._can_decompose() or op._schema.is_mutable))
+        aliases = op._schema.is_mutable or op.is_view or (op._can_decompose() and not support.decomposes(op))
+        whole = support.has_converter(op) and not (
+            aliases and (support.decomposes(op) or op._can_decompose() or op._schema.is_mutable)
+        )
         whole = whole and "empty" not in str(op)  # Its values are whatever was in memory.
         if whole and str(call) not in self.seen:
             self.seen[str(call)] = self._stays(call)
@@ -83,11 +85,18 @@ class Sweep(internals.TorchDispatchMode):
         graph, call = planner.graph, planner.graph.calls[0]
         fed = {value.fx.name: value for value in graph.inputs if not value.folds}
         try:
-            declared = {name: mb.placeholder(v.shape, _mil_dtype(v.stored), allow_rank0_input=True) for name, v in fed.items()}
+            declared = {
+                name: mb.placeholder(v.shape, _mil_dtype(v.stored), allow_rank0_input=True) for name, v in fed.items()
+            }
             function = Function(declared, opset_version=internals.opset(graph.environment.ios))
             with internals.building(function):
-                operands = {v.fx: mb.const(val=v.stored.numpy().copy()) if v.folds else function.inputs[v.fx.name] for v in graph.inputs}
-                results = convert_call(call, Conversion.of(planner.firings(call), graph.environment), operands.__getitem__)
+                operands = {
+                    v.fx: mb.const(val=v.stored.numpy().copy()) if v.folds else function.inputs[v.fx.name]
+                    for v in graph.inputs
+                }
+                results = convert_call(
+                    call, Conversion.of(planner.firings(call), graph.environment), operands.__getitem__
+                )
                 check_conversion(call, results, list(operands.values()))
                 function.set_outputs([result for result in results if result is not None])
         except Exception as error:
@@ -99,7 +108,10 @@ class Sweep(internals.TorchDispatchMode):
         except Exception as error:
             return "wrong", first_line(error, 140)
         tolerance = Tolerance("fp16" if any(v.dtype == "float16" for v in graph.inputs) else "fp32")
-        problems = [tolerance.compare(got, want).problem for got, want in zip(found, internals.tree_leaves(wanted), strict=False)]
+        problems = [
+            tolerance.compare(got, want).problem
+            for got, want in zip(found, internals.tree_leaves(wanted), strict=False)
+        ]
         return ("wrong", max(problems)) if any(problems) else ("right", "")
 
 
@@ -123,7 +135,11 @@ def main() -> int:
         for sample in samples(args.seed, args.per_op, args.ops):
             tensors = [tensor.detach().clone() for tensor in sample.tensors]
             # A sample that torch cannot decompose says nothing about coremltools.
-            with contextlib.suppress(RuntimeError, AssertionError, TypeError, IndexError, ValueError), torch.inference_mode(), sweep:
+            with (
+                contextlib.suppress(RuntimeError, AssertionError, TypeError, IndexError, ValueError),
+                torch.inference_mode(),
+                sweep,
+            ):
                 sample(*tensors)
     print(dict(sweep.outcomes))
     return int(sweep.outcomes["crash"] + sweep.outcomes["wrong"] > 0)

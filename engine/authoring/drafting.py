@@ -26,6 +26,8 @@ def drafted_rules(plans: Iterable[Plan]) -> list[dict[str, Any]]:
 
 def rule_file_text(rules: list[dict[str, Any]]) -> str:
     header = f"# yaml-language-server: $schema={(DATA / 'schema' / 'rules.schema.json').as_uri()}\n"
-    advice = "# Drafts. Each matches one failing call: widen `when` to the whole fault, and add an example that is quiet.\n"
+    advice = (
+        "# Drafts. Each matches one failing call: widen `when` to the whole fault, and add an example that is quiet.\n"
+    )
     body = yaml.safe_dump({"format": FORMAT, "rules": rules}, sort_keys=False, width=110, allow_unicode=True)
     return header + advice + body

@@ -70,14 +70,22 @@ def _unwrapped(value: Any) -> Any:
 @functools.cache
 def _callable_ops(namespace: str) -> frozenset[str]:
     """Tensor ops only: a rule file must not reach those that read files or print."""
-    names = {name.removeprefix(f"{namespace}.") for name in torch_internals.registered_ops() if name.startswith(f"{namespace}.")}
+    names = {
+        name.removeprefix(f"{namespace}.")
+        for name in torch_internals.registered_ops()
+        if name.startswith(f"{namespace}.")
+    }
     names = {name for name in names if not any(word in name for word in ("file", "save", "print"))}
-    return frozenset(names | {f"{name}.default" for name in names if "." not in name} | {name.split(".")[0] for name in names})
+    return frozenset(
+        names | {f"{name}.default" for name in names if "." not in name} | {name.split(".")[0] for name in names}
+    )
 
 
 def _call_op(namespace: str, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
     op: Any = functools.reduce(getattr, [namespace, *name.split(".")], torch.ops)
-    return _wrapped(op(*_unwrapped(args), **{key.removesuffix("_"): _unwrapped(value) for key, value in kwargs.items()}))
+    return _wrapped(
+        op(*_unwrapped(args), **{key.removesuffix("_"): _unwrapped(value) for key, value in kwargs.items()})
+    )
 
 
 def _cond(predicate: _Tensor, first: str, second: str, operand: _Tensor) -> Any:
@@ -88,7 +96,9 @@ def _cond(predicate: _Tensor, first: str, second: str, operand: _Tensor) -> Any:
 
 
 EXAMPLE_FUNCTIONS = {
-    "cond": Function(_cond, "any", "cond(predicate, 'aten.a', 'aten.b', x)", "`torch.cond` between two ops of one operand.")
+    "cond": Function(
+        _cond, "any", "cond(predicate, 'aten.a', 'aten.b', x)", "`torch.cond` between two ops of one operand."
+    )
 }
 
 
@@ -109,7 +119,9 @@ class _Model(torch.nn.Module):
             self.register_buffer(f"stored_{name}", inputs[name].tensor.clone())
 
     def forward(self, *tensors: torch.Tensor) -> Any:
-        values = dict(zip(self.given, tensors, strict=True)) | {name: getattr(self, f"stored_{name}") for name in self.stored}
+        values = dict(zip(self.given, tensors, strict=True)) | {
+            name: getattr(self, f"stored_{name}") for name in self.stored
+        }
         return _unwrapped(self.call(Frame(_Names({name: _Tensor(tensor) for name, tensor in values.items()}))))
 
 
@@ -125,7 +137,9 @@ class BuiltExample:
             for name, written in self.spec.inputs.items()
         }
         self.is_mil = rule.spec.scope == "mil" and self.spec.call.lstrip("[").startswith("mil.")
-        torch_ops = {n: Namespace(functools.partial(_callable_ops, n), functools.partial(_call_op, n)) for n in _NAMESPACES}
+        torch_ops = {
+            n: Namespace(functools.partial(_callable_ops, n), functools.partial(_call_op, n)) for n in _NAMESPACES
+        }
         words = Vocabulary(
             dict.fromkeys(self.inputs, Entry("any")),
             FUNCTIONS | EXAMPLE_FUNCTIONS,
@@ -137,18 +151,31 @@ class BuiltExample:
     def export(self) -> Any:
         given = [value for value in self.inputs.values() if value.role == "input"]
         shapes = tuple(
-            {dim: torch.export.Dim.DYNAMIC(min=value.tensor.shape[dim], max=high) for dim, high in value.dynamic.items()}
+            {
+                dim: torch.export.Dim.DYNAMIC(min=value.tensor.shape[dim], max=high)
+                for dim, high in value.dynamic.items()
+            }
             for value in given
         )
         try:
             tensors = tuple(value.tensor.clone() for value in given)
-            program = torch.export.export(_Model(self.call, self.inputs), tensors, dynamic_shapes=(shapes,) if any(shapes) else None)
+            program = torch.export.export(
+                _Model(self.call, self.inputs), tensors, dynamic_shapes=(shapes,) if any(shapes) else None
+            )
         except RuleError:
             raise
         except Exception as error:
             raise RuleError(self.where, f"the example does not export: {first_line(error)}") from error
-        sizes = [Described(meta).numel for node in program.graph.nodes for meta in internals.tree_leaves(node.meta.get("val"))]
-        if any(getattr(size, "example", size) > limits.EXAMPLE_ELEMENTS for size in sizes if isinstance(getattr(size, "example", size), int)):
+        sizes = [
+            Described(meta).numel
+            for node in program.graph.nodes
+            for meta in internals.tree_leaves(node.meta.get("val"))
+        ]
+        if any(
+            getattr(size, "example", size) > limits.EXAMPLE_ELEMENTS
+            for size in sizes
+            if isinstance(getattr(size, "example", size), int)
+        ):
             raise LimitError(self.where, f"an example's tensor may have {limits.EXAMPLE_ELEMENTS:,} elements")
         return program
 
@@ -156,7 +183,9 @@ class BuiltExample:
         function = internals.scratch_function(self.ios)
         try:
             with internals.building(function):
-                self.call(Frame(_Names({name: Wire(_variable(function, value)) for name, value in self.inputs.items()})))
+                self.call(
+                    Frame(_Names({name: Wire(_variable(function, value)) for name, value in self.inputs.items()}))
+                )
         except RuleError:
             raise
         except Exception as error:

@@ -25,7 +25,11 @@ def update_files(rules: RuleSet, folder: Path, write: bool) -> dict[str, str]:
                 path.write_text(fresh, encoding="utf-8")
                 statuses[name] = "written"
             else:
-                statuses[name] = "not compared: it is for other library releases" if is_for_other_libraries(saved, fresh) else "out of date"
+                statuses[name] = (
+                    "not compared: it is for other library releases"
+                    if is_for_other_libraries(saved, fresh)
+                    else "out of date"
+                )
         except OSError as error:
             raise EngineError(f"{path}: {error.strerror}") from None
     return statuses

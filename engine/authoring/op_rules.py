@@ -33,7 +33,11 @@ class OpRules:
     def describe(self) -> str:
         head = "\n".join([f"{self.op} at {self.target}", *(f"  {op}: {text}" for op, text in self.support.items())])
         general = f"Rules that see every op: {', '.join(rule.id for rule in self.general)}"
-        return plain("\n\n".join([head, *(map(describe_rule, self.named) if self.named else ["No rule names this op."]), general]))
+        return plain(
+            "\n\n".join(
+                [head, *(map(describe_rule, self.named) if self.named else ["No rule names this op."]), general]
+            )
+        )
 
 
 def rules_of_op(op: str, rules: RuleSet, precision: str, ignore: Collection[str]) -> OpRules:

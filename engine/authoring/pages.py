@@ -53,11 +53,18 @@ def _table(header: list[str], rows: Iterable[list[str]]) -> str:
 
 
 def _rules_page(rules: RuleSet) -> str:
-    blocks = ["# Rules", "`engine rule ID` prints one of these. A verdict marked (fix) has a conversion that `fix=True` turns on."]
+    blocks = [
+        "# Rules",
+        "`engine rule ID` prints one of these. A verdict marked (fix) has a conversion that `fix=True` turns on.",
+    ]
     for file, group in itertools.groupby(rules, key=lambda rule: rule.document.name):
         blocks.append(f"## {_escaped(file)}")
         for rule in group:
-            fields = [f"- **{_escaped(label)}**: {_code(text) if code else _escaped(text)}" for label, text, code in rule_fields(rule) if label != "file"]
+            fields = [
+                f"- **{_escaped(label)}**: {_code(text) if code else _escaped(text)}"
+                for label, text, code in rule_fields(rule)
+                if label != "file"
+            ]
             blocks += [f"### {rule.id}", f"{_escaped(rule.spec.summary)}.", "\n".join(fields)]
     return "\n\n".join(blocks)
 
@@ -66,7 +73,12 @@ def _ops_page(rules: RuleSet) -> str:
     support = internals.libraries()
     packets = {name.split(".")[1] for name in torch_internals.registered_ops() if name.startswith("aten.")}
     overloads = [op for name in sorted(packets) for op in torch_internals.overloads("aten", name)]
-    overloads += [op for name in sorted(torch_internals.registered_ops()) if name.startswith(("dim_order_ops.", "quantized_decomposed.", "torchao.dequantize_affine")) and (op := ops.overload_named(name if name.count(".") == 2 else f"{name}.default"))]
+    overloads += [
+        op
+        for name in sorted(torch_internals.registered_ops())
+        if name.startswith(("dim_order_ops.", "quantized_decomposed.", "torchao.dequantize_affine"))
+        and (op := ops.overload_named(name if name.count(".") == 2 else f"{name}.default"))
+    ]
     compiled = [compile_rule(rule, LANGUAGE)[0] for rule in rules if rule.spec.scope == "node"]
     rows = []
     for op in overloads:
@@ -93,7 +105,9 @@ def _support(op: object, rules: list[CompiledRule]) -> str:
     libraries = internals.libraries()
     refusing = [rule for rule in rules if rule.rule.spec.verdict in ("cpu", "decompose")]
     always = [rule for rule in refusing if _always_fires(rule, str(op))]
-    converts = libraries.has_converter(op) or any(rule.rule.spec.verdict == "repair" and _always_fires(rule, str(op)) for rule in rules)
+    converts = libraries.has_converter(op) or any(
+        rule.rule.spec.verdict == "repair" and _always_fires(rule, str(op)) for rule in rules
+    )
     if converts and not always:
         return "some" if refusing else "yes"
     if libraries.decomposes(op) and all(rule.rule.spec.verdict == "decompose" for rule in always):
@@ -103,11 +117,17 @@ def _support(op: object, rules: list[CompiledRule]) -> str:
 
 def _always_fires(rule: CompiledRule, op: str) -> bool:
     branches = [branch for branch in rule.branches if branch.ops is None or op in branch.ops]
-    return not rule.when and not rule.rule.spec.modules and any(not b.when or b.when.source.text == "True" for b in branches)
+    return (
+        not rule.when
+        and not rule.rule.spec.modules
+        and any(not b.when or b.when.source.text == "True" for b in branches)
+    )
 
 
 def _entries(entries: Mapping[str, Entry]) -> str:
-    return _table(["name", "kind", "meaning"], ([f"`{name}`", entry.kind, entry.doc] for name, entry in entries.items()))
+    return _table(
+        ["name", "kind", "meaning"], ([f"`{name}`", entry.kind, entry.doc] for name, entry in entries.items())
+    )
 
 
 def _functions(functions: Mapping[str, Function]) -> str:

@@ -46,7 +46,9 @@ def parse_input(written: Any, source: Source, generator: torch.Generator) -> Inp
         if math.prod(shape) > limits.EXAMPLE_ELEMENTS:
             raise LimitError(where, f"an example's tensor may have {limits.EXAMPLE_ELEMENTS:,} elements")
         if match[4]:
-            values = torch.tensor(compile_expression(source.part(*match.span(4)), Vocabulary({}, {}), {})(Frame(None)), dtype=dtype)
+            values = torch.tensor(
+                compile_expression(source.part(*match.span(4)), Vocabulary({}, {}), {})(Frame(None)), dtype=dtype
+            )
             tensor = values.reshape(shape) if values.dim() else values.expand(shape).contiguous()
         else:
             tensor = _random(shape, dtype, generator)

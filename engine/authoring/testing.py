@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from engine.authoring.examples import BuiltExample
+from engine.authoring.schemas import check_against_schema
 from engine.errors import EngineError, LimitError, first_line
 from engine.facts.mil import MilOp, MilProgram
 from engine.lowering import internals, specs
+from engine.lowering.language import check_rules
 from engine.lowering.pipeline import lower_program, plan_program
 from engine.lowering.settings import Settings
 from engine.planning.plan import Finding, Plan
@@ -18,8 +20,6 @@ from engine.reference.tolerance import Tolerance
 from engine.reference.verifying import verify_lowered
 from engine.rules.files import Rule
 from engine.rules.ruleset import RuleSet, check_ids
-from engine.authoring.schemas import check_against_schema
-from engine.lowering.language import check_rules
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,11 @@ def audit_rule(rule: Rule, rules: RuleSet) -> Iterator[Outcome]:
         yield Outcome(rule.id, rule.place, "stale", "with the rule off, its examples lower and give the right values")
         return
     for run, fault in faults.items():
-        yield run.outcome("passed", f"without it: {fault}") if fault else run.outcome("note", "this example is right without it")
+        yield (
+            run.outcome("passed", f"without it: {fault}")
+            if fault
+            else run.outcome("note", "this example is right without it")
+        )
 
 
 def coverage_gaps(rule: Rule) -> list[str]:
@@ -113,7 +117,9 @@ class _Run:
             if problem := self._mismatch(_findings(plan_program(program, **self.options)[0])):
                 return problem
             case = spec.cases.get(str(self.example.spec.fires))
-            if not (self.example.spec.fires and spec.has_fix and any(p and (p.convert or p.passes) for p in (spec, case))):
+            if not (
+                self.example.spec.fires and spec.has_fix and any(p and (p.convert or p.passes) for p in (spec, case))
+            ):
                 return None
         edge, partitioner = lower_program(program, **self.options, fix=[spec.id] if spec.has_fix else False)
         inside = [f for node in partitioner.plan.nodes if node.placement == "coreml" for f in node.findings]
@@ -129,7 +135,9 @@ class _Run:
             book, function = settings.book(self.example.ios), self.example.build_mil()
             dynamic = any(given.dynamic for given in self.example.inputs.values())
             program = MilProgram(book.environment, function, (), "range" if dynamic else "fixed")
-            ops = [judge_op(book, MilOp(program, op)) for op in function.operations if not op.op_type.startswith("const")]
+            ops = [
+                judge_op(book, MilOp(program, op)) for op in function.operations if not op.op_type.startswith("const")
+            ]
         else:
             edge, partitioner = lower_program(self.example.export(), **self.options)
             ops = judge_lowered(edge.exported_program(), partitioner.plan, settings).ops
@@ -144,7 +152,11 @@ class _Run:
         if not own:
             return "it should fire, but was quiet"
         cases = sorted({str(finding.case) for finding in own})
-        return f"it should fire {wanted}, but fired {', '.join(cases)}" if wanted is not True and wanted not in cases else None
+        return (
+            f"it should fire {wanted}, but fired {', '.join(cases)}"
+            if wanted is not True and wanted not in cases
+            else None
+        )
 
     def fault_without_rule(self) -> str | None:
         program = self.example.export()
@@ -165,4 +177,6 @@ def _findings(plan: Plan) -> list[Finding]:
 
 
 def _failures(report: Any) -> list[str]:
-    return report.faults + [f"output {output.output} is {output.problem}" for output in report.outputs if not output.passed]
+    return report.faults + [
+        f"output {output.output} is {output.problem}" for output in report.outputs if not output.passed
+    ]

@@ -63,7 +63,9 @@ def _progress(terminal: TextIO | None) -> Iterator[Callable[[str], None]]:
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    display = Progress(*columns, console=Console(file=terminal), transient=True, redirect_stdout=False, redirect_stderr=False)
+    display = Progress(
+        *columns, console=Console(file=terminal), transient=True, redirect_stdout=False, redirect_stderr=False
+    )
     task = display.add_task("")
 
     def step(text: str) -> None:

@@ -10,7 +10,23 @@ import typer
 
 from engine.cli import console, rule_commands
 from engine.cli.options import (
-    MODEL_HELP, Atol, ComputePrecision, FailOn, Fix, FixRule, Format, Ignore, Model, OutputFormat, Precision, Rtol, Rules, Trial, Verbose, ids, partitioner_options,
+    MODEL_HELP,
+    Atol,
+    ComputePrecision,
+    FailOn,
+    Fix,
+    FixRule,
+    Format,
+    Ignore,
+    Model,
+    OutputFormat,
+    Precision,
+    Rtol,
+    Rules,
+    Trial,
+    Verbose,
+    ids,
+    partitioner_options,
 )
 from engine.errors import EngineError
 from engine.reporting import text
@@ -35,7 +51,9 @@ def lower(
     fix_rule: FixRule = None,
     ignore: Ignore = None,
     trial: Trial = True,
-    verify: Annotated[bool, typer.Option("--verify", help="Compare with eager first, and write only if it passes.")] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Compare with eager first, and write only if it passes.")
+    ] = False,
     atol: Atol = None,
     rtol: Rtol = None,
     output_format: Format = _TEXT,
@@ -50,7 +68,9 @@ def lower(
         from engine.reference.verifying import verify_lowered
 
         step("lowering")
-        edge, partitioner = lower_program(program, **partitioner_options(loaded, precision.value, fix, fix_rule, ignore, trial))
+        edge, partitioner = lower_program(
+            program, **partitioner_options(loaded, precision.value, fix, fix_rule, ignore, trial)
+        )
         report = None
         if verify:
             step("comparing with eager")
@@ -69,7 +89,8 @@ def lower(
 def check(
     model: Model,
     rules: Annotated[
-        list[str] | None, typer.Option("--rules", metavar="PACK_OR_FILE", help="As elsewhere; several packs are shown side by side.")
+        list[str] | None,
+        typer.Option("--rules", metavar="PACK_OR_FILE", help="As elsewhere; several packs are shown side by side."),
     ] = None,
     precision: Precision = _FP16,
     fix: Fix = False,
@@ -78,8 +99,12 @@ def check(
     trial: Trial = True,
     fail_on: FailOn = None,
     max_delegates: Annotated[int | None, typer.Option(min=0, help="Exit 1 if there are more delegates.")] = None,
-    baseline: Annotated[Path | None, typer.Option(help="An earlier --format json. Exit 1 if anything got worse.")] = None,
-    draft_rules: Annotated[Path | None, typer.Option(help="Write a rule for each failure of the trial conversion.")] = None,
+    baseline: Annotated[
+        Path | None, typer.Option(help="An earlier --format json. Exit 1 if anything got worse.")
+    ] = None,
+    draft_rules: Annotated[
+        Path | None, typer.Option(help="Write a rule for each failure of the trial conversion.")
+    ] = None,
     output_format: Format = _TEXT,
     verbose: Verbose = False,
 ) -> None:
@@ -101,7 +126,9 @@ def check(
 
         for name, loaded in variants.items():
             step(f"planning {name}")
-            plans[name], _ = plan_program(program, **partitioner_options(loaded, precision.value, fix, fix_rule, ignore, trial))
+            plans[name], _ = plan_program(
+                program, **partitioner_options(loaded, precision.value, fix, fix_rule, ignore, trial)
+            )
         drafts = drafted_rules(plans.values())
         if draft_rules and drafts:
             console.write_whole(draft_rules, lambda file: file.write(rule_file_text(drafts).encode()))
@@ -116,7 +143,11 @@ def check(
         data["baseline"] = vars(changes)
         problems += [f"worse than {baseline}"] * bool(changes.worse)
     if draft_rules:
-        lines.append(text.plain(f"wrote {text.counted(len(drafts), 'draft')} to {draft_rules}") if drafts else "no trial failed, so there is nothing to draft")
+        lines.append(
+            text.plain(f"wrote {text.counted(len(drafts), 'draft')} to {draft_rules}")
+            if drafts
+            else "no trial failed, so there is nothing to draft"
+        )
     console.show(output_format, lambda: "\n\n".join(lines), lambda: data)
     console.finish(problems)
 
@@ -143,7 +174,9 @@ def explain(
 
         step("planning")
         found = explain_nodes(program, node, partitioner_options(loaded, precision.value, fix, fix_rule, ignore))
-    console.show(output_format, lambda: "\n\n".join(map(describe_node, found)), lambda: {"nodes": [e.to_dict() for e in found]})
+    console.show(
+        output_format, lambda: "\n\n".join(map(describe_node, found)), lambda: {"nodes": [e.to_dict() for e in found]}
+    )
 
 
 def verify(
@@ -197,7 +230,9 @@ def ane(
 
         step("reading the converted program")
         if not finished:
-            _, result = plan_with_eligibility(program, partitioner_options(loaded, precision.value, fix, fix_rule, ignore))
+            _, result = plan_with_eligibility(
+                program, partitioner_options(loaded, precision.value, fix, fix_rule, ignore)
+            )
         elif fix or fix_rule:
             raise EngineError(f"{model} is already converted; use --fix when lowering it")
         else:
@@ -226,10 +261,16 @@ def report(
         from engine.reporting.page import render_page
 
         step("lowering")
-        plan, eligibility, explanations = explain_everything(program, partitioner_options(loaded, precision.value, fix, fix_rule, ignore))
+        plan, eligibility, explanations = explain_everything(
+            program, partitioner_options(loaded, precision.value, fix, fix_rule, ignore)
+        )
         page = render_page(model, plan, explanations, eligibility)
         console.write_whole(output, lambda file: file.write(page.encode()))
-    console.show(output_format, lambda: text.plain(f"{text.headline(plan)}\nwrote {output}"), lambda: plan.to_dict() | {"output": str(output)})
+    console.show(
+        output_format,
+        lambda: text.plain(f"{text.headline(plan)}\nwrote {output}"),
+        lambda: plan.to_dict() | {"output": str(output)},
+    )
 
 
 COMMANDS: tuple[Callable[..., None], ...] = (lower, check, explain, verify, ane, report)

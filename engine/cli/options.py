@@ -26,7 +26,9 @@ class FailingVerdict(StrEnum):
     not_ane = "not_ane"
 
 
-MODEL_HELP = "A .pt2 file, or file.py:function returning an ExportedProgram or (module, example_inputs). Its code is run."
+MODEL_HELP = (
+    "A .pt2 file, or file.py:function returning an ExportedProgram or (module, example_inputs). Its code is run."
+)
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 Rules = Annotated[
     list[str] | None,
@@ -39,7 +41,9 @@ Ignore = Annotated[list[str] | None, typer.Option(metavar="ID", help="Turn a rul
 Trial = Annotated[bool, typer.Option(help="Try each conversion before relying on it.")]
 Format = Annotated[OutputFormat, typer.Option("--format", help="How to print the result.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the libraries' own output.")]
-FailOn = Annotated[list[FailingVerdict] | None, typer.Option(help="Exit 1 if a finding has this verdict. May be repeated.")]
+FailOn = Annotated[
+    list[FailingVerdict] | None, typer.Option(help="Exit 1 if a finding has this verdict. May be repeated.")
+]
 Atol = Annotated[float | None, typer.Option(min=0, help="Allowed absolute error.")]
 Rtol = Annotated[float | None, typer.Option(min=0, help="Allowed error relative to eager's value.")]
 
@@ -53,4 +57,10 @@ def partitioner_options(
 ) -> dict[str, Any]:
     from engine.lowering.specs import specs_for
 
-    return {"rules": rules, "compile_specs": specs_for(precision), "fix": fix or ids(fix_rule), "ignore": ids(ignore), "trial": trial}
+    return {
+        "rules": rules,
+        "compile_specs": specs_for(precision),
+        "fix": fix or ids(fix_rule),
+        "ignore": ids(ignore),
+        "trial": trial,
+    }

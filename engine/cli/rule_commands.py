@@ -34,14 +34,18 @@ def rules(sources: Rules = None, output_format: Format = _TEXT) -> None:
     console.show(output_format, lambda: list_rules(found), lambda: [rule_to_dict(rule) for rule in found])
 
 
-def rule(rule_id: Annotated[str, typer.Argument(metavar="ID")], sources: Rules = None, output_format: Format = _TEXT) -> None:
+def rule(
+    rule_id: Annotated[str, typer.Argument(metavar="ID")], sources: Rules = None, output_format: Format = _TEXT
+) -> None:
     """Show one rule."""
     with console.working():
         found = _with_pack(read_rules(sources))[rule_id]
     console.show(output_format, lambda: describe_rule(found), lambda: rule_to_dict(found))
 
 
-def explain_op(op: str, sources: list[str] | None, precision: str, ignore: list[str], output_format: str, verbose: bool) -> None:
+def explain_op(
+    op: str, sources: list[str] | None, precision: str, ignore: list[str], output_format: str, verbose: bool
+) -> None:
     with console.working(verbose) as step:
         given = _with_pack(read_rules(sources))
         step("reading the op's schema")
@@ -52,9 +56,15 @@ def explain_op(op: str, sources: list[str] | None, precision: str, ignore: list[
 
 
 def test(
-    files: Annotated[list[str] | None, typer.Argument(metavar="[FILE]...", help="Rule files. Default: the bundled rules.")] = None,
-    audit: Annotated[bool, typer.Option("--audit", help="Also lower each firing example with its rule off, to find stale rules.")] = False,
-    only: Annotated[list[str] | None, typer.Option("--rule", metavar="ID", help="Test only this rule. May be repeated.")] = None,
+    files: Annotated[
+        list[str] | None, typer.Argument(metavar="[FILE]...", help="Rule files. Default: the bundled rules.")
+    ] = None,
+    audit: Annotated[
+        bool, typer.Option("--audit", help="Also lower each firing example with its rule off, to find stale rules.")
+    ] = False,
+    only: Annotated[
+        list[str] | None, typer.Option("--rule", metavar="ID", help="Test only this rule. May be repeated.")
+    ] = None,
     output_format: Format = _TEXT,
     verbose: Verbose = False,
 ) -> None:
@@ -87,8 +97,14 @@ def docs(
         from engine.authoring.generating import update_files
 
         statuses = update_files(loaded, output, write=not check)
-    console.show(output_format, lambda: plain("\n".join(f"{name}: {status}" for name, status in statuses.items())), lambda: statuses)
-    console.finish([f"{name} is out of date; run `engine docs`" for name, status in statuses.items() if status == "out of date"])
+    console.show(
+        output_format,
+        lambda: plain("\n".join(f"{name}: {status}" for name, status in statuses.items())),
+        lambda: statuses,
+    )
+    console.finish(
+        [f"{name} is out of date; run `engine docs`" for name, status in statuses.items() if status == "out of date"]
+    )
 
 
 COMMANDS: tuple[Callable[..., None], ...] = (rules, rule, test, docs)

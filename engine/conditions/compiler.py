@@ -54,7 +54,9 @@ def compile_condition(source: Source, vocabulary: Vocabulary, lets: Mapping[str,
 
 
 def compile_template(source: Source, vocabulary: Vocabulary, lets: Mapping[str, Expression]) -> Callable[[Frame], str]:
-    parts = [p if isinstance(p, str) else compile_expression(p, vocabulary, lets) for p in syntax.split_template(source)]
+    parts = [
+        p if isinstance(p, str) else compile_expression(p, vocabulary, lets) for p in syntax.split_template(source)
+    ]
 
     def render(part: str | Expression, frame: Frame) -> str:
         try:
@@ -115,7 +117,9 @@ class _Compiler:
         if name in self.lets:
             return self.recorded(node, self._let(self.lets[name]))
         if name in self.vocabulary.names:
-            return self.recorded(node, Typed(lambda frame: frame.subject.lookup(name), self.vocabulary.names[name].kind))
+            return self.recorded(
+                node, Typed(lambda frame: frame.subject.lookup(name), self.vocabulary.names[name].kind)
+            )
         if name in CONSTANTS:
             return Typed(lambda frame: CONSTANTS[name][0], CONSTANTS[name][1].kind)
         if name in DTYPES:
@@ -140,7 +144,9 @@ class _Compiler:
         kinds = [table[name].kind for table in tables if name in table]
         if not kinds:
             choices = near_matches(name, [fact for table in tables for fact in table])
-            self.fail(node, f"unknown fact {name!r}{'' if owner_kind == 'any' else f' of a {owner_kind}'}{choices}", True)
+            self.fail(
+                node, f"unknown fact {name!r}{'' if owner_kind == 'any' else f' of a {owner_kind}'}{choices}", True
+            )
 
         def run(frame: Frame) -> Any:
             target = owner(frame)
@@ -181,7 +187,11 @@ class _Compiler:
 
         def run(frame: Frame) -> Any:
             value = operand(frame)
-            return operators.arithmetic(frame, operator.mul, value, -1) if isinstance(value, Size) or value is UNKNOWN else -value
+            return (
+                operators.arithmetic(frame, operator.mul, value, -1)
+                if isinstance(value, Size) or value is UNKNOWN
+                else -value
+            )
 
         return Typed(run, "number" if kind == "bool" else kind)
 
@@ -314,9 +324,13 @@ class _Compiler:
             return Typed(self._listcomp(node.args[0], function.run).run, "bool")
         if function.names_arguments:
             named: list[tuple[ast.AST, Any]] = [(k, k.arg) for k in node.keywords]
-            for part, argument in named + [(a, a.value) for a in node.args if isinstance(a, ast.Constant) and isinstance(a.value, str)]:
+            for part, argument in named + [
+                (a, a.value) for a in node.args if isinstance(a, ast.Constant) and isinstance(a.value, str)
+            ]:
                 if argument not in self.vocabulary.names:
-                    self.fail(part, f"unknown argument {argument!r}{near_matches(str(argument), self.vocabulary.names)}")
+                    self.fail(
+                        part, f"unknown argument {argument!r}{near_matches(str(argument), self.vocabulary.names)}"
+                    )
         elif node.keywords:
             self.fail(node.keywords[0], f"{function.signature} takes no keywords")
         arguments = self._arguments(node)

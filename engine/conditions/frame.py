@@ -30,10 +30,12 @@ class Frame:
 
     def weigh(self, value: Any) -> Any:
         """Charges for all that a value holds, so that sharing cannot build a vast list in a few steps."""
-        if isinstance(value, list | str):
+        if isinstance(value, list):
             self.spend(len(value))
-            for item in value if isinstance(value, list) else ():
+            for item in value:
                 self.weigh(item)
+        elif isinstance(value, str):
+            self.spend(len(value) // 50)
         elif isinstance(value, int) and value.bit_length() > limits.INTEGER_BITS:
             raise OutOfSteps(f"a number has more than {limits.INTEGER_BITS} bits")
         return value

@@ -39,8 +39,8 @@ class Size:
         raise TypeError("a size is not known until the model runs")
 
 
-def as_size(number: Any) -> Size:
-    return number if isinstance(number, Size) else Size(number, number, number, number)
+def as_size(number: Any) -> Any:
+    return number if isinstance(number, Size | Unknown) else Size(number, number, number, number)
 
 
 def calculate(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:

@@ -37,7 +37,9 @@ class Declared(Facts):
     def __init_subclass__(cls) -> None:
         members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
         readers: dict[str, Any] = {name: m.fget for name, m in members.items() if isinstance(m, property)}
-        cls.facts = {name: Entry(r.fact_kind, r.__doc__ or "") for name, r in readers.items() if hasattr(r, "fact_kind")}
+        cls.facts = {
+            name: Entry(r.fact_kind, r.__doc__ or "") for name, r in readers.items() if hasattr(r, "fact_kind")
+        }
 
     def lookup(self, name: str) -> Any:
         """As the subject of a rule, its facts are plain names."""

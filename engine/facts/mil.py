@@ -26,7 +26,9 @@ def mil_ops() -> dict[str, dict[str, Any]]:
     """For each op, its parameters in any opset."""
     versions = {name: list(classes.values()) for name, classes in SSAOpRegistry.core_ops.items()}
     versions["coreml_update_state"] = [SSAOpRegistry.dialect_ops["coreml_update_state"]]
-    return {name: {k: v for c in classes for k, v in c.input_spec.input_types.items()} for name, classes in versions.items()}
+    return {
+        name: {k: v for c in classes for k, v in c.input_spec.input_types.items()} for name, classes in versions.items()
+    }
 
 
 def resolve(name: str) -> frozenset[str]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from engine.conditions.frame import Frame
+from engine.conditions.values import as_size
 from engine.conditions.vocabulary import Entry, Function
 from engine.facts import ops, torch_internals
 from engine.facts.declaring import Declared, context_fact, fact
@@ -33,7 +34,11 @@ def literal(argument: Any) -> Any:
     """An argument that is no tensor, as an expression sees it."""
     if isinstance(argument, torch.dtype):
         return dtype_name(argument)
-    return str(argument).removeprefix("torch.") if isinstance(argument, torch.memory_format | torch.layout | torch.device) else argument
+    return (
+        str(argument).removeprefix("torch.")
+        if isinstance(argument, torch.memory_format | torch.layout | torch.device)
+        else argument
+    )
 
 
 class Call(Declared):
@@ -92,7 +97,8 @@ class Call(Declared):
     def _seen(self, argument: Any) -> Any:
         if isinstance(argument, torch.fx.Node):
             value = self.graph.values.get(argument)
-            return plain_number(value.meta) if value and value.is_size else value
+            # Even a size that export has pinned to one value reaches the converter as a tensor.
+            return as_size(plain_number(value.meta)) if value and value.is_size else value
         return [self._seen(item) for item in argument] if isinstance(argument, list | tuple) else literal(argument)
 
     def is_used(self, position: int) -> bool:

@@ -77,7 +77,9 @@ def size_of(number: Any) -> Any:
 
 @functools.cache
 def _bounds(bounds: Any) -> tuple[float, float]:
-    low, high = (float(end) if math.isinf(float(end)) or not end.is_integer else int(end) for end in (bounds.lower, bounds.upper))
+    low, high = (
+        float(end) if math.isinf(float(end)) or not end.is_integer else int(end) for end in (bounds.lower, bounds.upper)
+    )
     return low, high
 
 

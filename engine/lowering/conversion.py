@@ -138,7 +138,9 @@ def _stock(frame: Frame, *args: Any, **changes: Any) -> Any:
 
 def _stock_with_defaults(frame: Frame) -> Any:
     step: _Step = frame.subject
-    return _stock(frame, **{p.name: p.default for p in step.parameters if not p.keyword_only and p.name not in step.written})
+    return _stock(
+        frame, **{p.name: p.default for p in step.parameters if not p.keyword_only and p.name not in step.written}
+    )
 
 
 STOCK_FUNCTIONS = {
@@ -151,6 +153,10 @@ STOCK_FUNCTIONS = {
         names_arguments=True,
     ),
     "stock_with_defaults": Function(
-        _stock_with_defaults, "any", "stock_with_defaults()", "`stock()` with every default written out.", takes_frame=True
+        _stock_with_defaults,
+        "any",
+        "stock_with_defaults()",
+        "`stock()` with every default written out.",
+        takes_frame=True,
     ),
 }

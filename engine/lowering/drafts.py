@@ -15,7 +15,12 @@ def draft_rule(call: Call, verdict: str, problem: str) -> dict[str, Any]:
     tests, arguments = [], []
     for parameter in ops.parameters(call.target_name):
         value = call.lookup(parameter.name)
-        if parameter.name in call.written and parameter.keyword not in ("device", "layout", "pin_memory", "memory_format"):
+        if parameter.name in call.written and parameter.keyword not in (
+            "device",
+            "layout",
+            "pin_memory",
+            "memory_format",
+        ):
             tests += _tests(parameter.name, value)
             arguments.append(f"{parameter.name}={_written(parameter.name, value, inputs)}")
     environment = call.graph.environment

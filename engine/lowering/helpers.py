@@ -77,7 +77,10 @@ def pad_exactly(x: Wire, pad: list[int], value: Any) -> Wire:
     """torch's constant padding, for any dtype and for negative amounts too."""
     for axis, before, after in zip(reversed(range(x.rank)), pad[::2], pad[1::2], strict=False):
         if before > 0 or after > 0:
-            edges = [[fill([*x.shape[:axis], n, *x.shape[axis + 1 :]], value, x.dtype)] if n > 0 else [] for n in (before, after)]
+            edges = [
+                [fill([*x.shape[:axis], n, *x.shape[axis + 1 :]], value, x.dtype)] if n > 0 else []
+                for n in (before, after)
+            ]
             x = call("concat", values=[*edges[0], x, *edges[1]], axis=axis)
         if before < 0 or after < 0:
             x = cut(x, axis, max(-before, 0), after if after < 0 else None)

@@ -26,5 +26,7 @@ def inherited(graph: Graph) -> dict[Call, list[Finding]]:
     found = {}
     for call in graph.calls:
         if text := call.fx.meta.get("custom", {}).get(_KEY):
-            found[call] = [Finding(**f | {"evidence": [Evidence(**e) for e in f["evidence"]]}) for f in json.loads(text)]
+            found[call] = [
+                Finding(**f | {"evidence": [Evidence(**e) for e in f["evidence"]]}) for f in json.loads(text)
+            ]
     return found

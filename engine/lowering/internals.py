@@ -18,34 +18,42 @@ import coremltools as ct
 import executorch.backends.apple.coreml.compiler  # noqa: F401 (registers ExecuTorch's own converters)
 import torch
 from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil.frontend.milproto.load import load as load_mil
 from coremltools.converters.mil.frontend.torch.converter import TorchConverter, TranscriptionContext
 from coremltools.converters.mil.frontend.torch.internal_graph import InternalTorchIRNode
 from coremltools.converters.mil.frontend.torch.torch_op_registry import _TORCH_OPS_REGISTRY
 from coremltools.converters.mil.frontend.torch.utils import TorchFrontend, sanitize_op_kind
 from coremltools.converters.mil.mil import Function, Operation, Var, types
 from coremltools.converters.mil.mil.input_type import InternalInputType
+from coremltools.converters.mil.mil.passes.graph_pass import AbstractGraphPass
 from coremltools.converters.mil.mil.passes.pass_pipeline import PassPipelineManager
 from coremltools.converters.mil.mil.passes.pass_registry import PASS_REGISTRY, register_pass
-from coremltools.converters.mil.mil.passes.graph_pass import AbstractGraphPass
 from coremltools.converters.mil.mil.scope import ScopeInfo, ScopeSource
 from coremltools.converters.mil.mil.types.symbolic import k_used_symbols
-from coremltools.converters.mil.frontend.milproto.load import load as load_mil
 from executorch.exir._serialize._program import deserialize_pte_binary
-from executorch.exir.operator.util import _QUANT_PRIMITIVES
 from executorch.exir.dialects.edge.op.api import to_variant
-from torchgen.model import SchemaKind
+from executorch.exir.operator.util import _QUANT_PRIMITIVES
 from executorch.exir.tracer import _default_decomposition_table
 from executorch.exir.verification.verifier import EXIRATenDialectVerifier
+from executorch.runtime import Runtime
 from torch._export import utils as export_utils
 from torch._export.verifier import SpecViolationError
-from executorch.runtime import Runtime
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
+from torchgen.model import SchemaKind
 
 from engine.facts import torch_internals
 from engine.rules.versions import Environment, in_range
 
-__all__ = ["AbstractGraphPass", "TorchDispatchMode", "register_pass", "deserialize_pte_binary", "load_mil", "tree_leaves", "tree_map"]
+__all__ = [
+    "AbstractGraphPass",
+    "TorchDispatchMode",
+    "deserialize_pte_binary",
+    "load_mil",
+    "register_pass",
+    "tree_leaves",
+    "tree_map",
+]
 
 # The key in node.meta under which a node carries its conversion to coremltools.
 CONVERSION = "coreml_rules_conversion"
@@ -217,7 +225,10 @@ def opset(ios: int) -> Any:
 
 @contextlib.contextmanager
 def building(function: Any) -> Iterator[None]:
-    scopes = [ScopeInfo(source=source, data=[None]) for source in (ScopeSource.EXIR_STACK_TRACE, ScopeSource.EXIR_DEBUG_HANDLE)]
+    scopes = [
+        ScopeInfo(source=source, data=[None])
+        for source in (ScopeSource.EXIR_STACK_TRACE, ScopeSource.EXIR_DEBUG_HANDLE)
+    ]
     with silence(), function, mb.scope(*scopes):
         yield
 

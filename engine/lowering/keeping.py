@@ -75,7 +75,9 @@ class Keeper:
             for firing in planner.node_firings[call.position]:
                 if firing.applied and firing.rule.rewrite and not call.branch:
                     changes = {name: value(Frame(call)) for name, value in firing.rule.rewrite.items()}
-                    call.fx.args, call.fx.kwargs = ops.with_arguments(call.target_name, call.fx.args, call.fx.kwargs, changes)
+                    call.fx.args, call.fx.kwargs = ops.with_arguments(
+                        call.target_name, call.fx.args, call.fx.kwargs, changes
+                    )
                     inheritance.bequeath(call, [finding_of(firing)])
                     changed = True
         if changed:
@@ -161,7 +163,9 @@ class _Survey:
         """The plan if every piece that might be refused is."""
         if self._cautious is None:
             doubtful = [call for call in self.broken if not self._look_at(call)[0]]
-            self._cautious = self.keeper.plan(self.graph, self.broken, self.refused + doubtful) if doubtful else self.hopeful
+            self._cautious = (
+                self.keeper.plan(self.graph, self.broken, self.refused + doubtful) if doubtful else self.hopeful
+            )
         return self._cautious
 
     def sizes_are_split(self) -> bool:
@@ -188,7 +192,10 @@ class _Survey:
             self._pieces[signature] = False, True
             if pieces is not None:
                 graph = Graph(pieces, self.graph.environment, self.graph.support)
-                self._pieces[signature] = all(self.keeper.plan(graph).inside), any(c.fx.target in kept for c in graph.calls)
+                self._pieces[signature] = (
+                    all(self.keeper.plan(graph).inside),
+                    any(c.fx.target in kept for c in graph.calls),
+                )
         return self._pieces[signature]
 
     def answer(self, planner: Planner, by_node: bool = False) -> Keeping:

@@ -41,7 +41,9 @@ def as_program(made: Any, name: str = "the model") -> Any:
     if not (isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], torch.nn.Module)):
         raise EngineError(f"{name} is a {type(made).__name__}, not an ExportedProgram or (module, example_inputs)")
     module, inputs = made
-    args, kwargs = ((), inputs) if isinstance(inputs, dict) else (inputs if isinstance(inputs, tuple | list) else [inputs], {})
+    args, kwargs = (
+        ((), inputs) if isinstance(inputs, dict) else (inputs if isinstance(inputs, tuple | list) else [inputs], {})
+    )
     try:
         return torch.export.export(module, tuple(args), kwargs)
     except Exception as error:

@@ -53,7 +53,9 @@ class RulesPartitioner(CoreMLPartitioner):
         self.settings = Settings(rules, compile_specs or (), fix, ignore, skip_ops_for_coreml_delegation or ())
         # One for each method of the latest lowering.
         self.plans: list[Plan] = []
-        self._options = Options(take_over_constant_data, bool(take_over_mutable_buffer), internals.COPIES_LISTED_WEIGHTS)
+        self._options = Options(
+            take_over_constant_data, bool(take_over_mutable_buffer), internals.COPIES_LISTED_WEIGHTS
+        )
         self._lowering: Any = None
         self._method_specs: list[list[Any]] = []
         self._answered: tuple[Any, Keeping] | None = None
@@ -91,7 +93,9 @@ class RulesPartitioner(CoreMLPartitioner):
         ios = self.settings.target_for(caller.programs.values(), self._options.take_over_state)
         graph = graph_of(exported_program, self.settings.book(ios), caller.programs[caller.method].state_dict)
         with Trial(ios) as trial:
-            options = replace(self._options, trial=trial if self.trial else None, given=self._given(graph, caller.method))
+            options = replace(
+                self._options, trial=trial if self.trial else None, given=self._given(graph, caller.method)
+            )
             planner = Planner(graph, self.settings.book(ios), options).run()
         plan = record_plan(planner, caller.method)
         for call, node in zip(graph.calls, plan.nodes, strict=True):

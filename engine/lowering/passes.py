@@ -19,6 +19,8 @@ class distinct_outputs(internals.AbstractGraphPass):
             with internals.building(function):
                 for position, variable in enumerate(function.outputs):
                     repeats = variable in taken
-                    outputs.append(mb.identity(x=variable, name=f"{variable.name}_output_{position}") if repeats else variable)
+                    outputs.append(
+                        mb.identity(x=variable, name=f"{variable.name}_output_{position}") if repeats else variable
+                    )
                     taken.add(variable)
             function.set_outputs(outputs)

@@ -20,7 +20,9 @@ from engine.planning.planner import Planner
 
 _MOST_RECOVERIES = 12
 # Without these the program would be invalid, or not in the precision asked for.
-_ESSENTIAL_PASSES = re.compile("lower_complex|add_fp16_cast|dead_code|const_elimination|dedup_op|sanitize|output_dtypes")
+_ESSENTIAL_PASSES = re.compile(
+    "lower_complex|add_fp16_cast|dead_code|const_elimination|dedup_op|sanitize|output_dtypes"
+)
 
 
 class _Planned(Exception):
@@ -75,9 +77,13 @@ class RecoveringPartitioner(RulesPartitioner):
         if crash.pass_name and skippable and not _ESSENTIAL_PASSES.search(crash.pass_name):
             name = (blamed or nodes)[0]
             self._skipped[name].append(crash.pass_name)
-            findings = {name: Finding(PASS_CRASH, None, "repair", f"{reason}, so it is skipped", None, [Evidence("reproduced")])}
+            findings = {
+                name: Finding(PASS_CRASH, None, "repair", f"{reason}, so it is skipped", None, [Evidence("reproduced")])
+            }
         else:
-            findings = dict.fromkeys(blamed or nodes, Finding(PASS_CRASH, None, "cpu", reason, None, [Evidence("reproduced")]))
+            findings = dict.fromkeys(
+                blamed or nodes, Finding(PASS_CRASH, None, "cpu", reason, None, [Evidence("reproduced")])
+            )
         for name, finding in findings.items():
             self._learned[name].append(finding)
         return True
@@ -104,5 +110,9 @@ def to_executorch(edge: Any) -> Any:
     for program in map(edge.exported_program, edge.methods):
         data, signature = {**program.constants, **program.state_dict}, program.graph_signature
         written = set(signature.buffers_to_mutate.values())
-        names += [name for name, target in signature.inputs_to_buffers.items() if target in written and torch.any(data[target])]
+        names += [
+            name
+            for name, target in signature.inputs_to_buffers.items()
+            if target in written and torch.any(data[target])
+        ]
     return edge.to_executorch(ExecutorchBackendConfig(passes=[InitializedMutableBufferPass(names)] if names else []))

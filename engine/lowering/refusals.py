@@ -40,7 +40,12 @@ def require_kernels(lowered: Any, plans: list[Plan]) -> None:
         for fx in module.graph.nodes if hasattr(module, "graph") else ():
             if fx.op == "call_function" and not internals.libraries().has_kernel(fx.target):
                 op, (source, _) = ops.name_of(fx.target), source_of(fx)
-                planned = [n for plan in plans for n in plan.nodes if (n.name.rpartition(".")[2], n.op) == (fx.name, op)]
+                planned = [
+                    n for plan in plans for n in plan.nodes if (n.name.rpartition(".")[2], n.op) == (fx.name, op)
+                ]
                 head = f"{fx.name} ({op}){f' at {source}' if source else ''} can run nowhere"
-                lines = [f"{head}: it is outside Core ML and has no portable kernel.", *(_why(planned[0]) if planned else [])]
+                lines = [
+                    f"{head}: it is outside Core ML and has no portable kernel.",
+                    *(_why(planned[0]) if planned else []),
+                ]
                 raise LoweringError(plain("\n".join([*lines, _NO_KERNEL_HELP])))

@@ -85,6 +85,11 @@ def _skipping_rule(names: list[str]) -> RuleSet:
         raise EngineError(f"skip_ops_for_coreml_delegation: {error}") from None
     if not skipped:
         return RuleSet()
-    rule = {"id": SKIPPED_BY_NAME, "summary": "named in skip_ops_for_coreml_delegation", "ops": skipped, "verdict": "cpu"}
+    rule = {
+        "id": SKIPPED_BY_NAME,
+        "summary": "named in skip_ops_for_coreml_delegation",
+        "ops": skipped,
+        "verdict": "cpu",
+    }
     file = RuleFile(Document("skip_ops_for_coreml_delegation", json.dumps({"rules": [rule]})))
     return RuleSet({SKIPPED_BY_NAME: file.rules[0]})

@@ -83,7 +83,9 @@ class Trial:
             return self._outcomes[key]
         # A new symbol belongs to one call alone: sharing it would make two sizes look equal.
         known = {size for operand in operands.values() for size in operand.shape}
-        if all(isinstance(size, int | np.integer) or size in known for result in results if result for size in result.shape):
+        if all(
+            isinstance(size, int | np.integer) or size in known for result in results if result for size in result.shape
+        ):
             self._outcomes[key] = results
         return results
 
@@ -113,7 +115,13 @@ class Trial:
 def _describe(variable: Any) -> Any:
     known = variable.sym_val
     telling = known is not None and np.size(known) <= (1 if types.is_float(variable.dtype) else 16)
-    return variable.dtype, variable.shape, mil.is_constant(variable), variable.val is None, str(known) if telling else None
+    return (
+        variable.dtype,
+        variable.shape,
+        mil.is_constant(variable),
+        variable.val is None,
+        str(known) if telling else None,
+    )
 
 
 def convert_call(call: Call, conversion: Conversion | None, variable_of: Callable[[Any], Any]) -> list[Any]:
@@ -167,4 +175,6 @@ def _check_ops(call: Call, results: list[Any], operands: list[Any]) -> None:
 def _finding(call: Call, problem: str) -> Finding:
     reason = f"the trial conversion failed: {problem}"
     verdict: Any = "decompose" if call.decomposes else "cpu"
-    return Finding(TRIAL, None, verdict, reason, _HELP, [Evidence("reproduced")], draft=draft_rule(call, verdict, problem))
+    return Finding(
+        TRIAL, None, verdict, reason, _HELP, [Evidence("reproduced")], draft=draft_rule(call, verdict, problem)
+    )

@@ -37,7 +37,9 @@ def read_plan(path: Path) -> Plan:
 
 def _counts(plan: Plan) -> Counter[str]:
     """Each is better when lower. Nodes are not matched by name, since an edit to the model renames them."""
-    counts = Counter({"delegates": len(plan.partitions), "ops outside Core ML": plan.summary.ops - plan.summary.ops_in_coreml})
+    counts = Counter(
+        {"delegates": len(plan.partitions), "ops outside Core ML": plan.summary.ops - plan.summary.ops_in_coreml}
+    )
     counts["buffers outside Core ML"] = sum(state.placement == "cpu" for state in plan.state)
     for node in plan.nodes:
         counts.update({f"{f.verdict} by {f.rule}" for f in node.findings if f.verdict in ("cpu", "warn", "not_ane")})

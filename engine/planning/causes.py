@@ -33,7 +33,9 @@ def root_refusals(plan: Plan) -> dict[str, list[Finding]]:
         trail, entered = [start], {start.name}
         while trail:
             node = trail[-1]
-            waiting = [f.cause for f in node.refusals if f.cause in nodes and f.cause not in roots and f.cause not in entered]
+            waiting = [
+                f.cause for f in node.refusals if f.cause in nodes and f.cause not in roots and f.cause not in entered
+            ]
             if waiting:
                 entered.add(waiting[0])
                 trail.append(nodes[waiting[0]])
@@ -63,5 +65,7 @@ def causes(plan: Plan) -> list[Cause]:
     found = []
     for (rule, verdict), members in groups.items():
         first, flops = next(iter(members.values()))[1], sum(node.flops for node, _ in members.values())
-        found.append(Cause(rule, verdict, first.reason, first.help, list(members), flops, saved(rule) if verdict == "cpu" else 0))
+        found.append(
+            Cause(rule, verdict, first.reason, first.help, list(members), flops, saved(rule) if verdict == "cpu" else 0)
+        )
     return sorted(found, key=lambda c: (-c.delegates_saved, _SEVERITY.index(c.verdict), -c.flops, c.rule))

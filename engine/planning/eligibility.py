@@ -10,7 +10,9 @@ from engine.planning.plan import Finding
 
 Status = Literal["eligible", "not eligible", "no evidence"]
 STATUSES: tuple[Status, ...] = ("eligible", "not eligible", "no evidence")
-PREDICTION = "A prediction of eligibility from published evidence, not a measurement. Core ML may still choose another device."
+PREDICTION = (
+    "A prediction of eligibility from published evidence, not a measurement. Core ML may still choose another device."
+)
 
 
 @dataclass

@@ -56,8 +56,19 @@ class Explainer:
             cause = finding.cause
         # A rule that fired on the node is not told again for its MIL ops.
         told = {finding.rule for finding in node.findings}
-        ops = [dataclasses.replace(op, findings=[f for f in op.findings if f.rule not in told]) for op in self.mil_ops.get(node.name, [])]
-        return NodeExplanation(self.plan.target, node, list(chain.values()), self.state.get(node.name, []), checked or [], ops, self.plan.notes)
+        ops = [
+            dataclasses.replace(op, findings=[f for f in op.findings if f.rule not in told])
+            for op in self.mil_ops.get(node.name, [])
+        ]
+        return NodeExplanation(
+            self.plan.target,
+            node,
+            list(chain.values()),
+            self.state.get(node.name, []),
+            checked or [],
+            ops,
+            self.plan.notes,
+        )
 
 
 def _op_spellings(node: NodePlan) -> set[str]:

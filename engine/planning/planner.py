@@ -103,7 +103,9 @@ class Planner:
                 stale.update(value.readers)
 
         for value in self.graph.inputs:
-            set_folds(value, value.role == "weight" and self.options.take_over_constants and value not in self._unfolded)
+            set_folds(
+                value, value.role == "weight" and self.options.take_over_constants and value not in self._unfolded
+            )
         for call in self.graph.calls:
             position = call.position
             if self.signatures[position] is None or (call in stale and self.inside[position]):

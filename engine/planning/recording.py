@@ -11,14 +11,26 @@ from typing import Any
 import torch
 
 from engine.facts.nodes import Call
-from engine.planning.plan import PLAN_FORMAT, Finding, NodePlan, PartitionPlan, Placement, Plan, QuietRule, StatePlan, StateUse
+from engine.planning.plan import (
+    PLAN_FORMAT,
+    Finding,
+    NodePlan,
+    PartitionPlan,
+    Placement,
+    Plan,
+    QuietRule,
+    StatePlan,
+    StateUse,
+)
 from engine.planning.planner import Planner
 from engine.planning.state import StateDecision
 from engine.planning.verdicts import finding_of
 from engine.rules.rulebook import Firing
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in [^\n]*(?:\n(?!\s*File ")[ \t]+([^\n]*))?')
-_TORCH_FILE = re.compile(rf"^{re.escape(os.path.dirname(torch.__file__))}[/\\]|-packages[/\\]torch[/\\]|^<eval_with_key>")
+_TORCH_FILE = re.compile(
+    rf"^{re.escape(os.path.dirname(torch.__file__))}[/\\]|-packages[/\\]torch[/\\]|^<eval_with_key>"
+)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -110,8 +122,12 @@ def _record_state(planner: Planner, decision: StateDecision) -> StatePlan:
         ("reads the new value", new_value.readers),
     ]
     uses = [
-        StateUse(call.label, call.target_name, role, _placement(planner.stage[call.position]), planner.stage[call.position])
+        StateUse(
+            call.label, call.target_name, role, _placement(planner.stage[call.position]), planner.stage[call.position]
+        )
         for role, calls in roles
         for call in calls
     ]
-    return StatePlan(buffer.name, _placement(decision.partition), decision.partition, decision.reason, uses, decision.findings)
+    return StatePlan(
+        buffer.name, _placement(decision.partition), decision.partition, decision.reason, uses, decision.findings
+    )

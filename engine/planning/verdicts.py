@@ -17,7 +17,9 @@ def finding_of(firing: Firing, cause: str | None = None) -> Finding:
     evidence = [Evidence(item.grade, item.source) for item in rule.spec.evidence]
     # Help says how to get rid of a finding, and an optional conversion has done that.
     help_text = None if firing.verdict != rule.spec.verdict and firing.applied else branch.help
-    return Finding(rule.id, branch.name, firing.verdict, firing.reason, help_text, evidence, firing.values, rule.place, cause)
+    return Finding(
+        rule.id, branch.name, firing.verdict, firing.reason, help_text, evidence, firing.values, rule.place, cause
+    )
 
 
 class NodeJudge:

@@ -6,7 +6,9 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-MEANING = "This is the meaning of the converted program, computed by a reference interpreter, not a run on Apple hardware."
+MEANING = (
+    "This is the meaning of the converted program, computed by a reference interpreter, not a run on Apple hardware."
+)
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,9 @@ class Inquiry:
         reference = ProgramRunner(self.program, keep_values=True)
         written = set(self.program.graph_signature.buffers_to_mutate.values())
         self.buffers = [name for name in self.program.graph_signature.buffers if name in written]
-        reference.data |= {n: s.to(reference.data[n].dtype) for n, s in zip(self.buffers, call.state_before, strict=True)}
+        reference.data |= {
+            n: s.to(reference.data[n].dtype) for n, s in zip(self.buffers, call.state_before, strict=True)
+        }
         self.wanted = reference(call.args)
         self.wanted_state = [reference.data[name] for name in self.buffers]
         self.expected = reference.values
@@ -79,7 +81,9 @@ class Inquiry:
         if first == 0:
             return self._blame("converter", node, f"coremltools' converter gives {problem}")
         if passes[first - 1] != _FLOAT16_PASS:
-            return self._blame("pass", node, f"right until the MIL pass {passes[first - 1]}, then {problem}", passes[first - 1])
+            return self._blame(
+                "pass", node, f"right until the MIL pass {passes[first - 1]}, then {problem}", passes[first - 1]
+            )
         if run.overflow:
             return self._blame("float16 range", *run.overflow)
         kind = "float16 range" if self._underflows(node) else "float16 rounding"
@@ -89,7 +93,9 @@ class Inquiry:
         return Culprit(cause, detail, node.name, ops.name_of(node.target), *source_of(node), pass_name)
 
     def _first_divergence(self, run: _Run) -> tuple[Any, str]:
-        comparable = (node for node in self.nodes if node in run.values and isinstance(self.expected[node], torch.Tensor | int))
+        comparable = (
+            node for node in self.nodes if node in run.values and isinstance(self.expected[node], torch.Tensor | int)
+        )
         problems = ((node, self._problem(run.values[node], self.expected[node])) for node in comparable)
         return next((pair for pair in problems if pair[1]), (self.call.delegate.returned[0], "a wrong result"))
 
@@ -108,7 +114,9 @@ class Inquiry:
         converted, variable_of = internals.run_frontend(program, self.call.delegate.saved.ios)
         run, node_named = _Run(), {}
         for node in reversed(self.nodes):
-            if hasattr(variable := variable_of(node.name), "sym_type") and not variable.dtype.__name__.startswith("complex"):
+            if hasattr(variable := variable_of(node.name), "sym_type") and not variable.dtype.__name__.startswith(
+                "complex"
+            ):
                 node_named[variable.name] = node
                 if variable.op and variable.op.op_type == "const" and (data := mil.data_of(variable)) is not None:
                     run.values[node] = data
@@ -122,8 +130,15 @@ class Inquiry:
             for variable, result in zip(operation.outputs, results, strict=True):
                 if node := node_named.get(_RENAMING.sub("", variable.name)):
                     run.values[node] = result
-                if not run.overflow and mil.dtype_of(variable) == "float16" and self._overflows(result, node_of(operation)):
-                    run.overflow = node_of(operation), f"MIL's {operation.op_type} passes {_FLOAT16_MAX:,.0f} and overflows float16"
+                if (
+                    not run.overflow
+                    and mil.dtype_of(variable) == "float16"
+                    and self._overflows(result, node_of(operation))
+                ):
+                    run.overflow = (
+                        node_of(operation),
+                        f"MIL's {operation.op_type} passes {_FLOAT16_MAX:,.0f} and overflows float16",
+                    )
 
         interpreter = Interpreter(function)
         interpreter.state = dict(zip(interpreter.state, self.call.state_before, strict=True))
@@ -138,5 +153,9 @@ class Inquiry:
 
     def _overflows(self, result: torch.Tensor, node: Any) -> bool:
         """An infinity that torch has too, as in a mask, is no overflow."""
-        wanted = [t for t in internals.tree_leaves([self.expected[n] for n in (node, *node.all_input_nodes)]) if torch.is_tensor(t)]
+        wanted = [
+            t
+            for t in internals.tree_leaves([self.expected[n] for n in (node, *node.all_input_nodes)])
+            if torch.is_tensor(t)
+        ]
         return bool(result.isinf().any()) and not any(tensor.isinf().any() for tensor in wanted)

@@ -30,7 +30,9 @@ def calls_for(program: Any, stateful: bool) -> Iterator[tuple[str, list[Any]]]:
     shapes = [Described(node.meta.get("val")).shape for spec, node in given if spec.kind == InputKind.USER_INPUT]
     for symbols in _other_sizes(program, shapes):
         wanted = [[int(n.symbol.subs(symbols)) if isinstance(n, Size) else n for n in shape] for shape in shapes]
-        label = " ".join(str(new) for new, old in zip(wanted, shapes, strict=True) if not all(type(n) is int for n in old))
+        label = " ".join(
+            str(new) for new, old in zip(wanted, shapes, strict=True) if not all(type(n) is int for n in old)
+        )
         yield label, [_varied(_resized(value, shape), generator) for value, shape in zip(example, wanted, strict=True)]
 
 
@@ -42,7 +44,9 @@ def _other_sizes(program: Any, shapes: list[list[Any]]) -> Iterator[dict[Any, in
     ranges = {symbol: program.range_constraints[symbol] for symbol in examples if symbol in program.range_constraints}
     if examples and ranges.keys() == examples.keys():
         smallest = {symbol: max(int(allowed.lower), 1) for symbol, allowed in ranges.items()}
-        larger = {symbol: int(min(float(allowed.upper), 2 * examples[symbol] + 1)) for symbol, allowed in ranges.items()}
+        larger = {
+            symbol: int(min(float(allowed.upper), 2 * examples[symbol] + 1)) for symbol, allowed in ranges.items()
+        }
         yield from (choice for choice in (smallest, larger) if choice != examples)
 
 

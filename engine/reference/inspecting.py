@@ -43,6 +43,10 @@ def _eligibility(program: Any, plan: Plan, options: dict[str, Any]) -> Eligibili
         return None
 
 
-def _explain(plan: Plan, planner: Planner, eligibility: Eligibility | None, nodes: list[NodePlan]) -> list[NodeExplanation]:
+def _explain(
+    plan: Plan, planner: Planner, eligibility: Eligibility | None, nodes: list[NodePlan]
+) -> list[NodeExplanation]:
     explainer, calls = Explainer(plan, eligibility), {call.label: call for call in planner.graph.calls}
-    return [explainer(node, quiet_rules(planner, calls[node.name]) if node.placement == "coreml" else []) for node in nodes]
+    return [
+        explainer(node, quiet_rules(planner, calls[node.name]) if node.placement == "coreml" else []) for node in nodes
+    ]

@@ -18,9 +18,13 @@ from engine.rules.rulebook import Rulebook
 def judge_op(book: Rulebook, op: MilOp) -> MilOpPlan:
     findings = [finding_of(firing) for firing in book.judge("mil", op, op.op)]
     verdicts = {finding.verdict for finding in findings}
-    status: Status = "not eligible" if "not_ane" in verdicts else "eligible" if "eligible" in verdicts else "no evidence"
+    status: Status = (
+        "not eligible" if "not_ane" in verdicts else "eligible" if "eligible" in verdicts else "no evidence"
+    )
     findings = [finding for finding in findings if finding.verdict != "eligible" or status == "eligible"]
-    return MilOpPlan(repr(op), op.operation.op_type, status, book.flops(op, op.op, op.results and op.result.numel), findings)
+    return MilOpPlan(
+        repr(op), op.operation.op_type, status, book.flops(op, op.op, op.results and op.result.numel), findings
+    )
 
 
 def judge_function(book: Rulebook, saved: SavedFunction, method: str, number: int) -> DelegateEligibility:

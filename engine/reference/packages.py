@@ -48,7 +48,11 @@ def read_package(path: Path) -> dict[str, SavedFunction]:
     for name, function in program.functions.items():
         described, saved = descriptions.get(name, spec.description), spec.mlProgram.functions[name]
         operations = saved.block_specializations[saved.opset].operations
-        stored = {op.outputs[0].name for op in operations if op.type == "const" and op.attributes["val"].HasField("blobFileValue")}
+        stored = {
+            op.outputs[0].name
+            for op in operations
+            if op.type == "const" and op.attributes["val"].HasField("blobFileValue")
+        }
         kinds = {given.type.multiArrayType.WhichOneof("ShapeFlexibility") for given in described.input}
         flexibility = "range" if "shapeRange" in kinds else "enumerated" if "enumeratedShapes" in kinds else "fixed"
         inputs, outputs = ([value.name for value in values] for values in (described.input, described.output))
@@ -99,7 +103,9 @@ def read_file(path: Path) -> dict[str, list[SavedFunction]]:
         pte = internals.deserialize_pte_binary(path.read_bytes())
         shared, inline = _shared_data(pte.named_data), pte.program.backend_delegate_data
         return {
-            plan.name: [read_delegate(bytes(inline[d.processed.index].data), shared) for d in plan.delegates if d.id == BACKEND]
+            plan.name: [
+                read_delegate(bytes(inline[d.processed.index].data), shared) for d in plan.delegates if d.id == BACKEND
+            ]
             for plan in pte.program.execution_plan
         }
     except EngineError:

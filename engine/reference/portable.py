@@ -37,9 +37,15 @@ class _Calls(torch.nn.Module):
 
 def check_portable(calls: Iterable[CpuCall]) -> tuple[list[str], list[str]]:
     """What does not run, and what could not be tried."""
-    tried = [call for call in calls if any(isinstance(v, torch.Tensor) for v in internals.tree_leaves(call[0].meta.get("val")))]
+    tried = [
+        call
+        for call in calls
+        if any(isinstance(v, torch.Tensor) for v in internals.tree_leaves(call[0].meta.get("val")))
+    ]
     own = [call for call in tried if _is_own(call)]
-    untried = [f"{_describe(call)}: its kernel is not one of ExecuTorch's portable ones" for call in tried if not _is_own(call)]
+    untried = [
+        f"{_describe(call)}: its kernel is not one of ExecuTorch's portable ones" for call in tried if not _is_own(call)
+    ]
     outcomes = list(_bisect(own)) if own else []
     faults = [f"{_describe(call)} fails on the portable kernels" for call, ran in outcomes if ran is False]
     return faults, untried + [f"{_describe(call)} could not be exported alone" for call, ran in outcomes if ran is None]

@@ -23,7 +23,9 @@ class EdgeFault(Exception):
 def feed(function: Any, names: Sequence[str], args: Sequence[Any]) -> dict[str, torch.Tensor]:
     """Core ML has no inputs of rank 0, so those arrive with one element."""
     tensors = map(torch.as_tensor, args)
-    return {name: t.reshape(t.shape or (1,) * function.inputs[name].rank) for name, t in zip(names, tensors, strict=True)}
+    return {
+        name: t.reshape(t.shape or (1,) * function.inputs[name].rank) for name, t in zip(names, tensors, strict=True)
+    }
 
 
 class Delegate:
@@ -51,7 +53,10 @@ class Delegate:
         except ValueError as error:
             raise EdgeFault(str(error)) from None
         by_name = {var.name: result for var, result in zip(saved.function.outputs, results, strict=True)}
-        return [_as_declared(by_name[name], node.meta["val"]) for name, node in zip(saved.outputs, self.returned, strict=True)]
+        return [
+            _as_declared(by_name[name], node.meta["val"])
+            for name, node in zip(saved.outputs, self.returned, strict=True)
+        ]
 
 
 def _is_int8(node: Any) -> bool:
@@ -117,8 +122,15 @@ class _Walk(torch.fx.Interpreter):
             return self._delegate(args[0], list(args[1:]))
         if node.target is torch.ops.higher_order.cond:
             return _Walk(args[1] if args[0] else args[2], self.runner).run(*args[3])
-        if self.runner.program.dialect == "EDGE" and not self.runner.keep_values and torch_internals.overload_of(node.target):
-            kinds = [(getattr(leaf, "dtype", type(leaf)), getattr(leaf, "ndim", 0)) for leaf in internals.tree_leaves((args, kwargs))]
+        if (
+            self.runner.program.dialect == "EDGE"
+            and not self.runner.keep_values
+            and torch_internals.overload_of(node.target)
+        ):
+            kinds = [
+                (getattr(leaf, "dtype", type(leaf)), getattr(leaf, "ndim", 0))
+                for leaf in internals.tree_leaves((args, kwargs))
+            ]
             self.runner.cpu_calls.setdefault((node.target, *kinds), (node, args, kwargs))
         return node.target(*args, **kwargs)
 

@@ -81,5 +81,9 @@ def _find_culprit(runner: ProgramRunner, tolerance: Tolerance) -> Culprit | None
             if torch.any(data[name]):
                 return Culprit("initial state", f"`{name}` is not zero in PyTorch, but Core ML state starts at zero")
     if runner.delegates and tolerance.precision == "fp16":
-        return Culprit("float16 rounding", "no delegate is off by itself, but their errors add up; try --precision fp32")
-    return Culprit("outside Core ML", "no delegate is off by itself: the ops around them, as decomposed, amplify small errors")
+        return Culprit(
+            "float16 rounding", "no delegate is off by itself, but their errors add up; try --precision fp32"
+        )
+    return Culprit(
+        "outside Core ML", "no delegate is off by itself: the ops around them, as decomposed, amplify small errors"
+    )

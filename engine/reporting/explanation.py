@@ -11,7 +11,9 @@ _LINKS_AT_EACH_END = 3
 
 def describe_finding(finding: Finding) -> list[str]:
     rule = f"{finding.rule}{f' ({finding.case})' if finding.case else ''}"
-    piece = f", as a piece of {finding.decomposed_from}" if finding.decomposed_from and finding.verdict != "repair" else ""
+    piece = (
+        f", as a piece of {finding.decomposed_from}" if finding.decomposed_from and finding.verdict != "repair" else ""
+    )
     lines = [f"{finding.verdict}: {rule}{piece}", f"  {finding.reason}"]
     lines += [f"  {'values' * (i == 0):9} {text} = {value}" for i, (text, value) in enumerate(finding.values.items())]
     lines += [f"  {'evidence':9} {e.grade}{f', {e.source}' if e.source else ''}" for e in finding.evidence]
@@ -32,13 +34,19 @@ def describe_node(explanation: NodeExplanation) -> str:
 
 
 def _blocks(explanation: NodeExplanation) -> list[list[str]]:
-    links = [f"  {k.node} is outside by {k.rule}: {k.reason}{f' ({k.source})' if k.source else ''}" for k in explanation.chain]
+    links = [
+        f"  {k.node} is outside by {k.rule}: {k.reason}{f' ({k.source})' if k.source else ''}"
+        for k in explanation.chain
+    ]
     if len(links) > 2 * _LINKS_AT_EACH_END + 1:
         links[_LINKS_AT_EACH_END:-_LINKS_AT_EACH_END] = [f"  ... {len(links) - 2 * _LINKS_AT_EACH_END} more ..."]
     mil_ops = []
     for op in explanation.neural_engine:
         mil_ops.append(f"  {op.op} `{op.name}`: {op.status}")
-        mil_ops += [f"    {f.verdict}: {f.rule}{''.join(f' [{e.grade}]' for e in f.evidence[:1])}: {f.reason}" for f in op.findings]
+        mil_ops += [
+            f"    {f.verdict}: {f.rule}{''.join(f' [{e.grade}]' for e in f.evidence[:1])}: {f.reason}"
+            for f in op.findings
+        ]
     quiet = []
     for rule in explanation.checked:
         condition = rule.condition if len(rule.condition) <= 110 else f"{rule.condition[:107]}..."

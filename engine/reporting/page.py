@@ -58,7 +58,9 @@ def render_page(title: str, plan: Plan, explanations: list[NodeExplanation], eli
     rows: list[dict[str, Any]] = []
     for explanation in explanations:
         node, statuses = explanation.node, {op.status for op in explanation.neural_engine}
-        findings = node.findings + [f for op in explanation.neural_engine for f in op.findings if f.verdict != "eligible"]
+        findings = node.findings + [
+            f for op in explanation.neural_engine for f in op.findings if f.verdict != "eligible"
+        ]
         rows.append(
             {
                 "name": node.name,
@@ -71,7 +73,9 @@ def render_page(title: str, plan: Plan, explanations: list[NodeExplanation], eli
                 "verdicts": list(dict.fromkeys(finding.verdict for finding in findings)),
                 "rules": list(dict.fromkeys(finding.rule for finding in findings + roots[node.name])),
                 "ane": next((s for s in ("not eligible", "no evidence", "eligible") if s in statuses), ""),
-                "text": [paragraphs.setdefault(part, len(paragraphs)) for part in describe_node(explanation).split("\n\n")],
+                "text": [
+                    paragraphs.setdefault(part, len(paragraphs)) for part in describe_node(explanation).split("\n\n")
+                ],
             }
         )
     ane_findings = Counter(

@@ -12,7 +12,9 @@ from engine.rules.format import Example, RuleSpec
 
 
 def rule_to_dict(rule: Rule) -> dict[str, Any]:
-    return {"id": rule.id, "scope": rule.spec.scope, "place": rule.place} | rule.spec.model_dump(mode="json", exclude_defaults=True)
+    return {"id": rule.id, "scope": rule.spec.scope, "place": rule.place} | rule.spec.model_dump(
+        mode="json", exclude_defaults=True
+    )
 
 
 def verdict_label(spec: RuleSpec) -> str:
@@ -20,12 +22,17 @@ def verdict_label(spec: RuleSpec) -> str:
 
 
 def list_rules(rules: Iterable[Rule]) -> str:
-    rows = [[r.id, verdict_label(r.spec), r.spec.evidence[0].grade if r.spec.evidence else "", r.spec.summary] for r in rules]
+    rows = [
+        [r.id, verdict_label(r.spec), r.spec.evidence[0].grade if r.spec.evidence else "", r.spec.summary]
+        for r in rules
+    ]
     return plain(table([["rule", "verdict", "evidence", "summary"], *rows]))
 
 
 def example_text(example: Example) -> str:
-    inputs = [f"{name} = {value if isinstance(value, str) else json.dumps(value)}" for name, value in example.inputs.items()]
+    inputs = [
+        f"{name} = {value if isinstance(value, str) else json.dumps(value)}" for name, value in example.inputs.items()
+    ]
     setting = [f"iOS{example.target}"] * bool(example.target) + [example.precision or ""] * bool(example.precision)
     return example.call + (f"  with {', '.join(inputs + setting)}" if inputs or setting else "")
 
@@ -53,7 +60,10 @@ def rule_fields(rule: Rule) -> list[tuple[str, str, bool]]:
     fields += [(f"rewrite {name}", text, True) for name, text in spec.rewrite.items()]
     if spec.converted:
         fields.append(("once converted", f"{', '.join(spec.converted.ops)} when {spec.converted.when}", True))
-    fields += [("evidence", ". ".join(filter(None, [e.grade, e.note, e.source])).replace(".. ", ". "), False) for e in spec.evidence]
+    fields += [
+        ("evidence", ". ".join(filter(None, [e.grade, e.note, e.source])).replace(".. ", ". "), False)
+        for e in spec.evidence
+    ]
     for label, fires in (("fires on", True), ("quiet on", False)):
         fields += [(label, example_text(e), True) for e in spec.examples if bool(e.fires) is fires][:1]
     fields += [("help", spec.help, False), ("file", rule.place, False)]

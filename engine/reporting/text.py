@@ -53,7 +53,9 @@ def _describe_cause(plan: Plan, cause: Cause) -> str:
     shown = [node for node in plan.nodes if node.name in cause.nodes[:_LISTED_NODES]]
     grades = [e.grade for node in shown for f in node.findings if f.rule == cause.rule for e in f.evidence]
     saving = f"; without it, {cause.delegates_saved} fewer of the delegates" if cause.delegates_saved else ""
-    lines = [f"{cause.verdict}: {cause.rule}{f' [{grades[0]}]' if grades else ''}, {counted(len(cause.nodes), 'op')}{saving}"]
+    lines = [
+        f"{cause.verdict}: {cause.rule}{f' [{grades[0]}]' if grades else ''}, {counted(len(cause.nodes), 'op')}{saving}"
+    ]
     lines += [f"  {cause.reason}", table([[node.name, node.source or node.module] for node in shown], "    ")]
     if len(cause.nodes) > len(shown):
         lines.append(f"    and {len(cause.nodes) - len(shown):,} more")
@@ -65,7 +67,9 @@ def describe_state(state: StatePlan) -> str:
         return f"state: {state.name} is Core ML state of delegate {state.partition}"
     places = [f"delegate {use.partition}" if use.placement == "coreml" else "CPU" for use in state.uses]
     rows = [[use.node, use.role, place] for use, place in zip(state.uses, places, strict=True)]
-    return "\n".join([f"state: {state.name} stays in the program: {state.reason}", *([table(rows, "    ")] if rows else [])])
+    return "\n".join(
+        [f"state: {state.name} stays in the program: {state.reason}", *([table(rows, "    ")] if rows else [])]
+    )
 
 
 def compare_targets(plans: dict[str, Plan]) -> str:

@@ -8,9 +8,17 @@ from engine.reporting.text import counted, plain, table
 
 def describe_verification(report: Verification) -> str:
     calls = len({output.call for output in report.outputs})
-    lines = [f"{report.status}: {counted(report.delegates, 'delegate')} at {report.precision}, {counted(calls, 'call')} against eager"]
+    lines = [
+        f"{report.status}: {counted(report.delegates, 'delegate')} at {report.precision}, {counted(calls, 'call')} against eager"
+    ]
     rows = [
-        [o.call, str(o.output), "-" if o.error is None else f"{o.error:.3g}", f"{o.allowed:.3g}", "ok" if o.passed else f"MISS: {o.problem}"]
+        [
+            o.call,
+            str(o.output),
+            "-" if o.error is None else f"{o.error:.3g}",
+            f"{o.allowed:.3g}",
+            "ok" if o.passed else f"MISS: {o.problem}",
+        ]
         for o in report.outputs
     ]
     lines += [table([["call", "output", "error", "allowed", ""], *rows], "  ")] * bool(rows)

@@ -94,7 +94,9 @@ def compile_cost(cost: Cost, language: Language) -> CompiledCost:
     return cost.compiled[0]
 
 
-def _resolve(owner: Placed, names: Sequence[str], scope: Scope, language: Language, *path: str) -> frozenset[str] | None:
+def _resolve(
+    owner: Placed, names: Sequence[str], scope: Scope, language: Language, *path: str
+) -> frozenset[str] | None:
     if not names or ANY_OP in names:
         return None
     ops: set[str] = set()

@@ -90,7 +90,9 @@ class Document:
                 found = self.text.find(character, position)
                 position = position if found < 0 else found + 1
         position = max(position - 1, node.start.index)
-        return Location(self.name, self.text.count("\n", 0, position) + 1, position - self.text.rfind("\n", 0, position))
+        return Location(
+            self.name, self.text.count("\n", 0, position) + 1, position - self.text.rfind("\n", 0, position)
+        )
 
     def _location(self, mark: Any) -> Location:
         return Location(self.name, mark.line + 1, mark.column + 1) if mark else Location(self.name)

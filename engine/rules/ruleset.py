@@ -43,7 +43,10 @@ class RuleSet:
     def then(self, later: RuleSet) -> RuleSet:
         """Both sets. A later rule replaces an earlier one of the same id."""
         if self.target and later.target and self.target != later.target:
-            first, second = f"{self.target_source} is for iOS{self.target}", f"{later.target_source} for iOS{later.target}"
+            first, second = (
+                f"{self.target_source} is for iOS{self.target}",
+                f"{later.target_source} for iOS{later.target}",
+            )
             raise EngineError(f"two deployment targets: {first} and {second}")
         return RuleSet(
             self.rules | later.rules,

@@ -81,7 +81,7 @@ rules:
       # A chain of constants is folded one after another.
       conv: >-
         origin(args[1] if args[0].constant else args[0], ['aten.clone', 'aten.alias', 'aten._to_copy', 'aten.add',
-        'aten.sub', 'aten.mul', 'aten.div', 'aten._native_batch_norm_legit_no_training']).producer
+        'aten.sub', 'aten.mul', 'aten.div', 'aten.permute', 'aten._native_batch_norm_legit_no_training']).producer
       is_transposed: >-
         conv.op in ['aten.conv_transpose1d', 'aten.conv_transpose2d', 'aten.conv_transpose3d']
         or conv.op == 'aten.convolution' and conv.args[6]

@@ -1,0 +1,78 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.commands.support import ROOT, run, run_json
+
+RULE = """
+rules:
+  - id: mine
+    summary: cosine by hand
+    ops: [aten.cos]
+    when: self.rank == 2
+    verdict: repair
+    convert: mil.sin(x=self + pi / 2)
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.cos(x)", x: "f32[2,3]"}
+      - {call: "aten.cos(x)", x: "f32[3]", fires: false}
+"""
+
+
+@pytest.mark.parametrize("args", [["--help"], ["rules"], ["rule", "gelu-tanh"]])
+def test_reading_rules_needs_no_torch(args):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "engine", *args], capture_output=True, text=True, check=True
+    )
+    assert (
+        done.stdout
+        and "engine.cli" in done.stderr
+        and not re.search(r"\| +(torch|coremltools)$", done.stderr, re.MULTILINE)
+    )
+
+
+def test_rules_are_listed_for_a_target_and_read_by_id():
+    assert "gather-long-index" not in [rule["id"] for rule in run_json("rules", "--rules", "ios17")]
+    assert 'approximate == "tanh"' in run("rule", "gelu-tanh").stdout
+    assert "'gelu-tanh'" in run("rule", "gelu", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status", "words"),
+    [
+        ("", "", 0, "2 passed, 0 failed"),
+        ("rank == 2", "rank == 3", 1, "should fire"),
+        ("rank == 2", "rank > 0", 1, "should be quiet"),
+        ("pi / 2", "pi", 1, "where eager has"),
+        (RULE[RULE.index("    examples") :], "", 0, "note: mine"),
+        ("f32[2,3]", "f23[2,3]", 2, "unknown dtype"),
+        ("aten.cos(x)", "aten.from_file('notes.txt')", 2, "unknown op"),
+        ("f32[2,3]", "f32[99999,99999]", 2, "elements"),
+    ],
+)
+def test_engine_test_judges_a_users_file(rule_file, old, new, status, words):
+    assert words in run("test", rule_file(RULE.replace(old, new, 1)), status=status).output
+
+
+def test_the_audit_reports_a_rule_whose_fault_is_gone(rule_file):
+    assert "stale: mine" in run("test", "--audit", rule_file(RULE), status=1).stdout
+
+
+def test_the_guides_rule_passes_and_is_bundled():
+    guide = re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / "writing-a-rule.md").read_text(), re.DOTALL)[1]
+    assert any(guide in path.read_text() for path in (ROOT / "rules").rglob("*.yaml"))
+
+
+def test_generated_files_are_up_to_date():
+    assert "docs/reference/rules.md: up to date" in run("docs", "--check").stdout
+
+
+def test_docs_follow_the_rules(rule_file, tmp_path):
+    run("docs", "-o", tmp_path)
+    mine = rule_file(RULE.replace("by hand", "<script>"))
+    assert "rules.md is out of date" in run("docs", "-o", tmp_path, "--rules", mine, "--check", status=1).stderr
+    run("docs", "-o", tmp_path, "--rules", mine)
+    assert r"cosine \<script>" in (tmp_path / "docs/reference/rules.md").read_text()
+    assert re.search(r"`aten.cos.default`.*\[mine\]", (tmp_path / "docs/reference/ops.md").read_text())

@@ -1,0 +1,75 @@
+import pytest
+import torch
+
+from tests.models import export, lower, values
+
+
+def cache_write(s, where, new):
+    s.cache[:, where] = new
+    return s.cache.sum(1)
+
+
+def cache(positions, **options):
+    return lower(
+        export(cache_write, torch.tensor(positions), values(2, len(positions), 4), cache=torch.zeros(2, 8, 4)),
+        **options,
+    )
+
+
+@pytest.mark.parametrize("position", [3, -1])
+def test_a_single_entry_update_is_core_ml_state(position):
+    lowered = cache([position], rules=None)
+    assert (lowered.plan.target, lowered.on_cpu, lowered.plan.state[0].placement) == ("iOS18", [], "coreml")
+    assert "coreml_update_state" in lowered.mil_ops()
+
+
+def test_a_buffer_used_on_both_sides_stays_in_the_program_and_its_users_are_listed():
+    (state,) = cache([0, 1, 2]).plan.to_dict()["state"]
+    assert state["placement"] == "cpu"
+    assert {(use["op"], use["placement"]) for use in state["uses"]} == {
+        ("aten.index_put.default", "cpu"),
+        ("aten.sum.dim_IntList", "coreml"),
+    }
+
+
+def test_fix_makes_a_prefill_one_delegate_with_state():
+    lowered = cache([0, 1, 2], fix=True)
+    assert (lowered.on_cpu, lowered.plan.state[0].placement) == ([], "coreml")
+
+
+def test_state_that_only_cpu_ops_read_stays_on_the_cpu():
+    def body(s, x):
+        seen = torch.asinh(s.level)
+        s.level.copy_(x * 2)
+        return seen
+
+    lowered = lower(export(body, values(4), level=torch.zeros(4)))
+    assert lowered.plan.state[0].placement == "cpu" and "read_state" not in lowered.mil_ops()
+
+
+def test_a_reader_moves_to_its_writers_partition():
+    def body(s, x):
+        early = s.total * 2
+        s.total.add_(torch.asinh(x.cos()))
+        return early + x
+
+    lowered = lower(export(body, values(4), total=torch.zeros(4)))
+    assert (len(lowered.plan.partitions), lowered.plan.state[0].partition) == (2, 1)
+
+
+def test_a_float16_model_has_state():
+    program = export(cache_write, torch.tensor([3]), values(2, 1, 4).half(), cache=torch.zeros(2, 8, 4).half())
+    lowered = lower(program, trial=False)
+    assert (lowered.on_cpu, lowered.plan.state[0].placement) == ([], "coreml")
+
+
+def test_state_can_be_declined():
+    assert "read_state" not in cache([3], take_over_mutable_buffer=False).mil_ops()
+
+
+@pytest.mark.parametrize("initial", [0.0, 5.0])
+def test_a_nonzero_initial_value_is_warned_of(initial):
+    lowered = lower(
+        export(lambda s, x: s.total.add_(x) * 2, values(4), total=torch.full((4,), initial)), right=not initial
+    )
+    assert lowered.rules("warn") == ({"state-initial-value"} if initial else set())
