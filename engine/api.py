@@ -31,7 +31,7 @@ from engine.rules.ruleset import RuleSet
 
 
 def load_rules(rules: Rules = "ios18") -> RuleSet:
-    """Reads and checks a path, a bundled pack's name, or a list of them. Raises RuleError with the place of a mistake."""
+    """Reads and checks a path, a bundled pack's name, or a list of them. RuleError gives the place of a mistake."""
     return check_rules(read_rules(rules))
 
 

@@ -1,8 +1,8 @@
 """Lowers operator samples, or op chains aimed at MIL's passes, and verifies each against eager.
 
-    python tools/sweep.py samples --seed 3 --target 15 --constants --no-trial
-    python tools/sweep.py samples --dynamic
-    python tools/sweep.py chains --per-op 20
+    python -m tools.sweep samples --seed 3 --target 15 --constants --no-trial
+    python -m tools.sweep samples --dynamic
+    python -m tools.sweep chains --per-op 20
 
 Run it on a new coremltools release, together with `engine test --audit`. A sample counts only if ExecuTorch lowers
 it without Core ML and has its kernels.
@@ -20,9 +20,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from chains import PATTERNS, Chain
 from executorch.exir import to_edge_transform_and_lower
-from samples import Sample, samples
 
 from engine import RulesPartitioner
 from engine.errors import first_line
@@ -31,6 +29,8 @@ from engine.lowering.refusals import require_kernels
 from engine.planning.plan import TRIAL
 from engine.reference.tolerance import Tolerance
 from engine.reference.verifying import verify_lowered
+from tools.chains import PATTERNS, Chain
+from tools.samples import Sample, samples
 
 Model = tuple[str, torch.nn.Module, tuple[torch.Tensor, ...]]
 FAULTS = ("crash", "wrong", "rule failed")

@@ -1,6 +1,6 @@
 """Checks coremltools' converters, with the node rules on and the net off, call by call against torch.
 
-    python tools/sweep_converters.py --per-op 20 --target 17 --constants
+    python -m tools.sweep_converters --per-op 20 --target 17 --constants
 
 No program is exported and no MIL pass runs, so it covers thousands of calls a minute. It finds converters that crash
 or compute something else. tools/sweep.py covers the rest of a lowering.
@@ -17,7 +17,6 @@ from typing import Any
 import torch
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import Function, types
-from samples import Sample, samples
 
 from engine.errors import first_line
 from engine.facts.graph import Graph
@@ -30,6 +29,7 @@ from engine.planning.planner import Options, Planner
 from engine.reference.interpreter import Interpreter, NotChecked
 from engine.reference.tolerance import Tolerance
 from engine.rules.rulebook import Rulebook
+from tools.samples import Sample, samples
 
 
 class Sweep(internals.TorchDispatchMode):

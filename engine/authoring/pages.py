@@ -90,13 +90,20 @@ def _ops_page(rules: RuleSet) -> str:
             rows.append([f"`{op}`", "core" * is_core, *cells, links])
     general = ", ".join(f"[{rule.rule.id}](rules.md#{rule.rule.id})" for rule in compiled if rule.ops is None)
     environment = internals.environment(TARGETS[0], "fp16")
-    versions = f"torch {torch.__version__.split('+')[0]}, ExecuTorch {environment.executorch}, coremltools {environment.coremltools}"
+    versions = (
+        f"torch {torch.__version__.split('+')[0]}, ExecuTorch {environment.executorch}, "
+        f"coremltools {environment.coremltools}"
+    )
     legend = (
-        "Every Core ATen op and every op with a converter. **yes**: it stays in Core ML, repaired where a rule says so. "
+        "Every Core ATen op and every op with a converter. **yes**: it stays in Core ML, "
+        "repaired where a rule says so. "
         "**some**: a rule refuses or decomposes some calls. **pieces**: it is always decomposed. **CPU**: it is always "
         "left outside. **fix**: left outside unless `fix=True`."
     )
-    also = f"These rules see every op, and are not counted in the table: {general}. Nor are the boundary, partition and state rules."
+    also = (
+        f"These rules see every op, and are not counted in the table: {general}. "
+        "Nor are the boundary, partition and state rules."
+    )
     table = _table(["op", "", *(f"iOS {ios}" for ios in TARGETS), "rules"], rows)
     return "\n\n".join(["# Op support", f"{LIBRARIES_LINE}{versions}.", legend, also, table])
 
@@ -135,7 +142,10 @@ def _functions(functions: Mapping[str, Function]) -> str:
 
 
 def _language_page() -> str:
-    arguments = "Each argument of the op is a name too, as its schema spells it; one that only some of a rule's ops have is None for the others."
+    arguments = (
+        "Each argument of the op is a name too, as its schema spells it; "
+        "one that only some of a rule's ops have is None for the others."
+    )
     sections = {
         "Names in every scope": _entries(TARGET_NAMES | {name: entry for name, (_, entry) in CONSTANTS.items()}),
         "Names in the scopes node and mil": f"{arguments}\n\n{_entries(CALL_NAMES)}",

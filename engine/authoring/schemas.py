@@ -14,11 +14,11 @@ from engine.planning.plan import Plan, Summary
 from engine.rules.files import RuleFile
 from engine.rules.format import FileSpec
 
-_DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+_DIALECT: dict[str, Any] = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 
 
 def rules_schema() -> dict[str, Any]:
-    schema = _DIALECT | FileSpec.model_json_schema() | {"title": "coreml-rules rule file"}
+    schema: dict[str, Any] = _DIALECT | FileSpec.model_json_schema() | {"title": "coreml-rules rule file"}
     cases = schema["$defs"]["RuleSpec"]["properties"]["cases"]
     # A case may be written as its condition alone.
     cases["additionalProperties"] = {"anyOf": [cases["additionalProperties"], {"type": ["string", "boolean"]}]}
@@ -26,7 +26,7 @@ def rules_schema() -> dict[str, Any]:
 
 
 def plan_schema() -> dict[str, Any]:
-    schema = _DIALECT | TypeAdapter(Plan).json_schema() | {"title": "coreml-rules plan"}
+    schema: dict[str, Any] = _DIALECT | TypeAdapter(Plan).json_schema() | {"title": "coreml-rules plan"}
     schema["properties"] |= {
         "summary": TypeAdapter(Summary).json_schema(),
         "causes": {"type": "array", "items": TypeAdapter(Cause).json_schema()},

@@ -173,7 +173,7 @@ class _Run:
 
 
 def _findings(plan: Plan) -> list[Finding]:
-    return [finding for holder in (*plan.nodes, *plan.state) for finding in holder.findings]
+    return [f for node in plan.nodes for f in node.findings] + [f for state in plan.state for f in state.findings]
 
 
 def _failures(report: Any) -> list[str]:

@@ -37,7 +37,7 @@ def working(verbose: bool = False) -> Iterator[Callable[[str], None]]:
 
 @contextlib.contextmanager
 def _libraries_sent_away(verbose: bool) -> Iterator[TextIO | None]:
-    """Descriptors are redirected too, since native code writes to them. Yields the terminal, if there is one to draw on."""
+    """Descriptors are redirected too, since native code writes to them. Yields the terminal, if there is one."""
     sys.stdout.flush()
     saved = [os.dup(1), os.dup(2)]
     # Left open: loggers that are made meanwhile keep writing to it.

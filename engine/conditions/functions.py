@@ -64,6 +64,10 @@ def _static(value: Any) -> bool:
     return value is not UNKNOWN and not isinstance(value, Size | Facts)
 
 
+def _sorted(items: list[Any]) -> Any:
+    return UNKNOWN if any(item is UNKNOWN or isinstance(item, Size) for item in items) else sorted(items)
+
+
 def _broadcasts(shape: list[Any], target: list[Any]) -> Any:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all_of(any_of([equal(a, 1), equal(a, b)]) for a, b in pairs)
@@ -98,7 +102,7 @@ FUNCTIONS = {
     "float": Function(_of_known(float), "number", "float(number)", "The number as a float."),
     "range": Function(_range, "list[number]", "range(start, stop, step)", "As Python's, as a list.", takes_frame=True),
     "zip": Function(_zip, "list[any]", "zip(a, b)", "Pairs of items, up to the end of the shorter list."),
-    "sorted": Function(sorted, "list[any]", "sorted(items)", "The items in rising order."),
+    "sorted": Function(_sorted, "list[any]", "sorted(items)", "The items in rising order."),
     "static": Function(
         _static, "bool", "static(x)", "Whether a number, or all of a list, is known at export.", takes_unknown=True
     ),

@@ -154,7 +154,8 @@ class Value(Described):
         self.graph, self.fx, self.made_by = graph, fx, made_by
         self.readers: list[Call] = []
         # For an input of the program: "input", "weight" or "state", and the weight's own name and data.
-        self.role, self.label, self.stored = "computed", "", None
+        self.role, self.label = "computed", ""
+        self.stored: Any = None
         self.returned = False
         self.folds = False
         sizes = tuple(size if type(size) is int else getattr(size, "symbol", size) for size in self._shape)

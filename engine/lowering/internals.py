@@ -157,7 +157,7 @@ def find_caller() -> Caller | None:
 
 
 def hook_converter() -> None:
-    """Sends marked nodes, and only those, to their conversion. No op is registered, so the stock partitioner sees no change."""
+    """Sends marked nodes to their conversion. No op is registered, so the stock partitioner sees no change."""
     if InternalTorchIRNode.from_exir_node is not _marked_node:
         InternalTorchIRNode.from_exir_node = staticmethod(_marked_node)
         _TORCH_OPS_REGISTRY.get_func = lambda kind: _run_marked if kind == _CONVERTED_KIND else _stock_converter(kind)
@@ -217,6 +217,18 @@ def many_small_programs() -> Iterator[None]:
     finally:
         gc.unfreeze()
         export_utils._materialize_cpp_cia_ops = scan
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Planning makes many objects and frees few, so a garbage collection would only scan torch's heap in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def opset(ios: int) -> Any:

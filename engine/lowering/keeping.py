@@ -23,7 +23,7 @@ from engine.lowering.pieces import pieces_of
 from engine.lowering.trial import Trial
 from engine.planning.plan import Finding
 from engine.planning.planner import Options, Planner
-from engine.planning.verdicts import REFUSING, NodeJudge, finding_of
+from engine.planning.verdicts import REFUSING, Judge, finding_of
 from engine.rules.rulebook import Rulebook
 
 NodeFilter = Callable[[torch.fx.Node], bool]
@@ -45,7 +45,7 @@ def graph_of(program: Any, book: Rulebook, weights: Any = None) -> Graph:
 class Keeper:
     def __init__(self, book: Rulebook, options: Options, trial: bool, may_change: bool) -> None:
         self.book, self.options, self.trial, self.may_change = book, options, trial, may_change
-        self.judge = NodeJudge(book)
+        self.judge = Judge(book)
 
     def decide(self, program: Any, decomposed: bool = False) -> Keeping:
         """`decomposed` says that only ops kept by an earlier answer are left to decide on."""
@@ -66,6 +66,7 @@ class Keeper:
             return survey.answer(survey.hopeful, by_node=True)
         return dry_run.answer(dry_run.cautious())
 
+    @internals.collector_paused()
     def _survey(self, program: Any) -> _Survey:
         return _Survey(self, graph_of(program, self.book))
 
@@ -133,7 +134,7 @@ class _Survey:
         self.hopeful = first
         for call in graph.calls:
             if call.decomposes:
-                firings = first.node_firings[call.position] or keeper.judge(call, first.signatures[call.position])
+                firings = first.node_firings[call.position] or keeper.judge.node(call, first.signatures[call.position])
                 failed = [f for f in first.findings.get(call, []) if f.verdict == "decompose" and not f.decomposed_from]
                 if call.is_view or failed or any(firing.verdict in REFUSING for firing in firings):
                     # A rule for every op will see the pieces itself.

@@ -87,6 +87,7 @@ class RulesPartitioner(CoreMLPartitioner):
             self._answered = weakref.ref(ep), keeping
         return list(self._answered[1].ops), self._answered[1].filter
 
+    @internals.collector_paused()
     def partition(self, exported_program: Any) -> PartitionResult:
         self._graph_is_ours = self._awaits_pieces = False
         caller = internals.find_caller() or internals.Caller("forward", {"forward": exported_program})

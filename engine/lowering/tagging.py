@@ -37,7 +37,8 @@ def tag_program(program: Any, planner: Planner) -> None:
             weight.fx.meta[TAG] = tag_name(min(homes))
     for decision in planner.state:
         # Export leaves a written buffer marked as needing gradients, and to_executorch() then cannot write to it.
-        decision.buffer.fx.meta["val"] = decision.buffer.meta.detach()
+        if decision.buffer.meta.requires_grad:
+            decision.buffer.fx.meta["val"] = decision.buffer.meta.detach()
         if decision.partition is not None:
             decision.buffer.fx.meta[TAG] = tag_name(decision.partition)
 

@@ -129,7 +129,8 @@ def convert_call(call: Call, conversion: Conversion | None, variable_of: Callabl
     if conversion:
         result = conversion.build(fx, variable_of)
     else:
-        result = internals.run_stock_converter(fx.target, *torch.fx.map_arg((fx.args, fx.kwargs), variable_of), fx.name)
+        args, kwargs = torch.fx.map_arg((fx.args, fx.kwargs), variable_of)
+        result = internals.run_stock_converter(fx.target, args, kwargs, fx.name)
     return list(result) if isinstance(result, list | tuple) else [result]
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from engine.rules.format import Grade, Verdict
 
-PLAN_FORMAT = 1
+PLAN_FORMAT: Literal[1] = 1
 Placement = Literal["coreml", "cpu"]
 
 # Findings that come from trying, not from a rule file.

@@ -16,7 +16,7 @@ from engine.facts.values import Value
 from engine.planning.plan import Finding
 from engine.planning.stages import assign_stages
 from engine.planning.state import StateDecision, decide_state, users_of_state
-from engine.planning.verdicts import REFUSING, NodeJudge, finding_of
+from engine.planning.verdicts import REFUSING, Judge, finding_of
 from engine.rules.rulebook import Firing, Rulebook
 
 
@@ -39,9 +39,9 @@ class Options:
 class Planner:
     """Nodes only ever move out of Core ML, and values only ever stop being constants, so the loop ends."""
 
-    def __init__(self, graph: Graph, book: Rulebook, options: Options, judge: NodeJudge | None = None) -> None:
+    def __init__(self, graph: Graph, book: Rulebook, options: Options, judge: Judge | None = None) -> None:
         self.graph, self.book, self.options = graph, book, options
-        self._judge = judge or NodeJudge(book)
+        self._judge = judge or Judge(book)
         calls = graph.calls
         self.inside = [True] * len(calls)
         self.stage: list[int | None] = [0] * len(calls)
@@ -111,7 +111,7 @@ class Planner:
             if self.signatures[position] is None or (call in stale and self.inside[position]):
                 self.signatures[position] = call.signature()
                 if call not in self.options.trusted:
-                    self.node_firings[position] = self._judge(call, self.signatures[position])
+                    self.node_firings[position] = self._judge.node(call, self.signatures[position])
                 refusing = ("cpu",) if self.options.decomposes_later and call.decomposes else REFUSING
                 if any(firing.verdict in refusing for firing in self.node_firings[position]):
                     self._refuse(call)
@@ -142,7 +142,7 @@ class Planner:
 
     def _cross(self, value: Value, call: Call, outside: Call | None) -> None:
         crossing = Crossing(self.graph.environment, value, call, outside is not None and value.made_by is call)
-        for firing in self.book.judge("boundary", crossing, call.target_name, call.module_path):
+        for firing in self._judge.crossing(crossing, self.signatures[call.position]):
             if firing.verdict == "cpu":
                 self._refuse(call, finding_of(firing, outside.label if outside else None))
             elif firing not in (firings := self.edge_firings.setdefault(call, [])):

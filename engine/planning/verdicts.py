@@ -1,12 +1,14 @@
-"""Node rules over a graph. Calls with one signature are judged once."""
+"""Node and boundary rules over a graph. Subjects with one signature are judged once."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from engine.facts.edges import Crossing
 from engine.facts.nodes import Call
 from engine.planning.plan import Evidence, Finding
 from engine.rules.compiled import CompiledRule
+from engine.rules.format import Scope
 from engine.rules.rulebook import Firing, Rulebook
 
 REFUSING = ("cpu", "decompose")
@@ -22,27 +24,35 @@ def finding_of(firing: Firing, cause: str | None = None) -> Finding:
     )
 
 
-class NodeJudge:
+class Judge:
     def __init__(self, book: Rulebook) -> None:
         self.book = book
-        # By signature: what fired on it alone, and the rules that must see each node.
+        # By signature: what fired on it alone, and the rules that must see each subject.
         self._known: dict[Any, tuple[list[Firing], list[CompiledRule]]] = {}
 
-    def __call__(self, call: Call, signature: Any) -> list[Firing]:
-        op, graph = call.target_name, call.graph
-        if signature not in self._known:
-            shared, particular = [], []
-            for rule in self.book.rules_for("node", op):
-                before = graph.context_reads
-                firings = None if rule.rule.spec.modules else self.book.apply(rule, call, op)
-                if firings is not None and graph.context_reads == before:
-                    shared += firings
-                else:
-                    particular.append(rule)
-            self._known[signature] = shared, particular
-        shared, particular = self._known[signature]
-        rules = [rule for rule in particular if rule.covers_module(call.module_path)]
-        firings = shared + [firing for rule in rules for firing in self.book.apply(rule, call, op)]
+    def node(self, call: Call, signature: Any) -> list[Firing]:
+        firings = self._judge("node", call, call, signature)
         if any(firing.applied and firing.branch.replaces_converter for firing in firings):
             return [firing for firing in firings if not firing.rule.rule.spec.unless_converted]
         return firings
+
+    def crossing(self, crossing: Crossing, signature: Any) -> list[Firing]:
+        """`signature` is that of the call inside."""
+        value, call = crossing.crossing, crossing.inside
+        key = signature, (call.reads + call.makes).index(value), value.folds, crossing.to_cpu
+        return self._judge("boundary", crossing, call, key)
+
+    def _judge(self, scope: Scope, subject: Any, call: Call, signature: Any) -> list[Firing]:
+        op, graph = call.target_name, call.graph
+        if (known := self._known.get(signature)) is None:
+            known = self._known[signature] = [], []
+            for rule in self.book.rules_for(scope, op):
+                before = graph.context_reads
+                firings = None if rule.rule.spec.modules else self.book.apply(rule, subject, op)
+                if firings is not None and graph.context_reads == before:
+                    known[0].extend(firings)
+                else:
+                    known[1].append(rule)
+        shared, particular = known
+        rules = [rule for rule in particular if rule.covers_module(call.module_path)]
+        return shared + [firing for rule in rules for firing in self.book.apply(rule, subject, op)]

@@ -42,7 +42,7 @@ def _is_edge_cast(op: Any, function: Any) -> bool:
 
 
 def _hand_overs(ops: Mapping[Any, MilOpPlan], first: str) -> int:
-    """The two devices take turns, and each op runs in the earliest turn that it can. One without evidence goes along."""
+    """The devices take turns, and each op runs in the earliest turn that it can. One without evidence goes along."""
     turns: dict[Any, int] = {}
     for op, plan in ops.items():
         turn = max((turns.get(var.op, 0) for var in op.get_flattened_inputs()), default=0)

@@ -21,7 +21,8 @@ def describe_eligibility(result: Eligibility, every_op: bool = False) -> str:
         for s in STATUSES
     ]
     places = [
-        f"{d.method}, delegate {d.delegate} ({d.target}): {counted(len(d.ops), 'op')}, {counted(d.hand_overs, 'hand-over')}"
+        f"{d.method}, delegate {d.delegate} ({d.target}): "
+        f"{counted(len(d.ops), 'op')}, {counted(d.hand_overs, 'hand-over')}"
         for d in result.delegates
     ]
     blocks = ["\n".join(places), table([["", "MIL ops", "estimated FLOPs"], *rows]), *_findings(result.ops)]

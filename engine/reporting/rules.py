@@ -51,7 +51,8 @@ def rule_fields(rule: Rule) -> list[tuple[str, str, bool]]:
         ("when", spec.when, True),
         ("reason", spec.reason, True),
     ]
-    for label, part in [("", spec), *((f"case {name}: ", case) for name, case in spec.cases.items())]:
+    parts: dict[str, Any] = {"": spec} | {f"case {name}: ": case for name, case in spec.cases.items()}
+    for label, part in parts.items():
         passes = part.passes and "; ".join(f"{key} {', '.join(names)}" for key, names in part.passes if names)
         if label:
             fields += [(f"{label}ops", ", ".join(part.ops), True), (f"{label}when", part.when, True)]

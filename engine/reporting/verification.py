@@ -9,7 +9,8 @@ from engine.reporting.text import counted, plain, table
 def describe_verification(report: Verification) -> str:
     calls = len({output.call for output in report.outputs})
     lines = [
-        f"{report.status}: {counted(report.delegates, 'delegate')} at {report.precision}, {counted(calls, 'call')} against eager"
+        f"{report.status}: {counted(report.delegates, 'delegate')} at {report.precision}, "
+        f"{counted(calls, 'call')} against eager"
     ]
     rows = [
         [

@@ -105,8 +105,8 @@ class Document:
         anchors: dict[str, _Node] = {}
         for event in yaml.parse(self.text, Loader=yaml.CSafeLoader):
             where = self._location(event.start_mark)
-            if getattr(event, "tag", None):
-                raise RuleError(where, f"YAML tags such as {event.tag} are not read; quote text that starts with !")
+            if tag := getattr(event, "tag", None):
+                raise RuleError(where, f"YAML tags such as {tag} are not read; quote text that starts with !")
             if isinstance(event, yaml.CollectionStartEvent):
                 if len(open_nodes) > limits.YAML_DEPTH:
                     raise LimitError(where, f"values may nest {limits.YAML_DEPTH} deep")

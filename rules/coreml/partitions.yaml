@@ -49,7 +49,8 @@ rules:
         'aten.permute', 'aten.squeeze', 'aten.unsqueeze', 'aten.expand', 'aten.repeat', 'aten.slice', 'aten.cat',
         'aten.split_with_sizes', 'aten.constant_pad_nd', 'aten.pad', 'aten.upsample_nearest2d', 'aten.upsample_bilinear2d']
       arithmetic: "['aten.add', 'aten.sub', 'aten.mul', 'aten.div', 'aten.pow']"
-      near: "[t if t.numel == o.numel else o for o in outputs for t in [origin(o, harmless)]]"
+      near: >-
+        [t if static(t.numel == o.numel) and t.numel == o.numel else o for o in outputs for t in [origin(o, harmless)]]
       roots: >-
         [origin(origin(t, arithmetic), harmless) if t.producer is not None and t.producer.op in arithmetic
         and any(a.constant and a.low == a.high and a.low in [0, 1] for a in t.producer.args[:2]) else t for t in near]

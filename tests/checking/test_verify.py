@@ -29,7 +29,7 @@ def test_a_wrong_converter_is_named_with_the_models_line():
 @pytest.mark.parametrize(
     ("body", "example", "name", "op"),
     [
-        (lambda s, x: (s.b - x @ s.w).cos(), values(1, 2, 2, 3), "common::fuse_matmul_weight_bias", "aten.sub.Tensor"),
+        (lambda s, x: (s.b - x @ s.w).sin(), values(1, 2, 2, 3), "common::fuse_matmul_weight_bias", "aten.sub.Tensor"),
         (lambda s, x: (x * 3) % 1, values(6), "common::noop_elimination", "aten.remainder.Scalar"),
         (
             lambda s, x: x.index_select(0, s.i) + 1,

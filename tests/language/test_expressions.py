@@ -118,8 +118,8 @@ def test_what_is_outside_the_language_fails_at_load(text):
 
 @pytest.mark.parametrize(
     "text",
-    ["9 ** 9 ** 9", "[0] * 10 ** 9", "'x' * 10 ** 9", "range(10 ** 12)", "prod(range(1, 9999))", "-" * 500 + "1", "1+" * 3000 + "1",
-     "any(False for x in range(9999) for y in range(9999))", "[[[[xs] * 99] * 99] * 99] * 99 == []"],
+    ["9 ** 9 ** 9", "[0] * 10 ** 9", "'x' * 10 ** 9", "range(10 ** 12)", "prod(range(1, 9999))", "-" * 500 + "1",
+     "1+" * 3000 + "1", "any(False for x in range(9999) for y in range(9999))", "[[[[xs] * 99] * 99] * 99] * 99 == []"],
 )  # fmt: skip
 def test_costly_expressions_are_stopped(text):
     with pytest.raises(LimitError):

@@ -85,7 +85,7 @@ def test_an_unreadable_file_names_the_cause(rule_file, data, words):
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 8}]\n" for i in range(20))
 
 
-@pytest.mark.parametrize("text", [BOMB, "a: " + "[" * 400_000, "#" * 2_000_000], ids=["aliases", "nesting", "size"])
+@pytest.mark.parametrize("text", [BOMB, "a: " + "[ \n" * 300_000, "#" * 2_000_000], ids=["aliases", "nesting", "size"])
 def test_a_file_past_a_limit_is_refused_at_once(rule_file, text):
     path, start = rule_file(text), time.process_time()
     with pytest.raises(LimitError, match=r"mine\.yaml"):

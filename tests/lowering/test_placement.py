@@ -6,6 +6,7 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional
 
+from engine.lowering import internals
 from tests.models import export, lower, values
 
 FRAME = torch.arange(48, dtype=torch.uint8).reshape(1, 3, 4, 4)
@@ -173,6 +174,7 @@ def test_an_op_in_a_branch_is_not_kept_whole():
     assert {"cond", "sigmoid", "cos"} <= set(lowered.on_cpu) and "silu" not in lowered.on_cpu
 
 
+@pytest.mark.skipif(internals.EXECUTORCH.startswith("1.5"), reason="bucketize has a kernel from ExecuTorch 1.6")
 def test_an_op_outside_core_aten_runs_on_its_portable_kernel():
     assert lower(
         export(lambda s, x: torch.bucketize(x * 2, s.edges), values(6), edges=torch.linspace(-1, 1, 5))
