@@ -21,8 +21,7 @@ from executorch.exir import to_edge_transform_and_lower
 
 from engine import RulesPartitioner
 from engine.lowering import internals
-from examples import decoder
-from tools.measuring import fastest
+from tools.measuring import fastest, measure
 
 
 def export(model: Any, *inputs: Any) -> Any:
@@ -48,7 +47,6 @@ MODELS: dict[str, Callable[[], Any]] = {
     "resnet18": lambda: vision("resnet18"),
     "mobilenet_v3_small": lambda: vision("mobilenet_v3_small"),
     "bert": bert,
-    "decoder": lambda: decoder.export(1, layers=8),
     "500mb": lambda: linears(30, 2048),
 }
 
@@ -66,8 +64,12 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()
     torch.set_num_threads(1)
-    # Pays for the libraries' lazy imports. The rules are not loaded here, so each run pays for those.
-    lower(linears(1, 2), CoreMLPartitioner)
+    smallest = linears(1, 2)
+    lower(smallest, CoreMLPartitioner)  # Pays for the libraries' lazy imports.
+    first = measure(lambda: lower(smallest, RulesPartitioner))
+    lower(smallest, RulesPartitioner)
+    later = measure(lambda: lower(smallest, RulesPartitioner))
+    print(f"loading the rules, once a process: {first.seconds - later.seconds:.2f} s")
     for name in args.models:
         with_partitioner = functools.partial(functools.partial, lower, MODELS[name]())
         stock, rules = fastest(

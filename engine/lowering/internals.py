@@ -77,6 +77,17 @@ def decompose_except(program: Any, kept: list[Any]) -> Any:
     return program.run_decompositions({op: rule for op, rule in decomposition_table().items() if op not in kept})
 
 
+@contextlib.contextmanager
+def on_sizes_of(tensors: list[Any]) -> Iterator[None]:
+    """Lets ops run on these tensors' dynamic sizes, without narrowing the ranges that the user gave."""
+    dynamic = [tensor for tensor in tensors if not all(type(size) is int for size in tensor.shape)]
+    if not dynamic:
+        yield
+        return
+    with dynamic[0].fake_mode as mode, mode.shape_env.suppress_guards():
+        yield
+
+
 class Libraries:
     """What the installed libraries can do with an op."""
 
@@ -221,7 +232,7 @@ def many_small_programs() -> Iterator[None]:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Planning makes many objects and frees few, so a garbage collection would only scan torch's heap in vain."""
+    """Our work makes many objects and frees few, so a garbage collection would only scan torch's heap in vain."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

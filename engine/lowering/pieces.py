@@ -9,9 +9,14 @@ from typing import Any
 import torch
 
 from engine.facts.nodes import Call
+from engine.facts.values import SYMBOLIC
 from engine.lowering import internals
 
 _MOST_PIECES = 200
+
+
+class _NeedsSizes(Exception):
+    """A piece takes a dynamic size, and where that is computed shows only in the whole program."""
 
 
 class _Recorder(internals.TorchDispatchMode):
@@ -28,6 +33,8 @@ class _Recorder(internals.TorchDispatchMode):
         return value
 
     def node_of(self, argument: Any) -> Any:
+        if isinstance(argument, SYMBOLIC):
+            raise _NeedsSizes
         if isinstance(argument, torch.Tensor) and id(argument) not in self.nodes:
             self.note(self.graph.placeholder("x"), argument)
         return self.nodes[id(argument)] if isinstance(argument, torch.Tensor) else argument
@@ -49,7 +56,7 @@ class _Recorder(internals.TorchDispatchMode):
 
 def pieces_of(call: Call, kept: Collection[Any]) -> torch.fx.Graph | None:
     """None when it cannot be told this way."""
-    if any(value.is_size or not all(type(size) is int for size in value.shape) for value in call.reads + call.makes):
+    if any(value.is_size or value.data_dependent for value in call.reads + call.makes):
         return None
 
     def empty(node: Any) -> Any:
@@ -58,7 +65,7 @@ def pieces_of(call: Call, kept: Collection[Any]) -> torch.fx.Graph | None:
     recorder = _Recorder(kept)
     try:
         # Only in inference mode do composite ops reach the recorder whole.
-        with torch.inference_mode():
+        with torch.inference_mode(), internals.on_sizes_of([value.meta for value in call.reads]):
             args, kwargs = torch.fx.map_arg((call.fx.args, call.fx.kwargs), empty)
             kwargs = {name: "meta" if name == "device" else value for name, value in kwargs.items()}
             with recorder:

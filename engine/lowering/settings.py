@@ -26,6 +26,7 @@ SKIPPED_BY_NAME = "skipped-by-name"
 
 
 class Settings:
+    @internals.collector_paused()
     def __init__(
         self,
         rules: Rules,
