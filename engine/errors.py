@@ -50,4 +50,5 @@ def near_matches(name: str, choices: Iterable[str]) -> str:
 def first_line(error: BaseException, width: int = 300) -> str:
     """A library's exception, short enough to quote."""
     lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:width]}" if lines else type(error).__name__
+    cut = "..." if lines and len(lines[0]) > width else ""
+    return f"{type(error).__name__}: {lines[0][:width]}{cut}" if lines else type(error).__name__

@@ -47,7 +47,9 @@ def as_program(made: Any, name: str = "the model") -> Any:
     try:
         return torch.export.export(module, tuple(args), kwargs)
     except Exception as error:
-        raise EngineError(f"torch.export failed on {name}: {first_line(error)}") from error
+        returns_cache = "transformers.cache_utils" in str(error)
+        problem = "it returns a cache object; load it with use_cache=False" if returns_cache else first_line(error)
+        raise EngineError(f"torch.export failed on {name}: {problem}") from error
 
 
 def _call(path: Path, function: str) -> Any:

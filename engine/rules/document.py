@@ -43,16 +43,26 @@ class _Node:
     depth: int = 0
 
 
+def _hint(error: yaml.MarkedYAMLError, text: str) -> str:
+    position = error.problem_mark.index if error.problem_mark else 0
+    if "cannot start any token" in str(error.problem):
+        character = text[position : position + 1]
+        return "; indent with spaces, not tabs" if character == "\t" else f"; quote text that starts with {character!r}"
+    if ":\N{NO-BREAK SPACE}" in text[:position] or "\n\N{NO-BREAK SPACE}" in text[:position]:
+        return "; the file has no-break spaces where YAML needs plain ones"
+    if "mapping values" in str(error.problem) or "expected key" in str(error.problem):
+        return "; an expression that holds ': ' or starts with a quote or a bracket must be quoted"
+    return ""
+
+
 class Document:
     def __init__(self, name: str, text: str) -> None:
         self.name, self.text = name, text
         try:
             self._root = self._build()
         except yaml.MarkedYAMLError as error:
-            hint = "; an expression that holds ': ' or starts with a quote or a bracket must be quoted"
             where = self._location(error.problem_mark or error.context_mark)
-            needs_hint = "mapping values" in str(error.problem) or "expected key" in str(error.problem)
-            raise RuleError(where, f"not valid YAML: {error.problem}{hint * needs_hint}") from None
+            raise RuleError(where, f"not valid YAML: {error.problem}{_hint(error, text)}") from None
         except yaml.YAMLError as error:
             raise RuleError(Location(name), f"not valid YAML: {str(error).splitlines()[0]}") from None
         self.data = self._root.value

@@ -37,6 +37,7 @@ rules:
         reason: >-
           the index has {entries} entries; the one report of a limit of 9 was for a single constant index, and
           `engine ane` judges this gather by its index type
+        help: fix=True splits only a single constant index. Look embeddings up before the model, where that is possible.
     converted:
       ops: [mil.gather]
       when: indices.constant and indices.in_weight_file

@@ -75,7 +75,15 @@ def test_yaml_traps_keep_their_text(rule_file):
 
 @pytest.mark.parametrize(
     ("data", "words"),
-    [(RULE.encode("utf-16"), "UTF-8"), (b"", "empty"), (b"- 1", "mapping"), (b"a: 1\n---\nb: 2", "several")],
+    [
+        (RULE.encode("utf-16"), "UTF-8"),
+        (b"", "empty"),
+        (b"- 1", "mapping"),
+        (b"a: 1\n---\nb: 2", "several"),
+        ("rules:\n\t- id: x", "not tabs"),
+        ("format:\xa01\nrules: []", "no-break"),
+        ("```yaml\nformat: 1", "'`'"),
+    ],
 )
 def test_an_unreadable_file_names_the_cause(rule_file, data, words):
     with pytest.raises(RuleError, match=words):

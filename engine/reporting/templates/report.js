@@ -20,13 +20,15 @@ function choose(row) {
   [...body.rows].forEach((line, position) => line.classList.toggle("chosen", matching[position] === row));
 }
 
+const fileAndLine = (row) => row.source.split(/[/\\]/).pop();
+
 function lineFor(row) {
   const line = element("tr", "", row === chosen ? "chosen" : "");
   const [place, verdicts] = [element("td", ""), element("td", "")];
   const onCpu = row.delegate === null;
   place.append(element("span", onCpu ? "CPU" : `Core ML ${row.delegate}`, onCpu ? "tag on-cpu" : "tag on-coreml"));
   verdicts.append(...row.verdicts.map((verdict) => element("span", verdict, `tag ${verdict}`)));
-  line.append(element("td", row.name), element("td", row.module || row.source), place, verdicts, element("td", row.ane));
+  line.append(element("td", row.name), element("td", row.module || fileAndLine(row)), place, verdicts, element("td", row.ane));
   line.tabIndex = 0;
   line.onclick = () => choose(row);
   line.onkeydown = (event) => event.key === "Enter" && choose(row);
