@@ -122,3 +122,22 @@ rules:
       - {call: "aten.logical_not(aten.index_put(y, [i], v))", y: "bool[4]", i: 1, v: "bool[]", fires: integers}
       - {call: "aten.index_put(y, [m], v)", y: "f32[2,3]", m: [true, false], v: "f32[]", fires: one-value-through-mask}
       - {call: "aten.index_put(y, [i], v)", y: "f32[4]", i: [1], v: "f32[]", fires: false, near: [integers, one-value-through-mask]}
+
+  - id: index-put-dynamic-mask
+    summary: the converter rejects a mask unless it can prove that the dynamic sizes match
+    ops: [aten.index_put]
+    applies: {coremltools: "<=9.0"}
+    let:
+      mask: indices[0]
+      found: mil.non_zero(x=cast(mask, 'int32'))
+      positions: "[reshape(cut(found, 1, d, d + 1), [-1]) for d in range(mask.rank)]"
+    when: >-
+      len(indices) == 1 and mask.dtype == 'bool' and not static(mask.shape + self.shape[:mask.rank])
+      and not (static(values.numel) and values.numel == 1)
+    verdict: repair
+    reason: the mask has shape {mask.shape}, so it is converted as a list of positions
+    convert: put(self, positions, values, accumulate)
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.index_put(y, [m], v)", y: "f32[4..9,3]", m: "bool[4..9] = [True, False, True, True]", v: "f32[3]"}
+      - {call: "aten.index_put(y, [m], v)", y: "f32[4,3..9]", m: "bool[4]", v: "f32[3..9]", fires: false}
