@@ -30,11 +30,12 @@ rules:
     why: >-
       triu and tril refuse edge programs. affine_grid_generator only works as part of a TorchScript pattern.
       nll_loss counts ignored targets, cosine_similarity applies eps to the product of the norms, and
-      broadcast_tensors and meshgrid return strides of zero, which a delegate cannot.
+      broadcast_tensors and meshgrid return strides of zero, which a delegate cannot. The atleast ops return their
+      inputs, which hides a repeated output.
     ops: [aten.triu, aten.tril, aten.affine_grid_generator, aten.nll_loss, aten.nll_loss_nd, aten.cosine_similarity,
           aten.broadcast_tensors, aten.meshgrid, aten.linalg_matrix_norm, aten.norm, aten.where.default,
           aten.where.ScalarSelf, aten.adaptive_max_pool1d, aten.max_pool1d_with_indices, aten.hann_window, aten.cross,
-          aten._scaled_dot_product_flash_attention_for_cpu]
+          aten._scaled_dot_product_flash_attention_for_cpu, aten.atleast_1d, aten.atleast_2d, aten.atleast_3d]
     verdict: decompose
     evidence: [{grade: reproduced}]
     examples:

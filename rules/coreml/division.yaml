@@ -39,3 +39,20 @@ rules:
       - {call: "aten.remainder(x, 1.0)", x: "f32[6]", fires: remainder-of-one}
       - {call: "aten.floor_divide(x, 2.0)", x: "f32[6]", fires: false, near: [integers, divide-by-one]}
       - {call: "aten.remainder(x, 2.0)", x: "f32[6]", fires: false, near: remainder-of-one}
+
+  - id: floor-divide-by-wider-scalar
+    summary: ExecuTorch's edge dialect rejects floor_divide when a scalar has a wider dtype than the result
+    why: A number becomes an int64 or a float32 tensor there, so an int32 tensor // 2 is such a call.
+    ops: [aten.floor_divide]
+    let:
+      dtypes: "[a.dtype if is_tensor(a) else 'float32' if is_float(a) else 'int64' for a in args if not is_tensor(a) or a.rank == 0]"
+      by_width: "['bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'bfloat16', 'float16', 'float32', 'float64']"
+    when: any(a == result.dtype and b in dtypes for i, a in zip(range(10), by_width) for b in by_width[i + 1:])
+    verdict: decompose
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.floor_divide.default(x, 2)", x: "i32[4]"}
+      - {call: "aten.floor_divide.default(x, 2.0)", x: "f16[4]"}
+      - {call: "aten.floor_divide.default(x, y)", x: "i32[4]", y: "i64[]"}
+      - {call: "aten.floor_divide.default(x, 2)", x: "i64[4]", fires: false}
+      - {call: "aten.floor_divide.default(x, 2)", x: "f32[4]", fires: false}

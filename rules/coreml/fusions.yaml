@@ -104,6 +104,11 @@ rules:
         when: is_tensor(other) and other.constant and other.rank > 0 and len(other.users) > 1
         reason: the constant would be negated in place, for its other users too
         passes: {skip: [common::fuse_conv_bias]}
+      widened:
+        ops: [aten.add.Tensor, aten.sub.Tensor]
+        when: result.shape != (other if self.constant else self).shape
+        reason: the constant has more axes or channels than the convolution, and would be folded into its bias
+        passes: {skip: [common::fuse_conv_bias]}
     verdict: repair
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/b30cd8954e53d05a33c401928e53e72128242680"}]
     examples:
@@ -114,8 +119,29 @@ rules:
         c: const f32[1,6,1,1]
         fires: transposed
       - {call: "aten.mul(aten.relu(aten.sub(aten.conv2d(x, w), c)), c)", x: "f32[1,2,3,3]", w: "const f32[2,2,1,1]", c: "const f32[1,2,1,1]", fires: shared}
+      - {call: "aten.sub(aten.conv2d(x, w), c)", x: "f32[1,2,3,3]", w: "const f32[1,2,1,1]", c: "const f32[3,1,1]", fires: widened}
+      - call: aten.add(aten.permute(aten.conv2d(x, w), [0, 2, 3, 1]), c)
+        x: f32[1,2,3,3]
+        w: const f32[2,2,1,1]
+        c: const f32[1,1,1,1,2]
+        fires: widened
       - {call: "aten.div(aten.conv2d(x, w), c)", x: "f32[1,2,3,3]", w: "const f32[2,2,1,1]", c: "const f32[1,2,1,1]", fires: false, near: [divided, transposed]}
-      - {call: "aten.sub(aten.conv2d(x, w), c)", x: "f32[1,2,3,3]", w: "const f32[2,2,1,1]", c: "const f32[1,2,1,1]", fires: false, near: shared}
+      - {call: "aten.sub(aten.conv2d(x, w), c)", x: "f32[1,2,3,3]", w: "const f32[2,2,1,1]", c: "const f32[1,2,1,1]", fires: false, near: [shared, widened]}
+
+  - id: stack-split-fusion
+    summary: the pass that cancels a stack against a split crashes unless every piece is only squeezed
+    ops: [aten.split_with_sizes, aten.split_with_sizes_copy, aten.split, aten.split_copy, aten.chunk, aten.unbind]
+    let:
+      stack: origin(self, ['aten.clone', 'aten.alias', 'aten._to_copy', 'aten.view']).producer
+    when: >-
+      stack is not None and stack.op == 'aten.stack' and len(results) == len(stack.args[0])
+      and stack.args[1] % stack.result.rank == dim % self.rank
+    verdict: repair
+    passes: {skip: [common::fuse_stack_split]}
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.cos(aten.split_with_sizes(aten.stack([x, y], 1), [1, 1], 1)[1])", x: "f32[2,3]", y: "f32[2,3]"}
+      - {call: "aten.cos(aten.split_with_sizes(aten.stack([x, y], 1), [1, 1], 0)[1])", x: "f32[2,3]", y: "f32[2,3]", fires: false}
 
   - id: transposes-across-pow
     summary: transposes are cancelled across pow as if it had one operand
