@@ -42,8 +42,8 @@ def compare(layers: int, runs: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("layers", nargs="*", type=int, default=[11, 110])
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("layers", nargs="*", type=int, default=[12, 122])
+    parser.add_argument("--runs", type=int, default=5)
     args = parser.parse_args()
     coreml_partitioner.CapabilityBasedPartitioner = GroupBasedPartitioner
     with internals.silence():

@@ -69,6 +69,12 @@ def compile_template(source: Source, vocabulary: Vocabulary, lets: Mapping[str, 
     return lambda frame: "".join(render(part, frame) for part in parts).strip()
 
 
+def _is_literal(node: ast.expr) -> bool:
+    """A constant or a list of them. Its size is bounded by the source, so it need not be weighed."""
+    items = node.elts if isinstance(node, ast.List | ast.Tuple) else [node]
+    return all(isinstance(item, ast.Constant) for item in items)
+
+
 class _UnknownItems(Exception):
     """A loop cannot tell which items it runs over."""
 
@@ -163,6 +169,9 @@ class _Compiler:
     def _list(self, node: ast.List | ast.Tuple) -> Typed:
         items = [self.visit(item) for item in node.elts]
         kind = f"list[{common_kind([item.kind for item in items])}]"
+        if _is_literal(node):
+            literals = list(ast.literal_eval(node))
+            return Typed(lambda frame: literals.copy(), kind)
         return Typed(lambda frame: frame.weigh([item.run(frame) for item in items]), kind)
 
     _tuple = _list
@@ -242,7 +251,12 @@ class _Compiler:
                 yield test(left, right)
                 left = right
 
-        return Typed(lambda frame: next(links(frame)) if len(tests) == 1 else all_of(links(frame)), "bool")
+        if len(tests) > 1:
+            return Typed(lambda frame: all_of(links(frame)), "bool")
+        (test,), (left, right) = tests, runs
+        if _is_literal(nodes[1]):  # The comparison takes no longer than the literal is.
+            return Typed(lambda frame: test(left(frame), right(frame)), "bool")
+        return Typed(lambda frame: test(frame.weigh(left(frame)), frame.weigh(right(frame))), "bool")
 
     def _check_comparison(self, op: ast.cmpop, nodes: list[ast.expr], sides: list[Typed]) -> None:
         if isinstance(op, ast.Is | ast.IsNot) and not (isinstance(nodes[1], ast.Constant) and nodes[1].value is None):
@@ -289,7 +303,7 @@ class _Compiler:
             for item in found:
                 frame.spend(cost)
                 frame.slots.update(zip(slots, item if unpacks else [item], strict=True))
-                if (wanted := all_of(test(frame) for test in tests)) is UNKNOWN:
+                if (wanted := not tests or all_of(test(frame) for test in tests)) is UNKNOWN:
                     raise _UnknownItems
                 if wanted:
                     yield from run(frame, depth + 1)

@@ -7,6 +7,8 @@ from typing import Any
 from engine import limits
 from engine.conditions.values import show
 
+_CHARACTERS_A_STEP = 50
+
 
 class OutOfSteps(Exception):
     """An evaluation went past a limit."""
@@ -33,9 +35,11 @@ class Frame:
         if isinstance(value, list):
             self.spend(len(value))
             for item in value:
-                self.weigh(item)
+                if type(item) is not str or len(item) >= _CHARACTERS_A_STEP:
+                    self.weigh(item)
         elif isinstance(value, str):
-            self.spend(len(value) // 50)
+            if len(value) >= _CHARACTERS_A_STEP:
+                self.spend(len(value) // _CHARACTERS_A_STEP)
         elif isinstance(value, int) and value.bit_length() > limits.INTEGER_BITS:
             raise OutOfSteps(f"a number has more than {limits.INTEGER_BITS} bits")
         return value

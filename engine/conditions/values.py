@@ -64,8 +64,8 @@ def calculate(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> An
 
 
 def truth(value: Any) -> Truth:
-    if value is UNKNOWN:
-        return UNKNOWN
+    if value is False or value is True or value is UNKNOWN:
+        return value
     return negate(equal(value, 0)) if isinstance(value, Size) else bool(value)
 
 
@@ -86,7 +86,7 @@ def any_of(values: Iterable[Any]) -> Truth:
 
 
 def all_of(values: Iterable[Any]) -> Truth:
-    return negate(any_of(negate(value) for value in values))
+    return negate(any_of(map(negate, values)))
 
 
 def equal(left: Any, right: Any) -> Any:

@@ -48,6 +48,7 @@ class Graph:
         # For each buffer that the model writes, its new value.
         self.writes: dict[Value, Value] = {}
         self.context_reads = 0
+        self._forms: dict[Any, Any] = {}
         self._add(fx_graph, "")
         self._assign_roles(fx_graph, signature, weights or {})
 
@@ -82,11 +83,13 @@ class Graph:
     def _add_call(self, fx: Any, branch: str) -> Call:
         call = Call(self, fx, len(self.calls), branch)
         self.calls.append(call)
-        for source in fx.all_input_nodes:
-            if (value := self.values.get(source)) and value not in call.reads:
-                call.reads.append(value)
-                value.readers.append(call)
+        for value in call.reads:
+            value.readers.append(call)
         return call
+
+    def shared(self, form: Any) -> Any:
+        """One object for all that are equal. Layers repeat, and fewer objects make garbage collection cheaper."""
+        return self._forms.setdefault(form, form)
 
     def _assign_roles(self, fx_graph: torch.fx.Graph, signature: Any, weights: Mapping[str, Any]) -> None:
         returned = [self.values.get(fx) for fx in fx_graph.output_node().all_input_nodes]
@@ -140,21 +143,10 @@ class Graph:
     @functools.cached_property
     def strided(self) -> set[Value]:
         """The values with another dim order. A view does not count, nor what it passes on: it becomes a copy."""
-        odd = {value for value in self.values.values() if _has_odd_strides(value.meta)}
+        odd = {value for value in self.values.values() if torch_internals.has_odd_strides(value.meta)}
         found = {value for value in self.inputs if value in odd}
         for call in self.calls:
             inherited = [value in found for value in call.reads if value in odd]
             if (results := odd.intersection(call.makes)) and not call.is_view and (not inherited or any(inherited)):
                 found |= results
         return found
-
-
-def _has_odd_strides(meta: Any) -> bool:
-    if not isinstance(meta, torch.Tensor) or meta.dim() < 2 or meta.layout != torch.strided:
-        return False
-    strides = meta.stride()
-    if not all(type(stride) is int for stride in strides):
-        strides = [s if type(s) is int else getattr(n := torch_internals.size_of(s), "example", n) for s in strides]
-    # As ExecuTorch derives a dim order: by falling stride, whatever the sizes.
-    spread = [stride for stride, size in zip(strides, meta.shape, strict=True) if type(size) is not int or size > 1]
-    return 0 in spread or spread != sorted(spread, reverse=True)

@@ -49,7 +49,9 @@ class Call(Declared):
     def __init__(self, graph: Graph, fx: Any, position: int, branch: str) -> None:
         self.graph, self.fx, self.position, self.branch = graph, fx, position, branch
         self.target_name = ops.name_of(fx.target)
-        self.reads: list[Value] = []
+        self.reads = list(dict.fromkeys(filter(None, map(graph.values.get, fx.all_input_nodes))))
+        # The call as it is written, with each tensor given by its place in `reads`.
+        self.arguments = graph.shared((self._form(fx.args), self._form(list(fx.kwargs.items())) if fx.kwargs else ()))
         self.makes: list[Value] = []
         self.getitems: list[Any] = []
         stack = fx.meta.get("nn_module_stack")
@@ -65,19 +67,15 @@ class Call(Declared):
     def signature(self) -> tuple[Any, ...]:
         """Equal for two calls that no `fact` can tell apart."""
         operands = [(value.form, value.folds) for value in self.reads]
-        return self.target_name, bool(self.branch), self.arguments, *operands, *[value.form for value in self.makes]
-
-    @functools.cached_property
-    def arguments(self) -> Any:
-        """The call as it is written, with each tensor given by its place in `reads`."""
-        return self._form(self.fx.args), self._form(list(self.fx.kwargs.items())) if self.fx.kwargs else ()
+        results = [value.form for value in self.makes]
+        return self.graph.shared((self.target_name, bool(self.branch), self.arguments, *operands, *results))
 
     def _form(self, argument: Any) -> Any:
         if isinstance(argument, torch.fx.Node):
             value = self.graph.values.get(argument)
             return value and f"%{self.reads.index(value)}"
         if isinstance(argument, list | tuple):
-            return tuple([self._form(item) for item in argument])
+            return tuple([item if type(item) is int else self._form(item) for item in argument])
         # 1, 1.0 and True are equal, but do not convert alike.
         return argument if type(argument) is int else repr(argument)
 

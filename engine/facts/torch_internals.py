@@ -86,3 +86,14 @@ def _bounds(bounds: Any) -> tuple[float, float]:
 def range_of(size: Any) -> tuple[Any, Any]:
     """A symbolic size as a key and a value of a program's range_constraints."""
     return size.node.expr, size.node.shape_env.bound_sympy(size.node.expr)
+
+
+def has_odd_strides(meta: Any) -> bool:
+    if not isinstance(meta, torch.Tensor) or meta.dim() < 2 or meta.layout != torch.strided:
+        return False
+    strides = meta.stride()
+    if not all(type(stride) is int for stride in strides):
+        strides = [s if type(s) is int else getattr(n := size_of(s), "example", n) for s in strides]
+    # As ExecuTorch derives a dim order: by falling stride, whatever the sizes.
+    spread = [stride for stride, size in zip(strides, meta.shape, strict=True) if type(size) is not int or size > 1]
+    return 0 in spread or spread != sorted(spread, reverse=True)

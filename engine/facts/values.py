@@ -158,8 +158,8 @@ class Value(Described):
         self.stored: Any = None
         self.returned = False
         self.folds = False
-        sizes = tuple(size if type(size) is int else getattr(size, "symbol", size) for size in self._shape)
-        self.form = (self._dtype, sizes, str(meta) if type(meta) in _NUMBER_DTYPES else None)
+        sizes = tuple([size if type(size) is int else getattr(size, "symbol", size) for size in self._shape])
+        self.form = graph.shared((self._dtype, sizes, str(meta) if type(meta) in _NUMBER_DTYPES else None))
 
     def data(self) -> Any:
         self.graph.context_reads += 1
@@ -199,7 +199,7 @@ class Value(Described):
     @context_fact("bool")
     def contiguous(self) -> bool:
         """Whether it is laid out in the default dim order once views have become copies."""
-        return self not in self.graph.strided
+        return not torch_internals.has_odd_strides(self.meta) or self not in self.graph.strided
 
     @context_fact("bool")
     def from_wide_constant(self) -> bool:

@@ -113,7 +113,7 @@ class Planner:
                 if call not in self.options.trusted:
                     self.node_firings[position] = self._judge.node(call, self.signatures[position])
                 refusing = ("cpu",) if self.options.decomposes_later and call.decomposes else REFUSING
-                if any(firing.verdict in refusing for firing in self.node_firings[position]):
+                if (firings := self.node_firings[position]) and any(firing.verdict in refusing for firing in firings):
                     self._refuse(call)
             folds = self.inside[position] and all(v.folds for v in call.reads) and _can_fold(call)
             for value in call.makes:

@@ -62,16 +62,19 @@ def record_plan(planner: Planner, method: str = "forward") -> Plan:
     def finding(firing: Firing) -> Finding:
         return findings.get(id(firing)) or findings.setdefault(id(firing), finding_of(firing))
 
-    nodes = []
-    for call, stage, signature in zip(graph.calls, planner.stage, planner.signatures, strict=True):
+    def findings_of(call: Call, inside: bool) -> list[Finding]:
         # Repairs and Neural Engine advice mean nothing for an op that is not converted.
-        firings = [f for f in planner.firings(call) if stage is not None or f.verdict not in ("repair", "not_ane")]
+        firings = [f for f in planner.firings(call) if inside or f.verdict not in ("repair", "not_ane")]
         firings = [f for f in firings if not f.rule.rewrite]  # It is too late for these here.
-        if signature not in flops:
-            flops[signature] = planner.book.flops(call, call.target_name, call.result and call.result.numel)
         own = [finding(firing) for firing in firings] + planner.findings.get(call, [])
         direct = {finding.rule for finding in own if not finding.decomposed_from}
-        own = [finding for finding in own if not (finding.decomposed_from and finding.rule in direct)]
+        return [finding for finding in own if not (finding.decomposed_from and finding.rule in direct)]
+
+    nodes = []
+    for call, stage, signature in zip(graph.calls, planner.stage, planner.signatures, strict=True):
+        if signature not in flops:
+            flops[signature] = planner.book.flops(call, call.target_name, call.result and call.result.numel)
+        own = findings_of(call, stage is not None) if planner.firings(call) or call in planner.findings else []
         inputs = [graph.calls[source].label for source in planner.sources[call.position]]
         place = _placement(stage), stage, call.module_path, *source_of(call.fx, folder)
         nodes.append(NodePlan(call.label, call.target_name, *place, flops[signature], inputs, own, _function(call.fx)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -32,8 +33,9 @@ def users_of_state(graph: Graph, buffer: Value) -> list[Call]:
 
 def decide_state(planner: Planner) -> list[StateDecision]:
     graph, decisions = planner.graph, []
+    new_values = Counter(graph.writes.values())
     for buffer in graph.writes:
-        obstacle = _obstacle(planner, buffer)
+        obstacle = _obstacle(planner, buffer, new_values)
         firings = planner.book.judge("state", Buffer(graph.environment, buffer, obstacle is None))
         obstacle = obstacle or next((firing.reason for firing in firings if firing.verdict == "cpu"), None)
         home = None if obstacle else planner.stage[buffer.readers[0].position]
@@ -42,9 +44,9 @@ def decide_state(planner: Planner) -> list[StateDecision]:
     return decisions
 
 
-def _obstacle(planner: Planner, buffer: Value) -> str | None:
+def _obstacle(planner: Planner, buffer: Value, new_values: Counter[Value]) -> str | None:
     graph = planner.graph
-    new_value, new_values = graph.writes[buffer], list(graph.writes.values())
+    new_value = graph.writes[buffer]
     places = {planner.stage[call.position] for call in users_of_state(graph, buffer)}
     if not planner.options.take_over_state:
         return "take_over_mutable_buffer is off"
@@ -54,7 +56,7 @@ def _obstacle(planner: Planner, buffer: Value) -> str | None:
         return "it is used both inside and outside Core ML"
     if len(places) > 1:
         return "several delegates use it"
-    if new_value.returned or buffer.returned or buffer in new_values or new_values.count(new_value) > 1:
+    if new_value.returned or buffer.returned or buffer in new_values or new_values[new_value] > 1:
         return "its value is also returned or stored in another buffer"
     if all(value in new_values for value in planner.partitions[places.pop() or 0].leaving):
         return "its delegate would have no output left"

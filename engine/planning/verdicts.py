@@ -32,7 +32,7 @@ class Judge:
 
     def node(self, call: Call, signature: Any) -> list[Firing]:
         firings = self._judge("node", call, call, signature)
-        if any(firing.applied and firing.branch.replaces_converter for firing in firings):
+        if firings and any(firing.applied and firing.branch.replaces_converter for firing in firings):
             return [firing for firing in firings if not firing.rule.rule.spec.unless_converted]
         return firings
 
@@ -54,5 +54,7 @@ class Judge:
                 else:
                     known[1].append(rule)
         shared, particular = known
+        if not particular:
+            return shared
         rules = [rule for rule in particular if rule.covers_module(call.module_path)]
         return shared + [firing for rule in rules for firing in self.book.apply(rule, subject, op)]
