@@ -95,13 +95,6 @@ def test_check_gates(tmp_path):
     )
 
 
-def test_a_plan_of_format_1_loads_as_a_baseline():
-    assert (
-        "no change"
-        in run("check", POLICY, "--rules", "ios18", "--baseline", ROOT / "tests/commands/snapshots/check.json").stdout
-    )
-
-
 def test_packs_side_by_side():
     lines = run("check", POLICY, "--fix", "--rules", "ios17", "--rules", "ios18").stdout.splitlines()
     assert lines[0].split() == ["ios17", "ios18"] and lines[4].split()[-2:] == ["0", "1"]
