@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from engine.api import explain, load_rules, verify
     from engine.errors import EngineError, LoweringError, RuleError
-    from engine.lowering.partitioner import RulesPartitioner
+    from engine.pipeline.partitioner import RulesPartitioner
     from engine.planning.plan import Plan
     from engine.rules.ruleset import RuleSet
 
@@ -21,7 +21,7 @@ _HOMES = {
     "Plan": "engine.planning.plan",
     "RuleError": "engine.errors",
     "RuleSet": "engine.rules.ruleset",
-    "RulesPartitioner": "engine.lowering.partitioner",
+    "RulesPartitioner": "engine.pipeline.partitioner",
     "explain": "engine.api",
     "load_rules": "engine.api",
     "verify": "engine.api",

@@ -8,26 +8,20 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from executorch.backends.apple.coreml.partition import CoreMLPartitioner
-from executorch.exir import to_edge_transform_and_lower
 
+from engine.coreml import specs
+from engine.coreml.language import check_rules
 from engine.errors import EngineError
-from engine.facts.graph import Graph
-from engine.lowering import inheritance, internals, specs
-from engine.lowering.language import check_rules
-from engine.lowering.models import as_program, load_model
-from engine.lowering.pipeline import lower_program
-from engine.lowering.settings import Settings
-from engine.lowering.trial import Trial
-from engine.planning.explanation import Explainer
-from engine.planning.planner import Options, Planner
-from engine.planning.recording import quiet_rules, record_plan
-from engine.planning.verification import Verification
-from engine.reference.tolerance import Tolerance
-from engine.reference.verifying import verify_lowered
-from engine.reporting.explanation import describe_node
+from engine.explanation.text import describe_node, describe_pieces
+from engine.facts import ops
+from engine.pipeline.lowering import Lowering, stock_partitioner
+from engine.pipeline.models import as_methods, load_model
+from engine.pipeline.node_answers import answer_by_forecast, answer_by_lowering
+from engine.pipeline.partitioner import RulesPartitioner
 from engine.rules.loading import Rules, read_rules
 from engine.rules.ruleset import RuleSet
+from engine.verification.result import Verification
+from engine.verification.tolerance import Tolerance
 
 
 def load_rules(rules: Rules = "ios18") -> RuleSet:
@@ -61,7 +55,7 @@ def explain(
 ) -> Explanation:
     """Why a node of an exported or an edge graph lands where it does.
 
-    A node does not know its program. Pass `program` for the rules that read the values of weights or see state.
+    With `program`, the answer is its lowering's. A node alone knows neither weights nor state, and gets a forecast.
     """
     if not isinstance(node, torch.fx.Node):
         raise EngineError(f"explain takes a torch.fx.Node, not a {type(node).__name__}")
@@ -70,29 +64,18 @@ def explain(
         return _explanation(
             f"{node.name} {role}, not an op: explain the nodes next to it", {"name": node.name, "findings": []}
         )
-    settings = Settings(rules, specs.specs_for(precision), fix, ignore)
-    book = settings.book(settings.target_for([program] if program else []))
-    signature, weights = (
-        (program.graph_signature, {**program.constants, **program.state_dict}) if program else (None, None)
-    )
-    graph = Graph(program.graph if program else node.graph, book.environment, internals.libraries(), signature, weights)
-    wanted = node.args[0] if node.target is operator.getitem else node
-    call = next((call for call in graph.calls if call.fx is wanted), None)
-    if call is None:
-        raise EngineError(f"{node.name} is not a node of this program")
-    pieces = {c for c in graph.calls if c.decomposes and (c.is_view or not c.has_converter)}
-    with Trial(book.environment.ios) as trial:
-        options = Options(trial=trial, given=inheritance.inherited(graph), trusted=pieces, decomposes_later=True)
-        planner = Planner(graph, book, options).run()
-    plan = record_plan(planner)
-    planned = plan.nodes[call.position]
-    stays = planned.placement == "coreml"
-    explained = Explainer(plan)(planned, quiet_rules(planner, call) if stays and call not in pieces else [])
-    text = describe_node(explained)
-    if stays and (call in pieces or any(finding.verdict == "decompose" for finding in planned.findings)):
-        head = f"{planned.name} ({planned.op}) is decomposed at {plan.target}, and its pieces are judged one by one"
-        text = "\n".join([head, *text.splitlines()[1:]])
-    return _explanation(text, explained.to_dict())
+    partitioner = RulesPartitioner(rules, fix=fix, ignore=ignore, compile_specs=specs.specs_for(precision))
+    if node.target is operator.getitem and isinstance(node.args[0].meta.get("val"), list | tuple):
+        node = node.args[0]
+    answer = answer_by_lowering(node, program, partitioner) if program else answer_by_forecast(node, partitioner)
+    if answer.explanation is None:
+        op = ops.name_of(node.target)
+        text = f"{node.name} ({op}) runs nowhere: it is removed, or becomes part of another op, before partitioning"
+        return _explanation(text, {"name": node.name, "op": op, "placement": None, "findings": []})
+    if answer.pieces is None:
+        return _explanation(describe_node(answer.explanation), answer.explanation.to_dict())
+    data = answer.explanation.to_dict() | {"pieces": [piece.to_dict() for piece in answer.pieces]}
+    return _explanation(describe_pieces(answer.explanation, answer.pieces), data)
 
 
 def verify(
@@ -108,21 +91,16 @@ def verify(
 ) -> Verification:
     """Lowers a model and compares what the converted program means with eager. Nothing runs on Apple hardware.
 
-    model: an ExportedProgram, a module with `example_inputs`, or a MODEL as the command line takes it.
+    model: an ExportedProgram, a dict of methods, a module with `example_inputs`, or a command's MODEL.
     options: the keywords of RulesPartitioner. With `stock`, ExecuTorch's own partitioner is used at the rules' target.
     """
     if isinstance(model, str | os.PathLike):
-        program = load_model(model)
+        programs = load_model(model)
     else:
-        program = as_program(model if example_inputs is None else (model, example_inputs))
+        programs = as_methods(model if example_inputs is None else (model, example_inputs))
     given = options.pop("compile_specs", None) or specs.specs_for(precision or "fp16")
     if precision and precision != specs.precision_of(given):
         raise EngineError(f"two precisions: {precision}, and {specs.precision_of(given)} in compile_specs")
-    if stock:
-        target = Settings(rules, given).target
-        keywords = {name: value for name, value in options.items() if name not in ("fix", "ignore", "trial")}
-        own = specs.delegate_specs(given, target, [], []) if target else given
-        edge = to_edge_transform_and_lower(program, partitioner=[CoreMLPartitioner(compile_specs=own, **keywords)])
-    else:
-        edge, _ = lower_program(program, rules=rules, compile_specs=given, **options)
-    return verify_lowered(program, edge.exported_program(), Tolerance(specs.precision_of(given), atol, rtol))
+    ours = RulesPartitioner(rules, compile_specs=given, **options)
+    lowering = Lowering(programs, stock_partitioner(ours) if stock else ours)
+    return lowering.verify(Tolerance(specs.precision_of(given), atol, rtol))

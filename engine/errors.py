@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 
@@ -18,7 +19,7 @@ class Location:
 
 
 class EngineError(ValueError):
-    """Bad usage or input."""
+    """Any error of ours. As itself, bad usage or input."""
 
 
 class RuleError(EngineError):
@@ -36,8 +37,30 @@ class LimitError(RuleError):
     """A rule file that goes past a stated limit."""
 
 
-class LoweringError(RuntimeError):
+class LoweringError(EngineError, RuntimeError):
     """The model cannot be lowered as asked."""
+
+
+class LibraryError(LoweringError):
+    """An installed library does not work as the releases that we know do."""
+
+    def __str__(self) -> str:
+        from importlib.metadata import version  # Slow to import, and every command loads this module.
+
+        installed = ", ".join(f"{name} {version(name)}" for name in ("coremltools", "executorch", "torch"))
+        return (
+            f"coreml-rules does not work with the installed libraries ({installed}): {self.args[0]}. "
+            "Upgrade coreml-rules, or install coremltools 9.0 with ExecuTorch 1.5.1 or 1.6."
+        )
+
+
+@contextlib.contextmanager
+def private_names() -> Iterator[None]:
+    """Around imports of names that a library may move in any release."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        raise LibraryError(first_line(error)) from error
 
 
 def near_matches(name: str, choices: Iterable[str]) -> str:

@@ -13,10 +13,10 @@ def _small_programs():
         return
     import torch
 
-    from engine.lowering import internals
+    from engine.facts import torch_internals
 
     torch.set_num_threads(1)
-    with internals.many_small_programs():
+    with torch_internals.many_small_programs():
         yield
 
 

@@ -8,10 +8,10 @@ import torch
 from executorch.exir import to_edge_transform_and_lower
 
 from engine import RulesPartitioner
-from engine.lowering.specs import specs_for
-from engine.reference.packages import coreml_delegates, read_lowered
-from engine.reference.tolerance import Tolerance
-from engine.reference.verifying import verify_lowered
+from engine.coreml.packages import coreml_delegates, read_lowered
+from engine.coreml.specs import specs_for
+from engine.verification.tolerance import Tolerance
+from engine.verification.verifying import verify_lowered
 
 
 class Model(torch.nn.Module):

@@ -14,7 +14,7 @@ import torchvision
 from coremltools.converters.mil.frontend.milproto.load import load
 from coremltools.converters.mil.mil import Function, Operation
 
-from engine.reference.interpreter import Interpreter
+from engine.interpreter.execution import Interpreter
 
 
 class MemoryMeter:

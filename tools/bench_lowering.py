@@ -20,7 +20,8 @@ from executorch.backends.apple.coreml.partition import CoreMLPartitioner
 from executorch.exir import to_edge_transform_and_lower
 
 from engine import RulesPartitioner
-from engine.lowering import internals
+from engine.coreml import internals
+from engine.process import silence
 from tools.measuring import fastest, measure
 
 
@@ -54,7 +55,7 @@ MODELS: dict[str, Callable[[], Any]] = {
 def lower(program: Any, partitioner: Any) -> None:
     """Making the partitioner is part of the work."""
     specs = CoreMLBackend.generate_compile_specs(minimum_deployment_target=internals.opset(18))
-    with internals.silence(), contextlib.redirect_stderr(io.StringIO()):
+    with silence(), contextlib.redirect_stderr(io.StringIO()):
         to_edge_transform_and_lower(program, partitioner=[partitioner(compile_specs=specs)]).to_executorch()
 
 

@@ -15,7 +15,8 @@ from executorch.exir import EdgeCompileConfig, to_edge
 from executorch.exir.backend.canonical_partitioners.group_partitioner import GroupBasedPartitioner
 
 from engine import RulesPartitioner
-from engine.lowering import internals
+from engine.coreml import internals
+from engine.process import silence
 from examples import decoder
 from tools.measuring import fastest
 
@@ -46,7 +47,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5)
     args = parser.parse_args()
     coreml_partitioner.CapabilityBasedPartitioner = GroupBasedPartitioner
-    with internals.silence():
+    with silence():
         for layers in args.layers:
             compare(layers, args.runs)
 

@@ -21,10 +21,10 @@ import numpy as np
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import types
 
-from engine.facts.mil import MilOp, MilProgram, mil_ops
-from engine.lowering import internals
-from engine.lowering.settings import Settings
-from engine.reference.neural_engine import judge_op
+from engine.ane.judging import judge_op
+from engine.coreml import internals
+from engine.coreml.facts import MilOp, MilProgram, mil_ops
+from engine.executorch.settings import Settings
 
 Input = Callable[..., Any]
 # What each op needs besides its tensors.

@@ -23,12 +23,14 @@ import torch
 from executorch.exir import to_edge_transform_and_lower
 
 from engine import RulesPartitioner
+from engine.coreml import specs
 from engine.errors import first_line
-from engine.lowering import internals, specs
-from engine.lowering.refusals import require_kernels
-from engine.planning.plan import TRIAL
-from engine.reference.tolerance import Tolerance
-from engine.reference.verifying import verify_lowered
+from engine.executorch.refusals import require_kernels
+from engine.facts import torch_internals
+from engine.planning.records import TRIAL
+from engine.process import silence
+from engine.verification.tolerance import Tolerance
+from engine.verification.verifying import verify_lowered
 from tools.chains import PATTERNS, Chain
 from tools.samples import Sample, samples
 
@@ -134,7 +136,7 @@ def main() -> int:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Progress bars, and the graphs that export prints when it fails.
     outcomes: Counter[str] = Counter()
     deadline = time.monotonic() + args.seconds
-    with internals.silence(), internals.many_small_programs():
+    with silence(), torch_internals.many_small_programs():
         for model in models(args):
             outcome, detail = judge(model, args)
             outcomes[outcome] += 1

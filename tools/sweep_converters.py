@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import operator
 import sys
 from collections import Counter
 from typing import Any
@@ -17,22 +18,28 @@ from typing import Any
 import torch
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import Function, types
+from torch.export import graph_signature as gs
 
+from engine.coreml import internals, specs
+from engine.coreml.conversion import Conversion
+from engine.coreml.trial import check_conversion, convert_call
 from engine.errors import first_line
-from engine.facts.graph import Graph
-from engine.facts.values import dtype_name
-from engine.lowering import internals, specs
-from engine.lowering.conversion import Conversion
-from engine.lowering.settings import Settings
-from engine.lowering.trial import check_conversion, convert_call
-from engine.planning.planner import Options, Planner
-from engine.reference.interpreter import Interpreter, NotChecked
-from engine.reference.tolerance import Tolerance
+from engine.executorch.internals import decomposition_table, libraries
+from engine.executorch.settings import Settings
+from engine.facts import torch_internals
+from engine.facts.graph import Source
+from engine.facts.tensors import dtype_name
+from engine.interpreter.execution import Interpreter, NotChecked
+from engine.planning.layout import Layout
+from engine.planning.planner import Options, lay_out
+from engine.planning.verdicts import Judge
+from engine.process import silence
 from engine.rules.rulebook import Rulebook
+from engine.verification.tolerance import Tolerance
 from tools.samples import Sample, samples
 
 
-class Sweep(internals.TorchDispatchMode):
+class Sweep(torch_internals.TorchDispatchMode):
     """Sees each ATen call that a sample makes, and decomposes those that would not be kept whole."""
 
     def __init__(self, book: Rulebook, constants: bool) -> None:
@@ -44,7 +51,7 @@ class Sweep(internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = Sample(op, tuple(args), kwargs or {})
-        support = internals.libraries()
+        support = libraries()
         aliases = op._schema.is_mutable or op.is_view or (op._can_decompose() and not support.decomposes(op))
         whole = support.has_converter(op) and not (
             aliases and (support.decomposes(op) or op._can_decompose() or op._schema.is_mutable)
@@ -54,7 +61,7 @@ class Sweep(internals.TorchDispatchMode):
             self.seen[str(call)] = self._stays(call)
         if not (whole and self.seen[str(call)]) and (support.decomposes(op) or op._can_decompose()):
             with self:
-                result = internals.decomposition_table().get(op, op.decompose)(*args, **call.kwargs)
+                result = decomposition_table().get(op, op.decompose)(*args, **call.kwargs)
             if result is not NotImplemented:
                 return result
         return op(*args, **call.kwargs)
@@ -67,26 +74,25 @@ class Sweep(internals.TorchDispatchMode):
         node = Sample(lambda *a, **k: fx.call_function(call.op, a, k), call.args, call.kwargs)(*inputs)
         for each, value in zip([*inputs, node], [*tensors, wanted], strict=True):
             each.meta["val"] = value
-        fx.output(node)
-        graph = Graph(fx, self.book.environment, internals.libraries())
-        for value, tensor in zip(graph.inputs, tensors, strict=True):
-            value.stored = tensor
-        for value in graph.calls[0].makes[:1]:
-            value.returned = True
-        planner = Planner(graph, self.book, Options()).run()
-        outcome, detail = self._compare(planner, wanted) if planner.inside[0] else ("refused", "")
+        first = fx.call_function(operator.getitem, (node, 0)) if isinstance(wanted, list | tuple) and wanted else node
+        fx.output([first])
+        weights = {each.name: tensor for each, tensor in zip(inputs, tensors, strict=True)}
+        source = Source(fx, self.book.environment, libraries(), _signature(inputs, first), weights)
+        layout = lay_out(source, Judge(self.book), Options())
+        inside = layout.decisions[node].inside
+        outcome, detail = self._compare(layout, weights, wanted) if inside else ("refused", "")
         self.outcomes[outcome] += 1
         self.faults[call.op, outcome] += bool(detail)
         if detail and self.faults[call.op, outcome] <= 3:
             print(outcome, call, detail, sep="\t", flush=True)
-        return planner.inside[0]
+        return inside
 
-    def _compare(self, planner: Planner, wanted: Any) -> tuple[str, str]:
-        graph, call = planner.graph, planner.graph.calls[0]
+    def _compare(self, layout: Layout, data: dict[str, Any], wanted: Any) -> tuple[str, str]:
+        graph, call = layout.graph, layout.graph.calls[0]
         fed = {value.fx.name: value for value in graph.inputs if not value.folds}
         try:
             declared = {
-                name: mb.placeholder(v.shape, _mil_dtype(v.stored), allow_rank0_input=True) for name, v in fed.items()
+                name: mb.placeholder(v.shape, _mil_dtype(data[name]), allow_rank0_input=True) for name, v in fed.items()
             }
             function = Function(declared, opset_version=internals.opset(graph.environment.ios))
             with internals.building(function):
@@ -95,14 +101,14 @@ class Sweep(internals.TorchDispatchMode):
                     for v in graph.inputs
                 }
                 results = convert_call(
-                    call, Conversion.of(planner.firings(call), graph.environment), operands.__getitem__
+                    call, Conversion.of(layout.of(call).firings, graph.environment), operands.__getitem__
                 )
                 check_conversion(call, results, list(operands.values()))
                 function.set_outputs([result for result in results if result is not None])
         except Exception as error:
             return "crash", first_line(error, 140)
         try:
-            found = Interpreter(function).run({name: value.stored for name, value in fed.items()})
+            found = Interpreter(function).run({name: data[name] for name in fed})
         except NotChecked:
             return "not checked", ""
         except Exception as error:
@@ -110,9 +116,17 @@ class Sweep(internals.TorchDispatchMode):
         tolerance = Tolerance("fp16" if any(v.dtype == "float16" for v in graph.inputs) else "fp32")
         problems = [
             tolerance.compare(got, want).problem
-            for got, want in zip(found, internals.tree_leaves(wanted), strict=False)
+            for got, want in zip(found, torch_internals.tree_leaves(wanted), strict=False)
         ]
         return ("wrong", max(problems)) if any(problems) else ("right", "")
+
+
+def _signature(inputs: list[Any], result: Any) -> Any:
+    kinds = {True: gs.InputKind.PARAMETER, False: gs.InputKind.USER_INPUT}
+    given = [gs.InputSpec(kinds[fx.name.startswith("p_")], gs.TensorArgument(fx.name), fx.name) for fx in inputs]
+    return gs.ExportGraphSignature(
+        given, [gs.OutputSpec(gs.OutputKind.USER_OUTPUT, gs.TensorArgument(result.name), None)]
+    )
 
 
 def _mil_dtype(tensor: torch.Tensor) -> Any:
@@ -131,7 +145,7 @@ def main() -> int:
     args = parser.parse_args()
     torch.set_num_threads(1)
     sweep = Sweep(Settings(None, specs.specs_for(args.precision), args.fix).book(args.target), args.constants)
-    with internals.silence():
+    with silence():
         for sample in samples(args.seed, args.per_op, args.ops):
             tensors = [tensor.detach().clone() for tensor in sample.tensors]
             # A sample that torch cannot decompose says nothing about coremltools.

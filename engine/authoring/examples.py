@@ -16,13 +16,13 @@ from engine.conditions.compiler import Expression, compile_expression
 from engine.conditions.frame import Frame
 from engine.conditions.functions import FUNCTIONS
 from engine.conditions.vocabulary import Entry, Function, Namespace, Vocabulary
+from engine.coreml import internals
+from engine.coreml.language import MIL_NAMESPACE
+from engine.coreml.tensors import Wire
 from engine.errors import LimitError, RuleError, first_line
 from engine.facts import ops, torch_internals
 from engine.facts.declaring import Declared, fact
-from engine.facts.values import SYMBOLIC, Described, dtype_name
-from engine.lowering import internals
-from engine.lowering.language import MIL_NAMESPACE
-from engine.lowering.wires import Wire
+from engine.facts.tensors import SYMBOLIC, Described, dtype_name
 from engine.rules.files import Rule
 from engine.rules.versions import TARGETS, in_range
 
@@ -148,7 +148,8 @@ class BuiltExample:
         )
         self.call = compile_expression(rule.source(self.spec.call, "examples", position, "call"), words, {})
 
-    def export(self) -> Any:
+    @functools.cached_property
+    def program(self) -> Any:
         given = [value for value in self.inputs.values() if value.role == "input"]
         shapes = tuple(
             {
@@ -169,7 +170,7 @@ class BuiltExample:
         sizes = [
             Described(meta).numel
             for node in program.graph.nodes
-            for meta in internals.tree_leaves(node.meta.get("val"))
+            for meta in torch_internals.tree_leaves(node.meta.get("val"))
         ]
         if any(
             getattr(size, "example", size) > limits.EXAMPLE_ELEMENTS

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from engine.authoring.pages import is_for_other_libraries, reference_pages
 from engine.authoring.schemas import schema_files
+from engine.coreml.language import check_rules
 from engine.errors import EngineError
-from engine.lowering.language import check_rules
 from engine.rules.ruleset import RuleSet
 
 

@@ -6,15 +6,16 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from engine.coreml import specs
+from engine.coreml.language import LANGUAGE
 from engine.errors import EngineError
+from engine.executorch import internals
+from engine.executorch.settings import OLDEST_TARGET, Settings
 from engine.facts import ops
-from engine.lowering import internals, specs
-from engine.lowering.language import LANGUAGE
-from engine.lowering.settings import Settings
-from engine.reporting.rules import describe_rule, rule_to_dict
-from engine.reporting.text import plain
 from engine.rules.files import Rule
 from engine.rules.ruleset import RuleSet
+from engine.rules.text import describe_rule, rule_to_dict
+from engine.text import plain
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,11 @@ class OpRules:
 
 def rules_of_op(op: str, rules: RuleSet, precision: str, ignore: Collection[str]) -> OpRules:
     try:
-        names = sorted(LANGUAGE.resolve(op.removeprefix("torch.ops.").replace("::", ".")))
+        names = sorted(LANGUAGE.resolve(op))
     except ValueError as error:
         raise EngineError(f"{error} (a node, a module or a line needs --model)") from None
     settings = Settings(rules, specs.specs_for(precision), ignore=ignore)
-    book = settings.book(settings.target_for([]))
+    book = settings.book(settings.target or OLDEST_TARGET)
     scopes = ("mil",) if op.startswith("mil.") else ("node", "boundary")
     seeing = [rule for rule in book.compiled if rule.scope in scopes and any(map(rule.covers, names))]
     support = {name: _support(overload) for name in names if (overload := ops.overload_named(name))}

@@ -11,15 +11,17 @@ import torch
 from engine.authoring.examples import EXAMPLE_FUNCTIONS
 from engine.conditions.functions import CONSTANTS, FUNCTIONS
 from engine.conditions.vocabulary import Entry, Function
+from engine.coreml.conversion import STOCK_FUNCTIONS
+from engine.coreml.helpers import HELPERS
+from engine.coreml.internals import environment
+from engine.coreml.language import GRAPH_OBJECTS, LANGUAGE, MIL_OBJECTS, SUBJECT_NAMES, for_installed_libraries
+from engine.executorch import internals
 from engine.facts import ops, torch_internals
-from engine.facts.nodes import CALL_FUNCTIONS, CALL_NAMES, GRAPH_FUNCTIONS, TARGET_NAMES
-from engine.lowering import internals
-from engine.lowering.conversion import STOCK_FUNCTIONS
-from engine.lowering.helpers import HELPERS
-from engine.lowering.language import GRAPH_OBJECTS, LANGUAGE, MIL_OBJECTS, SUBJECT_NAMES
-from engine.reporting.rules import rule_fields
+from engine.facts.functions import CALL_FUNCTIONS, GRAPH_FUNCTIONS
+from engine.facts.nodes import CALL_NAMES, TARGET_NAMES
 from engine.rules.compiled import CompiledRule, compile_rule
 from engine.rules.ruleset import RuleSet
+from engine.rules.text import rule_fields
 from engine.rules.versions import TARGETS, in_range
 
 _GENERATED = "<!-- Written by `engine docs`. Edit the rules, not this page. -->"
@@ -79,7 +81,7 @@ def _ops_page(rules: RuleSet) -> str:
         if name.startswith(("dim_order_ops.", "quantized_decomposed.", "torchao.dequantize_affine"))
         and (op := ops.overload_named(name if name.count(".") == 2 else f"{name}.default"))
     ]
-    compiled = [compile_rule(rule, LANGUAGE)[0] for rule in rules if rule.spec.scope == "node"]
+    compiled = [compile_rule(rule, LANGUAGE)[0] for rule in for_installed_libraries(rules) if rule.spec.scope == "node"]
     rows = []
     for op in overloads:
         is_core = torch.Tag.core in op.tags
@@ -89,10 +91,10 @@ def _ops_page(rules: RuleSet) -> str:
             links = ", ".join(f"[{rule.rule.id}](rules.md#{rule.rule.id})" for rule in named)
             rows.append([f"`{op}`", "core" * is_core, *cells, links])
     general = ", ".join(f"[{rule.rule.id}](rules.md#{rule.rule.id})" for rule in compiled if rule.ops is None)
-    environment = internals.environment(TARGETS[0], "fp16")
+    installed = environment(TARGETS[0], "fp16")
     versions = (
-        f"torch {torch.__version__.split('+')[0]}, ExecuTorch {environment.executorch}, "
-        f"coremltools {environment.coremltools}"
+        f"torch {torch.__version__.split('+')[0]}, ExecuTorch {installed.executorch}, "
+        f"coremltools {installed.coremltools}"
     )
     legend = (
         "Every Core ATen op and every op with a converter. **yes**: it stays in Core ML, "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
 import jsonschema
@@ -10,9 +11,11 @@ from pydantic import TypeAdapter
 
 from engine.errors import RuleError
 from engine.planning.causes import Cause
-from engine.planning.plan import Plan, Summary
+from engine.planning.plan import Plan
+from engine.planning.records import Summary
 from engine.rules.files import RuleFile
 from engine.rules.format import FileSpec
+from engine.saved_plan import About, MethodExtras
 
 _DIALECT: dict[str, Any] = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 
@@ -25,8 +28,13 @@ def rules_schema() -> dict[str, Any]:
     return schema
 
 
+@dataclass(kw_only=True)
+class SavedMethod(About, MethodExtras, Plan):
+    """One method's plan. The keys from `quiet_rules` on are written by `--plan` only."""
+
+
 def plan_schema() -> dict[str, Any]:
-    schema: dict[str, Any] = _DIALECT | TypeAdapter(Plan).json_schema() | {"title": "coreml-rules plan"}
+    schema: dict[str, Any] = _DIALECT | TypeAdapter(SavedMethod).json_schema() | {"title": "coreml-rules plan"}
     schema["properties"] |= {
         "summary": TypeAdapter(Summary).json_schema(),
         "causes": {"type": "array", "items": TypeAdapter(Cause).json_schema()},

@@ -15,7 +15,7 @@ from engine.conditions.frame import Frame
 from engine.conditions.syntax import Source
 from engine.conditions.vocabulary import DTYPES, Vocabulary
 from engine.errors import LimitError, RuleError, near_matches
-from engine.facts.values import short_dtype
+from engine.facts.tensors import short_dtype
 
 _NOTATION = re.compile(r"(?:(const|state|channels_last)\s+)?(\w+)\[([\d\s,.]*)\](?:\s*=\s*(.+))?", re.DOTALL)
 _SIZE = re.compile(r"(\d{1,12})(\.\.(\d{1,12})?)?")

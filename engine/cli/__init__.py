@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from engine.cli import model_commands, rule_commands
+from engine.cli import ane, check, explain, lower, report, rule_commands, verify
 
 app = typer.Typer(
     help="Lower PyTorch models to Core ML through ExecuTorch, and see why each op runs where it does.",
@@ -18,7 +18,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (*model_commands.COMMANDS, *rule_commands.COMMANDS):
+for command in (
+    lower.lower,
+    check.check,
+    explain.explain,
+    verify.verify,
+    ane.ane,
+    report.report,
+    *rule_commands.COMMANDS,
+):
     app.command()(command)
 
 

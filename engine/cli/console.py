@@ -15,7 +15,7 @@ from typing import Any, TextIO
 import typer
 
 from engine.errors import EngineError, LoweringError, first_line
-from engine.reporting.text import plain
+from engine.text import plain
 
 CHECK_FAILED, BAD_INPUT = 1, 2
 
@@ -24,15 +24,29 @@ CHECK_FAILED, BAD_INPUT = 1, 2
 def working(verbose: bool = False) -> Iterator[Callable[[str], None]]:
     """Runs a command's work, and yields a function that names the current step."""
     try:
-        with _libraries_sent_away(verbose) as terminal, _progress(terminal) as step:
+        with _scratch_folder(), _libraries_sent_away(verbose) as terminal, _progress(terminal) as step:
             yield step
     except Exception as error:
         if verbose:
             traceback.print_exc()
-        known = isinstance(error, EngineError | LoweringError)
+        known = isinstance(error, EngineError)
         message = str(error) if known else f"{first_line(error)} (--verbose shows where)"
         print(f"error: {plain(message)}", file=sys.stderr)
-        raise typer.Exit(BAD_INPUT if isinstance(error, EngineError) else CHECK_FAILED) from None
+        raise typer.Exit(BAD_INPUT if known and not isinstance(error, LoweringError) else CHECK_FAILED) from None
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[None]:
+    """The libraries remove their temporary folders only when they finish, so all of them go into one of ours."""
+    outer = tempfile.gettempdir()
+    with tempfile.TemporaryDirectory(prefix="engine-", ignore_cleanup_errors=True) as tempfile.tempdir:
+        try:
+            yield
+        finally:
+            # torch notes where it put its cache, and would make our folder again.
+            if os.environ.get("TORCHINDUCTOR_CACHE_DIR", "").startswith(tempfile.gettempdir()):
+                del os.environ["TORCHINDUCTOR_CACHE_DIR"]
+            tempfile.tempdir = outer
 
 
 @contextlib.contextmanager
@@ -90,6 +104,14 @@ def finish(problems: list[str]) -> None:
         raise typer.Exit(CHECK_FAILED)
 
 
+def check_all_writable(paths: list[Path | None], model: str) -> None:
+    given = [path for path in paths if path]
+    for position, path in enumerate(given):
+        check_writable(path, model)
+        if path.resolve() in [earlier.resolve() for earlier in given[:position]]:
+            raise EngineError(f"cannot write {path}: it is named for two outputs")
+
+
 def check_writable(path: Path, model: str = "") -> None:
     """Before the work, so that a mistyped path does not cost a lowering."""
     if path.is_dir():
@@ -98,6 +120,15 @@ def check_writable(path: Path, model: str = "") -> None:
         raise EngineError(f"cannot write {path}: there is no folder {path.parent}")
     if any(path.resolve() == Path(name).resolve() for name in (model, model.rpartition(":")[0])):
         raise EngineError(f"cannot write {path}: it is the model")
+    try:
+        if path.is_file() or not path.exists():
+            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise EngineError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    write_whole(path, lambda file: file.write(text.encode()))
 
 
 def write_whole(path: Path, write: Callable[[Any], object]) -> None:

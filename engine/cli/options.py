@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from enum import StrEnum
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -26,10 +27,28 @@ class FailingVerdict(StrEnum):
     not_ane = "not_ane"
 
 
+class Units(StrEnum):
+    all = "all"
+    cpu_and_ne = "cpu_and_ne"
+    cpu_and_gpu = "cpu_and_gpu"
+    cpu_only = "cpu_only"
+
+
+class Backend(StrEnum):
+    xnnpack = "xnnpack"
+
+
 MODEL_HELP = (
-    "A .pt2 file, or file.py:function returning an ExportedProgram or (module, example_inputs). Its code is run."
+    "A .pt2 file, or file.py:function or package.module:function returning an ExportedProgram, "
+    "(module, example_inputs), (module, args, kwargs) or a dict of methods. Its code is run."
 )
+MODEL_OR_PLAN_HELP = f"{MODEL_HELP} Or a .json that --plan saved."
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
+ModelOrPlan = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_OR_PLAN_HELP)]
+PlanFile = Annotated[
+    Path | None,
+    typer.Option("--plan", metavar="FILE.json", help="Save the plan, for explain, check, ane and report to read."),
+]
 Rules = Annotated[
     list[str] | None,
     typer.Option("--rules", metavar="PACK_OR_FILE", help="A pack such as ios18, or a rule file. May be repeated."),
@@ -39,6 +58,12 @@ Fix = Annotated[bool, typer.Option("--fix", help="Turn on every optional convers
 FixRule = Annotated[list[str] | None, typer.Option(metavar="ID", help="Turn on one rule's optional conversion.")]
 Ignore = Annotated[list[str] | None, typer.Option(metavar="ID", help="Turn a rule off. May be repeated.")]
 Trial = Annotated[bool, typer.Option(help="Try each conversion before relying on it.")]
+ComputeUnits = Annotated[Units, typer.Option(help="Where Core ML may run the model.")]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(metavar="INPUT=1x16,1x64", help="The only shapes that a dynamic input will have. May be repeated."),
+]
+Fallback = Annotated[Backend | None, typer.Option(help="A second backend, for what Core ML leaves.")]
 Format = Annotated[OutputFormat, typer.Option("--format", help="How to print the result.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the libraries' own output.")]
 FailOn = Annotated[
@@ -50,17 +75,3 @@ Rtol = Annotated[float | None, typer.Option(min=0, help="Allowed error relative 
 
 def ids(given: list[str] | None) -> list[str]:
     return [name.strip() for text in given or () for name in text.split(",")]
-
-
-def partitioner_options(
-    rules: Any, precision: str, fix: bool, fix_rule: list[str] | None, ignore: list[str] | None, trial: bool = True
-) -> dict[str, Any]:
-    from engine.lowering.specs import specs_for
-
-    return {
-        "rules": rules,
-        "compile_specs": specs_for(precision),
-        "fix": fix or ids(fix_rule),
-        "ignore": ids(ignore),
-        "trial": trial,
-    }

@@ -11,11 +11,11 @@ import typer
 
 from engine.cli import console
 from engine.cli.options import Format, OutputFormat, Rules, Verbose
-from engine.reporting.rules import describe_rule, list_rules, rule_to_dict
-from engine.reporting.text import plain
 from engine.rules.loading import read_rules, with_bundled
 from engine.rules.ruleset import RuleSet
+from engine.rules.text import describe_rule, list_rules, rule_to_dict
 from engine.rules.versions import in_range
+from engine.text import plain
 
 _TEXT = OutputFormat.text
 # The bundled packs hold the same rules, so any of them serves where no target is given.

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.facts.declaring import Declared, fact
-from engine.facts.nodes import TARGET_NAMES, Call
-from engine.facts.values import Value
+from engine.facts.nodes import TARGET_NAMES, Call, Value
 from engine.rules.versions import Environment
 
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
 from engine.conditions.values import Size
 from engine.facts import ops, torch_internals
-from engine.facts.nodes import Call
-from engine.facts.values import Value
+from engine.facts.nodes import Call, Support, Value
 from engine.rules.versions import Environment
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -22,26 +22,21 @@ _STORED_PREFIXES = ("p_", "b_", "c_")
 _INT32 = range(-(2**31), 2**31)
 
 
-class Support(Protocol):
-    """What the installed libraries can do with an op."""
+@dataclass(frozen=True)
+class Source:
+    """An FX graph with what is known of its inputs. Each reading of it is a Graph of its own."""
 
-    def has_converter(self, target: Any) -> bool: ...
-
-    def has_kernel(self, target: Any) -> bool: ...
-
-    def decomposes(self, target: Any) -> bool: ...
+    fx_graph: torch.fx.Graph
+    environment: Environment
+    support: Support
+    signature: Any = None
+    weights: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Graph:
-    def __init__(
-        self,
-        fx_graph: torch.fx.Graph,
-        environment: Environment,
-        support: Support,
-        signature: Any = None,
-        weights: Mapping[str, Any] | None = None,
-    ) -> None:
-        self.environment, self.support = environment, support
+    def __init__(self, source: Source, constants: Container[Value] | None = None) -> None:
+        """`constants` tells which values fold, which depends on the plan. By default, all that could."""
+        self.environment, self.support = source.environment, source.support
         self.calls: list[Call] = []
         self.values: dict[Any, Value] = {}
         self.inputs: list[Value] = []
@@ -49,8 +44,16 @@ class Graph:
         self.writes: dict[Value, Value] = {}
         self.context_reads = 0
         self._forms: dict[Any, Any] = {}
-        self._add(fx_graph, "")
-        self._assign_roles(fx_graph, signature, weights or {})
+        self._add(source.fx_graph, "")
+        self._assign_roles(source.fx_graph, source.signature, source.weights)
+        self.constants: Container[Value] = self._from_weights_alone() if constants is None else constants
+
+    def _from_weights_alone(self) -> set[Value]:
+        found = {value for value in self.inputs if value.role == "weight"}
+        for call in self.calls:
+            if call.can_fold and found.issuperset(call.reads):
+                found.update(call.makes)
+        return found
 
     def _add(self, fx_graph: torch.fx.Graph, branch: str) -> None:
         unpacked: dict[Any, dict[int, Value]] = {}

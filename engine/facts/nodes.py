@@ -1,21 +1,22 @@
-"""Facts about one call of an op."""
+"""Facts about the calls of a graph and the values between them, each of which leads to the other."""
 
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from collections.abc import Container, Iterable, Mapping
+from typing import Any, Protocol
 
 import torch
 
-from engine.conditions.frame import Frame
 from engine.conditions.values import as_size
-from engine.conditions.vocabulary import Entry, Function
+from engine.conditions.vocabulary import Entry
 from engine.facts import ops, torch_internals
 from engine.facts.declaring import Declared, context_fact, fact
-from engine.facts.values import Value, dtype_name, plain_number
+from engine.facts.tensors import Described, dtype_name, plain_number
+from engine.rules.versions import Environment
 
-if TYPE_CHECKING:
-    from engine.facts.graph import Graph
+# Constant-only ops are run to learn their values, unless that would copy a weight.
+MOST_COMPUTED_ELEMENTS = 1 << 20
 
 TARGET_NAMES = {
     "ios": Entry("number", "The deployment target, such as 18."),
@@ -41,12 +42,135 @@ def literal(argument: Any) -> Any:
     )
 
 
+class Support(Protocol):
+    """What the installed libraries can do with an op."""
+
+    def has_converter(self, target: Any) -> bool: ...
+
+    def has_kernel(self, target: Any) -> bool: ...
+
+    def decomposes(self, target: Any) -> bool: ...
+
+
+class Surroundings(Protocol):
+    """What a call or a value asks of the graph that it is in."""
+
+    environment: Environment
+    support: Support
+    values: dict[Any, Value]
+    constants: Container[Value]
+    context_reads: int
+
+    def shared(self, form: Any) -> Any: ...
+
+    @property
+    def is_dynamic(self) -> bool: ...
+
+    @property
+    def expressions(self) -> Mapping[Value, int]: ...
+
+    @property
+    def wide(self) -> Container[Value]: ...
+
+    @property
+    def strided(self) -> Container[Value]: ...
+
+
+class Value(Described):
+    """A tensor or a size in a graph."""
+
+    def __init__(self, graph: Surroundings, fx: Any, meta: Any, made_by: Call | None = None) -> None:
+        super().__init__(meta)
+        self.graph, self.fx, self.made_by = graph, fx, made_by
+        self.readers: list[Call] = []
+        # For an input of the program: "input", "weight" or "state", and the weight's own name and data.
+        self.role, self.label = "computed", ""
+        self.stored: Any = None
+        self.returned = False
+        sizes = tuple([size if type(size) is int else getattr(size, "symbol", size) for size in self._shape])
+        self.form = graph.shared((self._dtype, sizes, str(meta) if self.is_size else None))
+
+    @property
+    def folds(self) -> bool:
+        return self in self.graph.constants
+
+    def data(self) -> Any:
+        self.graph.context_reads += 1
+        return self._data if self.folds or self.role == "state" else None
+
+    @functools.cached_property
+    def _data(self) -> Any:
+        if self.made_by is None:
+            return self.stored
+        if any(value.numel > MOST_COMPUTED_ELEMENTS for value in (self, *self.made_by.reads)):
+            return None
+        try:
+            if any(value._data is None for value in self.made_by.reads):
+                return None
+            fx = self.made_by.fx
+            args, kwargs = torch.fx.map_arg((fx.args, fx.kwargs), lambda node: self.graph.values[node]._data)
+            result = fx.target(*args, **kwargs)
+        except (RuntimeError, TypeError):
+            return None
+        return result[self.made_by.makes.index(self)] if isinstance(result, list | tuple) else result
+
+    @fact("bool")
+    def constant(self) -> bool:
+        """Whether Core ML sees it as a constant: a weight, or computed from weights alone in the same delegate."""
+        return self.folds
+
+    @context_fact("str")
+    def name(self) -> str:
+        """Its name in the graph, or a weight's or a buffer's own."""
+        return self.label or self.fx.name
+
+    @context_fact("number")
+    def expression(self) -> int:
+        """Equal for values that the same ops compute from the same inputs."""
+        return self.graph.expressions[self]
+
+    @context_fact("bool")
+    def contiguous(self) -> bool:
+        """Whether it is laid out in the default dim order once views have become copies."""
+        return not torch_internals.has_odd_strides(self.meta) or self not in self.graph.strided
+
+    @context_fact("bool")
+    def from_wide_constant(self) -> bool:
+        """Whether it is an int64 that is, or is computed through int64s from, a constant beyond 32 bits."""
+        return self in self.graph.wide
+
+    @context_fact("bool")
+    def data_dependent(self) -> bool:
+        """Whether its shape depends on the values in a tensor."""
+        return isinstance(self.meta, torch.Tensor) and torch_internals.has_free_unbacked_symbols(self.meta)
+
+    @context_fact("bool")
+    def is_state(self) -> bool:
+        """Whether it is a buffer that the model writes."""
+        return self.role == "state"
+
+    @context_fact("bool")
+    def is_output(self) -> bool:
+        """Whether the model returns it."""
+        return self.returned
+
+    @context_fact("node")
+    def producer(self) -> Call | None:
+        """The node that computes it, or None."""
+        return self.made_by
+
+    @context_fact("list[node]")
+    def users(self) -> list[Call]:
+        """The nodes that read it."""
+        return self.readers
+
+
 class Call(Declared):
     """A call in a graph, together with the getitem nodes that unpack its results."""
 
     kind = "node"
 
-    def __init__(self, graph: Graph, fx: Any, position: int, branch: str) -> None:
+    def __init__(self, graph: Surroundings, fx: Any, position: int, branch: str) -> None:
         self.graph, self.fx, self.position, self.branch = graph, fx, position, branch
         self.target_name = ops.name_of(fx.target)
         self.reads = list(dict.fromkeys(filter(None, map(graph.values.get, fx.all_input_nodes))))
@@ -63,6 +187,15 @@ class Call(Declared):
     @property
     def label(self) -> str:
         return f"{self.branch}.{self.fx.name}" if self.branch else self.fx.name
+
+    @property
+    def producers(self) -> list[Call]:
+        return list(dict.fromkeys(value.made_by for value in self.reads if value.made_by))
+
+    @property
+    def can_fold(self) -> bool:
+        """Whether constant operands make its results constants."""
+        return not self.branch and torch.Tag.nondeterministic_seeded not in getattr(self.fx.target, "tags", ())
 
     def signature(self) -> tuple[Any, ...]:
         """Equal for two calls that no `fact` can tell apart."""
@@ -98,6 +231,11 @@ class Call(Declared):
             # Even a size that export has pinned to one value reaches the converter as a tensor.
             return as_size(plain_number(value.meta)) if value and value.is_size else value
         return [self._seen(item) for item in argument] if isinstance(argument, list | tuple) else literal(argument)
+
+    def reads_size_in(self, arguments: Iterable[str]) -> bool:
+        """Whether one of these arguments holds a dynamic size."""
+        leaves = torch_internals.tree_leaves([self.written.get(name) for name in arguments])
+        return any(value.is_size and any(value.fx is leaf for leaf in leaves) for value in self.reads)
 
     def is_used(self, position: int) -> bool:
         self.graph.context_reads += 1
@@ -167,41 +305,3 @@ class Call(Declared):
     def in_branch(self) -> bool:
         """Whether it is inside `torch.cond`, `map` or a loop."""
         return bool(self.branch)
-
-
-def _origin(frame: Frame, value: Any, through: list[str]) -> Any:
-    while (producer := getattr(value, "producer", None)) is not None and producer.op in through:
-        frame.spend(1)
-        computed = [source for source in producer.inputs if not source.constant and not source.is_size]
-        if len(computed) != 1:
-            break
-        value = computed[0]
-    return value
-
-
-GRAPH_FUNCTIONS = {
-    "origin": Function(
-        _origin,
-        "value",
-        "origin(value, ops)",
-        "The value that this one comes from, looking back through any of `ops` that reads one computed tensor.",
-        takes_frame=True,
-    ),
-}
-CALL_FUNCTIONS = {
-    "written": Function(
-        lambda frame, name: name in frame.subject.written,
-        "bool",
-        "written('name')",
-        "Whether the call writes an argument out. Export drops trailing arguments that have their default.",
-        takes_frame=True,
-        names_arguments=True,
-    ),
-    "used": Function(
-        lambda frame, position: frame.subject.is_used(position),
-        "bool",
-        "used(i)",
-        "Whether result `i` of the call is read or returned.",
-        takes_frame=True,
-    ),
-}

@@ -40,7 +40,7 @@ class OpName(str):
     """An overload's name, which also equals any shorter name that stands for it."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, str) and (str.__eq__(self, other) or str(self) in _resolve(str(other)))
+        return isinstance(other, str) and (str.__eq__(self, other) or str(self) in _resolve(_plain(str(other))))
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -68,8 +68,14 @@ def overload_named(name: str) -> Any:
         return None
 
 
+def _plain(name: str) -> str:
+    """An op's name as Python code or a schema spells it is taken too."""
+    return name.removeprefix("torch.ops.").replace("::", ".")
+
+
 def resolve(name: str) -> frozenset[str]:
     """The overloads that a name in a rule stands for, with the forms that they take in an edge graph."""
+    name = _plain(name)
     if found := _resolve(name):
         return found
     _resolve.cache_clear()  # A custom op may be registered later.
@@ -95,6 +101,7 @@ def _resolve(name: str) -> frozenset[str]:
 
 def resolve_loosely(name: str) -> frozenset[str]:
     """As `resolve`, but also in the lower case that `skip_ops_for_coreml_delegation` uses."""
+    name = _plain(name)
     head, _, last = name.rpartition(".")
     spelled = frozenset(op for op in _resolve(head) if op.lower().endswith(f".{last.lower()}"))
     return (_resolve(name) | _resolve(f"sym.{name}")) or spelled or resolve(name)

@@ -1,21 +1,30 @@
-"""The private names of torch and ExecuTorch that facts rest on. Those of lowering are in lowering/internals.py."""
+"""The private names of torch that we rest on, and those of ExecuTorch that facts need."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from executorch.exir.dialects.edge._ops import EdgeOpOverload
-from executorch.exir.passes.dim_order_ops_registry import DimOrderOpsMap
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket, _higher_order_ops
-from torch._subclasses.fake_tensor import is_fake
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from engine.conditions.values import UNKNOWN, Size
+from engine.errors import private_names
 
-__all__ = ["has_free_unbacked_symbols", "is_fake"]
+with private_names():
+    from executorch.exir.dialects.edge._ops import EdgeOpOverload
+    from executorch.exir.passes.dim_order_ops_registry import DimOrderOpsMap
+    from torch._export import utils as export_utils
+    from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket, _higher_order_ops
+    from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = ["FakeTensorMode", "TorchDispatchMode", "has_free_unbacked_symbols", "is_fake", "tree_leaves", "tree_map"]
 
 
 def overload_of(target: Any) -> Any:
@@ -97,3 +106,27 @@ def has_odd_strides(meta: Any) -> bool:
     # As ExecuTorch derives a dim order: by falling stride, whatever the sizes.
     spread = [stride for stride, size in zip(strides, meta.shape, strict=True) if type(size) is not int or size > 1]
     return 0 in spread or spread != sorted(spread, reverse=True)
+
+
+@contextlib.contextmanager
+def on_sizes_of(tensors: list[Any]) -> Iterator[None]:
+    """Lets ops run on these tensors' dynamic sizes, without narrowing the ranges that the user gave."""
+    dynamic = [tensor for tensor in tensors if not all(type(size) is int for size in tensor.shape)]
+    if not dynamic:
+        yield
+        return
+    with dynamic[0].fake_mode as mode, mode.shape_env.suppress_guards():
+        yield
+
+
+@contextlib.contextmanager
+def many_small_programs() -> Iterator[None]:
+    """Spares two costs that do not depend on the program: torch's rescans of every op, and full garbage collections."""
+    scan = export_utils._materialize_cpp_cia_ops
+    export_utils._materialize_cpp_cia_ops = functools.cache(scan)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        export_utils._materialize_cpp_cia_ops = scan

@@ -1,1 +1,1 @@
-"""From verdicts to partitions, and the Plan that records both."""
+"""Verdicts, partitions and state, and the Plan that records them."""

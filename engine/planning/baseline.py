@@ -1,38 +1,18 @@
-"""Saved plans, and what got better or worse since one."""
+"""What got better or worse since an earlier plan."""
 
 from __future__ import annotations
 
-import json
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
-
-from engine.errors import EngineError
-from engine.planning.plan import PLAN_FORMAT, Plan
+from engine.planning.plan import Plan
 
 
 @dataclass
 class Changes:
     better: list[str] = field(default_factory=list)
     worse: list[str] = field(default_factory=list)
-
-
-def read_plan(path: Path) -> Plan:
-    try:
-        data = json.loads(path.read_bytes())
-        if isinstance(data, dict) and isinstance(written := data.get("format"), int) and written > PLAN_FORMAT:
-            raise EngineError(f"{path}: plan format {written} is newer than this release reads; upgrade coreml-rules")
-        return TypeAdapter(Plan).validate_python(data)
-    except OSError as error:
-        raise EngineError(f"{path}: {error.strerror}") from None
-    except ValidationError as error:
-        first = error.errors()[0]
-        problem = f"{'.'.join(map(str, first['loc'])) or 'the file'}: {first['msg']}"
-        raise EngineError(f"{path} is not a plan from `engine check --format json` ({problem})") from None
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise EngineError(f"{path} is not JSON ({error})") from None
 
 
 def _counts(plan: Plan) -> Counter[str]:
@@ -46,8 +26,10 @@ def _counts(plan: Plan) -> Counter[str]:
     return counts
 
 
-def compare_plans(before: Plan, now: Plan) -> Changes:
-    old, new, changes = _counts(before), _counts(now), Changes()
+def compare_plans(before: Sequence[Plan], now: Sequence[Plan]) -> Changes:
+    """The methods of a program are counted together."""
+    old, new = (sum(map(_counts, plans), Counter[str]()) for plans in (before, now))
+    changes = Changes()
     for measure in sorted({*old, *new}):
         if old[measure] != new[measure]:
             # No delegate at all is the worst number of them.

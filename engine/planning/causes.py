@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
-from engine.planning.plan import Finding, NodePlan, Plan
-from engine.planning.stages import count_partitions
+from engine.planning.cut import count_partitions
+from engine.planning.records import Finding, NodePlan, PlanRecord
 from engine.rules.format import Verdict
 
 _SEVERITY = ("cpu", "warn", "not_ane", "decompose", "repair")
@@ -25,7 +25,7 @@ class Cause:
     delegates_saved: int
 
 
-def root_refusals(plan: Plan) -> dict[str, list[Finding]]:
+def root_refusals(plan: PlanRecord) -> dict[str, list[Finding]]:
     """For each node outside Core ML, the findings at the ends of the chains that put it there."""
     nodes = {node.name: node for node in plan.nodes}
     roots: dict[str, list[Finding]] = {}
@@ -45,7 +45,7 @@ def root_refusals(plan: Plan) -> dict[str, list[Finding]]:
     return roots
 
 
-def causes(plan: Plan) -> list[Cause]:
+def causes(plan: PlanRecord) -> list[Cause]:
     """The costliest first. A node that is outside because of another counts toward the other's cause."""
     roots = root_refusals(plan)
     groups: dict[tuple[str, Verdict], dict[str, tuple[NodePlan, Finding]]] = defaultdict(dict)

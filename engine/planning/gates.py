@@ -9,9 +9,8 @@ from engine.planning.plan import Plan
 
 
 def failed_gates(plan: Plan, verdicts: Collection[str], max_delegates: int | None) -> list[str]:
-    problems = [
-        f"{plan.target}: {cause.verdict} by {cause.rule}" for cause in causes(plan) if cause.verdict in verdicts
-    ]
+    name = plan.target if plan.method == "forward" else f"{plan.method}, {plan.target}"
+    problems = [f"{name}: {cause.verdict} by {cause.rule}" for cause in causes(plan) if cause.verdict in verdicts]
     if max_delegates is not None and len(plan.partitions) > max_delegates:
-        problems.append(f"{plan.target}: {len(plan.partitions)} delegates, more than {max_delegates}")
+        problems.append(f"{name}: {len(plan.partitions)} delegates, more than {max_delegates}")
     return problems

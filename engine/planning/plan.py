@@ -1,142 +1,22 @@
-"""The Plan: what went where, and why. Plain data; schema/plan.schema.json is generated from it."""
+"""The Plan: what went where, and why, as users get it."""
 
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from engine.rules.format import Grade, Verdict
-
-PLAN_FORMAT: Literal[1] = 1
-Placement = Literal["coreml", "cpu"]
-
-# Findings that come from trying, not from a rule file.
-TRIAL = "trial-conversion"
-PASS_CRASH = "mil-pass-crash"
-NO_KERNEL = "no-portable-kernel"
+from engine.planning.causes import causes
+from engine.planning.records import PlanRecord
+from engine.planning.text import describe_plan
 
 
-@dataclass(frozen=True)
-class Evidence:
-    grade: Grade
-    source: str | None = None
-
-
-@dataclass(frozen=True)
-class Finding:
-    rule: str
-    case: str | None
-    verdict: Verdict
-    reason: str
-    help: str | None = None
-    evidence: list[Evidence] = field(default_factory=list)
-    # What the condition read, by the text that read it.
-    values: dict[str, str] = field(default_factory=dict)
-    # The rule's file and line.
-    place: str | None = None
-    # The node whose place outside Core ML led to this finding.
-    cause: str | None = None
-    # The op that the finding was made for, if the node is one of its pieces.
-    decomposed_from: str | None = None
-    # For a failed trial: a rule that would have foreseen it.
-    draft: dict[str, Any] | None = None
-
-
-@dataclass(frozen=True)
-class QuietRule:
-    rule: str
-    condition: str
-    values: dict[str, str]
-
-
-@dataclass
-class NodePlan:
-    name: str
-    op: str
-    placement: Placement
-    partition: int | None
-    module: str
-    # The model's own file and line, and the text of that line.
-    source: str | None
-    code: str | None
-    flops: int
-    # The nodes whose results it reads.
-    inputs: list[str]
-    findings: list[Finding]
-    # The torch function that the model called, which may have become several nodes.
-    function: str | None = None
-
-    @property
-    def refusals(self) -> list[Finding]:
-        """The findings that keep it outside Core ML."""
-        whole = (f for f in self.findings if f.verdict == "decompose" and not f.decomposed_from)
-        return [*(f for f in self.findings if f.verdict == "cpu"), *whole] if self.placement == "cpu" else []
-
-
-@dataclass
-class PartitionPlan:
-    id: int
-    nodes: list[str]
-    inputs: list[str]
-    outputs: list[str]
-    skipped_passes: list[str]
-    added_passes: list[str]
-
-
-@dataclass
-class StateUse:
-    node: str
-    op: str
-    role: Literal["reads", "writes", "reads the new value"]
-    placement: Placement
-    partition: int | None
-
-
-@dataclass
-class StatePlan:
-    name: str
-    # "coreml" is Core ML state; "cpu" is a buffer of the ExecuTorch program.
-    placement: Placement
-    partition: int | None
-    reason: str
-    uses: list[StateUse]
-    findings: list[Finding]
-
-
-@dataclass(frozen=True)
-class Summary:
-    delegates: int
-    ops: int
-    ops_in_coreml: int
-    flops: int
-    flops_in_coreml: int
-
-
-@dataclass
-class Plan:
-    format: Literal[1]
-    target: str
-    precision: str
-    partitions: list[PartitionPlan]
-    nodes: list[NodePlan]
-    method: str = "forward"
-    state: list[StatePlan] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def summary(self) -> Summary:
-        inside = [node for node in self.nodes if node.placement == "coreml"]
-        total, kept = (sum(node.flops for node in nodes) for nodes in (self.nodes, inside))
-        return Summary(len(self.partitions), len(self.nodes), len(inside), total, kept)
+@dataclasses.dataclass
+class Plan(PlanRecord):
+    """One method's plan."""
 
     def to_dict(self) -> dict[str, Any]:
-        from engine.planning.causes import causes
-
         derived = {"summary": dataclasses.asdict(self.summary), "causes": [dataclasses.asdict(c) for c in causes(self)]}
         return dataclasses.asdict(self) | derived
 
     def __str__(self) -> str:
-        from engine.reporting.text import describe_plan
-
         return describe_plan(self)

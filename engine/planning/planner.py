@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from engine.facts.edges import Crossing, Partition
-from engine.facts.graph import Graph
-from engine.facts.nodes import Call
-from engine.facts.values import Value
-from engine.planning.plan import Finding
-from engine.planning.stages import assign_stages
-from engine.planning.state import StateDecision, decide_state, users_of_state
+from engine.facts.graph import Graph, Source
+from engine.facts.nodes import Call, Value
+from engine.planning.cut import assign_stages
+from engine.planning.layout import Decision, Layout
+from engine.planning.records import Finding
+from engine.planning.state import decide_state, users_of_state
 from engine.planning.verdicts import REFUSING, Judge, finding_of
-from engine.rules.rulebook import Firing, Rulebook
+from engine.rules.rulebook import Firing
 
 
 @dataclass(frozen=True)
@@ -27,22 +25,26 @@ class Options:
     # Whether ExecuTorch can copy a weight for a user that reads it from a list.
     copies_listed_weights: bool = True
     # Converts what is inside and returns the calls that failed.
-    trial: Callable[[Planner], Mapping[Call, Finding]] | None = None
-    # Findings made elsewhere. A `cpu` one keeps its call outside.
-    given: Mapping[Call, list[Finding]] = field(default_factory=dict)
-    # Calls that stand for pieces not yet seen, and are taken to convert.
-    trusted: Collection[Call] = ()
-    # Whether a `decompose` verdict can still be carried out, so that the call need not go outside.
-    decomposes_later: bool = False
+    trial: Callable[[Layout], Mapping[Call, Finding]] | None = None
+    # Findings made before planning, by FX node. A `cpu` one keeps its call outside.
+    given: Mapping[Any, list[Finding]] = field(default_factory=dict)
+    # The FX nodes that stand for pieces not yet seen, and are taken to convert.
+    trusted: Container[Any] = ()
 
 
-class Planner:
+def lay_out(source: Source, judge: Judge, options: Options) -> Layout:
+    return _Planner(source, judge, options).run()
+
+
+class _Planner:
     """Nodes only ever move out of Core ML, and values only ever stop being constants, so the loop ends."""
 
-    def __init__(self, graph: Graph, book: Rulebook, options: Options, judge: Judge | None = None) -> None:
-        self.graph, self.book, self.options = graph, book, options
-        self._judge = judge or Judge(book)
-        calls = graph.calls
+    def __init__(self, source: Source, judge: Judge, options: Options) -> None:
+        # Which values fold follows from where their calls land, so the planner reads the graph through its own set.
+        self.constants: set[Value] = set()
+        self.graph, self.book, self.options = Graph(source, self.constants), judge.book, options
+        self._judge = judge
+        calls = self.graph.calls
         self.inside = [True] * len(calls)
         self.stage: list[int | None] = [0] * len(calls)
         self.signatures: list[Any] = [None] * len(calls)
@@ -51,19 +53,17 @@ class Planner:
         self.edge_firings: dict[Call, list[Firing]] = {}
         self.findings: dict[Call, list[Finding]] = defaultdict(list)
         self.partitions: list[Partition] = []
-        self.state: list[StateDecision] = []
-        self.sources = [list(dict.fromkeys(v.made_by.position for v in call.reads if v.made_by)) for call in calls]
+        self.sources = [[producer.position for producer in call.producers] for call in calls]
         self._unfolded: set[Value] = set()
         self._refusals = 0
         self._fresh: list[Call] = []
 
-    def run(self) -> Planner:
-        for value in self.graph.values.values():
-            value.folds = False
-        for call, findings in self.options.given.items():
-            self.findings[call] += findings
-            if any(finding.verdict == "cpu" for finding in findings):
-                self._refuse(call)
+    def run(self) -> Layout:
+        for call in self.graph.calls if self.options.given else ():
+            if findings := self.options.given.get(call.fx):
+                self.findings[call] += findings
+                if any(finding.verdict == "cpu" for finding in findings):
+                    self._refuse(call)
         while True:
             before = self._refusals, len(self._unfolded)
             self._judge_nodes()
@@ -76,14 +76,29 @@ class Planner:
             if (self._refusals, len(self._unfolded)) == before:
                 self._judge_partitions()
             if (self._refusals, len(self._unfolded)) == before:
-                self.state = decide_state(self)
-                for call, finding in (self.options.trial(self) if self.options.trial else {}).items():
+                layout = self._layout()
+                failures = self.options.trial(layout) if self.options.trial else {}
+                if not failures:
+                    return layout
+                for call, finding in failures.items():
                     self._refuse(call, finding)
-            if (self._refusals, len(self._unfolded)) == before:
-                return self
 
-    def firings(self, call: Call) -> list[Firing]:
-        return self.node_firings[call.position] + self.edge_firings.get(call, [])
+    def _layout(self) -> Layout:
+        decisions = {
+            call.fx: Decision(
+                call,
+                stage,
+                firings + self.edge_firings[call] if call in self.edge_firings else firings,
+                self.findings.get(call, []),
+                signature,
+                call.fx in self.options.trusted,
+            )
+            for call, stage, firings, signature in zip(
+                self.graph.calls, self.stage, self.node_firings, self.signatures, strict=True
+            )
+        }
+        state = decide_state(self.graph, self.partitions, self.book, self.options.take_over_state)
+        return Layout(self.graph, self.book, decisions, self.partitions, state)
 
     def _refuse(self, call: Call, finding: Finding | None = None) -> None:
         if finding and finding not in self.findings[call]:
@@ -98,8 +113,8 @@ class Planner:
         before, stale = self._refusals, set()
 
         def set_folds(value: Value, folds: bool) -> None:
-            if value.folds != folds:
-                value.folds = folds
+            if (value in self.constants) != folds:
+                (self.constants.add if folds else self.constants.remove)(value)
                 stale.update(value.readers)
 
         for value in self.graph.inputs:
@@ -110,12 +125,11 @@ class Planner:
             position = call.position
             if self.signatures[position] is None or (call in stale and self.inside[position]):
                 self.signatures[position] = call.signature()
-                if call not in self.options.trusted:
+                if call.fx not in self.options.trusted:
                     self.node_firings[position] = self._judge.node(call, self.signatures[position])
-                refusing = ("cpu",) if self.options.decomposes_later and call.decomposes else REFUSING
-                if (firings := self.node_firings[position]) and any(firing.verdict in refusing for firing in firings):
+                if (firings := self.node_firings[position]) and any(firing.verdict in REFUSING for firing in firings):
                     self._refuse(call)
-            folds = self.inside[position] and all(v.folds for v in call.reads) and _can_fold(call)
+            folds = self.inside[position] and self.constants.issuperset(call.reads) and call.can_fold
             for value in call.makes:
                 set_folds(value, folds and value not in self._unfolded)
         return self._refusals > before
@@ -197,7 +211,3 @@ class Planner:
                         self._refuse(call, finding_of(firing))
                 else:
                     self.edge_firings.setdefault(partition.calls[-1], []).append(firing)
-
-
-def _can_fold(call: Call) -> bool:
-    return not call.branch and torch.Tag.nondeterministic_seeded not in getattr(call.fx.target, "tags", ())

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from engine.facts.edges import Buffer
+from engine.facts.edges import Buffer, Partition
 from engine.facts.graph import Graph
-from engine.facts.nodes import Call
-from engine.facts.values import Value
-from engine.planning.plan import Finding
+from engine.facts.nodes import Call, Value
+from engine.planning.records import Finding
 from engine.planning.verdicts import finding_of
+from engine.rules.rulebook import Rulebook
 
-if TYPE_CHECKING:
-    from engine.planning.planner import Planner
+_DECLINED = "take_over_mutable_buffer is off"
 
 
-@dataclass
+@dataclass(frozen=True)
 class StateDecision:
     buffer: Value
     # The partition that owns it, or None when the program keeps it.
@@ -31,26 +29,27 @@ def users_of_state(graph: Graph, buffer: Value) -> list[Call]:
     return list(dict.fromkeys(call for call in (*buffer.readers, new_value.made_by, *new_value.readers) if call))
 
 
-def decide_state(planner: Planner) -> list[StateDecision]:
-    graph, decisions = planner.graph, []
-    new_values = Counter(graph.writes.values())
+def decide_state(graph: Graph, partitions: list[Partition], book: Rulebook, take_over: bool) -> list[StateDecision]:
+    if not graph.writes:
+        return []
+    homes = {call: number for number, partition in enumerate(partitions) for call in partition.calls}
+    new_values, decisions = Counter(graph.writes.values()), []
     for buffer in graph.writes:
-        obstacle = _obstacle(planner, buffer, new_values)
-        firings = planner.book.judge("state", Buffer(graph.environment, buffer, obstacle is None))
+        obstacle = _obstacle(graph, partitions, homes, buffer, new_values) if take_over else _DECLINED
+        firings = book.judge("state", Buffer(graph.environment, buffer, obstacle is None))
         obstacle = obstacle or next((firing.reason for firing in firings if firing.verdict == "cpu"), None)
-        home = None if obstacle else planner.stage[buffer.readers[0].position]
+        home = None if obstacle else homes[buffer.readers[0]]
         reason = obstacle or "one delegate reads and writes it"
         decisions.append(StateDecision(buffer, home, reason, [finding_of(firing) for firing in firings]))
     return decisions
 
 
-def _obstacle(planner: Planner, buffer: Value, new_values: Counter[Value]) -> str | None:
-    graph = planner.graph
+def _obstacle(
+    graph: Graph, partitions: list[Partition], homes: dict[Call, int], buffer: Value, new_values: Counter[Value]
+) -> str | None:
     new_value = graph.writes[buffer]
-    places = {planner.stage[call.position] for call in users_of_state(graph, buffer)}
-    if not planner.options.take_over_state:
-        return "take_over_mutable_buffer is off"
-    if all(planner.stage[reader.position] is None for reader in buffer.readers):
+    places = {homes.get(call) for call in users_of_state(graph, buffer)}
+    if not any(reader in homes for reader in buffer.readers):
         return "no op in Core ML reads it"
     if None in places or new_value.made_by is None:
         return "it is used both inside and outside Core ML"
@@ -58,6 +57,6 @@ def _obstacle(planner: Planner, buffer: Value, new_values: Counter[Value]) -> st
         return "several delegates use it"
     if new_value.returned or buffer.returned or buffer in new_values or new_values[new_value] > 1:
         return "its value is also returned or stored in another buffer"
-    if all(value in new_values for value in planner.partitions[places.pop() or 0].leaving):
+    if all(value in new_values for value in partitions[places.pop() or 0].leaving):
         return "its delegate would have no output left"
     return None

@@ -6,7 +6,7 @@ from typing import Any
 
 from engine.facts.edges import Crossing
 from engine.facts.nodes import Call
-from engine.planning.plan import Evidence, Finding
+from engine.planning.records import Evidence, Finding
 from engine.rules.compiled import CompiledRule
 from engine.rules.format import Scope
 from engine.rules.rulebook import Firing, Rulebook
@@ -57,4 +57,6 @@ class Judge:
         if not particular:
             return shared
         rules = [rule for rule in particular if rule.covers_module(call.module_path)]
-        return shared + [firing for rule in rules for firing in self.book.apply(rule, subject, op)]
+        own = [firing for rule in rules for firing in self.book.apply(rule, subject, op)]
+        # In the order of the rules, by which a later conversion wins.
+        return sorted(shared + own, key=lambda firing: self.book.order[firing.rule]) if own else shared

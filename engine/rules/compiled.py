@@ -167,7 +167,8 @@ class _RuleCompiler:
             convert = compile_expression(rule.source(part.convert, *path, "convert"), self.mil_words, self.lets)
         for key, names in part.passes or ():
             for position, pass_name in enumerate(names):
-                if pass_name not in self.language.passes():
+                # There is nothing to skip in a release that has dropped the pass, so ours go on loading there.
+                if pass_name not in self.language.passes() and not (rule.bundled and key == "skip"):
                     problem = f"unknown MIL pass {pass_name!r}{near_matches(pass_name, self.language.passes())}"
                     raise RuleError(rule.where(*path, "passes", key, position), problem)
         ops = self._ops(part.ops, *path, "ops") if whole else None

@@ -67,6 +67,9 @@ class Document:
             raise RuleError(Location(name), f"not valid YAML: {str(error).splitlines()[0]}") from None
         self.data = self._root.value
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Document, (self.name, self.text)
+
     @classmethod
     def read(cls, path: Path, name: str) -> Document:
         try:

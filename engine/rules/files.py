@@ -27,6 +27,10 @@ class Placed:
     def source(self, text: str, *path: str | int) -> Source:
         return self.document.source((*self.path, *path), text)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Closures cannot be pickled, so a copy is compiled again."""
+        return vars(self) | {"compiled": []}
+
 
 @dataclass(eq=False)
 class Rule(Placed):

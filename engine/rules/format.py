@@ -61,12 +61,12 @@ class Applies(Spec):
     precision: Precision | None = None
 
     def holds(self, environment: versions.Environment) -> bool:
-        return (
-            versions.in_range(str(environment.ios), self.ios)
-            and versions.in_range(environment.coremltools, self.coremltools)
-            and versions.in_range(environment.executorch, self.executorch)
-            and self.precision in (None, environment.precision)
-        )
+        for_target = versions.in_range(str(environment.ios), self.ios)
+        return for_target and self.precision in (None, environment.precision) and self.fits_libraries(environment)
+
+    def fits_libraries(self, environment: versions.Environment) -> bool:
+        libraries = ("coremltools", "executorch")
+        return all(versions.may_have_fault(name, getattr(environment, name), getattr(self, name)) for name in libraries)
 
     def __str__(self) -> str:
         return ", ".join(f"{name} {allowed}" for name, allowed in self if allowed) or "always"

@@ -14,6 +14,9 @@ from engine.rules.format import Scope, Verdict
 from engine.rules.ruleset import RuleSet
 from engine.rules.versions import Environment
 
+# How the reason begins when the fault is the rule's own.
+RULE_FAILED = "the rule failed"
+
 
 @dataclass(frozen=True)
 class Firing:
@@ -40,6 +43,7 @@ class Rulebook:
         self.environment, self.fix = environment, fix
         in_force = [rule for rule in rules if rule.id not in ignore and rule.spec.applies.holds(environment)]
         self.compiled = [part for rule in in_force for part in compile_rule(rule, language)]
+        self.order = {rule: position for position, rule in enumerate(self.compiled)}
         costs = [compile_cost(cost, language) for cost in rules.costs]
         self._costs = {op: cost.flops for cost in costs for op in cost.ops}
         self._index: dict[tuple[Scope, str], list[CompiledRule]] = {}
@@ -109,5 +113,5 @@ def _failure(rule: CompiledRule, error: Exception) -> Firing:
     """A rule that cannot be evaluated takes the safe side, and says so."""
     verdict = rule.rule.spec.verdict
     branch = Branch(None, None, None, str, f"Correct the rule at {rule.rule.place}.", None, None)
-    reason = f"the rule failed on this node ({first_line(error)})"
+    reason = f"{RULE_FAILED} on this node ({first_line(error)})"
     return Firing(rule, branch, verdict if verdict in ("cpu", "decompose") else "warn", reason, {})

@@ -41,7 +41,7 @@ class RuleSet:
         return self
 
     def then(self, later: RuleSet) -> RuleSet:
-        """Both sets. A later rule replaces an earlier one of the same id."""
+        """Both sets. A later rule replaces an earlier one of the same id, and stands in its own place."""
         if self.target and later.target and self.target != later.target:
             first, second = (
                 f"{self.target_source} is for iOS{self.target}",
@@ -49,7 +49,7 @@ class RuleSet:
             )
             raise EngineError(f"two deployment targets: {first} and {second}")
         return RuleSet(
-            self.rules | later.rules,
+            {name: rule for name, rule in self.rules.items() if name not in later.rules} | later.rules,
             tuple(dict.fromkeys(self.costs + later.costs)),
             tuple(dict.fromkeys(self.files + later.files)),
             self.target or later.target,

@@ -10,6 +10,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
 TARGETS = (15, 16, 17, 18, 26)
+_NEWEST_AT_FORMAT_1 = {"coremltools": "9.0", "executorch": "1.6"}
 _IOS = re.compile(r"ios[ _-]?", re.IGNORECASE)
 
 
@@ -47,6 +48,14 @@ def normalize_ios_range(written: object) -> str:
     if text.startswith("==") and not any(in_range(str(target), text) for target in TARGETS):
         raise ValueError(f"no deployment target is iOS {text[2:]}; write a range such as '>={text[2:]}'")
     return text
+
+
+def may_have_fault(library: str, version: str, allowed: str | None) -> bool:
+    """A range that ends with `<=` at a release that had no successor says where the fault was last seen, not that
+    the next one fixed it. So that bound is dropped, and only `<` retires such a rule."""
+    newest = Version(_NEWEST_AT_FORMAT_1[library])
+    bounds = [b for b in SpecifierSet(allowed or "") if not (b.operator == "<=" and Version(b.version) >= newest)]
+    return in_range(version, ",".join(map(str, bounds)))
 
 
 @functools.cache

@@ -6,7 +6,6 @@ rules:
     summary: index_put next to a whole slice converts only with single-entry integer indices
     why: The converter turns it into a slice update, one position wide in each indexed dim.
     ops: [aten.index_put]
-    applies: {coremltools: "<=9.0"}
     let:
       given: "[i for i in indices if i is not None]"
       dims: "[d for d in range(len(indices)) if indices[d] is not None]"
@@ -126,7 +125,6 @@ rules:
   - id: index-put-dynamic-mask
     summary: the converter rejects a mask unless it can prove that the dynamic sizes match
     ops: [aten.index_put]
-    applies: {coremltools: "<=9.0"}
     let:
       mask: indices[0]
       found: mil.non_zero(x=cast(mask, 'int32'))

@@ -3,15 +3,15 @@ import torch
 from executorch.exir import to_edge_transform_and_lower
 
 from engine import RulesPartitioner
-from engine.lowering.settings import Settings
-from engine.reference.neural_engine import judge_lowered, judge_saved
-from engine.reference.packages import read_file
+from engine.ane.judging import judge_lowered, judge_saved
+from engine.coreml.packages import coreml_delegates, read_file
+from engine.executorch.settings import Settings
 from examples import decoder, gather_packages
 from tests.models import export, lower, values
 
 
 def eligibility(lowered):
-    return judge_lowered(lowered.edge.exported_program(), lowered.plan, Settings("ios18"))
+    return judge_lowered(list(coreml_delegates(lowered.edge.exported_program())), lowered.plan, Settings("ios18"))
 
 
 def gather(index, **options):

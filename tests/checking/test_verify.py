@@ -4,8 +4,8 @@ from executorch.exir import EdgeCompileConfig, to_edge
 from torch.export import Dim
 
 import engine
-from engine.reference.tolerance import Tolerance
-from engine.reference.verifying import verify_lowered
+from engine.verification.tolerance import Tolerance
+from engine.verification.verifying import verify_lowered
 from tests.models import Model, export, values
 
 

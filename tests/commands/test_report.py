@@ -7,9 +7,8 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from engine.planning.baseline import read_plan
-from engine.planning.explanation import Explainer
-from engine.reporting.page import render_page
+from engine.report.page import render_page
+from engine.saved_plan import MethodAnswers, SavedPlan, read_saved_plan
 from tests.commands.support import POLICY, ROOT, run
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
@@ -66,12 +65,15 @@ def test_search_filters_and_explanations(open_page, tmp_path):
 
 
 def test_ten_thousand_nodes_with_markup_in_their_names(open_page, tmp_path):
-    plan, markup = read_plan(ROOT / "tests/commands/snapshots/check.json"), "</script><img src=x><b id=made>"
+    plan, markup = (
+        read_saved_plan(ROOT / "tests/commands/snapshots/check.json").plans[0],
+        "</script><img src=x><b id=made>",
+    )
     plan.nodes += [
         dataclasses.replace(plan.nodes[-1], name=f"n{i}{markup}", module=f"{markup}.{i // 50}", code=markup)
         for i in range(10_000)
     ]
-    (tmp_path / "big.html").write_text(render_page(markup, plan, list(map(Explainer(plan), plan.nodes)), None))
+    (tmp_path / "big.html").write_text(render_page(SavedPlan(markup, {}, [MethodAnswers(plan, {}, None)])))
     page = open_page(tmp_path / "big.html")
     assert len(names(page)) < 1000
     page.fill("#search", "n9999<")

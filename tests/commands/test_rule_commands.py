@@ -76,3 +76,31 @@ def test_docs_follow_the_rules(rule_file, tmp_path):
     run("docs", "-o", tmp_path, "--rules", mine)
     assert r"cosine \<script>" in (tmp_path / "docs/reference/rules.md").read_text()
     assert re.search(r"`aten.cos.default`.*\[mine\]", (tmp_path / "docs/reference/ops.md").read_text())
+
+
+REFUSING = """
+rules:
+  - id: mine
+    summary: s
+    ops: [aten.%s]
+    verdict: cpu
+    evidence: [{grade: reproduced}]
+    examples: [{call: "%s", x: "f32[2,3]"}]
+"""
+
+
+def test_a_cpu_rules_example_is_lowered_with_the_rule_on(rule_file):
+    wrong_next_door = "  - {id: other, summary: s, ops: [aten.sin], verdict: repair, convert: mil.tan(x=self)}\n"
+    text = REFUSING % ("cos", "aten.sin(aten.cos(x))")
+    assert "1 passed" in run("test", rule_file(text)).stdout
+    assert "with the rule on: output 0" in run("test", rule_file(text + wrong_next_door), status=1).stdout
+
+
+def test_the_audit_does_not_take_any_error_for_the_fault(rule_file):
+    broken = "  - {id: other, summary: s, ops: [aten.cos], verdict: repair, convert: 'self.shape[7]'}\n"
+    result = run("test", "--audit", rule_file(REFUSING % ("cos", "aten.cos(x)") + broken), status=1)
+    assert "the audit shows nothing" in result.stdout and "without it" not in result.stdout
+
+
+def test_an_op_is_named_as_python_spells_it():
+    assert run_json("explain", "torch.ops.aten.gelu.default")["rules"][0]["id"] == "gelu-tanh"

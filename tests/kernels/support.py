@@ -8,7 +8,7 @@ from coremltools import target
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import Function, types
 
-from engine.reference.interpreter import Interpreter
+from engine.interpreter.execution import Interpreter
 
 CASES = {}
 

@@ -11,8 +11,8 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.frontend.milproto.load import load
 from coremltools.converters.mil.mil import Program, get_new_symbol, types
 
-from engine.reference.interpreter import Interpreter, InvalidProgram, NotChecked
-from engine.reference.kernels import control_flow
+from engine.interpreter.execution import Interpreter, InvalidProgram, NotChecked
+from engine.interpreter.kernels import control_flow
 from tests.kernels.support import assert_matches, build, run, spec
 
 

@@ -9,8 +9,8 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil import frontend
 from coremltools.converters.mil.mil.ops.registry import SSAOpRegistry
 
-from engine.reference.interpreter import Interpreter
-from engine.reference.kernels import KERNELS
+from engine.interpreter.execution import Interpreter
+from engine.interpreter.kernels import KERNELS
 from tests.kernels import arithmetic_cases, compression_cases, layer_cases, movement_cases  # noqa: F401
 from tests.kernels.program_cases import PROGRAMS
 from tests.kernels.support import CASES, Draw, assert_matches, build, spec_of, to_numpy

@@ -8,7 +8,7 @@ import torch
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
-from engine.planning.stages import assign_stages
+from engine.planning.cut import assign_stages
 
 
 def random_graph(rng):

@@ -2,16 +2,13 @@
 
 import pytest
 import torch
-from executorch.exir import to_edge_transform_and_lower
 from torch.nn import functional
 
-from engine import RulesPartitioner, load_rules
+from engine import load_rules
 from engine.authoring.drafting import drafted_rules, rule_file_text
 from engine.authoring.testing import run_rule_sets
-from engine.lowering import trial
-from engine.lowering.pipeline import lower_program
-from engine.reference.tolerance import Tolerance
-from engine.reference.verifying import verify_lowered
+from engine.coreml import trial
+from engine.pipeline.selftest import check_libraries
 from tests.models import export, lower, values
 
 
@@ -46,18 +43,8 @@ def test_drafts_pass_engine_test_and_replace_the_net(rule_file):
 
 
 def test_each_distinct_call_is_tried_once(monkeypatch):
+    check_libraries()
     tried, real = [], trial.convert_call
     monkeypatch.setattr(trial, "convert_call", lambda call, *rest: tried.append(call.target_name) or real(call, *rest))
     lower(export(lambda s, x: x.cos().sin().cos().sin().cos(), values(4)))
     assert tried == ["aten.cos.default", "aten.sin.default"]
-
-
-def test_lower_recovers_from_a_crash_in_a_pass():
-    program = export(lambda s, x: x * s.g + s.b, values(1, 1, 4, 4), g=values(1, 5, 1, 1), b=values(1, 5, 1, 1))
-    options = {"rules": "ios18", "ignore": ["scale-shift-fusion"]}
-    with pytest.raises(ValueError):
-        to_edge_transform_and_lower(program, partitioner=[RulesPartitioner(**options)])
-    edge, partitioner = lower_program(program, **options)
-    assert partitioner.plan.partitions[0].skipped_passes == ["common::fuse_elementwise_to_batchnorm"]
-    assert [f.rule for node in partitioner.plan.nodes for f in node.findings] == ["mil-pass-crash"]
-    assert verify_lowered(program, edge.exported_program(), Tolerance("fp16")).passed

@@ -14,11 +14,12 @@ from torch.nn import functional
 
 import engine
 from engine import EngineError, LoweringError, RulesPartitioner
+from engine.coreml import specs
+from engine.coreml.packages import coreml_delegates, read_lowered
 from engine.errors import LimitError
-from engine.lowering import internals, specs
-from engine.reference.packages import coreml_delegates, read_lowered
-from engine.reference.tolerance import Tolerance
-from engine.reference.verifying import verify_lowered
+from engine.executorch import internals
+from engine.verification.tolerance import Tolerance
+from engine.verification.verifying import verify_lowered
 from tests.models import export, lower, values
 
 MINE = "rules: [{id: mine, summary: s, ops: [%s], verdict: cpu, reason: 'because {result.shape}', %s}]"

@@ -6,7 +6,7 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional
 
-from engine.lowering import internals
+from engine.coreml import internals
 from tests.models import export, lower, values
 
 FRAME = torch.arange(48, dtype=torch.uint8).reshape(1, 3, 4, 4)

@@ -1,0 +1,160 @@
+"""One example of a rule, lowered with the rule on and with it off."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from engine.ane.judging import judge_op
+from engine.authoring.examples import BuiltExample
+from engine.coreml import internals, specs
+from engine.coreml.conversion import BrokenConversion
+from engine.coreml.facts import MilOp, MilProgram
+from engine.errors import EngineError, LibraryError, LimitError, first_line
+from engine.pipeline.lowering import Lowering
+from engine.pipeline.partitioner import RulesPartitioner
+from engine.planning.plan import Plan
+from engine.planning.records import NO_KERNEL, Finding
+from engine.rules.files import Rule
+from engine.rules.rulebook import RULE_FAILED
+from engine.rules.ruleset import RuleSet
+from engine.verification.tolerance import Tolerance
+from engine.verification.verifying import verify_lowered
+
+_OUR_CODE = str(Path(__file__).parents[1])
+
+
+@dataclass(frozen=True)
+class Outcome:
+    rule: str
+    place: str
+    status: Literal["passed", "failed", "stale", "note"]
+    detail: str = ""
+
+
+class Inconclusive(Exception):
+    """With the rule off the example fails, but not of the fault that the rule is for."""
+
+
+class _Planned(Exception):
+    pass
+
+
+class _StopsAtThePlan(RulesPartitioner):
+    """A quiet example says nothing about the conversion, which takes most of the time."""
+
+    def partition(self, exported_program: Any) -> Any:
+        super().partition(exported_program)
+        raise _Planned
+
+
+class ExampleRun:
+    def __init__(self, rule: Rule, rules: RuleSet, position: int) -> None:
+        """`rules` holds the rule, and is laid over the bundled pack of the example's target."""
+        self.rule, self.example = rule, BuiltExample(rule, position)
+        self._rules: Any = [f"ios{self.example.ios}", replace(rules, target=None)]
+        self.applies = rule.spec.applies.fits_libraries(internals.environment(self.example.ios, self.example.precision))
+
+    def outcome(self, status: Any, detail: str = "") -> Outcome:
+        return Outcome(self.rule.id, f"{self.example.where.file}:{self.example.where.line}", status, detail)
+
+    def test(self) -> Outcome:
+        if not self.applies:
+            return self.outcome("note", f"skipped: the rule is for {self.rule.spec.applies}")
+        try:
+            problem = self._problem()
+        except (LimitError, LibraryError):
+            raise
+        except BrokenConversion as error:
+            problem = str(error)
+        except Exception as error:
+            problem = getattr(error, "problem", None) or first_line(error)
+        return self.outcome("failed", problem) if problem else self.outcome("passed")
+
+    def fault_without_rule(self) -> str | None:
+        """A crash counts only if it is a library's, and if the rule is what prevents it."""
+        try:
+            faults = self._faults(self._lowering(ignore=[self.rule.id]))
+        except (LimitError, LibraryError):
+            raise
+        except Exception as error:
+            raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
+            if isinstance(error, EngineError) or raised_in.startswith(_OUR_CODE):
+                raise Inconclusive(f"it fails for a reason of its own or of ours: {first_line(error, 160)}") from error
+            if self.test().status == "failed":
+                raise Inconclusive(f"it fails with the rule on too: {first_line(error, 160)}") from error
+            return first_line(error, 100)
+        return faults[0] if faults else None
+
+    def _partitioner(self, kind: type[RulesPartitioner] = RulesPartitioner, **options: Any) -> RulesPartitioner:
+        # The net is off, so that the rules alone are judged. An app may link the kernel of an op that is refused.
+        options["ignore"] = [*options.get("ignore", []), NO_KERNEL]
+        return kind(self._rules, compile_specs=specs.specs_for(self.example.precision), trial=False, **options)
+
+    def _lowering(self, kind: type[RulesPartitioner] = RulesPartitioner, **options: Any) -> Lowering:
+        return Lowering({"forward": self.example.program}, self._partitioner(kind, **options))
+
+    def _problem(self) -> str | None:
+        spec, fires = self.rule.spec, self.example.spec.fires
+        if spec.scope == "mil":
+            return self._mismatch(self._mil_findings())
+        if spec.verdict == "repair" and fires:
+            return self._repair_problem(self._lowering())
+        # What a `warn` rule's example shows is a wrong value.
+        converts = fires and spec.verdict in ("cpu", "decompose")
+        lowering = self._lowering(RulesPartitioner if converts else _StopsAtThePlan)
+        with contextlib.suppress(_Planned):
+            lowering.edge  # noqa: B018
+        if problem := self._mismatch(_findings(lowering.plans[0])):
+            return problem
+        if converts and (faults := self._faults(lowering)):
+            return f"with the rule on: {faults[0]}"
+        case = spec.cases.get(str(fires))
+        if fires and spec.has_fix and any(part and (part.convert or part.passes) for part in (spec, case)):
+            return self._repair_problem(self._lowering(fix=[spec.id]))
+        return None
+
+    def _repair_problem(self, lowering: Lowering) -> str | None:
+        faults = self._faults(lowering, all_checked=True)
+        inside = [f for node in lowering.plans[0].nodes if node.placement == "coreml" for f in node.findings]
+        if problem := self._mismatch(inside):
+            return f"in Core ML, {problem}"
+        return f"its conversion: {faults[0]}" if faults else None
+
+    def _faults(self, lowering: Lowering, all_checked: bool = False) -> list[str]:
+        lowered, tolerance = lowering.edge.exported_program(), Tolerance(self.example.precision)
+        report = verify_lowered(self.example.program, lowered, tolerance, thorough=False)
+        missed = [f"output {output.output} is {output.problem}" for output in report.outputs if not output.passed]
+        unchecked = [text for text in report.not_checked if all_checked and "random_" not in text]
+        if not all_checked and all(finding.rule != NO_KERNEL for finding in _findings(lowering.plans[0])):
+            lowering.pte  # noqa: B018 (some faults show only as the file is made)
+        return report.faults + missed + unchecked
+
+    def _mil_findings(self) -> list[Finding]:
+        if self.example.is_mil:
+            book, function = self._partitioner().settings.book(self.example.ios), self.example.build_mil()
+            dynamic = any(given.dynamic for given in self.example.inputs.values())
+            program = MilProgram(book.environment, function, (), "range" if dynamic else "fixed")
+            computing = [op for op in function.operations if not op.op_type.startswith("const")]
+            return [finding for op in computing for finding in judge_op(book, MilOp(program, op)).findings]
+        lowering = self._lowering()
+        lowering.edge  # noqa: B018
+        return [finding for op in lowering.eligibility(lowering.plans[0]).ops for finding in op.findings]
+
+    def _mismatch(self, findings: list[Finding]) -> str | None:
+        own, wanted = [finding for finding in findings if finding.rule == self.rule.id], self.example.spec.fires
+        if failed := [finding.reason for finding in findings if finding.reason.startswith(RULE_FAILED)]:
+            return failed[0]
+        if wanted is False:
+            return f"it should be quiet, but fired: {own[0].reason}" if own else None
+        if not own:
+            return "it should fire, but was quiet"
+        cases = sorted({str(finding.case) for finding in own})
+        return None if wanted is True or wanted in cases else f"it should fire {wanted}, but fired {', '.join(cases)}"
+
+
+def _findings(plan: Plan) -> list[Finding]:
+    return [f for node in plan.nodes for f in node.findings] + [f for state in plan.state for f in state.findings]

@@ -1,0 +1,98 @@
+"""`engine check`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from engine.authoring.drafting import drafted_rules, rule_file_text
+from engine.cli import console
+from engine.cli.choices import Choices, Step, is_saved_plan, with_choices
+from engine.cli.options import (
+    FailOn,
+    Format,
+    ModelOrPlan,
+    OutputFormat,
+    PlanFile,
+    Verbose,
+)
+from engine.errors import EngineError
+from engine.planning.baseline import compare_plans
+from engine.planning.gates import failed_gates
+from engine.planning.text import compare_targets, describe_plan
+from engine.rules.loading import split_by_target
+from engine.saved_plan import SavedPlan, one_or_several, read_saved_plan
+from engine.text import counted, plain
+
+
+@with_choices
+def check(
+    model: ModelOrPlan,
+    choices: Choices,
+    fail_on: FailOn = None,
+    max_delegates: Annotated[int | None, typer.Option(min=0, help="Exit 1 if there are more delegates.")] = None,
+    baseline: Annotated[
+        Path | None, typer.Option(help="An earlier --plan or --format json. Exit 1 if anything got worse.")
+    ] = None,
+    draft_rules: Annotated[
+        Path | None, typer.Option(help="Write a rule for each failure that the trial found.")
+    ] = None,
+    plan_file: PlanFile = None,
+    output_format: Format = OutputFormat.text,
+    verbose: Verbose = False,
+) -> None:
+    """Show what would run where, and why, without writing a model. Several packs are shown side by side."""
+    with console.working(verbose) as step:
+        before = read_saved_plan(baseline).plans if baseline else None
+        console.check_all_writable([draft_rules, plan_file], model)
+        if draft_rules and draft_rules.is_file() and draft_rules.stat().st_size:
+            raise EngineError(f"{draft_rules} exists, and drafts would replace what it holds")
+        by_pack = _answers(
+            model, choices, step, bool(plan_file), "--baseline" if before else "--plan" * bool(plan_file)
+        )
+        plans = [plan for saved in by_pack.values() for plan in saved.plans]
+        drafts = drafted_rules(plans)
+        if draft_rules and drafts:
+            console.write_text(draft_rules, rule_file_text(drafts))
+        if plan_file:
+            console.write_text(plan_file, by_pack[""].to_json())
+
+    lines = [describe_plan(plan) for plan in plans] if len(by_pack) == 1 else [_side_by_side(by_pack)]
+    extra: dict[str, Any] = {}
+    problems = [f"the model does not lower: {saved.failure}" for saved in by_pack.values() if saved.failure]
+    problems += [problem for plan in plans for problem in failed_gates(plan, fail_on or [], max_delegates)]
+    if before:
+        changes = compare_plans(before, plans)
+        listed = [f"{kind}: {change}" for kind, found in vars(changes).items() for change in found]
+        lines.append(plain("\n".join(listed) or f"no change from {baseline}"))
+        extra["baseline"] = vars(changes)
+        problems += [f"worse than {baseline}"] * bool(changes.worse)
+    if draft_rules:
+        wrote = plain(f"wrote {counted(len(drafts), 'draft')} to {draft_rules}")
+        lines.append(wrote if drafts else "no trial failed, so there is nothing to draft")
+    lines += [plain(f"wrote {plan_file}")] if plan_file else []
+    console.show(
+        output_format, lambda: "\n\n".join(lines), lambda: one_or_several([p.to_dict() for p in plans]) | extra
+    )
+    console.finish(problems)
+
+
+def _answers(model: str, choices: Choices, step: Step, saves: bool, needs_one: str) -> dict[str, SavedPlan]:
+    """By pack. The whole lowering is run, so that `check` fails where `lower` would."""
+    if is_saved_plan(model):
+        return {"": choices.saved(model)}
+    variants = split_by_target(choices.rules or [])
+    if needs_one and len(variants) > 1:
+        raise EngineError(f"{needs_one} is for one plan, so it takes one pack")
+    programs, found = choices.load(model, step), {}
+    for name, rules in variants.items():
+        step(f"lowering {name}")
+        found[name] = choices.lowering(programs, rules, saves).answers(model, choices.given(), neural_engine=saves)
+    return found
+
+
+def _side_by_side(by_pack: dict[str, SavedPlan]) -> str:
+    several = any(len(saved.plans) > 1 for saved in by_pack.values())
+    return compare_targets({name + f" {p.method}" * several: p for name, saved in by_pack.items() for p in saved.plans})

@@ -1,0 +1,114 @@
+"""The options that decide a lowering, which every command on a model takes alike."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from engine.cli import options
+from engine.errors import EngineError
+from engine.rules.loading import read_rules
+from engine.rules.ruleset import RuleSet
+from engine.saved_plan import SavedPlan, read_saved_plan
+
+Step = Callable[[str], None]
+_SHAPES = re.compile(r"\s*(\w+)\s*=((?:\s*\d{1,9}(?:\s*[xX]\s*\d{1,9})*\s*(?:,|$))+)")
+
+
+@dataclass(frozen=True)
+class Choices:
+    rules: options.Rules = None
+    precision: options.Precision = options.ComputePrecision.fp16
+    fix: options.Fix = False
+    fix_rule: options.FixRule = None
+    ignore: options.Ignore = None
+    trial: options.Trial = True
+    compute_units: options.ComputeUnits = options.Units.all
+    shapes: options.Shapes = None
+    fallback: options.Fallback = None
+
+    def given(self) -> dict[str, Any]:
+        return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) not in (f.default, [])}
+
+    def load(self, model: str, step: Step) -> dict[str, Any]:
+        if is_saved_plan(model):
+            raise EngineError(f"{model} is a saved plan, which holds no model; name the model itself")
+        shapes = self._shapes()
+        step(f"loading {model}")
+        from engine.pipeline.models import load_model
+
+        return load_model(model, shapes)
+
+    def lowering(self, programs: dict[str, Any], rules: RuleSet, explains: bool = False, stock: bool = False) -> Any:
+        from engine.coreml.specs import specs_for
+        from engine.pipeline.lowering import Lowering, fallback_partitioner, stock_partitioner
+        from engine.pipeline.partitioner import RulesPartitioner, explaining
+        from engine.pipeline.shapes import shape_specs
+
+        partitioners = {}
+        for method, enumerated in shape_specs(programs, self._shapes()).items():
+            ours = RulesPartitioner(
+                rules,
+                fix=self.fix or options.ids(self.fix_rule),
+                ignore=options.ids(self.ignore),
+                trial=self.trial,
+                compile_specs=specs_for(self.precision.value, self.compute_units.value) + enumerated,
+                lower_full_graph=bool(enumerated),  # ExecuTorch takes enumerated shapes for a whole model only.
+            )
+            partitioners[method] = stock_partitioner(ours) if stock else explaining(ours) if explains else ours
+        return Lowering(programs, partitioners, [fallback_partitioner()] if self.fallback else [])
+
+    def answers(self, model: str, step: Step, explains: bool = True) -> SavedPlan:
+        """From a saved plan, or else from a lowering."""
+        if is_saved_plan(model):
+            return self.saved(model)
+        rules = read_rules(self.rules)
+        lowering = self.lowering(self.load(model, step), rules, explains)
+        step("lowering")
+        return lowering.answers(model, self.given())
+
+    def saved(self, model: str) -> SavedPlan:
+        saved = read_saved_plan(Path(model))
+        for name, value in self.given().items():
+            if saved.options.get(name) != value:
+                flag = "--no-trial" if name == "trial" else f"--{name.replace('_', '-')}"
+                raise EngineError(f"{model} was not planned with this {flag}; leave it out, or name the model itself")
+        return saved
+
+    def _shapes(self) -> dict[str, list[list[int]]]:
+        found = {}
+        for text in self.shapes or ():
+            if not (match := _SHAPES.fullmatch(text)):
+                raise EngineError(f"--shapes is written INPUT=1x16,1x64, not {text!r}")
+            listed = [tuple(map(int, shape.lower().split("x"))) for shape in match[2].split(",") if shape.strip()]
+            if len(set(listed)) < 2 or any(0 in shape for shape in listed):
+                raise EngineError(f"--shapes: {match[1]} needs two or more different shapes, with no size of 0")
+            found[match[1]] = [list(shape) for shape in listed]
+        return found
+
+
+def is_saved_plan(model: str) -> bool:
+    return Path(model).suffix.lower() == ".json"
+
+
+def with_choices(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer a command's `choices` parameter as the options that it holds."""
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(choices=Choices(**{f.name: given.pop(f.name) for f in fields(Choices)}), **given)
+
+    hints = typing.get_type_hints(command, include_extras=True) | typing.get_type_hints(Choices, include_extras=True)
+    own, shared = inspect.signature(command).parameters, inspect.signature(Choices).parameters
+    listed = [
+        each for name, parameter in own.items() for each in (shared.values() if name == "choices" else [parameter])
+    ]
+    run.__annotations__ = {p.name: hints[p.name] for p in listed}
+    run.__signature__ = inspect.Signature([p.replace(annotation=hints[p.name]) for p in listed])  # type: ignore[attr-defined]
+    return run

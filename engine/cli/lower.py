@@ -1,0 +1,61 @@
+"""`engine lower`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from engine.cli import console
+from engine.cli.choices import Choices, with_choices
+from engine.cli.options import (
+    Atol,
+    Format,
+    Model,
+    OutputFormat,
+    PlanFile,
+    Rtol,
+    Verbose,
+)
+from engine.planning.text import describe_plan
+from engine.rules.loading import read_rules
+from engine.saved_plan import one_or_several
+from engine.text import plain
+
+
+@with_choices
+def lower(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .pte to write.")],
+    choices: Choices,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Compare with eager first, and write only if it passes.")
+    ] = False,
+    atol: Atol = None,
+    rtol: Rtol = None,
+    plan_file: PlanFile = None,
+    output_format: Format = OutputFormat.text,
+    verbose: Verbose = False,
+) -> None:
+    """Lower a model to a .pte file."""
+    with console.working(verbose) as step:
+        console.check_all_writable([output, plan_file], model)
+        rules = read_rules(choices.rules)
+        lowering = choices.lowering(choices.load(model, step), rules, explains=bool(plan_file))
+        from engine.verification.tolerance import Tolerance
+
+        step("lowering and comparing with eager" if verify else "lowering")
+        report = lowering.verify(Tolerance(choices.precision.value, atol, rtol)) if verify else None
+        if written := report is None or report.passed:
+            console.write_whole(output, lowering.pte.write_to_file)
+        if plan_file:
+            console.write_text(plan_file, lowering.answers(model, choices.given()).to_json())
+    lines = [describe_plan(plan, brief=True) for plan in lowering.plans] + ([] if report is None else [str(report)])
+    lines += [plain(f"wrote {output} ({output.stat().st_size:,} bytes)")] if written else []
+    lines += [plain(f"wrote {plan_file}")] if plan_file else []
+    extra = {"output": str(output) if written else None, "verification": None if report is None else report.to_dict()}
+    console.show(
+        output_format, lambda: "\n".join(lines), lambda: one_or_several([p.to_dict() for p in lowering.plans]) | extra
+    )
+    console.finish([] if written else [f"verification did not pass, so {output} was not written"])

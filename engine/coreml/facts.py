@@ -1,0 +1,157 @@
+"""Facts about the ops of a converted program."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from coremltools.converters.mil.mil import types
+from coremltools.converters.mil.mil.ops.registry import SSAOpRegistry
+
+from engine.conditions.values import Size
+from engine.errors import near_matches
+from engine.facts.declaring import Declared, fact
+from engine.facts.nodes import CALL_NAMES, TARGET_NAMES
+from engine.facts.tensors import Shaped
+from engine.rules.versions import Environment
+
+
+@functools.cache
+def mil_ops() -> dict[str, dict[str, Any]]:
+    """For each op, its parameters in any opset."""
+    versions = {name: list(classes.values()) for name, classes in SSAOpRegistry.core_ops.items()}
+    versions["coreml_update_state"] = [SSAOpRegistry.dialect_ops["coreml_update_state"]]
+    return {
+        name: {k: v for c in classes for k, v in c.input_spec.input_types.items()} for name, classes in versions.items()
+    }
+
+
+def resolve(name: str) -> frozenset[str]:
+    if name.removeprefix("mil.") not in mil_ops():
+        raise ValueError(f"unknown op {name!r}{near_matches(name, [f'mil.{op}' for op in mil_ops()])}")
+    return frozenset([name])
+
+
+def dtype_of(var: Any) -> str:
+    """In torch's spelling."""
+    return types.builtin_to_string(var.dtype).replace("fp", "float")
+
+
+def is_constant(var: Any) -> bool:
+    return var.op is not None and (var.op.op_type.startswith("constexpr_") or var.val is not None)
+
+
+def data_of(var: Any) -> Any:
+    if var.val is None or types.is_str(var.dtype):
+        return None
+    array = np.asarray(var.val)
+    return torch.from_numpy(array.astype(np.int64) if array.dtype.kind in "iu" else array.copy())
+
+
+@dataclass(frozen=True)
+class MilProgram:
+    environment: Environment
+    function: Any
+    # The constants that the saved model keeps in its weight file.
+    weight_file: Collection[str] = ()
+    flexibility: str = "fixed"
+
+
+class MilValue(Shaped):
+    kind = "mil value"
+
+    def __init__(self, program: MilProgram, var: Any) -> None:
+        self.program, self.var = program, var
+        self._dtype = dtype_of(var)
+        self._shape = [int(n) if isinstance(n, int | np.integer) else Size(1, math.inf, 1, n) for n in var.shape]
+
+    def data(self) -> Any:
+        return data_of(self.var)
+
+    @fact("str")
+    def name(self) -> str:
+        """Its name in the program."""
+        return self.var.name
+
+    @fact("bool")
+    def constant(self) -> bool:
+        """Whether it is a stored value, compressed or not."""
+        return self.var.op is not None and self.var.op.op_type.startswith("const")
+
+    @fact("bool")
+    def in_weight_file(self) -> bool:
+        """Whether it is a constant saved in the weight file and not inline."""
+        return self.var.name in self.program.weight_file
+
+    @fact("bool")
+    def is_output(self) -> bool:
+        """Whether the program returns it."""
+        return self.var in self.program.function.outputs
+
+    @fact("mil op")
+    def producer(self) -> MilOp | None:
+        """The op that computes it, or None for an input."""
+        return self.var.op and MilOp(self.program, self.var.op)
+
+    @fact("list[mil op]")
+    def users(self) -> list[MilOp]:
+        """The ops that read it."""
+        return [MilOp(self.program, op) for op in self.var.child_ops]
+
+
+class MilOp(Declared):
+    kind = "mil op"
+
+    def __init__(self, program: MilProgram, operation: Any) -> None:
+        self.program, self.operation = program, operation
+
+    def __repr__(self) -> str:
+        return self.operation.outputs[0].name
+
+    def lookup(self, name: str) -> Any:
+        if name in CALL_NAMES:
+            return self if name == "node" else getattr(self, name)
+        if name in TARGET_NAMES:
+            return getattr(self.program.environment, name)
+        return self._seen(self.operation.inputs.get(name))
+
+    def _seen(self, var: Any) -> Any:
+        if isinstance(var, list | tuple):
+            return [self._seen(item) for item in var]
+        return var and (var.val if types.is_str(var.dtype) else MilValue(self.program, var))
+
+    @fact("op")
+    def op(self) -> str:
+        """Such as `'mil.gather'`."""
+        return f"mil.{self.operation.op_type}"
+
+    @fact("str")
+    def flexibility(self) -> str:
+        """The model's input shapes: `'fixed'`, `'enumerated'` or `'range'`."""
+        return self.program.flexibility
+
+    @fact("list[any]")
+    def args(self) -> list[Any]:
+        """Its arguments in the order of the op's definition, None where one is absent."""
+        return [self._seen(self.operation.inputs.get(name)) for name in self.operation.input_spec.input_types]
+
+    @fact("list[mil value]")
+    def inputs(self) -> list[MilValue]:
+        """The tensors that it reads, constant attributes such as axes included."""
+        tensors = (var for var in self.operation.get_flattened_inputs() if not types.is_list(var.sym_type))
+        return [MilValue(self.program, var) for var in tensors if not types.is_str(var.dtype)]
+
+    @fact("mil value")
+    def result(self) -> MilValue:
+        """Its first result."""
+        return self.results[0]
+
+    @fact("list[mil value]")
+    def results(self) -> list[MilValue]:
+        """All its results."""
+        return [MilValue(self.program, var) for var in self.operation.outputs if not types.is_list(var.sym_type)]

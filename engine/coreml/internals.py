@@ -1,0 +1,155 @@
+"""The private names of coremltools that we rest on. A new release is checked here first."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from typing import Any
+
+import coremltools as ct
+import torch
+
+from engine.errors import private_names
+from engine.facts import torch_internals
+from engine.process import silence
+from engine.rules.versions import Environment
+
+with private_names():
+    import executorch.backends.apple.coreml.compiler  # noqa: F401 (registers ExecuTorch's own converters)
+    from coremltools.converters.mil import Builder as mb
+    from coremltools.converters.mil.frontend.milproto.load import load as load_mil
+    from coremltools.converters.mil.frontend.torch.converter import TorchConverter, TranscriptionContext
+    from coremltools.converters.mil.frontend.torch.internal_graph import InternalTorchIRNode
+    from coremltools.converters.mil.frontend.torch.torch_op_registry import _TORCH_OPS_REGISTRY
+    from coremltools.converters.mil.frontend.torch.utils import TorchFrontend, sanitize_op_kind
+    from coremltools.converters.mil.mil import Function, Var, types
+    from coremltools.converters.mil.mil.input_type import InternalInputType
+    from coremltools.converters.mil.mil.passes.graph_pass import AbstractGraphPass
+    from coremltools.converters.mil.mil.passes.pass_pipeline import PassPipelineManager
+    from coremltools.converters.mil.mil.passes.pass_registry import PASS_REGISTRY, register_pass
+    from coremltools.converters.mil.mil.scope import ScopeInfo, ScopeSource
+    from coremltools.converters.mil.mil.types.symbolic import k_used_symbols
+    from executorch.exir._serialize._program import deserialize_pte_binary
+
+    _stock_node = InternalTorchIRNode.from_exir_node
+    _stock_converter = _TORCH_OPS_REGISTRY.get_func
+
+__all__ = ["AbstractGraphPass", "deserialize_pte_binary", "load_mil", "register_pass"]
+
+# The key in node.meta under which a node carries its conversion to coremltools.
+CONVERSION = "coreml_rules_conversion"
+_CONVERTED_KIND = "coreml_rules::convert"
+EXECUTORCH = metadata.version("executorch")
+
+
+def environment(ios: int, precision: str) -> Environment:
+    return Environment(ios, precision, ct.__version__, EXECUTORCH)
+
+
+def has_converter(target: Any) -> bool:
+    overload = torch_internals.overload_of(target)
+    if overload is None:
+        return sanitize_op_kind(getattr(target, "__name__", "")) in _TORCH_OPS_REGISTRY.name_to_func_mapping
+    forms = [overload, *torch_internals.edge_forms(overload)] if overload.is_view else [overload]
+    return any(map(_is_registered, forms))
+
+
+def _is_registered(overload: Any) -> bool:
+    return sanitize_op_kind(overload.name()) in _TORCH_OPS_REGISTRY.name_to_func_mapping
+
+
+def hook_converter() -> None:
+    """Sends marked nodes to their conversion. No op is registered, so the stock partitioner sees no change."""
+    if InternalTorchIRNode.from_exir_node is not _marked_node:
+        InternalTorchIRNode.from_exir_node = staticmethod(_marked_node)
+        _TORCH_OPS_REGISTRY.get_func = lambda kind: _run_marked if kind == _CONVERTED_KIND else _stock_converter(kind)
+
+
+def _marked_node(node: Any) -> Any:
+    if CONVERSION not in node.meta:
+        return _stock_node(node)
+    inputs = [source.name for source in node.all_input_nodes]
+    return InternalTorchIRNode(_CONVERTED_KIND, inputs, [node.name], name=node.name, attr={"fx": node}, meta=node.meta)
+
+
+def _run_marked(context: Any, node: Any) -> None:
+    result = node.meta[CONVERSION].build(node.attr["fx"], lambda source: context[source.name])
+    if result is not None:
+        context.add(result, torch_name=node.name)
+
+
+def run_stock_converter(target: Any, args: Any, kwargs: Any, name: str) -> Any:
+    """coremltools' converter for one call, whose tensors are given as MIL variables."""
+    graph, context = torch.fx.Graph(), TranscriptionContext(frontend=TorchFrontend.EXECUTORCH)
+
+    def as_node(argument: Any) -> Any:
+        if not isinstance(argument, Var):
+            return argument
+        placeholder = graph.placeholder("operand")
+        context.add(argument, torch_name=placeholder.name)
+        return placeholder
+
+    args, kwargs = torch.fx.node.map_aggregate((args, kwargs), as_node)
+    if getattr(target, "is_view", False) and not _is_registered(target):
+        target = torch_internals.edge_forms(target)[0]
+    node = _stock_node(graph.create_node("call_function", target, args, kwargs, name=name))
+    _stock_converter(node.kind)(context, node)
+    return context[node.name] if node.name in context else None  # noqa: SIM401 (the context has no get)
+
+
+def opset(ios: int) -> Any:
+    return getattr(ct.target, f"iOS{ios}")
+
+
+@contextlib.contextmanager
+def building(function: Any) -> Iterator[None]:
+    scopes = [
+        ScopeInfo(source=source, data=[None])
+        for source in (ScopeSource.EXIR_STACK_TRACE, ScopeSource.EXIR_DEBUG_HANDLE)
+    ]
+    with silence(), function, mb.scope(*scopes):
+        yield
+
+
+def scratch_function(ios: int) -> Any:
+    return Function({}, opset_version=opset(ios))
+
+
+def free_variable(function: Any, dtype: Any, shape: list[Any]) -> Any:
+    """A stand-in for an input, which can be added to a function that is being built."""
+    variable = Var("input", types.tensor(dtype, shape) if shape else dtype)
+    function._internal_vars.add(variable)
+    return variable
+
+
+def forget_scratch_names() -> None:
+    """As coremltools does after a conversion, so that the next one names its values as it always would."""
+    mb.name_count.clear()
+    k_used_symbols.clear()
+
+
+def constant_parameters(operation: Any) -> Iterator[tuple[str, Any]]:
+    """The arguments that MIL insists are constants."""
+    for name, value in operation.inputs.items():
+        declared = operation.input_spec.input_types[name]
+        if declared.const and not isinstance(declared, InternalInputType):
+            yield name, value
+
+
+def pass_names() -> list[str]:
+    return list(PASS_REGISTRY.passes)
+
+
+def run_passes(program: Any, names: list[str]) -> None:
+    PassPipelineManager.apply_pipeline(program, ct.PassPipeline(list(names)))
+
+
+def run_frontend(program: Any, ios: int) -> tuple[Any, Callable[[str], Any]]:
+    """A delegate's program as MIL before any pass, and a way to find the variable of each node."""
+    converter = TorchConverter(program, [], opset_version=opset(ios))
+    return converter.convert(), lambda name: converter.context[name] if name in converter.context else None  # noqa: SIM401
+
+
+def debug_handle(operation: Any) -> int | None:
+    return next(iter(operation.scopes.get(ScopeSource.EXIR_DEBUG_HANDLE, [])), None)

@@ -1,0 +1,94 @@
+"""The vocabulary of each scope, on the installed libraries."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+
+from engine.conditions.functions import FUNCTIONS
+from engine.conditions.vocabulary import Entry, Namespace, Vocabulary, common_kind
+from engine.coreml import facts as mil
+from engine.coreml import internals, passes, tensors  # noqa: F401 (passes registers its own)
+from engine.coreml.conversion import STOCK_FUNCTIONS
+from engine.coreml.helpers import HELPERS
+from engine.facts import ops
+from engine.facts.edges import Buffer, Crossing, Partition
+from engine.facts.functions import CALL_FUNCTIONS, GRAPH_FUNCTIONS
+from engine.facts.nodes import CALL_NAMES, TARGET_NAMES, Call, Value
+from engine.facts.tensors import Number
+from engine.rules.compiled import compile_cost, compile_rule
+from engine.rules.files import Rule
+from engine.rules.format import Scope
+from engine.rules.ruleset import RuleSet
+from engine.rules.versions import TARGETS
+
+SUBJECT_NAMES = {"boundary": Crossing.facts, "partition": Partition.facts, "state": Buffer.facts}
+GRAPH_OBJECTS = {"value": Value.facts, "node": Call.facts}
+MIL_OBJECTS = {"mil value": mil.MilValue.facts, "mil op": mil.MilOp.facts}
+MIL_NAMESPACE = Namespace(
+    lambda: mil.mil_ops().keys(), lambda op, _, kwargs: tensors.call(op, **kwargs), lambda op: mil.mil_ops()[op].keys()
+)
+_MIL_KINDS = {"node": "mil op", "value": "mil value", "list[value]": "list[mil value]"}
+
+
+class InstalledLanguage:
+    def resolve(self, op: str) -> Collection[str]:
+        return mil.resolve(op) if op.startswith("mil.") else ops.resolve(op)
+
+    def passes(self) -> Collection[str]:
+        return internals.pass_names()
+
+    def conditions(self, scope: Scope, op_names: Collection[str]) -> Vocabulary:
+        if scope == "mil":
+            names = {name: Entry("any") for op in op_names for name in mil.mil_ops()[op.removeprefix("mil.")]}
+            names |= {name: Entry(_MIL_KINDS.get(entry.kind, entry.kind)) for name, entry in CALL_NAMES.items()}
+            return Vocabulary(names | TARGET_NAMES, FUNCTIONS, MIL_OBJECTS, check_op=self._check_op)
+        if scope == "node":
+            names, functions = _arguments(op_names) | CALL_NAMES, FUNCTIONS | CALL_FUNCTIONS | GRAPH_FUNCTIONS
+        else:
+            names, functions = SUBJECT_NAMES[scope], FUNCTIONS | GRAPH_FUNCTIONS
+        return Vocabulary(names | TARGET_NAMES, functions, GRAPH_OBJECTS, check_op=self._check_op, wrap_number=Number)
+
+    def conversions(self, scope: Scope, op_names: Collection[str]) -> Vocabulary:
+        words = self.conditions("node", op_names)
+        return replace(
+            words,
+            names={**words.names, **SUBJECT_NAMES.get(scope, {})},
+            functions={**words.functions, **HELPERS, **STOCK_FUNCTIONS},
+            namespaces={"mil": MIL_NAMESPACE},
+        )
+
+    def _check_op(self, name: str) -> str | None:
+        try:
+            self.resolve(name)
+        except ValueError as error:
+            return str(error)
+        return None
+
+
+LANGUAGE = InstalledLanguage()
+
+
+def _arguments(op_names: Collection[str]) -> dict[str, Entry]:
+    """An argument that only some of a rule's ops have is None for the others."""
+    kinds = defaultdict(list)
+    for op in op_names:
+        for parameter in ops.parameters(op):
+            kinds[parameter.name].append(parameter.kind)
+    return {name: Entry(common_kind(found)) for name, found in kinds.items()}
+
+
+def for_installed_libraries(rules: RuleSet) -> list[Rule]:
+    """A rule for other releases may name passes and ops that these lack, so it cannot be compiled."""
+    installed = internals.environment(TARGETS[0], "fp16")
+    return [rule for rule in rules if rule.spec.applies.fits_libraries(installed)]
+
+
+def check_rules(rules: RuleSet) -> RuleSet:
+    """Compiles every rule, whatever it applies to, so that a mistake shows at load."""
+    for rule in for_installed_libraries(rules):
+        compile_rule(rule, LANGUAGE)
+    for cost in rules.costs:
+        compile_cost(cost, LANGUAGE)
+    return rules

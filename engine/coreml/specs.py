@@ -1,0 +1,64 @@
+"""The compile specs of each delegate. The first spec of a key wins, so specs are replaced and never appended."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import coremltools as ct
+from executorch.backends.apple.coreml.compiler import CoreMLBackend
+from executorch.backends.apple.coreml.compiler.coreml_preprocess import MULTIMETHOD_WEIGHT_SHARING_STRATEGY
+
+from engine.coreml import internals
+from engine.errors import EngineError
+from engine.rules.versions import TARGETS
+
+PRECISIONS = {"fp16": ct.precision.FLOAT16, "fp32": ct.precision.FLOAT32}
+NO_SHARING = CoreMLBackend.generate_multimethod_weight_sharing_strategy_compile_spec(
+    MULTIMETHOD_WEIGHT_SHARING_STRATEGY.DISABLED
+)
+
+
+def specs_for(precision: str, compute_units: str = "all") -> list[Any]:
+    if precision not in PRECISIONS:
+        raise EngineError(f"precision is fp16 or fp32, not {precision!r}")
+    return CoreMLBackend.generate_compile_specs(
+        ct.ComputeUnit[compute_units.upper()], compute_precision=PRECISIONS[precision]
+    )
+
+
+def enumerated_shapes_spec(program: Any, shapes: Mapping[str, list[list[int]]]) -> Any:
+    try:
+        return CoreMLBackend.generate_enumerated_shapes_compile_spec(program, dict(shapes))
+    except (AssertionError, ValueError) as error:
+        raise EngineError(f"--shapes: {error}") from None
+
+
+def sharing_asked(specs: Sequence[Any]) -> bool | None:
+    """Whether the user wants methods to share weights; None if the specs do not say."""
+    return next((spec.value != NO_SHARING.value for spec in specs if spec.key == NO_SHARING.key), None)
+
+
+def target_of(specs: Sequence[Any]) -> int | None:
+    asked = CoreMLBackend.min_deployment_target_from_compile_specs(specs)
+    target = next((ios for ios in TARGETS if internals.opset(ios) == asked), None)
+    if asked is not None and target is None:
+        raise EngineError(f"compile_specs ask for {asked.name}, but ExecuTorch needs iOS{TARGETS[0]} or later")
+    return target
+
+
+def precision_of(specs: Sequence[Any]) -> str:
+    asked = CoreMLBackend.model_compute_precision_from_compile_specs(specs)
+    return next(name for name, precision in PRECISIONS.items() if precision == asked)
+
+
+def passes_in(specs: Sequence[Any]) -> list[str]:
+    return list(CoreMLBackend.pass_pipeline_from_compile_specs(specs).passes)
+
+
+def delegate_specs(given: Sequence[Any], ios: int, skip: list[str], add: list[str]) -> list[Any]:
+    own = [CoreMLBackend.generate_minimum_deployment_target_compile_spec(internals.opset(ios))]
+    if skip or add:
+        passes = [name for name in passes_in(given) if name not in skip] + add
+        own.append(CoreMLBackend.generate_pass_pipeline_compile_spec(passes))
+    return own + [spec for spec in given if all(spec.key != mine.key for mine in own)]

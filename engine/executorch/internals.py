@@ -1,0 +1,144 @@
+"""The private names of ExecuTorch that we rest on. A new release is checked here first."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from engine.coreml.internals import EXECUTORCH, has_converter
+from engine.errors import LibraryError, private_names
+from engine.facts import torch_internals
+from engine.facts.graph import Source
+from engine.process import silence
+from engine.rules.versions import Environment, in_range
+
+with private_names():
+    from executorch.exir.dialects.edge.op.api import to_variant
+    from executorch.exir.operator.util import _QUANT_PRIMITIVES
+    from executorch.exir.tracer import _default_decomposition_table
+    from executorch.exir.verification.verifier import EXIRATenDialectVerifier
+    from executorch.runtime import Runtime
+    from torch._export.verifier import SpecViolationError, Verifier
+    from torchgen.model import SchemaKind
+
+COPIES_LISTED_WEIGHTS = in_range(EXECUTORCH, ">=1.6")
+
+
+@functools.cache
+def decomposition_table() -> dict[Any, Any]:
+    return dict(_default_decomposition_table().items())
+
+
+def decompose_except(program: Any, kept: list[Any]) -> Any:
+    return program.run_decompositions({op: rule for op, rule in decomposition_table().items() if op not in kept})
+
+
+class Libraries:
+    """What the installed libraries can do with an op."""
+
+    def __init__(self) -> None:
+        self._kernels = set(Runtime.get().operator_registry.operator_names)
+
+    def has_converter(self, target: Any) -> bool:
+        return has_converter(target)
+
+    def has_kernel(self, target: Any) -> bool:
+        """Only ATen's kernels are known here. An app links those of other namespaces itself."""
+        overload = torch_internals.overload_of(target)
+        if overload is None or overload.namespace != "aten" or not overload._schema.returns:
+            return True
+        forms = [overload, *torch_internals.edge_forms(overload)]
+        return any(op.name() in self._kernels or _out_variant(op) in self._kernels for op in forms)
+
+    def decomposes(self, target: Any) -> bool:
+        """Never true in an edge graph, where it is too late."""
+        return isinstance(target, torch._ops.OpOverload) and (
+            target in decomposition_table() or (target.namespace != "aten" and _is_composite(target))
+        )
+
+
+libraries = functools.cache(Libraries)
+
+
+def _is_composite(overload: Any) -> bool:
+    return overload not in _QUANT_PRIMITIVES and overload._can_decompose()
+
+
+@functools.cache
+def _out_variant(overload: Any) -> str | None:
+    try:
+        with silence():
+            return to_variant(overload, SchemaKind.out).name()
+    except (RuntimeError, AssertionError):
+        return None
+
+
+@functools.cache
+def passes_edge_verifier(overload: Any) -> bool:
+    """Whether ExecuTorch accepts an op that no partitioner asked to keep."""
+    try:
+        EXIRATenDialectVerifier().check_valid_op(overload)
+    except SpecViolationError:
+        return overload.is_view
+    return True
+
+
+def weights_of(program: Any) -> dict[str, Any]:
+    return {**program.constants, **program.state_dict}
+
+
+def source_of_program(program: Any, environment: Environment, real: Any = None) -> Source:
+    """`real` has the weights, if `program` is a copy without them."""
+    weights = {**program.constants, **(real or program).state_dict}
+    return Source(program.graph, environment, libraries(), program.graph_signature, weights)
+
+
+def program_of(graph: torch.fx.Graph, signature: Any) -> Any:
+    """A graph without weights as an exported program, in far less time than an export takes."""
+    module = torch.fx.GraphModule(torch.nn.Module(), graph)
+    return torch.export.ExportedProgram(module, module.graph, signature, {}, {}, [], verifiers=[Verifier])
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The lowering that called a partitioner."""
+
+    method: str
+    # Every method as the user gave it, and the partitioners that it was given.
+    exported: Mapping[str, Any]
+    partitioners: Mapping[str, Sequence[Any]]
+    # Around `partition()`: every method's edge program, with the real weights that the partitioner's copy lacks.
+    edge: Mapping[str, Any]
+    # False when a script calls the partitioner's methods itself.
+    is_executorch: bool
+
+
+def find_caller(partitioner: Any, program: Any) -> Caller:
+    """ExecuTorch tells a partitioner neither the method's name nor of the other methods, so its frames are read."""
+    frames: dict[str, dict[str, Any]] = {}
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        module = frame.f_globals.get("__name__")
+        if module == "executorch.exir.backend.backend_api":
+            frames.setdefault("to_backend", frame.f_locals)
+        elif module == "executorch.exir.program._program":
+            frames.setdefault(frame.f_code.co_name, frame.f_locals)
+    method, edge, partitioners = "forward", {"forward": program}, {"forward": [partitioner]}
+    try:
+        if (names := frames.get("to_backend")) and "method_to_edge_program" in names:
+            method, edge = names["method_name"], names["method_to_edge_program"]
+            partitioners = {name: [each] for name, each in names["method_to_partitioner"].items()}
+        elif names:
+            edge = {method: names["edge_program"]}
+        elif "to_edge_transform_and_lower" in frames:
+            method = frames["_gen_edge_manager_for_partitioners"]["name"]
+        if whole := frames.get("to_edge_transform_and_lower"):
+            return Caller(method, whole["aten_programs"], whole["partitioner"], edge, True)
+    except KeyError as error:
+        raise LibraryError(f"ExecuTorch's lowering has no {error} any more") from None
+    return Caller(method, edge, partitioners, edge, bool(frames))

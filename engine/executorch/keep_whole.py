@@ -1,0 +1,84 @@
+"""Answers ExecuTorch's question of which ops not to decompose.
+
+It asks before there is a graph to partition. An op that is kept whole and then left outside Core ML seldom has a
+kernel, so we keep only the calls that a forecast puts inside.
+
+The answer is a list of ops. Where calls of one op differ, it also has a filter, and ExecuTorch then decomposes the
+other ops and asks a second time. It calls that path unreliable, so a filter is given only when a list will not do.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from engine.executorch import internals
+from engine.executorch.forecast import Forecast, Forecaster, is_foreign
+from engine.executorch.rewriting import rewrite_sizes
+from engine.facts import torch_internals
+from engine.planning.layout import Layout
+from engine.process import collector_paused
+
+NodeFilter = Callable[[torch.fx.Node], bool]
+
+
+@dataclass(frozen=True)
+class Answer:
+    ops: list[Any]
+    filter: NodeFilter | None
+
+
+def first_answer(program: Any, forecaster: Forecaster, may_change: bool) -> Answer:
+    """`may_change` says that the program is ExecuTorch's own copy, and not the user's."""
+    forecast = _prepare(program, forecaster) if may_change else _forecast(program, forecaster)
+    if forecast.is_certain():
+        return _answer(forecast, forecast.hopeful)
+    # Only the real pieces can settle it, so a copy is decomposed as a dry run.
+    dry_run = _forecast(internals.decompose_except(program, forecast.kept_ops(forecast.hopeful)), forecaster)
+    if may_change and dry_run.splits_a_size() and rewrite_sizes(program, forecaster.judge.book):
+        # The dry run no longer describes the program, so the choice is left to the second answer.
+        return _answer(forecast, forecast.hopeful, with_filter=True)
+    return _answer(dry_run, dry_run.cautious)
+
+
+def second_answer(program: Any, forecaster: Forecaster) -> Answer:
+    """Only the ops of the first answer are still whole. Nothing is asked after this, so it takes no risk."""
+    forecast = _prepare(program, forecaster)
+    answer = _answer(forecast, forecast.cautious, with_filter=True)
+    _turn_views_into_copies(program)
+    return answer
+
+
+@collector_paused()
+def _forecast(program: Any, forecaster: Forecaster) -> Forecast:
+    return Forecast(forecaster, internals.source_of_program(program, forecaster.judge.book.environment))
+
+
+def _prepare(program: Any, forecaster: Forecaster) -> Forecast:
+    """A forecast, after the changes to the program that it calls for."""
+    forecast = _forecast(program, forecaster)
+    if forecast.splits_a_size() and rewrite_sizes(program, forecaster.judge.book):
+        forecast = _forecast(program, forecaster)
+    forecast.hand_findings_to_pieces()
+    return forecast
+
+
+def _answer(forecast: Forecast, layout: Layout, with_filter: bool = False) -> Answer:
+    kept, ops = forecast.kept(layout), forecast.kept_ops(layout)
+    calls_differ = any(fx.target in ops and fx not in kept for fx in layout.decisions)
+    # ExecuTorch's verifier lets a foreign op through only on the path that has a filter.
+    has_foreign = any(is_foreign(layout.decisions[fx].call) for fx in kept)
+    return Answer(ops, weakref.WeakSet(kept).__contains__ if with_filter or calls_differ or has_foreign else None)
+
+
+def _turn_views_into_copies(program: Any) -> None:
+    """ExecuTorch is about to swap each kept call for a stand-in with other strides, on which a view may fail."""
+    for fx in program.graph.nodes:
+        if getattr(fx.target, "is_view", False):
+            copies = [op for op in torch_internals.edge_forms(fx.target) if not internals.libraries().decomposes(op)]
+            fx.target = copies[0] if copies else fx.target
+    program.graph_module.recompile()

@@ -1,0 +1,61 @@
+"""The errors for a program that cannot be lowered as asked."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from engine.errors import LoweringError
+from engine.executorch import internals
+from engine.facts import ops
+from engine.planning.layout import Layout
+from engine.planning.plan import Plan
+from engine.planning.recording import source_of
+from engine.planning.records import NO_KERNEL, Finding, NodePlan
+from engine.text import plain
+
+_NO_KERNEL_HELP = f"Rewrite the model without it. If your app links its own kernel, pass ignore=['{NO_KERNEL}']."
+_NO_KERNEL_FINDING = Finding(NO_KERNEL, None, "warn", "ExecuTorch has no portable kernel for this op", _NO_KERNEL_HELP)
+
+
+class FullGraphError(LoweringError, NotImplementedError):
+    """The stock partitioner raises NotImplementedError for the same cause."""
+
+
+def with_missing_kernels(plan: Plan, layout: Layout) -> Plan:
+    """Only a warning so far, since a later partitioner may still take the op."""
+    lacking = {d.call.label for d in layout.decisions.values() if not d.inside and not d.call.has_kernel}
+    nodes = [replace(n, findings=[*n.findings, _NO_KERNEL_FINDING]) if n.name in lacking else n for n in plan.nodes]
+    return replace(plan, nodes=nodes)
+
+
+def _why(node: NodePlan) -> list[str]:
+    return [f"  {f.rule}: {f.reason}" + (f"\n    {f.help}" if f.help else "") for f in node.refusals]
+
+
+def require_full_graph(plan: Plan) -> None:
+    outside = [node for node in plan.nodes if node.placement == "cpu"]
+    first = [node for node in outside if any(finding.cause is None for finding in node.refusals)] or outside
+    if first:
+        lines = [f"lower_full_graph=True, but {len(outside)} of {len(plan.nodes)} ops cannot run in Core ML."]
+        for node in first[:5]:
+            lines += [f"{node.name} ({node.op})" + (f" at {node.source}" if node.source else ""), *_why(node)]
+        lines.append("Change the model, or pass lower_full_graph=False to run these ops outside Core ML.")
+        raise FullGraphError(plain("\n".join(lines)))
+
+
+def require_kernels(lowered: Any, plans: list[Plan]) -> None:
+    """Called once every partitioner has had its turn."""
+    for module in lowered.graph_module.modules():
+        for fx in module.graph.nodes if hasattr(module, "graph") else ():
+            if fx.op == "call_function" and not internals.libraries().has_kernel(fx.target):
+                op, (source, _) = ops.name_of(fx.target), source_of(fx)
+                planned = [
+                    n for plan in plans for n in plan.nodes if (n.name.rpartition(".")[2], n.op) == (fx.name, op)
+                ]
+                head = f"{fx.name} ({op}){f' at {source}' if source else ''} can run nowhere"
+                lines = [
+                    f"{head}: it is outside Core ML and has no portable kernel.",
+                    *(_why(planned[0]) if planned else []),
+                ]
+                raise LoweringError(plain("\n".join([*lines, _NO_KERNEL_HELP])))

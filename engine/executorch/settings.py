@@ -1,0 +1,90 @@
+"""A partitioner's rules and options, checked, and the Rulebook that they give for each target."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from engine.coreml import internals, specs
+from engine.coreml.language import LANGUAGE, check_rules
+from engine.errors import EngineError
+from engine.facts import ops
+from engine.planning.records import NO_KERNEL
+from engine.process import collector_paused
+from engine.rules.document import Document
+from engine.rules.files import RuleFile
+from engine.rules.loading import Rules, read_rules, with_bundled
+from engine.rules.rulebook import Rulebook
+from engine.rules.ruleset import RuleSet, check_ids
+from engine.rules.versions import TARGETS
+
+OLDEST_TARGET = TARGETS[0]
+SKIPPED_BY_NAME = "skipped-by-name"
+
+
+class Settings:
+    @collector_paused()
+    def __init__(
+        self,
+        rules: Rules,
+        compile_specs: Sequence[Any] = (),
+        fix: bool | Collection[str] = False,
+        ignore: Collection[str] = (),
+        skip_ops: Collection[str] = (),
+    ) -> None:
+        self.given, asked = read_rules(rules), specs.target_of(compile_specs)
+        if asked and self.given.target and asked != self.given.target:
+            first = f"{self.given.target_source} is for iOS{self.given.target}"
+            raise EngineError(f"two deployment targets: {first}, but compile_specs ask for iOS{asked}")
+        self.target, self.precision = self.given.target or asked, specs.precision_of(compile_specs)
+        self.fix = fix if isinstance(fix, bool) else _names(fix)
+        self.ignore = _names(ignore)
+        self._skipped = _skipping_rule(_names(skip_ops))
+        self._books: dict[int, Rulebook] = {}
+
+        known = check_rules(self.rules_at(self.target or OLDEST_TARGET))
+        check_ids("ignore", self.ignore, [*known.rules, NO_KERNEL])
+        for rule_id in [] if isinstance(self.fix, bool) else self.fix:
+            check_ids("fix", [rule_id], known.rules)
+            if not known[rule_id].spec.has_fix and known[rule_id].spec.verdict != "repair":
+                raise EngineError(f"fix: rule {rule_id!r} has no optional conversion")
+
+    def rules_at(self, ios: int) -> RuleSet:
+        return with_bundled(self.given, ios).then(self._skipped)
+
+    def book(self, ios: int) -> Rulebook:
+        if ios not in self._books:
+            environment = internals.environment(ios, self.precision)
+            self._books[ios] = Rulebook(self.rules_at(ios), LANGUAGE, environment, self.fix, self.ignore)
+        return self._books[ios]
+
+    def book_for_saved(self, ios: int) -> Rulebook:
+        """For a finished model, whose own target holds whatever the pack's is."""
+        rules = self.rules_at(self.target or ios)
+        return Rulebook(rules, LANGUAGE, internals.environment(ios, self.precision), ignore=self.ignore)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_books": {}}
+
+
+def _names(given: Collection[str] | None) -> list[str]:
+    return [given] if isinstance(given, str) else list(given or ())
+
+
+def _skipping_rule(names: list[str]) -> RuleSet:
+    """`skip_ops_for_coreml_delegation` is a rule like any other."""
+    try:
+        skipped = sorted({op for name in names if name != "getitem" for op in ops.resolve_loosely(name)})
+    except ValueError as error:
+        raise EngineError(f"skip_ops_for_coreml_delegation: {error}") from None
+    if not skipped:
+        return RuleSet()
+    rule = {
+        "id": SKIPPED_BY_NAME,
+        "summary": "named in skip_ops_for_coreml_delegation",
+        "ops": skipped,
+        "verdict": "cpu",
+    }
+    file = RuleFile(Document("skip_ops_for_coreml_delegation", json.dumps({"rules": [rule]})))
+    return RuleSet({SKIPPED_BY_NAME: file.rules[0]})

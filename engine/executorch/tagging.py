@@ -1,0 +1,50 @@
+"""Marks a program's nodes as the planner decided."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from engine.coreml import internals
+from engine.coreml.conversion import Conversion
+from engine.facts import torch_internals
+from engine.facts.tensors import SYMBOLIC
+from engine.planning.layout import Layout
+
+TAG = "delegation_tag"
+
+
+def tag_name(partition: int) -> str:
+    return f"tag{partition}"
+
+
+def tag_program(program: Any, layout: Layout) -> None:
+    graph = layout.graph
+    for node in program.graph.nodes:
+        node.meta.pop(TAG, None)
+        node.meta.pop(internals.CONVERSION, None)
+    for number, partition in enumerate(layout.partitions):
+        for call in partition.calls:
+            for node in (call.fx, *call.getitems):
+                node.meta[TAG] = tag_name(number)
+            if (firings := layout.of(call).firings) and (conversion := Conversion.of(firings, graph.environment)):
+                call.fx.meta[internals.CONVERSION] = conversion
+        for value in partition.entering if graph.is_dynamic else ():
+            _declare_sizes(program, value.meta)
+    for weight in graph.inputs:
+        homes = [home for reader in weight.readers if (home := layout.of(reader).partition) is not None]
+        if weight.folds and homes:
+            # ExecuTorch copies it for its users elsewhere.
+            weight.fx.meta[TAG] = tag_name(min(homes))
+    for decision in layout.state:
+        # Export leaves a written buffer marked as needing gradients, and to_executorch() then cannot write to it.
+        if decision.buffer.meta.requires_grad:
+            decision.buffer.fx.meta["val"] = decision.buffer.meta.detach()
+        if decision.partition is not None:
+            decision.buffer.fx.meta[TAG] = tag_name(decision.partition)
+
+
+def _declare_sizes(program: Any, tensor: Any) -> None:
+    """coremltools takes a dynamic input only if each size, a derived one such as 2*n too, has a listed range."""
+    for size in getattr(tensor, "shape", ()):
+        if isinstance(size, SYMBOLIC) and not isinstance(torch_internals.size_of(size), int):
+            program.range_constraints.setdefault(*torch_internals.range_of(size))

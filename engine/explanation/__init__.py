@@ -1,0 +1,1 @@
+"""Why one node is where it is. Imports no torch."""

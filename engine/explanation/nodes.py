@@ -1,0 +1,100 @@
+"""Why one node is where it is, and how a user's query finds nodes."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+from dataclasses import dataclass, field
+from typing import Any
+
+from engine.ane.eligibility import Eligibility, MilOpPlan
+from engine.errors import EngineError, near_matches
+from engine.planning.plan import Plan
+from engine.planning.records import NodePlan, QuietRule, StatePlan
+
+
+@dataclass(frozen=True)
+class Link:
+    node: str
+    rule: str
+    reason: str
+    source: str | None
+
+
+@dataclass
+class NodeExplanation:
+    target: str
+    node: NodePlan
+    # The nodes that put it outside, nearest first. The last is the root.
+    chain: list[Link] = field(default_factory=list)
+    state: list[StatePlan] = field(default_factory=list)
+    checked: list[QuietRule] = field(default_factory=list)
+    neural_engine: list[MilOpPlan] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    method: str = "forward"
+
+    def to_dict(self) -> dict[str, Any]:
+        whole = dataclasses.asdict(self)
+        return whole.pop("node") | whole
+
+
+class Explainer:
+    def __init__(self, plan: Plan, eligibility: Eligibility | None = None) -> None:
+        self.plan, self.nodes = plan, {node.name: node for node in plan.nodes}
+        self.mil_ops: dict[str | None, list[MilOpPlan]] = {}
+        for op in eligibility.ops if eligibility else ():
+            self.mil_ops.setdefault(op.node, []).append(op)
+        self.state: dict[str, list[StatePlan]] = {}
+        for state in plan.state:
+            for name in dict.fromkeys(use.node for use in state.uses):
+                self.state.setdefault(name, []).append(state)
+
+    def __call__(self, node: NodePlan, checked: list[QuietRule] | None = None) -> NodeExplanation:
+        chain: dict[str, Link] = {}
+        cause = next((finding.cause for finding in node.refusals if finding.cause), None)
+        while cause in self.nodes and cause not in chain and cause != node.name and self.nodes[cause].refusals:
+            source, finding = self.nodes[cause].source, self.nodes[cause].refusals[0]
+            chain[cause] = Link(cause, finding.rule, finding.reason, source)
+            cause = finding.cause
+        # A rule that fired on the node is not told again for its MIL ops.
+        told = {finding.rule for finding in node.findings}
+        ops = [
+            dataclasses.replace(op, findings=[f for f in op.findings if f.rule not in told])
+            for op in self.mil_ops.get(node.name, [])
+        ]
+        return NodeExplanation(
+            self.plan.target,
+            node,
+            list(chain.values()),
+            self.state.get(node.name, []),
+            checked or [],
+            ops,
+            self.plan.notes,
+            self.plan.method,
+        )
+
+
+def _op_spellings(node: NodePlan) -> set[str]:
+    found = {node.function} if node.function else set()
+    for op in (node.op, *(finding.decomposed_from for finding in node.findings if finding.decomposed_from)):
+        for parts in (op.split("."), op.replace("_copy.", ".").split(".")):
+            found |= {".".join(parts[start:stop]) for start in (0, 1) for stop in (2, 3)}
+    return found - {""}
+
+
+def select_nodes(plans: list[Plan], query: str) -> list[list[NodePlan]]:
+    """Of each plan, by name, op, module path or file:line."""
+    wanted = query.removeprefix("torch.ops.").removeprefix("./").replace("::", ".")
+
+    def matches(node: NodePlan) -> bool:
+        in_module = any(fnmatch.fnmatchcase(node.module, pattern) for pattern in (wanted, f"{wanted}.*"))
+        source = f"/{node.source or ''}"
+        at_line = bool(node.source) and (source.endswith(f"/{wanted}") or wanted.endswith(source))
+        return wanted == node.name or wanted in _op_spellings(node) or in_module or at_line
+
+    if any(found := [[node for node in plan.nodes if wanted and matches(node)] for plan in plans]):
+        return found
+    names = {name for plan in plans for node in plan.nodes for name in (node.name, node.module, *_op_spellings(node))}
+    lines = {node.source.rpartition("/")[2] for plan in plans for node in plan.nodes if node.source}
+    hint = near_matches(wanted.rpartition("/")[2], (names | lines) - {""}) or "; `engine report` lists them all"
+    raise EngineError(f"no node, op, module or line matches {query!r}{hint}")

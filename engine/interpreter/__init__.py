@@ -1,0 +1,1 @@
+"""What a MIL program means: a reference interpreter and its kernels."""

@@ -1,0 +1,179 @@
+"""Runs a MIL function op by op, rounding every result to the type that the program declares for it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from coremltools.converters.mil.mil import Block, Function, Operation, Var, types
+
+from engine.interpreter.kernels import KERNELS
+from engine.interpreter.kernels.registry import Unsupported
+from engine.interpreter.kernels.values import StateSlot, TensorList, fits, round_to, widen_constant
+
+__all__ = ["Interpreter", "InvalidProgram", "NotChecked", "Observer"]
+
+Observer = Callable[[Operation, list[torch.Tensor]], None]
+
+
+class InvalidProgram(Exception):
+    """The program contradicts its own declarations, or does something that MIL leaves undefined."""
+
+    def __init__(self, op: Operation, reason: str) -> None:
+        super().__init__(f"{op.op_type} '{op.name}': {reason}")
+        self.op = op
+
+
+class NotChecked(Exception):
+    """The interpreter cannot tell what the program computes. The program may be right or wrong."""
+
+    def __init__(self, op_type: str, reason: str = "no reference kernel") -> None:
+        super().__init__(f"{op_type}: {reason}")
+        self.op_type = op_type
+
+
+@dataclass(frozen=True)
+class _Step:
+    op: Operation
+    last_uses: list[Var]
+
+
+class Interpreter:
+    """Executes one MIL function. Floats are held as float32, integers as int64."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._schedules: dict[Block, list[_Step]] = {}
+        self._constants: dict[Var, Any] = {}
+        self.state: dict[str, torch.Tensor] = {}
+        for name, var in function.inputs.items():
+            if types.is_state(var.sym_type):
+                held = var.sym_type.wrapped_type()
+                self.state[name] = round_to(torch.zeros(tuple(held.get_shape())), held.get_primitive())
+
+    def run(self, inputs: Mapping[str, torch.Tensor], observe: Observer | None = None) -> list[torch.Tensor]:
+        """The function's outputs, in order. `observe` sees the results of every op but `const`; it must not edit them.
+
+        Raises ValueError if an input is missing or has a shape that the function does not accept.
+        """
+        with torch.no_grad():
+            live = {var: self._input(name, var, inputs) for name, var in self._function.inputs.items()}
+            # Copied because an output may be a view of an input, a constant or the state.
+            return [_as_tensor(value).clone() for value in self._run_block(self._function, live, observe)]
+
+    def _input(self, name: str, var: Var, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor | StateSlot:
+        if types.is_state(var.sym_type):
+            return StateSlot(self.state, name)
+        if name not in inputs:
+            raise ValueError(f"input '{name}' is missing; got {sorted(inputs)}")
+        given = inputs[name].detach()
+        if not fits(given.shape, var.shape):
+            raise ValueError(f"input '{name}' has shape {tuple(given.shape)}, but is declared {var.shape}")
+        try:
+            return round_to(given, var.dtype)
+        except Unsupported as error:
+            raise NotChecked("input", str(error)) from error
+
+    def _run_block(self, block: Block, live: dict[Var, Any], observe: Observer | None) -> list[Any]:
+        if block not in self._schedules:
+            self._schedules[block] = _schedule(block)
+        for step in self._schedules[block]:
+            self._run_op(step.op, live, observe)
+            for var in step.last_uses:
+                del live[var]
+        return [self._value(var, live) for var in block.outputs]
+
+    def _run_nested(self, block: Block, outer: dict[Var, Any], observe: Observer | None, *values: Any) -> list[Any]:
+        return self._run_block(block, outer | dict(zip(block.inputs, values, strict=True)), observe)
+
+    def _run_op(self, op: Operation, live: dict[Var, Any], observe: Observer | None) -> None:
+        if not op.op_type.startswith("constexpr_"):
+            results = self._compute(op, live, observe)
+        elif op.outputs[0] in self._constants:
+            results = [self._constants[var] for var in op.outputs]
+        else:
+            # Compressed data is read this once; keeping it as int64 would cost more than the weight it stands for.
+            results = self._compute(op, live, observe, keep_constants=False)
+            self._constants.update(zip(op.outputs, results, strict=True))
+        live.update(zip(op.outputs, results, strict=True))
+        if observe is not None:
+            observe(op, [_as_tensor(result) for result in results])
+
+    def _compute(
+        self, op: Operation, live: dict[Var, Any], observe: Observer | None, keep_constants: bool = True
+    ) -> list[Any]:
+        kernel = KERNELS.get(op.op_type)
+        if kernel is None:
+            raise NotChecked(op.op_type)
+        read = partial(self._value, live=live, keep=keep_constants)
+        arguments = {
+            name: [read(var) for var in given] if isinstance(given, list | tuple) else read(given)
+            for name, given in op.inputs.items()
+        }
+        if op.blocks:
+            arguments["blocks"] = [partial(self._run_nested, block, live, observe) for block in op.blocks]
+        if kernel.takes("opset"):
+            arguments["opset"] = op.opset_version
+        try:
+            results = kernel(arguments)
+            if len(results) != len(op.outputs):
+                raise InvalidProgram(op, f"computes {len(results)} results, but declares {len(op.outputs)}")
+            return [_as_declared(result, var, op) for result, var in zip(results, op.outputs, strict=True)]
+        except Unsupported as error:
+            raise NotChecked(op.op_type, str(error)) from error
+        except (RuntimeError, ValueError, IndexError, ZeroDivisionError) as error:
+            if op.blocks:
+                raise  # The nested ops have reported their own faults, so this one is the observer's.
+            if isinstance(error, NotImplementedError) or "allocate memory" in str(error):
+                raise NotChecked(op.op_type, str(error)) from error  # A limit of torch or of this machine.
+            raise InvalidProgram(op, str(error)) from error
+
+    def _value(self, var: Var, live: dict[Var, Any], keep: bool = True) -> Any:
+        if var in live:
+            return live[var]
+        if var in self._constants:
+            return self._constants[var]
+        if var.op is None or var.op.op_type != "const":
+            raise InvalidProgram(var.op or var.child_ops[0], f"'{var.name}' is read where it is not defined")
+        try:
+            value = widen_constant(var)
+        except Unsupported as error:
+            raise NotChecked("const", str(error)) from error
+        if keep:
+            self._constants[var] = value
+        return value
+
+
+def _as_declared(result: Any, var: Var, op: Operation) -> Any:
+    if isinstance(result, TensorList | str):
+        return result
+    if not fits(result.shape, var.shape):
+        raise InvalidProgram(op, f"'{var.name}' has shape {tuple(result.shape)}, but is declared {var.shape}")
+    return round_to(result, var.dtype)
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    return value.flattened() if isinstance(value, TensorList) else value
+
+
+def _schedule(block: Block) -> list[_Step]:
+    """The block's ops, each with the values that nothing needs after it. Constants are read on demand instead."""
+    ops = [op for op in block.operations if op.op_type != "const"]
+    inputs = block.inputs.values() if isinstance(block, Function) else block.inputs
+    owned = {*inputs, *(var for op in ops for var in op.outputs)} - set(block.outputs)
+    steps = []
+    for op in reversed(ops):
+        last_uses = owned.intersection([*_reads(op), *op.outputs])
+        owned -= last_uses
+        steps.append(_Step(op, list(last_uses)))
+    return steps[::-1]
+
+
+def _reads(op: Operation) -> Iterator[Var]:
+    for given in op.inputs.values():
+        yield from given if isinstance(given, Sequence) else [given]
+    for block in op.blocks:
+        yield from block.outputs
+        for nested in block.operations:
+            yield from _reads(nested)

@@ -1,1 +1,0 @@
-"""RulesPartitioner, and all that touches ExecuTorch's lowering and coremltools' converter."""

@@ -1,0 +1,106 @@
+"""Drives a bare RulesPartitioner as a user's script would. The API and every command read their answers here."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from executorch.backends.apple.coreml.partition import CoreMLPartitioner
+from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
+
+from engine.ane.eligibility import Eligibility
+from engine.ane.judging import judge_lowered
+from engine.coreml import specs
+from engine.coreml.packages import coreml_delegates
+from engine.errors import EngineError, LibraryError, LoweringError, first_line
+from engine.executorch.saving import to_executorch
+from engine.pipeline.partitioner import RulesPartitioner, stages_of
+from engine.planning.plan import Plan
+from engine.saved_plan import MethodAnswers, SavedPlan
+from engine.verification.result import Verification, of_methods
+from engine.verification.tolerance import Tolerance
+from engine.verification.verifying import verify_lowered
+
+
+class Lowering:
+    """Each stage runs when it is first asked for, and only once."""
+
+    def __init__(
+        self,
+        programs: Mapping[str, Any],
+        partitioners: Any,
+        fallbacks: Sequence[Any] = (),
+    ) -> None:
+        """`partitioners` is one for all methods, or one for each by name. `fallbacks` get what Core ML leaves."""
+        self.exported, self.fallbacks = dict(programs), list(fallbacks)
+        self.partitioners = partitioners if isinstance(partitioners, Mapping) else dict.fromkeys(programs, partitioners)
+
+    @functools.cached_property
+    def edge(self) -> Any:
+        """The EdgeProgramManager. ExecuTorch uses its graphs up in making `pte`, so read them first."""
+        if all(program.dialect == "EDGE" for program in self.exported.values()):
+            return EdgeProgramManager(self.exported).to_backend(dict(self.partitioners))
+        chains = {name: [ours, *self.fallbacks] for name, ours in self.partitioners.items()}
+        return to_edge_transform_and_lower(self.exported, partitioner=chains)
+
+    @functools.cached_property
+    def delegates(self) -> dict[str, list[Any]]:
+        """Each method's lowered Core ML modules, in the order of its plan's partitions."""
+        return {name: list(coreml_delegates(self.edge.exported_program(name))) for name in self.exported}
+
+    @functools.cached_property
+    def pte(self) -> Any:
+        """The ExecutorchProgramManager."""
+        self.delegates  # noqa: B018 (read while the graphs are whole)
+        return to_executorch(self.edge)
+
+    @property
+    def plans(self) -> list[Plan]:
+        """Of the methods that have been planned so far."""
+        return [plan for name, ours in self.partitioners.items() for plan in ours.plans if plan.method == name]
+
+    def eligibility(self, plan: Plan) -> Eligibility:
+        return judge_lowered(self.delegates[plan.method], plan, self.partitioners[plan.method].settings)
+
+    def verify(self, tolerance: Tolerance) -> Verification:
+        reports = {n: verify_lowered(p, self.edge.exported_program(n), tolerance) for n, p in self.exported.items()}
+        return of_methods(reports)
+
+    @functools.cached_property
+    def failure(self) -> str | None:
+        """Runs every stage. A model that is planned but does not lower most needs explaining, so that is no error."""
+        try:
+            self.pte  # noqa: B018
+        except Exception as error:
+            bad_input = isinstance(error, EngineError) and not isinstance(error, LoweringError)
+            if bad_input or isinstance(error, LibraryError) or not self.plans:
+                raise
+            return str(error) if isinstance(error, LoweringError) else first_line(error)
+        return None
+
+    def answers(self, model: str, options: dict[str, Any], neural_engine: bool = True) -> SavedPlan:
+        failure = self.failure
+        converted = neural_engine and "delegates" in vars(self)
+        quiet = {m.name: m.quiet for ours in self.partitioners.values() for m in stages_of(ours)}
+        methods = [MethodAnswers(p, quiet[p.method], self.eligibility(p) if converted else None) for p in self.plans]
+        return SavedPlan(model, options, methods, failure)
+
+
+def stock_partitioner(ours: RulesPartitioner) -> Any:
+    """ExecuTorch's own, with the same keywords and at the rules' target."""
+    given, target = ours.delegation_spec.compile_specs, ours.settings.target
+    return CoreMLPartitioner(
+        skip_ops_for_coreml_delegation=ours.skip_ops_for_coreml_delegation,
+        compile_specs=specs.delegate_specs(given, target, [], []) if target else given,
+        take_over_mutable_buffer=ours.take_over_mutable_buffer,
+        lower_full_graph=ours.lower_full_graph,
+        take_over_constant_data=ours.take_over_constant_data,
+    )
+
+
+def fallback_partitioner() -> Any:
+    # Late only because it takes seconds to import.
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+    return XnnpackPartitioner()

@@ -1,0 +1,74 @@
+"""One method on its way through the stages: rewritten, kept whole, planned and tagged.
+
+ExecuTorch drives, so each stage runs when it calls. A stage's result is made once, and a later stage that knows more
+makes a new plan.
+"""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import replace
+from typing import Any
+
+from engine.coreml import specs
+from engine.coreml.trial import Trial
+from engine.executorch import carried, internals, keep_whole, refusals, tagging
+from engine.executorch.forecast import Forecaster
+from engine.executorch.rewriting import rewrite_arguments
+from engine.pipeline.request import Request
+from engine.planning.plan import Plan
+from engine.planning.planner import lay_out
+from engine.planning.recording import quiet_rules, record_plan
+from engine.planning.records import QuietRule
+from engine.planning.verdicts import Judge
+from engine.process import collector_paused
+
+
+class MethodStages:
+    def __init__(self, name: str, request: Request, ios: int) -> None:
+        self.name, self.request, self.ios = name, request, ios
+        # Once it is planned: the plan, and the compile specs of each delegate.
+        self.plan: Plan | None = None
+        self.delegate_specs: list[list[Any]] = []
+        # If the request explains, by node: the rules that were quiet, and the exported node that it came of.
+        self.quiet: dict[str, list[QuietRule]] = {}
+        self.origins: dict[str, str | None] = {}
+        self._book = request.settings.book(ios)
+        self._answered: tuple[Any, keep_whole.Answer] | None = None
+
+    def ops_to_keep(self, program: Any, may_change: bool = True) -> keep_whole.Answer:
+        """ExecuTorch asks twice about the functional graph and, if it got a filter, again about the decomposed one."""
+        if self._answered is None or self._answered[0]() is not program:
+            forecaster = Forecaster(Judge(self._book), self.request.options, self.request.trial)
+            if self._answered is not None:
+                answer = keep_whole.second_answer(program, forecaster)
+            else:
+                if may_change:
+                    rewrite_arguments(program, self._book)
+                answer = keep_whole.first_answer(program, forecaster, may_change)
+            self._answered = weakref.ref(program), answer
+        return self._answered[1]
+
+    @collector_paused()
+    def plan_and_tag(self, program: Any, real: Any) -> None:
+        """`program` is the copy that ExecuTorch wants tagged, and `real` has its weights."""
+        request, given = self.request, carried.findings_in(program.graph)
+        source = internals.source_of_program(program, self._book.environment, real)
+        with Trial(self.ios) as trial:
+            options = replace(request.options, trial=trial if request.trial else None, given=given)
+            layout = lay_out(source, Judge(self._book), options)
+        self.plan = plan = refusals.with_missing_kernels(record_plan(layout, self.name), layout)
+        if request.explains:
+            self.quiet = {d.call.label: quiet_rules(layout, d) for d in layout.decisions.values()}
+            self.origins = {d.call.label: carried.origin_of(fx) for fx, d in layout.decisions.items()}
+        if request.full_graph:
+            refusals.require_full_graph(plan)
+        tagging.tag_program(program, layout)
+        self.delegate_specs = [
+            specs.delegate_specs(request.compile_specs, self.ios, p.skipped_passes, p.added_passes)
+            for p in plan.partitions
+        ]
+
+    def add_notes(self, notes: list[str]) -> None:
+        if self.plan and notes:
+            self.plan = replace(self.plan, notes=[*self.plan.notes, *notes])

@@ -1,0 +1,68 @@
+"""Turns what a user names as MODEL into exported programs, one for each method. This runs the model's code."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from engine.errors import EngineError, first_line
+from engine.pipeline.shapes import Shapes, dynamic_shapes_for
+from engine.pipeline.user_code import call_function, names_a_function
+
+_RESULTS = "an ExportedProgram, (module, example_inputs), (module, args, kwargs), or a dict of methods"
+_FORMS = "a .pt2 file, file.py:function or package.module:function"
+
+
+def load_model(model: str | os.PathLike[str], shapes: Shapes | None = None) -> dict[str, Any]:
+    written, path = os.fspath(model), Path(model)
+    if names_a_function(written):
+        return as_methods(call_function(written), written, shapes)
+    if not path.is_file():
+        raise EngineError(f"{path}: {'is a folder' if path.is_dir() else 'no such file'}; MODEL is {_FORMS}")
+    if path.suffix != ".pt2":
+        raise EngineError(f"{path}: MODEL is {_FORMS}")
+    if not zipfile.is_zipfile(path):
+        raise EngineError(f"{path} is cut short, or was not written by torch.export.save")
+    try:
+        return {"forward": torch.export.load(path)}
+    except Exception as error:
+        raise EngineError(f"{path} cannot be read as a file of torch.export.save ({first_line(error, 160)})") from error
+
+
+def as_methods(made: Any, name: str = "the model", shapes: Shapes | None = None) -> dict[str, Any]:
+    if not isinstance(made, Mapping):
+        return {"forward": _as_program(made, name, shapes)}
+    if not made or not all(isinstance(method, str) for method in made):
+        raise EngineError(f"{name} must name each method: {{'prefill': ..., 'decode': ...}}")
+    return {method: _as_program(each, f"method {method!r} of {name}", shapes) for method, each in made.items()}
+
+
+def _as_program(made: Any, name: str, shapes: Shapes | None) -> Any:
+    if isinstance(made, torch.export.ExportedProgram):
+        return made
+    if not (isinstance(made, tuple | list) and len(made) in (2, 3) and isinstance(made[0], torch.nn.Module)):
+        raise EngineError(f"{name} is a {type(made).__name__}, not {_RESULTS}")
+    module, inputs, keywords = (*made, None)[:3]
+    if not isinstance(keywords, Mapping | None):
+        raise EngineError(f"in (module, args, kwargs), {name} has a {type(keywords).__name__} for the keywords")
+    args, kwargs = split_inputs(inputs)
+    kwargs |= keywords or {}
+    dynamic = dynamic_shapes_for(module, args, kwargs, shapes) if shapes else None
+    try:
+        return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic)
+    except Exception as error:
+        returns_cache = "transformers.cache_utils" in str(error)
+        problem = "it returns a cache object; load it with use_cache=False" if returns_cache else first_line(error)
+        raise EngineError(f"torch.export failed on {name}: {problem}") from error
+
+
+def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Any mapping, such as a tokenizer's output, gives keywords."""
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}

@@ -1,0 +1,84 @@
+"""`engine.explain`: what becomes of one node of the user's own graph."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, replace
+from typing import Any
+
+from engine.errors import EngineError
+from engine.executorch import carried, internals
+from engine.executorch.forecast import Forecast, Forecaster
+from engine.explanation.nodes import Explainer, NodeExplanation
+from engine.facts import ops
+from engine.facts.graph import Source
+from engine.pipeline.lowering import Lowering
+from engine.pipeline.partitioner import RulesPartitioner, explaining, stages_of
+from engine.pipeline.selftest import check_libraries
+from engine.pipeline.target import lowest_target
+from engine.planning.planner import Options
+from engine.planning.recording import quiet_rules, record_plan
+from engine.planning.verdicts import Judge
+
+
+@dataclass(frozen=True)
+class NodeAnswer:
+    # None if nothing of the node is left to run.
+    explanation: NodeExplanation | None
+    # The nodes that it became, if it became others. Empty where they are not known.
+    pieces: list[NodeExplanation] | None = None
+
+
+# A script may ask about each node in turn, so a program's latest answers are kept while it lives.
+_LATEST: weakref.WeakKeyDictionary[Any, tuple[Any, dict[int, list[NodeExplanation]]]] = weakref.WeakKeyDictionary()
+
+
+def answer_by_lowering(node: Any, program: Any, partitioner: RulesPartitioner) -> NodeAnswer:
+    question = _question(program, partitioner)
+    if _LATEST.get(program, (None,))[0] != question:
+        _LATEST[program] = question, _explain_all(program, partitioner)
+    pieces = _LATEST[program][1].get(id(node))
+    if pieces is None:
+        raise EngineError(f"{node.name} is not a node of this program")
+    if not pieces:
+        return NodeAnswer(None)
+    op = ops.name_of(node.target)
+    # Where the pieces differ, the one outside is what the user needs to know of.
+    main = next((piece for piece in pieces if piece.node.placement == "cpu"), pieces[-1])
+    findings = list({(f.rule, f.case): f for piece in [*pieces, main] for f in piece.node.findings}.values())
+    whole = replace(main, node=replace(main.node, name=node.name, op=op, findings=findings))
+    return NodeAnswer(whole, pieces if len(pieces) > 1 else None)
+
+
+def _question(program: Any, partitioner: RulesPartitioner) -> Any:
+    """All that the answers depend on. A tensor's version counts its writes."""
+    settings, weights = partitioner.settings, internals.weights_of(program).values()
+    rules = [(rule.id, rule.document.text) for rule in settings.given]
+    nodes = [(id(fx), fx.format_node()) for fx in program.graph.nodes]
+    versions = [(id(w), None if getattr(w, "is_inference", lambda: True)() else w._version) for w in weights]
+    return rules, settings.target, settings.precision, settings.fix, settings.ignore, nodes, versions
+
+
+def _explain_all(program: Any, partitioner: RulesPartitioner) -> dict[int, list[NodeExplanation]]:
+    with carried.origins_marked(program.graph) as marks:
+        saved = Lowering({"forward": program}, explaining(partitioner)).answers("", {})
+    (method,), (stages,) = saved.methods, stages_of(partitioner)
+    by_mark: dict[str | None, list[NodeExplanation]] = {}
+    for each in method.explain(method.plan.nodes):
+        by_mark.setdefault(stages.origins[each.node.name], []).append(replace(each, notes=each.notes + saved.notes))
+    return {id(fx): by_mark.get(mark, []) for fx, mark in marks.items()}
+
+
+def answer_by_forecast(node: Any, partitioner: RulesPartitioner) -> NodeAnswer:
+    """A graph without its weights cannot be lowered, so this is the forecast that a lowering begins with."""
+    check_libraries()
+    book = partitioner.settings.book(partitioner.settings.target or lowest_target(node.graph, None))
+    source = Source(node.graph, book.environment, internals.libraries())
+    forecast = Forecast(Forecaster(Judge(book), Options(), trial=True), source)
+    layout, plan = forecast.hopeful, record_plan(forecast.hopeful)
+    decision = layout.decisions[node]
+    planned = plan.nodes[decision.call.position]
+    if node in forecast.decomposed:
+        planned = replace(planned, findings=forecast.decomposed[node] or planned.findings)
+    is_decomposed = decision.inside and node in forecast.decomposed
+    return NodeAnswer(Explainer(plan)(planned, quiet_rules(layout, decision)), [] if is_decomposed else None)

@@ -1,0 +1,131 @@
+"""RulesPartitioner: adapts the stages to ExecuTorch's calls, and decides nothing itself."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from executorch.backends.apple.coreml.partition import CoreMLPartitioner
+from executorch.exir.backend.partitioner import DelegationSpec, PartitionResult
+
+from engine.executorch import internals, refusals, tagging
+from engine.executorch.keep_whole import NodeFilter
+from engine.executorch.settings import Settings
+from engine.pipeline.method import MethodStages
+from engine.pipeline.program import ProgramStages
+from engine.pipeline.request import Request
+from engine.planning.plan import Plan
+from engine.planning.planner import Options
+from engine.planning.records import NO_KERNEL
+from engine.rules.loading import Rules
+
+
+class RulesPartitioner(CoreMLPartitioner):
+    """Takes every keyword of CoreMLPartitioner, and these:
+
+    rules: a path, a bundled pack's name, a loaded rule set, or a list of them.
+    fix: True, or the ids of the rules whose optional conversions are wanted.
+    ignore: the ids of rules to turn off.
+    trial: whether to try each conversion before relying on it.
+    """
+
+    def __init__(
+        self,
+        rules: Rules = None,
+        *,
+        fix: bool | Collection[str] = False,
+        ignore: Collection[str] = (),
+        trial: bool = True,
+        skip_ops_for_coreml_delegation: list[str] | None = None,
+        compile_specs: list[Any] | None = None,
+        take_over_mutable_buffer: bool | None = True,
+        lower_full_graph: bool = False,
+        take_over_constant_data: bool = True,
+    ) -> None:
+        super().__init__(
+            skip_ops_for_coreml_delegation=skip_ops_for_coreml_delegation,
+            compile_specs=compile_specs,
+            take_over_mutable_buffer=take_over_mutable_buffer,
+            lower_full_graph=lower_full_graph,
+            take_over_constant_data=take_over_constant_data,
+        )
+        self.trial = trial
+        self.settings = Settings(rules, compile_specs or (), fix, ignore, skip_ops_for_coreml_delegation or ())
+        self._explains = False
+        # The latest lowering, which the partitioners of all its methods share, and the method being decomposed.
+        self._stages: ProgramStages | None = None
+        self._decomposing: MethodStages | None = None
+        # Those of the partitioner that this one was copied from.
+        self._copied_plans: list[Plan] = []
+
+    @property
+    def plans(self) -> list[Plan]:
+        """One for each method of the latest lowering."""
+        return [method.plan for method in stages_of(self) if method.plan] if self._stages else self._copied_plans
+
+    @property
+    def plan(self) -> Plan:
+        if not self.plans:
+            raise AttributeError("there is no plan yet: lower a program with this partitioner first")
+        return self.plans[-1]
+
+    def transform_for_pre_decomposition(self, exported_program: Any) -> Any:
+        # This is the user's own program. The next call brings ExecuTorch's copy, which may be changed.
+        self._decomposing = self._join(internals.find_caller(self, exported_program), "decompose")[1]
+        return exported_program
+
+    def ops_to_not_decompose(self, ep: Any) -> tuple[list[Any], NodeFilter | None]:
+        if ep.dialect == "EDGE":  # The last calls, on the lowered program.
+            if self.plans and NO_KERNEL not in self.settings.ignore:
+                refusals.require_kernels(ep, self.plans)
+            return [], None
+        caller = internals.find_caller(self, ep)
+        if self._decomposing and caller.is_executorch:
+            answer = self._decomposing.ops_to_keep(ep)
+        else:
+            answer = ProgramStages(caller, [(caller.method, self._request())]).methods[0].ops_to_keep(ep, False)
+        return list(answer.ops), answer.filter
+
+    def partition(self, exported_program: Any) -> PartitionResult:
+        caller = internals.find_caller(self, exported_program)
+        stages, method = self._join(caller, "partition")
+        stages.plan_and_tag(method, exported_program, caller)
+        backend = self.delegation_spec.backend_id
+        tags = {tagging.tag_name(n): DelegationSpec(backend, own) for n, own in enumerate(method.delegate_specs)}
+        return PartitionResult(tagged_exported_program=exported_program, partition_tags=tags)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_stages": None, "_decomposing": None, "_copied_plans": self.plans}
+
+    def _request(self) -> Request:
+        options = Options(
+            self.take_over_constant_data, bool(self.take_over_mutable_buffer), internals.COPIES_LISTED_WEIGHTS
+        )
+        specs = self.delegation_spec.compile_specs
+        return Request(self.settings, specs, options, self.trial, self.lower_full_graph, self._explains)
+
+    def _join(self, caller: internals.Caller, step: str) -> tuple[ProgramStages, MethodStages]:
+        """The lowering that a call belongs to. The first call of a new one begins it for every method's partitioner."""
+        if self._stages and (method := self._stages.next_step(caller, self.settings, step)):
+            return self._stages, method
+        given = [(name, each) for name in caller.exported for each in caller.partitioners.get(name, ())]
+        ours = [(name, each) for name, each in given if isinstance(each, RulesPartitioner)]
+        if (caller.method, self) not in ours:  # Another partitioner wraps this one.
+            ours += [(name, self) for name, each in given if each in caller.partitioners[caller.method][:1]]
+        stages = ProgramStages(caller, [(name, each._request()) for name, each in ours])
+        for _, each in ours:
+            each._stages = stages
+        method = stages.next_step(caller, self.settings, step)
+        assert method is not None
+        return stages, method
+
+
+def stages_of(partitioner: RulesPartitioner) -> list[MethodStages]:
+    """The methods of a partitioner's latest lowering."""
+    return partitioner._stages.of(partitioner.settings) if partitioner._stages else []
+
+
+def explaining(partitioner: RulesPartitioner) -> RulesPartitioner:
+    """Has it also note what only explanations need."""
+    partitioner._explains = True
+    return partitioner

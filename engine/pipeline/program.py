@@ -1,0 +1,82 @@
+"""One lowering of a whole program: what its methods and their partitioners must agree on."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from engine.coreml import specs
+from engine.errors import near_matches
+from engine.executorch.internals import Caller
+from engine.executorch.settings import Settings
+from engine.pipeline.method import MethodStages
+from engine.pipeline.request import Request
+from engine.pipeline.selftest import check_libraries
+from engine.pipeline.target import STATEFUL_TARGET, choose_target
+from engine.rules.compiled import module_matches
+from engine.rules.rulebook import Rulebook
+
+
+class ProgramStages:
+    def __init__(self, caller: Caller, requests: Sequence[tuple[str, Request]]) -> None:
+        """`requests` pairs each method with each of our partitioners that it was given."""
+        check_libraries()
+        ios = choose_target(caller.exported, requests)
+        self.methods = [MethodStages(name, request, request.settings.target or ios) for name, request in requests]
+        self._exported = [weakref.ref(program) for program in caller.exported.values()]
+        self._modules = _module_paths(caller.exported.values())
+        self._steps_taken: set[tuple[MethodStages, str]] = set()
+
+    def next_step(self, caller: Caller, settings: Settings, step: str) -> MethodStages | None:
+        """The method that a call of ExecuTorch's is about. None if the call belongs to another lowering."""
+        if [id(program()) for program in self._exported] != list(map(id, caller.exported.values())):
+            return None
+        for method in self.of(settings):
+            if method.name == caller.method and (method, step) not in self._steps_taken:
+                self._steps_taken.add((method, step))
+                return method
+        return None
+
+    def of(self, settings: Settings) -> list[MethodStages]:
+        return [method for method in self.methods if method.request.settings is settings]
+
+    def plan_and_tag(self, method: MethodStages, program: Any, caller: Caller) -> None:
+        method.plan_and_tag(program, caller.edge[method.name])
+        method.add_notes(_unmatched_modules(method.request.settings.book(method.ios), self._modules))
+        # ExecuTorch converts all methods' first partitioners together, then their second ones.
+        together = [other for other in self.methods if self._turn(other) == self._turn(method)]
+        if all(other.plan for other in together):
+            _settle_sharing(together)
+
+    def _turn(self, method: MethodStages) -> int:
+        return [other for other in self.methods if other.name == method.name].index(method)
+
+
+def _settle_sharing(methods: list[MethodStages]) -> None:
+    """Turns weight sharing off where it would fail or raise the target. Specs are read after the last method."""
+    counts = [len(method.delegate_specs) for method in methods if method.delegate_specs]
+    asked = {specs.sharing_asked(method.request.compile_specs) for method in methods} - {None}
+    alike, new_enough = len(set(counts)) == 1, methods[0].ios >= STATEFUL_TARGET
+    if len(counts) < 2 or (all(asked) if asked else alike and new_enough):
+        return
+    why = f"sharing needs iOS{STATEFUL_TARGET}" if alike else "their numbers of delegates differ"
+    for method in methods:
+        for own in method.delegate_specs:
+            own[:] = [spec for spec in own if spec.key != specs.NO_SHARING.key] + [specs.NO_SHARING]
+        method.add_notes([] if asked else [f"The methods do not share weights: {why}."])
+
+
+def _module_paths(programs: Iterable[Any]) -> set[str]:
+    graphs = [m.graph for program in programs for m in program.graph_module.modules() if hasattr(m, "graph")]
+    stacks = (fx.meta.get("nn_module_stack") or {} for graph in graphs for fx in graph.nodes)
+    return {path for stack in stacks for path, _ in stack.values()}
+
+
+def _unmatched_modules(book: Rulebook, paths: set[str]) -> list[str]:
+    return [
+        f"Rule {rule.id} ({rule.place}): {pattern!r} matches no module{near_matches(pattern, paths - {''}) or '.'}"
+        for rule in dict.fromkeys(compiled.rule for compiled in book.compiled)
+        for pattern in rule.spec.modules
+        if not any(module_matches(path, pattern) for path in paths)
+    ]

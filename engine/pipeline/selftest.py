@@ -1,0 +1,92 @@
+"""One small conversion through the real hooks, once a process.
+
+We rest on private names. If one changed, every trial would fail and send its op to the CPU; if a hook were bypassed,
+plans would say `repair` over wrong values. Neither may pass for a finding.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import json
+from typing import Any
+
+import torch
+from executorch.backends.apple.coreml.compiler import CoreMLBackend
+from torch.export.graph_signature import (
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
+
+from engine.coreml import internals as coreml_internals
+from engine.coreml import specs
+from engine.coreml.language import LANGUAGE
+from engine.coreml.packages import read_delegate
+from engine.coreml.trial import Trial
+from engine.errors import LibraryError, first_line
+from engine.executorch import internals, tagging
+from engine.facts import torch_internals
+from engine.planning.planner import Options, lay_out
+from engine.planning.verdicts import Judge
+from engine.process import heap_frozen, silence
+from engine.rules.document import Document
+from engine.rules.files import RuleFile
+from engine.rules.rulebook import Rulebook
+from engine.rules.ruleset import RuleSet
+
+_IOS = 18
+# Each leaves a mark that the stock conversion of sin(cos(x)) does not have.
+_RULES = [
+    {"id": "a", "summary": "", "ops": ["aten.cos"], "verdict": "repair", "convert": "mil.exp(x=stock())"},
+    {"id": "b", "summary": "", "ops": ["*"], "when": "not node.has_converter or not node.has_kernel", "verdict": "cpu"},
+]
+_EXPECTED = ["cos", "exp", "sin"]
+
+
+@functools.cache
+def check_libraries() -> None:
+    try:
+        with silence(), heap_frozen(), contextlib.redirect_stderr(io.StringIO()):
+            problem = _problem()
+    except Exception as error:
+        raise LibraryError(f"a test conversion raised {first_line(error)}") from error
+    if problem:
+        raise LibraryError(problem)
+
+
+def _problem() -> str | None:
+    coreml_internals.hook_converter()
+    file = RuleFile(Document("the test conversion", json.dumps({"rules": _RULES})))
+    rules = RuleSet({rule.id: rule for rule in file.rules})
+    book, program = Rulebook(rules, LANGUAGE, coreml_internals.environment(_IOS, "fp32")), _program()
+    with Trial(_IOS) as trial:
+        layout = lay_out(internals.source_of_program(program, book.environment), Judge(book), Options(trial=trial))
+    for decision in layout.decisions.values():
+        if not decision.inside:
+            why = [finding.reason for finding in decision.findings] or ["it seems to have no converter or no kernel"]
+            return f"{decision.call.target_name} was refused in a test conversion ({why[0]})"
+    tagging.tag_program(program, layout)
+    given = [*specs.specs_for("fp32"), CoreMLBackend.generate_pass_pipeline_compile_spec([])]
+    converted = CoreMLBackend.preprocess(program, specs.delegate_specs(given, _IOS, [], []))
+    found = [op.op_type for op in read_delegate(converted.processed_bytes, lambda key: b"").function.operations]
+    return (
+        None if found == _EXPECTED else f"a test conversion gave {found} and not {_EXPECTED}, so repairs would be lost"
+    )
+
+
+def _program() -> Any:
+    graph = torch.fx.Graph()
+    x = graph.placeholder("x")
+    y = graph.call_function(torch.ops.aten.sin.default, (graph.call_function(torch.ops.aten.cos.default, (x,)),))
+    example = torch_internals.FakeTensorMode().from_tensor(torch.zeros(2))
+    for handle, fx in enumerate(graph.nodes, start=1):
+        fx.meta.update(val=example, debug_handle=handle)
+    graph.output((y,))
+    inputs = [InputSpec(InputKind.USER_INPUT, TensorArgument(x.name), None)]
+    outputs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(y.name), None)]
+    return internals.program_of(graph, ExportGraphSignature(inputs, outputs))

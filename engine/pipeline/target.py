@@ -1,0 +1,46 @@
+"""The one deployment target of a program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from engine.coreml import specs
+from engine.errors import EngineError
+from engine.executorch.settings import OLDEST_TARGET
+from engine.facts.writes import written_inputs
+from engine.pipeline.request import Request
+
+# The first with state, with models that have no inputs, and with weights shared between methods.
+STATEFUL_TARGET = 18
+
+
+def choose_target(programs: Mapping[str, Any], requests: Sequence[tuple[str, Request]]) -> int:
+    """The one that is named, for any method, or else the lowest that every method can have."""
+    named = {request.settings.target: method for method, request in requests if request.settings.target}
+    sharing = [specs.sharing_asked(request.compile_specs) for _, request in requests]
+    several = len({method for method, _ in requests}) > 1
+    # Methods that share nothing are separate Core ML models, and each may keep a target of its own.
+    if len(named) > 1 and several and not all(asked is False for asked in sharing):
+        both = " and ".join(f"iOS{target} for {method}" for target, method in named.items())
+        raise EngineError(f"two deployment targets in one program: {both}")
+    if several and any(sharing):
+        if named and max(named) < STATEFUL_TARGET:
+            raise EngineError(f"sharing weights between methods needs iOS{STATEFUL_TARGET}, not iOS{max(named)}")
+        return max(named, default=STATEFUL_TARGET)
+    if named:
+        return max(named)
+    return max(
+        lowest_target(programs[m].graph, programs[m].graph_signature, r.options.take_over_state) for m, r in requests
+    )
+
+
+def lowest_target(graph: torch.fx.Graph, signature: Any, take_over_state: bool = True) -> int:
+    """Without a signature, the names that export gives to weights and buffers stand in for it."""
+    names = [fx.name for fx in graph.find_nodes(op="placeholder")]
+    buffers = signature.inputs_to_buffers if signature else [name for name in names if name.startswith("b_")]
+    has_inputs = signature.user_inputs if signature else any(name[:2] not in ("p_", "b_", "c_") for name in names)
+    has_state = (signature and signature.buffers_to_mutate) or any(fx.name in buffers for fx in written_inputs(graph))
+    return STATEFUL_TARGET if not has_inputs or (has_state and take_over_state) else OLDEST_TARGET

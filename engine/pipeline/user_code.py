@@ -1,0 +1,81 @@
+"""Calls the function that `file.py:function` or `package.module:function` names."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from engine.errors import EngineError, first_line, near_matches
+
+
+def names_a_function(written: str) -> bool:
+    where, _, _ = written.rpartition(":")
+    return written.endswith(".py") or where.endswith(".py") or (_is_dotted(where) and not Path(written).exists())
+
+
+def _is_dotted(text: str) -> bool:
+    return len(text) > 1 and all(part.isidentifier() for part in text.split("."))  # One letter is a drive.
+
+
+def call_function(written: str) -> Any:
+    where, _, function = (written, "", "") if written.endswith(".py") else written.rpartition(":")
+    path = Path(where) if where.endswith(".py") else None
+    if path and not path.is_file():
+        raise EngineError(f"{path}: {'is a folder' if path.is_dir() else 'no such file'}")
+    try:
+        with _as_if_run_alone(where):
+            module = _import_file(path.resolve()) if path else _import_module(where)
+            if callable(build := getattr(module, function, None)):
+                return build()
+    except (Exception, SystemExit) as error:
+        own = str(path.resolve()) if path else where.replace(".", "/") + ".py"
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(own)]
+        raise EngineError(f"{where}{f':{lines[-1]}' if lines else ''}: {first_line(error)}") from error
+    defined = [name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+    hint = near_matches(function, defined) or f"; it defines {', '.join(defined) or 'nothing'}"
+    raise EngineError(f"{where} has no function {function!r}{hint}" if function else f"write {where}:FUNCTION{hint}")
+
+
+@contextlib.contextmanager
+def _as_if_run_alone(name: str) -> Iterator[None]:
+    """A model's own argparse must not see our arguments."""
+    ours, sys.argv = sys.argv, [name]
+    try:
+        yield
+    finally:
+        sys.argv = ours
+
+
+def _search_first(*folders: Path) -> None:
+    sys.path[:] = dict.fromkeys([*map(str, folders), *sys.path])
+    importlib.invalidate_caches()
+
+
+def _import_module(name: str) -> ModuleType:
+    _search_first(Path.cwd())
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    """It can import what stands beside it, what stands in the working folder, and its own package by any spelling."""
+    root = next((folder for folder in path.parents if not (folder / "__init__.py").is_file()), path.parent)
+    if root == path.parent and path.is_relative_to(Path.cwd()):
+        root = Path.cwd()  # Folders without __init__.py are packages too.
+    package = ".".join(path.parent.relative_to(root).parts)
+    # Beside pkg/pkg.py, `import pkg` must still find the package.
+    hides_package = bool(package) and (path.parent / f"{package.partition('.')[0]}.py").exists()
+    _search_first(*([] if hides_package else [path.parent]), root, Path.cwd())
+    # Under a name of its own, so that it is read afresh and hides no module called as it is.
+    name = f"{package}." * bool(package and _is_dotted(f"_.{package}")) + f"_engine_model_{path.stem.replace('.', '_')}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,1 @@
+"""A plan as one HTML page. Imports no torch."""

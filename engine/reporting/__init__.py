@@ -1,1 +1,0 @@
-"""Plans, explanations and rules as text, JSON and HTML. Imports no torch."""

@@ -1,0 +1,76 @@
+"""Rules as they are read: in a list, and one at a time. The reference page uses the same fields."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from engine.rules.files import Rule
+from engine.rules.format import Example, RuleSpec
+from engine.text import plain, table
+
+
+def rule_to_dict(rule: Rule) -> dict[str, Any]:
+    return {"id": rule.id, "scope": rule.spec.scope, "place": rule.place} | rule.spec.model_dump(
+        mode="json", exclude_defaults=True
+    )
+
+
+def verdict_label(spec: RuleSpec) -> str:
+    return spec.verdict + " (fix)" * spec.has_fix
+
+
+def list_rules(rules: Iterable[Rule]) -> str:
+    rows = [
+        [r.id, verdict_label(r.spec), r.spec.evidence[0].grade if r.spec.evidence else "", r.spec.summary]
+        for r in rules
+    ]
+    return plain(table([["rule", "verdict", "evidence", "summary"], *rows]))
+
+
+def example_text(example: Example) -> str:
+    inputs = [
+        f"{name} = {value if isinstance(value, str) else json.dumps(value)}" for name, value in example.inputs.items()
+    ]
+    setting = [f"iOS{example.target}"] * bool(example.target) + [example.precision or ""] * bool(example.precision)
+    return example.call + (f"  with {', '.join(inputs + setting)}" if inputs or setting else "")
+
+
+def rule_fields(rule: Rule) -> list[tuple[str, str, bool]]:
+    """Label, text, and whether the text is code."""
+    spec = rule.spec
+    excepted = f" except {', '.join(spec.except_ops)}" * bool(spec.except_ops)
+    fields: list[tuple[str, str | None, bool]] = [
+        ("verdict", f"{verdict_label(spec)}, scope {spec.scope}", False),
+        ("why", spec.why, False),
+        ("ops", ", ".join(spec.ops) + excepted, True),
+        ("modules", ", ".join(spec.modules), True),
+        ("applies", str(spec.applies), False),
+        *((f"let {name}", text, True) for name, text in spec.let.items()),
+        ("when", spec.when, True),
+        ("reason", spec.reason, True),
+    ]
+    parts: dict[str, Any] = {"": spec} | {f"case {name}: ": case for name, case in spec.cases.items()}
+    for label, part in parts.items():
+        passes = part.passes and "; ".join(f"{key} {', '.join(names)}" for key, names in part.passes if names)
+        if label:
+            fields += [(f"{label}ops", ", ".join(part.ops), True), (f"{label}when", part.when, True)]
+            fields += [(f"{label}reason", part.reason, True), (f"{label}help", part.help, False)]
+        fields += [(f"{label}convert", part.convert, True), (f"{label}passes", passes or None, True)]
+    fields += [(f"rewrite {name}", text, True) for name, text in spec.rewrite.items()]
+    if spec.converted:
+        fields.append(("once converted", f"{', '.join(spec.converted.ops)} when {spec.converted.when}", True))
+    fields += [
+        ("evidence", ". ".join(filter(None, [e.grade, e.note, e.source])).replace(".. ", ". "), False)
+        for e in spec.evidence
+    ]
+    for label, fires in (("fires on", True), ("quiet on", False)):
+        fields += [(label, example_text(e), True) for e in spec.examples if bool(e.fires) is fires][:1]
+    fields += [("help", spec.help, False), ("file", rule.place, False)]
+    return [(label, " ".join(text.split()), code) for label, text, code in fields if text]
+
+
+def describe_rule(rule: Rule) -> str:
+    lines = [f"  {label}: {text}" for label, text, _ in rule_fields(rule)]
+    return plain("\n".join([f"{rule.id}: {rule.spec.summary}", *lines]))

@@ -1,0 +1,126 @@
+"""All that the commands can say of one lowering, and the file that `--plan` keeps it in. Imports no torch.
+
+The file is what `engine check --format json` prints, with more keys, so either serves as MODEL and as a baseline.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from engine.ane.eligibility import Eligibility
+from engine.errors import EngineError
+from engine.explanation.nodes import Explainer, NodeExplanation, select_nodes
+from engine.planning.plan import Plan
+from engine.planning.records import PLAN_FORMAT, NodePlan, QuietRule
+
+
+@dataclass(frozen=True)
+class MethodAnswers:
+    plan: Plan
+    # By node, the rules that were checked and did not fire.
+    quiet: dict[str, list[QuietRule]]
+    # None if there is no converted program to judge.
+    eligibility: Eligibility | None
+
+    def explain(self, nodes: list[NodePlan]) -> list[NodeExplanation]:
+        explainer = Explainer(self.plan, self.eligibility)
+        return [explainer(node, self.quiet.get(node.name)) for node in nodes]
+
+
+@dataclass(frozen=True)
+class SavedPlan:
+    model: str
+    # The command's options that differ from their defaults.
+    options: dict[str, Any]
+    methods: list[MethodAnswers]
+    # Why the model does not lower, if it does not.
+    failure: str | None = None
+
+    @property
+    def plans(self) -> list[Plan]:
+        return [method.plan for method in self.methods]
+
+    def eligibility(self) -> Eligibility | None:
+        judged = [method.eligibility for method in self.methods if method.eligibility]
+        return Eligibility([delegate for each in judged for delegate in each.delegates]) if judged else None
+
+    def explain(self, query: str) -> list[NodeExplanation]:
+        selected = zip(self.methods, select_nodes(self.plans, query), strict=True)
+        found = [explanation for method, nodes in selected for explanation in method.explain(nodes)]
+        return [dataclasses.replace(each, notes=each.notes + self.notes) for each in found]
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"The model does not lower: {self.failure.splitlines()[0]}"] if self.failure else []
+
+    def to_json(self) -> str:
+        about = {"model": self.model, "options": self.options, "failure": self.failure}
+        return json.dumps(one_or_several([_method_to_dict(method) for method in self.methods]) | about)
+
+
+def one_or_several(plans: list[dict[str, Any]]) -> dict[str, Any]:
+    return plans[0] if len(plans) == 1 else {"format": PLAN_FORMAT, "plans": plans}
+
+
+@dataclass
+class MethodExtras:
+    """What the file has beside each plan."""
+
+    # Layers repeat, so each quiet rule stands once, and a node lists positions among them.
+    quiet_rules: list[QuietRule] = field(default_factory=list)
+    quiet_by_node: dict[str, list[int]] = field(default_factory=dict)
+    neural_engine: Eligibility | None = None
+
+
+@dataclass
+class About:
+    """What the file has once."""
+
+    model: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    failure: str | None = None
+
+
+def _method_to_dict(method: MethodAnswers) -> dict[str, Any]:
+    distinct = {repr(rule): rule for rules in method.quiet.values() for rule in rules}
+    positions = {text: position for position, text in enumerate(distinct)}
+    by_node = {name: [positions[repr(rule)] for rule in rules] for name, rules in method.quiet.items() if rules}
+    extras = MethodExtras(list(distinct.values()), by_node, method.eligibility)
+    return method.plan.to_dict() | dataclasses.asdict(extras)
+
+
+def read_saved_plan(path: Path) -> SavedPlan:
+    try:
+        data = json.loads(path.read_bytes())
+        if isinstance(data, dict) and isinstance(written := data.get("format"), int) and written > PLAN_FORMAT:
+            raise EngineError(f"{path}: plan format {written} is newer than this release reads; upgrade coreml-rules")
+        about = TypeAdapter(About).validate_python(data)
+        listed = data["plans"] if isinstance(data.get("plans"), list) and data["plans"] else [data]
+        plans, extras = (TypeAdapter(list[kind]).validate_python(listed) for kind in (Plan, MethodExtras))  # type: ignore[valid-type]
+    except OSError as error:
+        raise EngineError(f"{path}: {error.strerror}") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = f"{'.'.join(map(str, first['loc'][1:] or first['loc'])) or 'the file'}: {first['msg']}"
+        raise EngineError(f"{path} is not a plan from `--plan` or `check --format json` ({problem})") from None
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise EngineError(f"{path} is not JSON ({error})") from None
+    methods = [_method_from(path, plan, extra) for plan, extra in zip(plans, extras, strict=True)]
+    return SavedPlan(about.model or str(path), about.options, methods, about.failure)
+
+
+def _method_from(path: Path, plan: Plan, extras: MethodExtras) -> MethodAnswers:
+    earlier: set[str] = set()
+    for node in plan.nodes:
+        known = range(len(extras.quiet_rules))
+        if not earlier.issuperset(node.inputs) or any(n not in known for n in extras.quiet_by_node.get(node.name, ())):
+            raise EngineError(f"{path}: node {node.name!r} refers to something that the plan lacks; save it again")
+        earlier.add(node.name)
+    quiet = {name: [extras.quiet_rules[n] for n in extras.quiet_by_node.get(name, ())] for name in earlier}
+    return MethodAnswers(plan, quiet, extras.neural_engine)

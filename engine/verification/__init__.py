@@ -1,0 +1,1 @@
+"""A lowered program's values against eager's."""
