@@ -42,8 +42,15 @@ class _Step:
 class Interpreter:
     """Executes one MIL function. Floats are held as float32, integers as int64."""
 
-    def __init__(self, function: Function) -> None:
-        self._function = function
+    def __init__(
+        self, function: Function, *, wide: bool = False, jitter: float = 0.0, keep_constants: bool = True
+    ) -> None:
+        """wide: what is computed at run time is not rounded to float16, so that only its meaning counts.
+        jitter: each such float moves by about this share of itself, to show how much rounding can matter.
+        keep_constants: whether weights stay widened from run to run, which takes as much memory again.
+        """
+        self._function, self._wide, self._jitter, self._keeps_constants = function, wide, jitter, keep_constants
+        self._generator = torch.Generator().manual_seed(0)
         self._schedules: dict[Block, list[_Step]] = {}
         self._constants: dict[Var, Any] = {}
         self.state: dict[str, torch.Tensor] = {}
@@ -71,7 +78,7 @@ class Interpreter:
         if not fits(given.shape, var.shape):
             raise ValueError(f"input '{name}' has shape {tuple(given.shape)}, but is declared {var.shape}")
         try:
-            return round_to(given, var.dtype)
+            return self._stored(given, var)
         except Unsupported as error:
             raise NotChecked("input", str(error)) from error
 
@@ -95,7 +102,7 @@ class Interpreter:
         else:
             # Compressed data is read this once; keeping it as int64 would cost more than the weight it stands for.
             results = self._compute(op, live, observe, keep_constants=False)
-            self._constants.update(zip(op.outputs, results, strict=True))
+            self._constants.update(zip(op.outputs, results, strict=True) if self._keeps_constants else ())
         live.update(zip(op.outputs, results, strict=True))
         if observe is not None:
             observe(op, [_as_tensor(result) for result in results])
@@ -119,7 +126,7 @@ class Interpreter:
             results = kernel(arguments)
             if len(results) != len(op.outputs):
                 raise InvalidProgram(op, f"computes {len(results)} results, but declares {len(op.outputs)}")
-            return [_as_declared(result, var, op) for result, var in zip(results, op.outputs, strict=True)]
+            return [self._as_declared(result, var, op) for result, var in zip(results, op.outputs, strict=True)]
         except Unsupported as error:
             raise NotChecked(op.op_type, str(error)) from error
         except (RuntimeError, ValueError, IndexError, ZeroDivisionError) as error:
@@ -140,17 +147,26 @@ class Interpreter:
             value = widen_constant(var)
         except Unsupported as error:
             raise NotChecked("const", str(error)) from error
-        if keep:
+        if keep and self._keeps_constants:
             self._constants[var] = value
         return value
 
+    def _as_declared(self, result: Any, var: Var, op: Operation) -> Any:
+        if isinstance(result, TensorList | str):
+            return result
+        if not fits(result.shape, var.shape):
+            raise InvalidProgram(op, f"'{var.name}' has shape {tuple(result.shape)}, but is declared {var.shape}")
+        return self._stored(result, var)
 
-def _as_declared(result: Any, var: Var, op: Operation) -> Any:
-    if isinstance(result, TensorList | str):
-        return result
-    if not fits(result.shape, var.shape):
-        raise InvalidProgram(op, f"'{var.name}' has shape {tuple(result.shape)}, but is declared {var.shape}")
-    return round_to(result, var.dtype)
+    def _stored(self, value: torch.Tensor, var: Var) -> torch.Tensor:
+        if not (self._wide or self._jitter) or not types.is_float(var.dtype) or var.val is not None:
+            return round_to(value, var.dtype)
+        value = value.float()
+        if self._jitter:
+            # Whole numbers stay whole, as they do under rounding.
+            noise = torch.randn(value.shape, generator=self._generator) * (value != value.round())
+            value = value * (1 + self._jitter * noise)
+        return value if self._wide else round_to(value, var.dtype)
 
 
 def _as_tensor(value: Any) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from executorch.backends.apple.coreml.partition import CoreMLPartitioner
@@ -10,6 +10,7 @@ from executorch.exir.backend.partitioner import DelegationSpec, PartitionResult
 
 from engine.executorch import internals, refusals, tagging
 from engine.executorch.keep_whole import NodeFilter
+from engine.executorch.samples import listed
 from engine.executorch.settings import Settings
 from engine.pipeline.method import MethodStages
 from engine.pipeline.program import ProgramStages
@@ -27,6 +28,7 @@ class RulesPartitioner(CoreMLPartitioner):
     fix: True, or the ids of the rules whose optional conversions are wanted.
     ignore: the ids of rules to turn off.
     trial: whether to try each conversion before relying on it.
+    samples: calls to measure the model on, in order. Without them, the export's example inputs.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class RulesPartitioner(CoreMLPartitioner):
         fix: bool | Collection[str] = False,
         ignore: Collection[str] = (),
         trial: bool = True,
+        samples: Iterable[Any] | None = None,
         skip_ops_for_coreml_delegation: list[str] | None = None,
         compile_specs: list[Any] | None = None,
         take_over_mutable_buffer: bool | None = True,
@@ -49,7 +52,7 @@ class RulesPartitioner(CoreMLPartitioner):
             lower_full_graph=lower_full_graph,
             take_over_constant_data=take_over_constant_data,
         )
-        self.trial = trial
+        self.trial, self.samples = trial, listed(samples)
         self.settings = Settings(rules, compile_specs or (), fix, ignore, skip_ops_for_coreml_delegation or ())
         self._explains = False
         # The latest lowering, which the partitioners of all its methods share, and the method being decomposed.
@@ -102,7 +105,7 @@ class RulesPartitioner(CoreMLPartitioner):
             self.take_over_constant_data, bool(self.take_over_mutable_buffer), internals.COPIES_LISTED_WEIGHTS
         )
         specs = self.delegation_spec.compile_specs
-        return Request(self.settings, specs, options, self.trial, self.lower_full_graph, self._explains)
+        return Request(self.settings, specs, options, self.trial, self.samples, self.lower_full_graph, self._explains)
 
     def _join(self, caller: internals.Caller, step: str) -> tuple[ProgramStages, MethodStages]:
         """The lowering that a call belongs to. The first call of a new one begins it for every method's partitioner."""

@@ -15,6 +15,7 @@ class Request:
     compile_specs: list[Any]
     options: Options
     trial: bool
+    samples: list[Any] | None
     full_graph: bool
     # Whether to note, for each node, the rules that stayed quiet. Only explanations need them.
     explains: bool

@@ -56,6 +56,10 @@ def widen_constant(var: Var) -> Tensor | str:
     widened = {"f": np.float32, "i": np.int64, "u": np.int64, "b": np.bool_}.get(array.dtype.kind)
     if widened is None:
         raise Unsupported(f"constants of type {array.dtype} are not implemented")
+    if array.dtype in (np.float16, np.float32) and array.flags.c_contiguous and array.flags.writeable:
+        # Weights: torch widens them many times faster, and a float32 one is not copied, since no kernel edits it.
+        tensor = torch.from_numpy(array)
+        return tensor.float() if types.nptype_from_builtin(var.dtype) == array.dtype else round_to(tensor, var.dtype)
     return round_to(torch.from_numpy(array.astype(widened, order="C")), var.dtype)
 
 
