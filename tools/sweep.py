@@ -1,8 +1,9 @@
-"""Lowers operator samples, or op chains aimed at MIL's passes, and verifies each against eager.
+"""Lowers operator samples, op chains aimed at MIL's passes, or random programs, and verifies each against eager.
 
     python -m tools.sweep samples --seed 3 --target 15 --constants --no-trial
     python -m tools.sweep samples --dynamic
     python -m tools.sweep chains --per-op 20
+    python -m tools.sweep programs --seed 1000 --count 300
 
 Run it on a new coremltools release, together with `engine test --audit`. A sample counts only if ExecuTorch lowers
 it without Core ML and has its kernels.
@@ -27,11 +28,11 @@ from engine.coreml import specs
 from engine.errors import first_line
 from engine.executorch.refusals import require_kernels
 from engine.facts import torch_internals
-from engine.planning.records import TRIAL
 from engine.process import silence
 from engine.verification.tolerance import Tolerance
 from engine.verification.verifying import verify_lowered
 from tools.chains import PATTERNS, Chain
+from tools.random_programs import Program, generate
 from tools.samples import Sample, samples
 
 Model = tuple[str, torch.nn.Module, tuple[torch.Tensor, ...]]
@@ -50,6 +51,11 @@ class SampleModule(torch.nn.Module):
 
 
 def models(args: argparse.Namespace) -> Iterator[Model]:
+    if args.kind == "programs":
+        for seed in range(args.seed, args.seed + args.count):
+            program = generate(seed)
+            yield f"seed {seed}\n{program}", program, (program.example(),)
+        return
     if args.kind == "chains":
         rng = random.Random(args.seed)
         torch.manual_seed(args.seed)
@@ -67,6 +73,8 @@ def models(args: argparse.Namespace) -> Iterator[Model]:
 
 
 def export(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], dynamic: bool) -> Any:
+    if isinstance(module, Program):
+        return module.export()
     shapes = torch.export.ShapesCollection()
     for tensor in inputs if dynamic else ():
         shapes[tensor] = {dim: torch.export.Dim.AUTO(max=4 * size) for dim, size in enumerate(tensor.shape) if size > 1}
@@ -111,15 +119,16 @@ def judge(model: Model, args: argparse.Namespace) -> tuple[str, str]:
         return ("wrong", detail) if runs_on_cpu(program, tolerance) else ("unfair", "")
     if broken := [f"{f.rule}: {f.reason}" for f in findings if f.reason.startswith("the rule failed")]:
         return "rule failed", broken[0]
-    if netted := [f"{f.draft and f.draft['ops'][0]}: {f.reason}" for f in findings if f.rule == TRIAL]:
+    if netted := [f"{f.draft['id']}: {f.reason}" for f in findings if f.draft]:
         return "caught by the net", netted[0]
     return ("right", "") if report.passed else ("not checked", "")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("kind", choices=["samples", "chains"])
+    parser.add_argument("kind", choices=["samples", "chains", "programs"])
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--count", type=int, default=100, help="how many random programs, from the seed on")
     parser.add_argument("--per-op", type=int, default=1, help="samples for each op, or chains for each pass")
     parser.add_argument(
         "--ops", default="", help="only ops or passes whose name holds one of these comma-separated words"

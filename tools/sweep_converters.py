@@ -103,7 +103,7 @@ class Sweep(torch_internals.TorchDispatchMode):
                 results = convert_call(
                     call, Conversion.of(layout.of(call).firings, graph.environment), operands.__getitem__
                 )
-                check_conversion(call, results, list(operands.values()))
+                check_conversion(self.book, call, results, list(operands.values()))
                 function.set_outputs([result for result in results if result is not None])
         except Exception as error:
             return "crash", first_line(error, 140)

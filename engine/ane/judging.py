@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from engine.ane.eligibility import DelegateEligibility, Eligibility, MilOpPlan, Status
 from engine.coreml.facts import MilOp, MilProgram
 from engine.coreml.packages import SavedFunction, read_lowered
+from engine.coreml.tracing import NodeFinder
 from engine.executorch.settings import Settings
 from engine.planning.plan import Plan
-from engine.planning.records import NodePlan
 from engine.planning.verdicts import finding_of
 from engine.rules.rulebook import Rulebook
 
@@ -67,13 +66,8 @@ def judge_lowered(modules: list[Any], plan: Plan, settings: Settings) -> Eligibi
     functions = [read_lowered(module) for module in modules]
     result, planned = judge_saved({plan.method: functions}, settings), {node.name: node for node in plan.nodes}
     for module, saved, delegate in zip(modules, functions, result.delegates, strict=True):
-        by_handle: dict[Any, list[NodePlan]] = defaultdict(list)
-        for fx in module.original_module.graph.nodes:
-            if fx.op == "call_function" and fx.name in planned:
-                by_handle[fx.meta.get("debug_handle")].append(planned[fx.name])
+        finder = NodeFinder(fx for fx in module.original_module.graph.nodes if fx.name in planned)
         for op in delegate.ops + delegate.edge_casts:
-            # The pieces of one op share a handle, and then the value's name tells them apart.
-            nodes = [node for handle in saved.handles.get(op.name, []) for node in by_handle[handle]]
-            if node := max(nodes, key=lambda node: len(node.name) * (node.name in op.name), default=None):
-                op.node, op.source = node.name, node.source
+            if name := finder.find(op.name, saved.handles.get(op.name, [])):
+                op.node, op.source = name, planned[name].source
     return result

@@ -1,4 +1,4 @@
-"""Writes the failures of the trial conversion as a rule file."""
+"""Writes the failures of the trial conversion and of MIL passes as a rule file."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ def drafted_rules(plans: Iterable[Plan]) -> list[dict[str, Any]]:
         for draft in (finding.draft for finding in node.findings if finding.draft):
             taken = {rule["id"] for rule in rules.values()}
             ids = itertools.chain([draft["id"]], (f"{draft['id']}-{number}" for number in itertools.count(2)))
-            rules.setdefault((*draft["ops"], draft["when"]), draft | {"id": next(i for i in ids if i not in taken)})
+            rules.setdefault(
+                tuple(str(draft.get(key)) for key in ("ops", "before", "match", "when")),
+                draft | {"id": next(i for i in ids if i not in taken)},
+            )
     return list(rules.values())
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil.mil import Function as MilFunction
 from coremltools.converters.mil.mil import get_new_symbol, types
 
 from engine import limits
@@ -18,7 +19,7 @@ from engine.conditions.functions import FUNCTIONS
 from engine.conditions.vocabulary import Entry, Function, Namespace, Vocabulary
 from engine.coreml import internals
 from engine.coreml.language import MIL_NAMESPACE
-from engine.coreml.tensors import Wire
+from engine.coreml.tensors import Wire, unwrap
 from engine.errors import LimitError, RuleError, first_line
 from engine.facts import ops, torch_internals
 from engine.facts.declaring import Declared, fact
@@ -59,29 +60,12 @@ def _wrapped(value: Any) -> Any:
 
 
 def _unwrapped(value: Any) -> Any:
-    """Dtypes and memory formats are written as text."""
     if isinstance(value, list):
         return [_unwrapped(item) for item in value]
-    if isinstance(value, str) and isinstance(named := vars(torch).get(value), torch.dtype | torch.memory_format):
-        return named
-    return value.value if isinstance(value, _Tensor) else value
+    return value.value if isinstance(value, _Tensor) else ops.as_argument(value)
 
 
-@functools.cache
-def _callable_ops(namespace: str) -> frozenset[str]:
-    """Tensor ops only: a rule file must not reach those that read files or print."""
-    names = {
-        name.removeprefix(f"{namespace}.")
-        for name in torch_internals.registered_ops()
-        if name.startswith(f"{namespace}.")
-    }
-    names = {name for name in names if not any(word in name for word in ("file", "save", "print"))}
-    return frozenset(
-        names | {f"{name}.default" for name in names if "." not in name} | {name.split(".")[0] for name in names}
-    )
-
-
-def _call_op(namespace: str, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def _call_op(namespace: str, frame: Frame, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
     op: Any = functools.reduce(getattr, [namespace, *name.split(".")], torch.ops)
     return _wrapped(
         op(*_unwrapped(args), **{key.removesuffix("_"): _unwrapped(value) for key, value in kwargs.items()})
@@ -89,7 +73,7 @@ def _call_op(namespace: str, name: str, args: list[Any], kwargs: dict[str, Any])
 
 
 def _cond(predicate: _Tensor, first: str, second: str, operand: _Tensor) -> Any:
-    if not all(name.removeprefix("aten.") in _callable_ops("aten") for name in (first, second)):
+    if not all(name.removeprefix("aten.") in ops.callable_ops("aten") for name in (first, second)):
         raise ValueError("cond takes the names of two aten ops")
     then, otherwise = (ops.overload_named(f"{name}.default") for name in (first, second))
     return _wrapped(torch.cond(predicate.value, lambda x: then(x), lambda x: otherwise(x), (operand.value,)))
@@ -130,7 +114,8 @@ class BuiltExample:
         self.spec, applies = rule.spec.examples[position], rule.spec.applies
         self.where = rule.where("examples", position)
         self.ios = self.spec.target or next((t for t in _PREFERRED_TARGETS if in_range(str(t), applies.ios)), 18)
-        self.precision = self.spec.precision or applies.precision or ("fp16" if rule.spec.scope == "mil" else "fp32")
+        for_neural_engine = rule.spec.scope == "mil" and not rule.spec.is_guard
+        self.precision = self.spec.precision or applies.precision or ("fp16" if for_neural_engine else "fp32")
         generator = torch.Generator().manual_seed(0)
         self.inputs = {
             name: parse_input(written, rule.source(str(written), "examples", position, name), generator)
@@ -138,7 +123,7 @@ class BuiltExample:
         }
         self.is_mil = rule.spec.scope == "mil" and self.spec.call.lstrip("[").startswith("mil.")
         torch_ops = {
-            n: Namespace(functools.partial(_callable_ops, n), functools.partial(_call_op, n)) for n in _NAMESPACES
+            n: Namespace(functools.partial(ops.callable_ops, n), functools.partial(_call_op, n)) for n in _NAMESPACES
         }
         words = Vocabulary(
             dict.fromkeys(self.inputs, Entry("any")),
@@ -148,8 +133,8 @@ class BuiltExample:
         )
         self.call = compile_expression(rule.source(self.spec.call, "examples", position, "call"), words, {})
 
-    @functools.cached_property
-    def program(self) -> Any:
+    def export(self) -> Any:
+        """Afresh each time, since ExecuTorch may fix a dynamic size of the program that it lowers."""
         given = [value for value in self.inputs.values() if value.role == "input"]
         shapes = tuple(
             {
@@ -181,12 +166,13 @@ class BuiltExample:
         return program
 
     def build_mil(self) -> Any:
-        function = internals.scratch_function(self.ios)
         try:
+            fed = {name: _placeholder(given) for name, given in self.inputs.items() if given.role != "const"}
+            function = MilFunction(fed, opset_version=internals.opset(self.ios))
             with internals.building(function):
-                self.call(
-                    Frame(_Names({name: Wire(_variable(function, value)) for name, value in self.inputs.items()}))
-                )
+                stored = {n: mb.const(val=v.tensor.numpy()[()].copy()) for n, v in self.inputs.items() if n not in fed}
+                results = self.call(Frame(_Names({name: Wire(v) for name, v in (function.inputs | stored).items()})))
+                function.set_outputs(torch_internals.tree_leaves(unwrap(results)))
         except RuleError:
             raise
         except Exception as error:
@@ -196,9 +182,7 @@ class BuiltExample:
         return function
 
 
-def _variable(function: Any, given: Input) -> Any:
-    if given.role == "const":
-        return mb.const(val=given.tensor.numpy()[()])
+def _placeholder(given: Input) -> Any:
     shape = [get_new_symbol() if dim in given.dynamic else size for dim, size in enumerate(given.tensor.shape)]
     dtype = dtype_name(given.tensor.dtype).replace("float", "fp").replace("int64", "int32")
-    return internals.free_variable(function, types.string_to_builtin(dtype), shape)
+    return mb.placeholder(shape, types.string_to_builtin(dtype), allow_rank0_input=True)

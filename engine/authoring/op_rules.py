@@ -50,8 +50,12 @@ def rules_of_op(op: str, rules: RuleSet, precision: str, ignore: Collection[str]
     book = settings.book(settings.target or OLDEST_TARGET)
     scopes = ("mil",) if op.startswith("mil.") else ("node", "boundary")
     seeing = [rule for rule in book.compiled if rule.scope in scopes and any(map(rule.covers, names))]
+    # A guard names MIL ops, so only its examples tell which of torch's ops can lead to it.
+    called = {f"{'.'.join(name.split('.')[:2])}(" for name in names}
+    guards = [r for r in book.compiled if r.points and any(c in e.call for e in r.rule.spec.examples for c in called)]
     support = {name: _support(overload) for name in names if (overload := ops.overload_named(name))}
     named, general = ([rule.rule for rule in seeing if (rule.ops is None) is wanted] for wanted in (False, True))
+    named += [rule.rule for rule in guards if rule not in seeing]
     return OpRules(op, f"iOS{book.environment.ios}", support, named, general)
 
 

@@ -12,6 +12,7 @@ from engine.authoring.examples import EXAMPLE_FUNCTIONS
 from engine.conditions.functions import CONSTANTS, FUNCTIONS
 from engine.conditions.vocabulary import Entry, Function
 from engine.coreml.conversion import STOCK_FUNCTIONS
+from engine.coreml.facts import WholeProgram
 from engine.coreml.helpers import HELPERS
 from engine.coreml.internals import environment
 from engine.coreml.language import GRAPH_OBJECTS, LANGUAGE, MIL_OBJECTS, SUBJECT_NAMES, for_installed_libraries
@@ -19,7 +20,9 @@ from engine.executorch import internals
 from engine.facts import ops, torch_internals
 from engine.facts.functions import CALL_FUNCTIONS, GRAPH_FUNCTIONS
 from engine.facts.nodes import CALL_NAMES, TARGET_NAMES
-from engine.rules.compiled import CompiledRule, compile_rule
+from engine.facts.tracing import REPLACE_FUNCTIONS
+from engine.rules.compiled import CompiledRule
+from engine.rules.compiling import compile_rule
 from engine.rules.ruleset import RuleSet
 from engine.rules.text import rule_fields
 from engine.rules.versions import TARGETS, in_range
@@ -29,7 +32,7 @@ LIBRARIES_LINE = "Libraries: "
 
 
 def reference_pages(rules: RuleSet) -> dict[str, str]:
-    pages = {"rules": _rules_page(rules), "ops": _ops_page(rules), "language": _language_page()}
+    pages = {"rules": _rules_page(rules), "ops": _ops_page(rules), "language": _language_page(rules)}
     return {f"docs/reference/{name}.md": f"{_GENERATED}\n{text.rstrip()}\n" for name, text in pages.items()}
 
 
@@ -81,7 +84,9 @@ def _ops_page(rules: RuleSet) -> str:
         if name.startswith(("dim_order_ops.", "quantized_decomposed.", "torchao.dequantize_affine"))
         and (op := ops.overload_named(name if name.count(".") == 2 else f"{name}.default"))
     ]
-    compiled = [compile_rule(rule, LANGUAGE)[0] for rule in for_installed_libraries(rules) if rule.spec.scope == "node"]
+    compiled = [
+        compile_rule(rule, rules, LANGUAGE)[0] for rule in for_installed_libraries(rules) if rule.spec.scope == "node"
+    ]
     rows = []
     for op in overloads:
         is_core = torch.Tag.core in op.tags
@@ -129,6 +134,7 @@ def _always_fires(rule: CompiledRule, op: str) -> bool:
     return (
         not rule.when
         and not rule.rule.spec.modules
+        and not rule.has_patterns
         and any(not b.when or b.when.source.text == "True" for b in branches)
     )
 
@@ -143,7 +149,11 @@ def _functions(functions: Mapping[str, Function]) -> str:
     return _table(["function", "gives"], ([f"`{function.signature}`", function.doc] for function in functions.values()))
 
 
-def _language_page() -> str:
+def _definition(value: list[str] | str) -> str:
+    return _code(" ".join(value.split()) if isinstance(value, str) else ", ".join(value)).replace("|", "\\|")
+
+
+def _language_page(rules: RuleSet) -> str:
     arguments = (
         "Each argument of the op is a name too, as its schema spells it; "
         "one that only some of a rule's ops have is None for the others."
@@ -152,10 +162,16 @@ def _language_page() -> str:
         "Names in every scope": _entries(TARGET_NAMES | {name: entry for name, (_, entry) in CONSTANTS.items()}),
         "Names in the scopes node and mil": f"{arguments}\n\n{_entries(CALL_NAMES)}",
         **{f"Names in the scope {scope}": _entries(names) for scope, names in SUBJECT_NAMES.items()},
+        "Names in a guard on the whole program": _entries(WholeProgram.facts),
         **{f"Facts of a {kind}": _entries(facts) for kind, facts in (GRAPH_OBJECTS | MIL_OBJECTS).items()},
         "Functions": _functions(FUNCTIONS),
         "Functions over the graph": _functions(CALL_FUNCTIONS | GRAPH_FUNCTIONS),
         "Functions in convert": "Beside `mil.<op>(name=value, ...)`:\n\n" + _functions(STOCK_FUNCTIONS | HELPERS),
+        "Functions in replace": "Beside `aten.<op>(...)` or, on MIL, `mil.<op>(...)` and the helpers above:\n\n"
+        + _functions(REPLACE_FUNCTIONS),
+        "Shared definitions": _table(
+            ["name", "stands for"], ([f"`{d.name}`", _definition(d.value)] for d in rules.definitions)
+        ),
         "Functions in examples": "Beside `aten.<op>(...)`:\n\n" + _functions(EXAMPLE_FUNCTIONS),
     }
     return "\n\n".join(["# Facts and functions", *(f"## {title}\n\n{text}" for title, text in sections.items())])

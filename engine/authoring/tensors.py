@@ -17,7 +17,7 @@ from engine.conditions.vocabulary import DTYPES, Vocabulary
 from engine.errors import LimitError, RuleError, near_matches
 from engine.facts.tensors import short_dtype
 
-_NOTATION = re.compile(r"(?:(const|state|channels_last)\s+)?(\w+)\[([\d\s,.]*)\](?:\s*=\s*(.+))?", re.DOTALL)
+_NOTATION = re.compile(r"(?:(const|state)\s+)?(?:channels_last\s+)?(\w+)\[([\d\s,.]*)\](?:\s*=\s*(.+))?", re.DOTALL)
 _SIZE = re.compile(r"(\d{1,12})(\.\.(\d{1,12})?)?")
 _DTYPES = {spelling: name for name in DTYPES if hasattr(torch, name) for spelling in (name, short_dtype(name))}
 
@@ -52,7 +52,7 @@ def parse_input(written: Any, source: Source, generator: torch.Generator) -> Inp
             tensor = values.reshape(shape) if values.dim() else values.expand(shape).contiguous()
         else:
             tensor = _random(shape, dtype, generator)
-        if match[1] == "channels_last":
+        if "channels_last" in written.partition("[")[0]:
             tensor = tensor.contiguous(memory_format=torch.channels_last)
     except RuleError:
         raise

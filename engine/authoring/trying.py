@@ -10,8 +10,10 @@ from typing import Any, Literal
 
 from engine.ane.judging import judge_op
 from engine.authoring.examples import BuiltExample
+from engine.authoring.trying_guards import run_guarded
 from engine.coreml import internals, specs
 from engine.coreml.conversion import BrokenConversion
+from engine.coreml.delegate import ConversionCrash
 from engine.coreml.facts import MilOp, MilProgram
 from engine.errors import EngineError, LibraryError, LimitError, first_line
 from engine.pipeline.lowering import Lowering
@@ -19,7 +21,8 @@ from engine.pipeline.partitioner import RulesPartitioner
 from engine.planning.plan import Plan
 from engine.planning.records import NO_KERNEL, Finding
 from engine.rules.files import Rule
-from engine.rules.rulebook import RULE_FAILED
+from engine.rules.format import PARTITIONING
+from engine.rules.rulebook import RULE_FAILED, Rulebook
 from engine.rules.ruleset import RuleSet
 from engine.verification.tolerance import Tolerance
 from engine.verification.verifying import verify_lowered
@@ -76,11 +79,15 @@ class ExampleRun:
 
     def fault_without_rule(self) -> str | None:
         """A crash counts only if it is a library's, and if the rule is what prevents it."""
+        if self.rule.spec.is_guard and self.example.is_mil:
+            return run_guarded(self.example, self._book(ignore=[self.rule.id]), self._points)[1]
         try:
             faults = self._faults(self._lowering(ignore=[self.rule.id]))
         except (LimitError, LibraryError):
             raise
         except Exception as error:
+            if isinstance(error, ConversionCrash):
+                return first_line(error.__cause__ or error, 100)
             raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
             if isinstance(error, EngineError) or raised_in.startswith(_OUR_CODE):
                 raise Inconclusive(f"it fails for a reason of its own or of ours: {first_line(error, 160)}") from error
@@ -92,20 +99,37 @@ class ExampleRun:
     def _partitioner(self, kind: type[RulesPartitioner] = RulesPartitioner, **options: Any) -> RulesPartitioner:
         # The net is off, so that the rules alone are judged. An app may link the kernel of an op that is refused.
         options["ignore"] = [*options.get("ignore", []), NO_KERNEL]
-        return kind(self._rules, compile_specs=specs.specs_for(self.example.precision), trial=False, **options)
+        trial = PARTITIONING in self._points
+        return kind(self._rules, compile_specs=specs.specs_for(self.example.precision), trial=trial, **options)
+
+    def _book(self, **options: Any) -> Rulebook:
+        return self._partitioner(**options).settings.book(self.example.ios)
+
+    @property
+    def _points(self) -> list[str]:
+        """Where the rule is judged, if it is a guard."""
+        spec = self.rule.spec
+        return list(dict.fromkeys(point for part in (spec, *spec.cases.values()) for point in part.before))  # type: ignore[attr-defined]
 
     def _lowering(self, kind: type[RulesPartitioner] = RulesPartitioner, **options: Any) -> Lowering:
-        return Lowering({"forward": self.example.program}, self._partitioner(kind, **options))
+        return Lowering({"forward": self.example.export()}, self._partitioner(kind, **options))
 
     def _problem(self) -> str | None:
         spec, fires = self.rule.spec, self.example.spec.fires
-        if spec.scope == "mil":
+        if spec.is_guard and self.example.is_mil:
+            findings, problem = run_guarded(self.example, self._book(), self._points)
+            return (
+                self._mismatch(findings)
+                or (problem and spec.verdict == "repair" and f"after the pass: {problem}")
+                or None
+            )
+        if spec.scope == "mil" and not spec.is_guard:
             return self._mismatch(self._mil_findings())
         if spec.verdict == "repair" and fires:
             return self._repair_problem(self._lowering())
         # What a `warn` rule's example shows is a wrong value.
         converts = fires and spec.verdict in ("cpu", "decompose")
-        lowering = self._lowering(RulesPartitioner if converts else _StopsAtThePlan)
+        lowering = self._lowering(RulesPartitioner if converts or spec.is_guard else _StopsAtThePlan)
         with contextlib.suppress(_Planned):
             lowering.edge  # noqa: B018
         if problem := self._mismatch(_findings(lowering.plans[0])):
@@ -113,7 +137,11 @@ class ExampleRun:
         if converts and (faults := self._faults(lowering)):
             return f"with the rule on: {faults[0]}"
         case = spec.cases.get(str(fires))
-        if fires and spec.has_fix and any(part and (part.convert or part.passes) for part in (spec, case)):
+        if (
+            fires
+            and spec.has_fix
+            and any(part and (part.convert or part.replace or part.passes) for part in (spec, case))
+        ):
             return self._repair_problem(self._lowering(fix=[spec.id]))
         return None
 
@@ -126,7 +154,7 @@ class ExampleRun:
 
     def _faults(self, lowering: Lowering, all_checked: bool = False) -> list[str]:
         lowered, tolerance = lowering.edge.exported_program(), Tolerance(self.example.precision)
-        report = verify_lowered(self.example.program, lowered, tolerance, thorough=False)
+        report = verify_lowered(lowering.exported["forward"], lowered, tolerance, thorough=False)
         missed = [f"output {output.output} is {output.problem}" for output in report.outputs if not output.passed]
         unchecked = [text for text in report.not_checked if all_checked and "random_" not in text]
         if not all_checked and all(finding.rule != NO_KERNEL for finding in _findings(lowering.plans[0])):
@@ -135,7 +163,7 @@ class ExampleRun:
 
     def _mil_findings(self) -> list[Finding]:
         if self.example.is_mil:
-            book, function = self._partitioner().settings.book(self.example.ios), self.example.build_mil()
+            book, function = self._book(), self.example.build_mil()
             dynamic = any(given.dynamic for given in self.example.inputs.values())
             program = MilProgram(book.environment, function, (), "range" if dynamic else "fixed")
             computing = [op for op in function.operations if not op.op_type.startswith("const")]

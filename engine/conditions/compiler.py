@@ -377,7 +377,7 @@ class _Compiler:
 
         def run(frame: Frame) -> Any:
             frame.spend(50)
-            return namespace.call(member, *arguments(frame))
+            return namespace.call(frame, member, *arguments(frame))
 
         return Typed(run, "any")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -85,6 +86,10 @@ def _is_float(value: Any) -> bool:
     return type(value.example if isinstance(value, Size) else value) is float
 
 
+def _bits(dtype: str) -> int:
+    return int(match[0]) if (match := re.search(r"\d+", dtype)) else 1
+
+
 def _zip(*lists: list[Any]) -> list[list[Any]]:
     return [list(row) for row in zip(*lists, strict=False)]
 
@@ -103,10 +108,14 @@ FUNCTIONS = {
     "range": Function(_range, "list[number]", "range(start, stop, step)", "As Python's, as a list.", takes_frame=True),
     "zip": Function(_zip, "list[any]", "zip(a, b)", "Pairs of items, up to the end of the shorter list."),
     "sorted": Function(_sorted, "list[any]", "sorted(items)", "The items in rising order."),
+    "distinct": Function(
+        lambda items: list(dict.fromkeys(items)), "list[any]", "distinct(items)", "The items, each once."
+    ),
     "static": Function(
         _static, "bool", "static(x)", "Whether a number, or all of a list, is known at export.", takes_unknown=True
     ),
     "broadcasts": Function(_broadcasts, "bool", "broadcasts(shape, to)", "Whether `shape` can be expanded to `to`."),
+    "bits": Function(_bits, "number", "bits(dtype)", "How many bits a dtype has; 1 for bool."),
     "is_int": Function(_is_int, "bool", "is_int(x)", "Whether `x` is a plain integer: `0`, but not `0.0`."),
     "is_float": Function(_is_float, "bool", "is_float(x)", "Whether `x` is a plain float."),
     "is_list": Function(lambda x: isinstance(x, list), "bool", "is_list(x)", "Whether `x` is a list."),

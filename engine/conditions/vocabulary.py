@@ -55,7 +55,8 @@ class Namespace:
     """Ops that can be called as `mil.add(...)` or `aten.add(...)`."""
 
     members: Callable[[], Collection[str]]
-    call: Callable[[str, list[Any], dict[str, Any]], Any]
+    # Takes the evaluation's Frame, the member's name, and its arguments.
+    call: Callable[[Any, str, list[Any], dict[str, Any]], Any]
     # The keywords that a member takes, where they are known.
     keywords: Callable[[str], Collection[str]] | None = None
 

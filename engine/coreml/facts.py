@@ -14,6 +14,7 @@ from coremltools.converters.mil.mil import types
 from coremltools.converters.mil.mil.ops.registry import SSAOpRegistry
 
 from engine.conditions.values import Size
+from engine.coreml import internals
 from engine.errors import near_matches
 from engine.facts.declaring import Declared, fact
 from engine.facts.nodes import CALL_NAMES, TARGET_NAMES
@@ -50,6 +51,7 @@ def data_of(var: Any) -> Any:
     if var.val is None or types.is_str(var.dtype):
         return None
     array = np.asarray(var.val)
+    array = array.astype(types.nptype_from_builtin(var.dtype)) if array.dtype == object else array
     return torch.from_numpy(array.astype(np.int64) if array.dtype.kind in "iu" else array.copy())
 
 
@@ -61,6 +63,13 @@ class MilProgram:
     weight_file: Collection[str] = ()
     flexibility: str = "fixed"
 
+    @functools.cached_property
+    def limits(self) -> dict[Any, float]:
+        """The largest value of each dynamic size of an input, while the program is being converted."""
+        shapes = [given.shape for given in getattr(self.function, "input_types", None) or () if given.shape]
+        ranges = [size for shape in shapes for size in getattr(shape, "shape", ()) if hasattr(size, "upper_bound")]
+        return {size.symbol: size.upper_bound for size in ranges if size.upper_bound > 0}
+
 
 class MilValue(Shaped):
     kind = "mil value"
@@ -68,7 +77,16 @@ class MilValue(Shaped):
     def __init__(self, program: MilProgram, var: Any) -> None:
         self.program, self.var = program, var
         self._dtype = dtype_of(var)
-        self._shape = [int(n) if isinstance(n, int | np.integer) else Size(1, math.inf, 1, n) for n in var.shape]
+        self._shape = [int(n) if isinstance(n, int | np.integer) else self._size(n) for n in var.shape]
+
+    def _size(self, symbol: Any) -> Size:
+        return Size(1, self.program.limits.get(symbol, math.inf), 1, symbol)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, MilValue) and other.var is self.var
+
+    def __hash__(self) -> int:
+        return id(self.var)
 
     def data(self) -> Any:
         return data_of(self.var)
@@ -80,8 +98,13 @@ class MilValue(Shaped):
 
     @fact("bool")
     def constant(self) -> bool:
-        """Whether it is a stored value, compressed or not."""
-        return self.var.op is not None and self.var.op.op_type.startswith("const")
+        """Whether it is a stored value, compressed or not, or follows from stored values alone."""
+        return is_constant(self.var)
+
+    @fact("bool")
+    def known(self) -> bool:
+        """Whether a pass can read its values: it is a constant, and not compressed."""
+        return self.var.val is not None
 
     @fact("bool")
     def in_weight_file(self) -> bool:
@@ -111,14 +134,30 @@ class MilOp(Declared):
         self.program, self.operation = program, operation
 
     def __repr__(self) -> str:
-        return self.operation.outputs[0].name
+        return (self.operation.outputs or [self.operation])[0].name
 
     def lookup(self, name: str) -> Any:
         if name in CALL_NAMES:
             return self if name == "node" else getattr(self, name)
         if name in TARGET_NAMES:
             return getattr(self.program.environment, name)
+        return self.argument(name)
+
+    @property
+    def parameter_names(self) -> list[str]:
+        return list(self.operation.input_spec.input_types)
+
+    def argument(self, name: str) -> Any:
         return self._seen(self.operation.inputs.get(name))
+
+    def has_default(self, name: str) -> bool:
+        return name not in self.operation.inputs
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, MilOp) and other.operation is self.operation
+
+    def __hash__(self) -> int:
+        return id(self.operation)
 
     def _seen(self, var: Any) -> Any:
         if isinstance(var, list | tuple):
@@ -146,6 +185,12 @@ class MilOp(Declared):
         tensors = (var for var in self.operation.get_flattened_inputs() if not types.is_list(var.sym_type))
         return [MilValue(self.program, var) for var in tensors if not types.is_str(var.dtype)]
 
+    @fact("list[mil value]")
+    def fixed_inputs(self) -> list[MilValue]:
+        """The tensors that it reads where MIL takes only a constant."""
+        given = [self._seen(var) for _, var in internals.constant_parameters(self.operation)]
+        return [value for value in given if isinstance(value, MilValue)]
+
     @fact("mil value")
     def result(self) -> MilValue:
         """Its first result."""
@@ -155,3 +200,29 @@ class MilOp(Declared):
     def results(self) -> list[MilValue]:
         """All its results."""
         return [MilValue(self.program, var) for var in self.operation.outputs if not types.is_list(var.sym_type)]
+
+
+class WholeProgram(Declared):
+    """The subject of a guard that has neither `ops` nor `match`."""
+
+    def __init__(self, program: MilProgram) -> None:
+        self.program = program
+
+    def lookup(self, name: str) -> Any:
+        return getattr(self.program.environment if name in TARGET_NAMES else self, name)
+
+    @fact("list[mil value]")
+    def inputs(self) -> list[MilValue]:
+        """What it takes, state aside."""
+        given = self.program.function.inputs.values()
+        return [MilValue(self.program, var) for var in given if not types.is_state(var.sym_type)]
+
+    @fact("list[mil value]")
+    def outputs(self) -> list[MilValue]:
+        """What it returns. One value may stand here twice."""
+        return [MilValue(self.program, var) for var in self.program.function.outputs]
+
+    @fact("list[mil value]")
+    def untyped_constants(self) -> list[MilValue]:
+        """Values that were worked out from partly known ones, and are held as Python objects with no dtype."""
+        return [MilValue(self.program, var) for var in internals.untyped_constants(self.program.function)]

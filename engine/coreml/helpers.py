@@ -136,6 +136,15 @@ def gather_in_pieces(x: Wire, index: Wire, axis: int, most: int) -> Wire:
     return result if index.rank == 1 else reshape(result, shape[:axis] + index.shape + shape[axis + 1 :])
 
 
+def adaptive_mean(x: Wire, axis: int, count: int) -> Wire:
+    """torch's adaptive average pooling along one axis, which must be static unless `count` is 1."""
+    if count == 1:
+        return call("reduce_mean", x=x, axes=[axis], keep_dims=True)
+    size = int(x.var.shape[axis])
+    windows = [cut(x, axis, i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
+    return call("concat", values=[adaptive_mean(window, axis, 1) for window in windows], axis=axis)
+
+
 def _helper(run: Callable[..., Any], parameters: str, doc: str | None = None) -> tuple[str, Function]:
     return run.__name__, Function(run, "any", f"{run.__name__}({parameters})", doc or run.__doc__ or "")
 
@@ -153,6 +162,7 @@ HELPERS = dict(
         _helper(pad_exactly, "x, pad, value"),
         _helper(saturate, "x"),
         _helper(put, "x, indices, values, accumulate"),
+        _helper(adaptive_mean, "x, axis, count"),
         _helper(gather_in_pieces, "x, index, axis, most"),
     ]
 )

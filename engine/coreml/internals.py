@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import traceback
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from typing import Any
 
 import coremltools as ct
+import numpy as np
 import torch
 
 from engine.errors import private_names
@@ -16,29 +19,39 @@ from engine.process import silence
 from engine.rules.versions import Environment
 
 with private_names():
-    import executorch.backends.apple.coreml.compiler  # noqa: F401 (registers ExecuTorch's own converters)
     from coremltools.converters.mil import Builder as mb
     from coremltools.converters.mil.frontend.milproto.load import load as load_mil
     from coremltools.converters.mil.frontend.torch.converter import TorchConverter, TranscriptionContext
     from coremltools.converters.mil.frontend.torch.internal_graph import InternalTorchIRNode
     from coremltools.converters.mil.frontend.torch.torch_op_registry import _TORCH_OPS_REGISTRY
     from coremltools.converters.mil.frontend.torch.utils import TorchFrontend, sanitize_op_kind
-    from coremltools.converters.mil.mil import Function, Var, types
+    from coremltools.converters.mil.mil import Function, Operation, Var, types
     from coremltools.converters.mil.mil.input_type import InternalInputType
     from coremltools.converters.mil.mil.passes.graph_pass import AbstractGraphPass
     from coremltools.converters.mil.mil.passes.pass_pipeline import PassPipelineManager
     from coremltools.converters.mil.mil.passes.pass_registry import PASS_REGISTRY, register_pass
     from coremltools.converters.mil.mil.scope import ScopeInfo, ScopeSource
     from coremltools.converters.mil.mil.types.symbolic import k_used_symbols
+    from executorch.backends.apple.coreml.compiler import CoreMLBackend
     from executorch.exir._serialize._program import deserialize_pte_binary
 
     _stock_node = InternalTorchIRNode.from_exir_node
     _stock_converter = _TORCH_OPS_REGISTRY.get_func
+    _stock_pipeline = PassPipelineManager.apply_pipeline
+    _stock_conversion = CoreMLBackend._convert_to_mlmodel
 
 __all__ = ["AbstractGraphPass", "deserialize_pte_binary", "load_mil", "register_pass"]
 
 # The key in node.meta under which a node carries its conversion to coremltools.
 CONVERSION = "coreml_rules_conversion"
+# And the key under which it carries what converts its whole delegate.
+DELEGATE = "coreml_rules_delegate"
+FLOAT16_PASS = "common::add_fp16_cast"
+# The passes that take an `op_selector`.
+SELECTIVE_PASSES = (FLOAT16_PASS, "common::add_int16_cast")
+LAST_PIPELINE = "backend_mlprogram"
+_SCOPES = (ScopeSource.EXIR_STACK_TRACE, ScopeSource.EXIR_DEBUG_HANDLE)
+_pipeline_runner: contextvars.ContextVar[Callable[[Any, Any], None]] = contextvars.ContextVar("pipeline_runner")
 _CONVERTED_KIND = "coreml_rules::convert"
 EXECUTORCH = metadata.version("executorch")
 
@@ -60,10 +73,60 @@ def _is_registered(overload: Any) -> bool:
 
 
 def hook_converter() -> None:
-    """Sends marked nodes to their conversion. No op is registered, so the stock partitioner sees no change."""
-    if InternalTorchIRNode.from_exir_node is not _marked_node:
-        InternalTorchIRNode.from_exir_node = staticmethod(_marked_node)
-        _TORCH_OPS_REGISTRY.get_func = lambda kind: _run_marked if kind == _CONVERTED_KIND else _stock_converter(kind)
+    """Sends marked nodes to their conversion, and their delegates to the guard.
+
+    No op is registered, and what has no mark takes the stock path, so the stock partitioner sees no change.
+    """
+    InternalTorchIRNode.from_exir_node = staticmethod(_marked_node)
+    _TORCH_OPS_REGISTRY.get_func = lambda kind: _run_marked if kind == _CONVERTED_KIND else _stock_converter(kind)
+    CoreMLBackend._convert_to_mlmodel = staticmethod(_marked_delegate)
+    PassPipelineManager.apply_pipeline = staticmethod(_apply_pipeline)
+
+
+def _marked_delegate(edge_program: Any, compile_specs: list[Any], skip_model_load: bool = True) -> Any:
+    if (delegate := delegate_of(edge_program)) is None:
+        return _stock_conversion(edge_program, compile_specs, skip_model_load)
+    return delegate.convert(edge_program, compile_specs, skip_model_load)
+
+
+def delegate_of(program: Any) -> Any:
+    return next((node.meta[DELEGATE] for node in program.graph.nodes if DELEGATE in node.meta), None)
+
+
+def _apply_pipeline(prog: Any, pass_pipeline: Any) -> None:
+    _pipeline_runner.get(_stock_pipeline)(prog, pass_pipeline)
+
+
+def convert(program: Any, specs: list[Any], run_pipeline: Callable[[Any, Any], None], skip_load: bool = True) -> Any:
+    """ExecuTorch's conversion of a delegate, with every list of passes, the weight quantizer's too, run by us."""
+    token = _pipeline_runner.set(run_pipeline)
+    try:
+        return _stock_conversion(program, specs, skip_load)
+    finally:
+        _pipeline_runner.reset(token)
+        forget_scratch_names()
+
+
+def run_pass(program: Any, name: str, options: Any = None, spared: Callable[[Any], bool] | None = None) -> None:
+    graph_pass = PASS_REGISTRY[name]
+    graph_pass.set_options(options)
+    if spared is None:
+        graph_pass(program)
+        return
+    usual, graph_pass.op_selector = graph_pass.op_selector, lambda op: not spared(op)
+    try:
+        graph_pass(program)
+    finally:
+        graph_pass.op_selector = usual
+
+
+def op_at_fault(error: BaseException) -> Any:
+    """The op that coremltools was working on, read from the traceback. One that it was still building is no use."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    theirs = [frame for frame in frames if frame.f_globals.get("__name__", "").startswith("coremltools")]
+    found = [[value for value in frame.f_locals.values() if isinstance(value, Operation)] for frame in theirs]
+    placed = [[op for op in ops if op.outputs and op.op_type != "const"] for ops in found]
+    return next((ops for ops in reversed(placed) if ops), [None])[-1]
 
 
 def _marked_node(node: Any) -> Any:
@@ -103,11 +166,9 @@ def opset(ios: int) -> Any:
 
 
 @contextlib.contextmanager
-def building(function: Any) -> Iterator[None]:
-    scopes = [
-        ScopeInfo(source=source, data=[None])
-        for source in (ScopeSource.EXIR_STACK_TRACE, ScopeSource.EXIR_DEBUG_HANDLE)
-    ]
+def building(function: Any, like: Any = None) -> Iterator[None]:
+    """New ops are traced to the same node as the op `like`."""
+    scopes = [ScopeInfo(source=s, data=list(like.scopes.get(s) or [None]) if like else [None]) for s in _SCOPES]
     with silence(), function, mb.scope(*scopes):
         yield
 
@@ -127,6 +188,16 @@ def forget_scratch_names() -> None:
     """As coremltools does after a conversion, so that the next one names its values as it always would."""
     mb.name_count.clear()
     k_used_symbols.clear()
+
+
+def untyped_constants(function: Any) -> list[Any]:
+    computed = (var for op in function.operations if op.op_type != "const" for var in op.outputs)
+    held = [var for var in computed if getattr(getattr(var._sym_val, "val", None), "dtype", None) == np.dtype(object)]
+    return [var for var in held if var.val is not None]
+
+
+def give_dtype(variable: Any) -> None:
+    variable._sym_val._val = variable.val.astype(types.nptype_from_builtin(variable.dtype))
 
 
 def constant_parameters(operation: Any) -> Iterator[tuple[str, Any]]:

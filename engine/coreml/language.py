@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from engine.conditions.functions import FUNCTIONS
@@ -12,13 +12,16 @@ from engine.coreml import facts as mil
 from engine.coreml import internals, passes, tensors  # noqa: F401 (passes registers its own)
 from engine.coreml.conversion import STOCK_FUNCTIONS
 from engine.coreml.helpers import HELPERS
+from engine.coreml.replacing import STOCK_OP
 from engine.facts import ops
 from engine.facts.edges import Buffer, Crossing, Partition
 from engine.facts.functions import CALL_FUNCTIONS, GRAPH_FUNCTIONS
 from engine.facts.nodes import CALL_NAMES, TARGET_NAMES, Call, Value
 from engine.facts.tensors import Number
-from engine.rules.compiled import compile_cost, compile_rule
-from engine.rules.files import Rule
+from engine.facts.tracing import ATEN_NAMESPACE, REPLACE_FUNCTIONS
+from engine.patterns.syntax import Dialect
+from engine.rules.compiling import compile_entry, compile_rule
+from engine.rules.files import Cost, Rule, Transparency
 from engine.rules.format import Scope
 from engine.rules.ruleset import RuleSet
 from engine.rules.versions import TARGETS
@@ -27,8 +30,14 @@ SUBJECT_NAMES = {"boundary": Crossing.facts, "partition": Partition.facts, "stat
 GRAPH_OBJECTS = {"value": Value.facts, "node": Call.facts}
 MIL_OBJECTS = {"mil value": mil.MilValue.facts, "mil op": mil.MilOp.facts}
 MIL_NAMESPACE = Namespace(
-    lambda: mil.mil_ops().keys(), lambda op, _, kwargs: tensors.call(op, **kwargs), lambda op: mil.mil_ops()[op].keys()
+    lambda: mil.mil_ops().keys(),
+    lambda frame, op, _, kwargs: tensors.call(op, **kwargs),
+    lambda op: mil.mil_ops()[op].keys(),
 )
+_ATEN_OPERATORS = {"+": ["aten.add"], "-": ["aten.sub"], "*": ["aten.mul"], "**": ["aten.pow"]} | {
+    "/": ["aten.div.Tensor", "aten.div.Scalar", "aten.true_divide"]
+}
+_MIL_OPERATORS = {"+": ["mil.add"], "-": ["mil.sub"], "*": ["mil.mul"], "/": ["mil.real_div"], "**": ["mil.pow"]}
 _MIL_KINDS = {"node": "mil op", "value": "mil value", "list[value]": "list[mil value]"}
 
 
@@ -39,11 +48,19 @@ class InstalledLanguage:
     def passes(self) -> Collection[str]:
         return internals.pass_names()
 
+    def selective_passes(self) -> Collection[str]:
+        return internals.SELECTIVE_PASSES
+
+    def dialect(self, scope: Scope) -> Dialect:
+        if scope == "mil":
+            return Dialect(self.resolve, lambda op: list(mil.mil_ops()[op.removeprefix("mil.")]), _MIL_OPERATORS, True)
+        return Dialect(self.resolve, lambda op: [parameter.name for parameter in ops.parameters(op)], _ATEN_OPERATORS)
+
     def conditions(self, scope: Scope, op_names: Collection[str]) -> Vocabulary:
         if scope == "mil":
             names = {name: Entry("any") for op in op_names for name in mil.mil_ops()[op.removeprefix("mil.")]}
             names |= {name: Entry(_MIL_KINDS.get(entry.kind, entry.kind)) for name, entry in CALL_NAMES.items()}
-            return Vocabulary(names | TARGET_NAMES, FUNCTIONS, MIL_OBJECTS, check_op=self._check_op)
+            return self._on_mil(names)
         if scope == "node":
             names, functions = _arguments(op_names) | CALL_NAMES, FUNCTIONS | CALL_FUNCTIONS | GRAPH_FUNCTIONS
         else:
@@ -58,6 +75,21 @@ class InstalledLanguage:
             functions={**words.functions, **HELPERS, **STOCK_FUNCTIONS},
             namespaces={"mil": MIL_NAMESPACE},
         )
+
+    def replacements(self, scope: Scope, op_names: Collection[str]) -> Vocabulary:
+        words = self.conditions(scope, op_names)
+        functions, namespaces = (
+            (HELPERS | {"stock": STOCK_OP}, {"mil": MIL_NAMESPACE})
+            if scope == "mil"
+            else (REPLACE_FUNCTIONS, {"aten": ATEN_NAMESPACE})
+        )
+        return replace(words, functions={**words.functions, **functions}, namespaces=namespaces)
+
+    def whole_program(self) -> Vocabulary:
+        return self._on_mil(mil.WholeProgram.facts)
+
+    def _on_mil(self, names: Mapping[str, Entry]) -> Vocabulary:
+        return Vocabulary({**names, **TARGET_NAMES}, FUNCTIONS | GRAPH_FUNCTIONS, MIL_OBJECTS, check_op=self._check_op)
 
     def _check_op(self, name: str) -> str | None:
         try:
@@ -88,7 +120,8 @@ def for_installed_libraries(rules: RuleSet) -> list[Rule]:
 def check_rules(rules: RuleSet) -> RuleSet:
     """Compiles every rule, whatever it applies to, so that a mistake shows at load."""
     for rule in for_installed_libraries(rules):
-        compile_rule(rule, LANGUAGE)
-    for cost in rules.costs:
-        compile_cost(cost, LANGUAGE)
+        compile_rule(rule, rules, LANGUAGE)
+    entries: list[Cost | Transparency] = [*rules.costs, *rules.transparent]
+    for entry in entries:
+        compile_entry(entry, rules, LANGUAGE)
     return rules

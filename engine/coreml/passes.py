@@ -16,11 +16,20 @@ class distinct_outputs(internals.AbstractGraphPass):
     def apply(self, prog: Any) -> None:
         for function in prog.functions.values():
             taken, outputs = set(function.inputs.values()), []
-            with internals.building(function):
-                for position, variable in enumerate(function.outputs):
-                    repeats = variable in taken
-                    outputs.append(
-                        mb.identity(x=variable, name=f"{variable.name}_output_{position}") if repeats else variable
-                    )
-                    taken.add(variable)
+            for position, variable in enumerate(function.outputs):
+                if variable in taken:
+                    with internals.building(function, like=variable.op):
+                        variable = mb.identity(x=variable, name=f"{variable.name}_output_{position}")
+                taken.add(variable)
+                outputs.append(variable)
             function.set_outputs(outputs)
+
+
+@internals.register_pass(namespace="coreml_rules")
+class type_constants(internals.AbstractGraphPass):
+    """Gives each value that is held as Python objects its declared dtype."""
+
+    def apply(self, prog: Any) -> None:
+        for function in prog.functions.values():
+            for variable in internals.untyped_constants(function):
+                internals.give_dtype(variable)

@@ -34,6 +34,10 @@ def enumerated_shapes_spec(program: Any, shapes: Mapping[str, list[list[int]]]) 
         raise EngineError(f"--shapes: {error}") from None
 
 
+def is_enumerated(specs: Sequence[Any]) -> bool:
+    return CoreMLBackend.enumerated_shapes_from_compile_specs(specs) is not None
+
+
 def sharing_asked(specs: Sequence[Any]) -> bool | None:
     """Whether the user wants methods to share weights; None if the specs do not say."""
     return next((spec.value != NO_SHARING.value for spec in specs if spec.key == NO_SHARING.key), None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,16 +23,21 @@ from engine.facts.nodes import Call, Value
 from engine.facts.tensors import MOST_LISTED_VALUES
 from engine.planning.layout import Decision, Layout
 from engine.planning.records import TRIAL, Evidence, Finding
-from engine.rules.rulebook import RULE_FAILED
+from engine.planning.verdicts import finding_of
+from engine.rules.format import PARTITIONING
+from engine.rules.rulebook import RULE_FAILED, Rulebook
 
 _HELP = "No rule foresaw this. `engine check MODEL --draft-rules FILE` writes one for it."
 _NARROWED = {"int64": "int32", "float64": "float32"}
 _MIL_DTYPES = ("bool", "int8", "uint8", "int16", "int32", "float16", "float32")
-_MAX_RANK = 5
 
 
 class Rejected(Exception):
     """The converter ran, but what it built cannot be right."""
+
+
+class Refused(Exception):
+    """A rule fired on an op that the converter built."""
 
 
 class Trial:
@@ -57,14 +63,14 @@ class Trial:
                 for decision in map(layout.of, partition.calls):
                     if decision.trusted or not self._wanted(decision.call):
                         continue
-                    outcome = self._try(decision, variables)
+                    outcome = self._try(layout.book, decision, variables)
                     if isinstance(outcome, Finding):
                         failures[decision.call] = outcome
                     else:
                         variables.update(zip(decision.call.makes, outcome, strict=False))
         return failures
 
-    def _try(self, decision: Decision, variables: dict[Value, Any]) -> list[Any] | Finding:
+    def _try(self, book: Rulebook, decision: Decision, variables: dict[Value, Any]) -> list[Any] | Finding:
         call = decision.call
         operands = {value: variables.get(value) or self._stand_in(value) for value in call.reads}
         if not all(operands.values()):
@@ -74,9 +80,9 @@ class Trial:
         key = decision.signature, conversion, used, *map(_describe, operands.values())
         if key in self._outcomes:
             return self._outcomes[key]
-        results = _attempt(call, conversion, operands)
+        results = _attempt(book, call, conversion, operands)
         if isinstance(results, Exception):
-            self._outcomes[key] = _finding(call, conversion, operands, results)
+            self._outcomes[key] = _finding(book, call, conversion, operands, results)
             return self._outcomes[key]
         # A new symbol belongs to one call alone: sharing it would make two sizes look equal.
         known = {size for operand in operands.values() for size in operand.shape}
@@ -131,9 +137,9 @@ def convert_call(call: Call, conversion: Conversion | None, variable_of: Callabl
     return list(result) if isinstance(result, list | tuple) else [result]
 
 
-def check_conversion(call: Call, results: list[Any], operands: list[Any]) -> None:
+def check_conversion(book: Rulebook, call: Call, results: list[Any], operands: list[Any]) -> None:
     _check_results(call, results)
-    _check_ops(call, results, operands)
+    _check_ops(book, results, operands)
 
 
 def _check_results(call: Call, results: list[Any]) -> None:
@@ -153,27 +159,28 @@ def _check_results(call: Call, results: list[Any]) -> None:
             raise Rejected(f"the converter gives {mil.dtype_of(result)} where torch gives {value.dtype}")
 
 
-def _check_ops(call: Call, results: list[Any], operands: list[Any]) -> None:
-    """What coremltools would reject only after all its passes."""
-    high_rank = any(value.rank > _MAX_RANK for value in call.reads + call.makes)
+def _check_ops(book: Rulebook, results: list[Any], operands: list[Any]) -> None:
+    """The rules know what coremltools would reject only after all its passes."""
     seen, pending = {id(operand) for operand in operands}, [result for result in results if result]
+    rules = book.guards(PARTITIONING)
     while pending:
         variable = pending.pop()
         if id(variable) in seen or variable.op is None or mil.is_constant(variable):
             continue
         seen.add(id(variable))
-        if variable.rank > _MAX_RANK and not high_rank and variable.op.op_type not in ("reshape", "transpose"):
-            raise Rejected(f"the converter builds a tensor of rank {variable.rank}")
-        for name, argument in internals.constant_parameters(variable.op):
-            if not (mil.is_constant(argument) or (argument.op and argument.op.op_type == "dequantize")):
-                raise Rejected(f"MIL's {variable.op.op_type} needs a constant {name}")
+        op = mil.MilOp(mil.MilProgram(book.environment, variable.op.enclosing_block), variable.op)
+        for rule in (rule for rule in rules if rule.covers(op.op)):
+            for firing in book.apply(rule, op, op.op, PARTITIONING):
+                raise Refused(firing)
         pending += variable.op.get_flattened_inputs()
 
 
-def _attempt(call: Call, conversion: Conversion | None, operands: dict[Value, Any]) -> list[Any] | Exception:
+def _attempt(
+    book: Rulebook, call: Call, conversion: Conversion | None, operands: dict[Value, Any]
+) -> list[Any] | Exception:
     try:
         results = convert_call(call, conversion, lambda fx: operands[call.graph.values[fx]])
-        check_conversion(call, results, list(operands.values()))
+        check_conversion(book, call, results, list(operands.values()))
     except LimitError:
         raise
     except Exception as error:
@@ -181,13 +188,19 @@ def _attempt(call: Call, conversion: Conversion | None, operands: dict[Value, An
     return results
 
 
-def _finding(call: Call, conversion: Conversion | None, operands: dict[Value, Any], error: Exception) -> Finding:
+def _finding(
+    book: Rulebook, call: Call, conversion: Conversion | None, operands: dict[Value, Any], error: Exception
+) -> Finding:
     """Blames a rule if its `convert:` raised, or if the stock converter has no part in the failure."""
     verdict: Any = "decompose" if call.decomposes else "cpu"
+    if isinstance(error, Refused):
+        return replace(finding_of(error.args[0]), verdict=verdict)
     problem = str(error) if isinstance(error, Rejected) else first_line(error)
     if isinstance(error, BrokenConversion):
         rule, problem = error.rule, error.problem
-    elif conversion and (conversion.replaces_converter or not isinstance(_attempt(call, None, operands), Exception)):
+    elif conversion and (
+        conversion.replaces_converter or not isinstance(_attempt(book, call, None, operands), Exception)
+    ):
         rule = min((rule for rule, _ in reversed(conversion.steps)), key=lambda rule: rule.bundled)
     else:
         reason, draft = f"the trial conversion failed: {problem}", draft_rule(call, verdict, problem)

@@ -21,9 +21,10 @@ def _mark(fx: Any, key: str, text: str) -> None:
     fx.meta["custom"] = {**fx.meta.get("custom", {}), key: text}
 
 
-def attach(fx: Any, findings: Iterable[Finding]) -> None:
+def attach(fx: Any, findings: Iterable[Finding], op: str | None = None) -> None:
+    """`op` is the op that they were found on, if that is not the node's."""
     earlier = json.loads(fx.meta.get("custom", {}).get(_FINDINGS, "[]"))
-    stored = [dataclasses.asdict(finding) | {"decomposed_from": ops.name_of(fx.target)} for finding in findings]
+    stored = [dataclasses.asdict(finding) | {"decomposed_from": op or ops.name_of(fx.target)} for finding in findings]
     if added := [finding for finding in stored if finding not in earlier]:
         _mark(fx, _FINDINGS, json.dumps(earlier + added))
 

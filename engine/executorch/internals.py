@@ -89,6 +89,11 @@ def passes_edge_verifier(overload: Any) -> bool:
     return True
 
 
+def checks_metadata(fx: Any) -> bool:
+    """Export puts such a check before each cast, and ExecuTorch drops it."""
+    return fx.target is torch.ops.aten._assert_tensor_metadata.default
+
+
 def weights_of(program: Any) -> dict[str, Any]:
     return {**program.constants, **program.state_dict}
 

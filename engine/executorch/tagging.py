@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from engine.coreml import internals
 from engine.coreml.conversion import Conversion
+from engine.coreml.delegate import WEIGHT, DelegateConversion
 from engine.facts import torch_internals
 from engine.facts.tensors import SYMBOLIC
 from engine.planning.layout import Layout
@@ -17,12 +19,13 @@ def tag_name(partition: int) -> str:
     return f"tag{partition}"
 
 
-def tag_program(program: Any, layout: Layout) -> None:
+def tag_program(program: Any, layout: Layout, conversions: Sequence[DelegateConversion]) -> None:
     graph = layout.graph
     for node in program.graph.nodes:
-        node.meta.pop(TAG, None)
-        node.meta.pop(internals.CONVERSION, None)
+        for key in (TAG, internals.CONVERSION, internals.DELEGATE):
+            node.meta.pop(key, None)
     for number, partition in enumerate(layout.partitions):
+        partition.calls[0].fx.meta[internals.DELEGATE] = conversions[number]
         for call in partition.calls:
             for node in (call.fx, *call.getitems):
                 node.meta[TAG] = tag_name(number)
@@ -35,6 +38,7 @@ def tag_program(program: Any, layout: Layout) -> None:
         if weight.folds and homes:
             # ExecuTorch copies it for its users elsewhere.
             weight.fx.meta[TAG] = tag_name(min(homes))
+            weight.fx.meta[WEIGHT] = weight.label
     for decision in layout.state:
         # Export leaves a written buffer marked as needing gradients, and to_executorch() then cannot write to it.
         if decision.buffer.meta.requires_grad:

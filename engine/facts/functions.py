@@ -6,22 +6,51 @@ from typing import Any
 
 from engine.conditions.frame import Frame
 from engine.conditions.vocabulary import Function
+from engine.errors import near_matches
 
 
 def _origin(frame: Frame, value: Any, through: list[str]) -> Any:
     while (producer := getattr(value, "producer", None)) is not None and producer.op in through:
         frame.spend(1)
-        computed = [source for source in producer.inputs if not source.constant and not source.is_size]
+        computed = [
+            source for source in producer.inputs if not source.constant and not getattr(source, "is_size", False)
+        ]
         if len(computed) != 1:
             break
         value = computed[0]
     return value
 
 
+def _upstream(frame: Frame, value: Any, through: list[str]) -> list[Any]:
+    reached: dict[Any, bool] = {}
+    pending = [value]
+    while pending:
+        frame.spend(1)
+        producer = getattr(pending.pop(), "producer", None)
+        if producer is not None and producer not in reached:
+            reached[producer] = producer.op in through
+            pending += [source for source in producer.inputs if not source.constant] if reached[producer] else []
+    return [node for node, passed in reached.items() if not passed]
+
+
+def _argument(node: Any, name: str) -> Any:
+    if name not in node.parameter_names:
+        raise KeyError(f"{node.op} has no argument {name!r}{near_matches(name, node.parameter_names)}")
+    return node.argument(name)
+
+
 GRAPH_FUNCTIONS = {
+    "upstream": Function(
+        _upstream,
+        "list[any]",
+        "upstream(value, ops)",
+        "The nearest nodes that lead to the value, on every path back through `ops`.",
+        takes_frame=True,
+    ),
+    "argument": Function(_argument, "any", "argument(node, 'name')", "An argument of any node, such as a producer."),
     "origin": Function(
         _origin,
-        "value",
+        "any",
         "origin(value, ops)",
         "The value that this one comes from, looking back through any of `ops` that reads one computed tensor.",
         takes_frame=True,

@@ -221,9 +221,20 @@ class Call(Declared):
             return self if name == "node" else getattr(self, name)
         if name in TARGET_NAMES:
             return getattr(self.graph.environment, name)
+        return self.argument(name)
+
+    @property
+    def parameter_names(self) -> list[str]:
+        return [parameter.name for parameter in ops.parameters(self.target_name)]
+
+    def argument(self, name: str) -> Any:
         if name in self.written:
             return self._seen(self.written[name])
         return self._seen(next((p.default for p in ops.parameters(self.target_name) if p.name == name), None))
+
+    def has_default(self, name: str) -> bool:
+        (parameter,) = (p for p in ops.parameters(self.target_name) if p.name == name)
+        return parameter.required or self.written.get(name, parameter.default) == parameter.default
 
     def _seen(self, argument: Any) -> Any:
         if isinstance(argument, torch.fx.Node):

@@ -34,6 +34,7 @@ class Parameter:
     keyword_only: bool = False
     # A tensor or a scalar that the op computes with, as opposed to a size or a dim.
     is_operand: bool = False
+    required: bool = False
 
 
 class OpName(str):
@@ -113,7 +114,15 @@ def parameters(op: str) -> tuple[Parameter, ...]:
     if overload is None:
         return (Parameter("a", "a", "any"), Parameter("b", "b", "any")) if op in _SIZE_OPS else ()
     return tuple(
-        Parameter(a.name + "_" * keyword.iskeyword(a.name), a.name, _kind(a), _default(a), a.kwarg_only, _is_operand(a))
+        Parameter(
+            a.name + "_" * keyword.iskeyword(a.name),
+            a.name,
+            _kind(a),
+            _default(a),
+            a.kwarg_only,
+            _is_operand(a),
+            not a.has_default_value(),
+        )
         for a in torch_internals.schema(overload).arguments
     )
 
@@ -154,3 +163,23 @@ def with_arguments(
             new_args += [new_kwargs.pop(p.keyword, p.default) for p in declared[len(new_args) : position + 1]]
             new_args[position] = changes[parameter.name]
     return tuple(new_args), new_kwargs
+
+
+@functools.cache
+def callable_ops(namespace: str) -> frozenset[str]:
+    """Tensor ops only: a rule file must not reach those that read files or print."""
+    names = {
+        name.removeprefix(f"{namespace}.")
+        for name in torch_internals.registered_ops()
+        if name.startswith(f"{namespace}.")
+    }
+    names = {name for name in names if not any(word in name for word in ("file", "save", "print"))}
+    return frozenset(
+        names | {f"{name}.default" for name in names if "." not in name} | {name.split(".")[0] for name in names}
+    )
+
+
+def as_argument(value: Any) -> Any:
+    """Rules write dtypes and memory formats as text."""
+    named = vars(torch).get(value) if isinstance(value, str) else None
+    return named if isinstance(named, torch.dtype | torch.memory_format) else value

@@ -75,6 +75,12 @@ class Shaped(Declared):
         return UNKNOWN if data is None or data.numel() > MOST_LISTED_VALUES else data.flatten().tolist()
 
     @fact("number")
+    def value(self) -> Any:
+        """The number in a constant whose elements are all equal; otherwise unknown."""
+        low = self.low
+        return low if low is not UNKNOWN and low == self.high else UNKNOWN
+
+    @fact("number")
     def low(self) -> Any:
         """A constant's smallest element; otherwise unknown."""
         return self._extreme(torch.min, math.inf)

@@ -97,15 +97,29 @@ def range_of(size: Any) -> tuple[Any, Any]:
     return size.node.expr, size.node.shape_env.bound_sympy(size.node.expr)
 
 
+def _strides(meta: Any) -> list[Any]:
+    """A dynamic one counts as longer than 1, even where its example is not."""
+    sizes = [stride if type(stride) is int else size_of(stride) for stride in meta.stride()]
+    return [size.example + 0.5 * (size.example == 1) if isinstance(size, Size) else size for size in sizes]
+
+
+def _is_long(size: Any) -> bool:
+    return type(size) is not int or size > 1
+
+
 def has_odd_strides(meta: Any) -> bool:
     if not isinstance(meta, torch.Tensor) or meta.dim() < 2 or meta.layout != torch.strided:
         return False
-    strides = meta.stride()
-    if not all(type(stride) is int for stride in strides):
-        strides = [s if type(s) is int else getattr(n := size_of(s), "example", n) for s in strides]
     # As ExecuTorch derives a dim order: by falling stride, whatever the sizes.
-    spread = [stride for stride, size in zip(strides, meta.shape, strict=True) if type(size) is not int or size > 1]
+    spread = [stride for stride, size in zip(_strides(meta), meta.shape, strict=True) if _is_long(size)]
     return 0 in spread or spread != sorted(spread, reverse=True)
+
+
+def dims_by_stride(meta: Any) -> list[int]:
+    """The outermost first. A dim of size 1 stays where it is, since its stride means nothing."""
+    strides, long = _strides(meta), [dim for dim, size in enumerate(meta.shape) if _is_long(size)]
+    falling = iter(sorted(long, key=lambda dim: -strides[dim]))
+    return [next(falling) if dim in long else dim for dim in range(meta.dim())]
 
 
 @contextlib.contextmanager
@@ -130,3 +144,10 @@ def many_small_programs() -> Iterator[None]:
     finally:
         gc.unfreeze()
         export_utils._materialize_cpp_cia_ops = scan
+
+
+def overload_for(packet: Any, args: Any, kwargs: Any) -> Any:
+    """The overload that torch would choose for these arguments."""
+    if not isinstance(packet, OpOverloadPacket):
+        return packet
+    return getattr(packet, torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs))

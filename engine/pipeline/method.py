@@ -1,4 +1,4 @@
-"""One method on its way through the stages: rewritten, kept whole, planned and tagged.
+"""One method on its way through the stages: rewritten, kept whole, planned, tagged and converted.
 
 ExecuTorch drives, so each stage runs when it calls. A stage's result is made once, and a later stage that knows more
 makes a new plan.
@@ -7,14 +7,22 @@ makes a new plan.
 from __future__ import annotations
 
 import weakref
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from engine.coreml import specs
+from engine.coreml.delegate import DelegateConversion, Surroundings
+from engine.coreml.guards import Outcome, Place
+from engine.coreml.tracing import NodeFinder
 from engine.coreml.trial import Trial
 from engine.executorch import carried, internals, keep_whole, refusals, tagging
+from engine.executorch.delegate_inputs import DelegateInputs
 from engine.executorch.forecast import Forecaster
-from engine.executorch.rewriting import rewrite_arguments
+from engine.executorch.rewriting import rewrite
+from engine.executorch.samples import Sample
+from engine.facts.edges import Partition
+from engine.pipeline.converted import describe_place, with_outcome, with_quiet_guards
 from engine.pipeline.request import Request
 from engine.planning.plan import Plan
 from engine.planning.planner import lay_out
@@ -44,16 +52,16 @@ class MethodStages:
                 answer = keep_whole.second_answer(program, forecaster)
             else:
                 if may_change:
-                    rewrite_arguments(program, self._book)
+                    rewrite(program, self._book)
                 answer = keep_whole.first_answer(program, forecaster, may_change)
             self._answered = weakref.ref(program), answer
         return self._answered[1]
 
     @collector_paused()
-    def plan_and_tag(self, program: Any, real: Any) -> None:
-        """`program` is the copy that ExecuTorch wants tagged, and `real` has its weights."""
+    def plan_and_tag(self, program: Any, edge: Mapping[str, Any], samples: list[Sample]) -> None:
+        """`program` is the copy that ExecuTorch wants tagged, and `edge` has every method with its weights."""
         request, given = self.request, carried.findings_in(program.graph)
-        source = internals.source_of_program(program, self._book.environment, real)
+        source = internals.source_of_program(program, self._book.environment, edge[self.name])
         with Trial(self.ios) as trial:
             options = replace(request.options, trial=trial if request.trial else None, given=given)
             layout = lay_out(source, Judge(self._book), options)
@@ -63,11 +71,30 @@ class MethodStages:
             self.origins = {d.call.label: carried.origin_of(fx) for fx, d in layout.decisions.items()}
         if request.full_graph:
             refusals.require_full_graph(plan)
-        tagging.tag_program(program, layout)
+        inputs = DelegateInputs(layout, self.name, edge, samples)
+        conversions = [self._conversion(n, p, source.weights, inputs) for n, p in enumerate(layout.partitions)]
+        tagging.tag_program(program, layout, conversions)
         self.delegate_specs = [
             specs.delegate_specs(request.compile_specs, self.ios, p.skipped_passes, p.added_passes)
             for p in plan.partitions
         ]
+
+    def _conversion(
+        self, number: int, partition: Partition, weights: Any, inputs: DelegateInputs
+    ) -> DelegateConversion:
+        finder = NodeFinder(call.fx for call in partition.calls)
+
+        def describe(place: Place) -> str:
+            assert self.plan is not None
+            return describe_place(self.plan, number, place, finder)
+
+        def report(outcome: Outcome) -> None:
+            assert self.plan is not None
+            self.plan = with_outcome(self.plan, number, outcome, finder)
+            self.quiet = with_quiet_guards(self.quiet, outcome, finder)
+
+        around = Surroundings(weights, inputs.of, describe, report)
+        return DelegateConversion(self._book, around, self.request.trial, self.request.explains)
 
     def add_notes(self, notes: list[str]) -> None:
         if self.plan and notes:

@@ -9,6 +9,7 @@ from typing import Any
 from engine.coreml import specs
 from engine.errors import near_matches
 from engine.executorch.internals import Caller
+from engine.executorch.samples import examples_of, read_samples
 from engine.executorch.settings import Settings
 from engine.pipeline.method import MethodStages
 from engine.pipeline.request import Request
@@ -24,6 +25,7 @@ class ProgramStages:
         check_libraries()
         ios = choose_target(caller.exported, requests)
         self.methods = [MethodStages(name, request, request.settings.target or ios) for name, request in requests]
+        self._samples = {m: read_samples(m.request.samples, caller.exported) for m in self.methods if m.request.samples}
         self._exported = [weakref.ref(program) for program in caller.exported.values()]
         self._modules = _module_paths(caller.exported.values())
         self._steps_taken: set[tuple[MethodStages, str]] = set()
@@ -42,7 +44,8 @@ class ProgramStages:
         return [method for method in self.methods if method.request.settings is settings]
 
     def plan_and_tag(self, method: MethodStages, program: Any, caller: Caller) -> None:
-        method.plan_and_tag(program, caller.edge[method.name])
+        own = examples_of({method.name: caller.exported[method.name]})
+        method.plan_and_tag(program, caller.edge, self._samples.get(method) or own)
         method.add_notes(_unmatched_modules(method.request.settings.book(method.ios), self._modules))
         # ExecuTorch converts all methods' first partitioners together, then their second ones.
         together = [other for other in self.methods if self._turn(other) == self._turn(method)]

@@ -25,6 +25,7 @@ from torch.export.graph_signature import (
 
 from engine.coreml import internals as coreml_internals
 from engine.coreml import specs
+from engine.coreml.delegate import DelegateConversion, Surroundings
 from engine.coreml.language import LANGUAGE
 from engine.coreml.packages import read_delegate
 from engine.coreml.trial import Trial
@@ -44,8 +45,17 @@ _IOS = 18
 _RULES = [
     {"id": "a", "summary": "", "ops": ["aten.cos"], "verdict": "repair", "convert": "mil.exp(x=stock())"},
     {"id": "b", "summary": "", "ops": ["*"], "when": "not node.has_converter or not node.has_kernel", "verdict": "cpu"},
+    {
+        "id": "c",
+        "summary": "",
+        "scope": "mil",
+        "before": "saving",
+        "ops": ["mil.sin"],
+        "verdict": "repair",
+        "replace": "mil.tan(x=x)",
+    },
 ]
-_EXPECTED = ["cos", "exp", "sin"]
+_EXPECTED = ["cos", "exp", "tan", "identity"]
 
 
 @functools.cache
@@ -70,7 +80,8 @@ def _problem() -> str | None:
         if not decision.inside:
             why = [finding.reason for finding in decision.findings] or ["it seems to have no converter or no kernel"]
             return f"{decision.call.target_name} was refused in a test conversion ({why[0]})"
-    tagging.tag_program(program, layout)
+    alone = Surroundings({}, lambda program: [], str, lambda outcome: None)
+    tagging.tag_program(program, layout, [DelegateConversion(book, alone, net=False)])
     given = [*specs.specs_for("fp32"), CoreMLBackend.generate_pass_pipeline_compile_spec([])]
     converted = CoreMLBackend.preprocess(program, specs.delegate_specs(given, _IOS, [], []))
     found = [op.op_type for op in read_delegate(converted.processed_bytes, lambda key: b"").function.operations]

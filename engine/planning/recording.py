@@ -29,7 +29,7 @@ from engine.planning.verdicts import finding_of
 from engine.rules.rulebook import Firing
 
 _TOO_LATE = (
-    "its `rewrite` was not made: only a call that stands in the exported graph can be rewritten, "
+    "its change to the graph was not made: only a call that stands in the exported graph can be changed, "
     "and only under to_edge_transform_and_lower"
 )
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in [^\n]*(?:\n(?!\s*File ")[ \t]+([^\n]*))?')
@@ -99,9 +99,11 @@ def record_plan(layout: Layout, method: str = "forward") -> Plan:
 def _findings_of(decision: Decision, finding: Callable[[Firing], Finding]) -> list[Finding]:
     own, earlier = [], {found.rule for found in decision.findings}
     for firing in decision.firings:
-        if firing.applied and firing.rule.rewrite:
+        if firing.applied and (firing.rule.rewrite or firing.branch.replace):
             if firing.rule.rule.id not in earlier and not decision.call.reads_size_in(firing.rule.rewrite):
-                own.append(replace(finding(firing), verdict="warn", reason=_TOO_LATE))
+                own.append(
+                    replace(finding(firing), verdict="warn", reason=f"{firing.rule.rule.spec.summary}, and {_TOO_LATE}")
+                )
         # Repairs and Neural Engine advice mean nothing for an op that is not converted.
         elif decision.inside or firing.verdict not in ("repair", "not_ane"):
             own.append(finding(firing))

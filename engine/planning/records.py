@@ -13,6 +13,7 @@ Placement = Literal["coreml", "cpu"]
 # Findings that come from trying, not from a rule file.
 TRIAL = "trial-conversion"
 PASS_CRASH = "mil-pass-crash"
+PASS_CHANGES_VALUES = "mil-pass-changes-values"
 NO_KERNEL = "no-portable-kernel"
 
 

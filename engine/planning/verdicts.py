@@ -48,7 +48,7 @@ class Judge:
             known = self._known[signature] = [], []
             for rule in self.book.rules_for(scope, op):
                 before = graph.context_reads
-                firings = None if rule.rule.spec.modules else self.book.apply(rule, subject, op)
+                firings = None if rule.rule.spec.modules or rule.has_patterns else self.book.apply(rule, subject, op)
                 if firings is not None and graph.context_reads == before:
                     known[0].extend(firings)
                 else:

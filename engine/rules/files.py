@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from engine.conditions.syntax import Source
 from engine.errors import Location, RuleError, near_matches
 from engine.rules.document import Document, KeyPath
-from engine.rules.format import FORMAT, CostSpec, FileSpec, RuleSpec
+from engine.rules.format import FORMAT, CostSpec, FileSpec, LookThrough, RuleSpec
 
 
 @dataclass(eq=False)
@@ -20,6 +20,8 @@ class Placed:
 
     document: Document
     path: KeyPath
+    # Filled in by the compiler, by the definitions that it saw, so that many rule sets can share the work.
+    compiled: dict[Any, Any] = field(default_factory=dict, repr=False, kw_only=True)
 
     def where(self, *path: str | int, key: bool = False) -> Location:
         return self.document.where((*self.path, *path), key)
@@ -29,15 +31,13 @@ class Placed:
 
     def __getstate__(self) -> dict[str, Any]:
         """Closures cannot be pickled, so a copy is compiled again."""
-        return vars(self) | {"compiled": []}
+        return vars(self) | {"compiled": {}}
 
 
 @dataclass(eq=False)
 class Rule(Placed):
     spec: RuleSpec
     bundled: bool = False
-    # Filled in by the compiler, so that a rule is compiled once however many rule sets hold it.
-    compiled: list[Any] = field(default_factory=list, repr=False)
 
     @property
     def id(self) -> str:
@@ -51,14 +51,41 @@ class Rule(Placed):
 @dataclass(eq=False)
 class Cost(Placed):
     spec: CostSpec
-    compiled: list[Any] = field(default_factory=list, repr=False)
+    bundled: bool = False
+
+
+@dataclass(eq=False)
+class Transparency(Placed):
+    spec: LookThrough
+    bundled: bool = False
+
+
+@dataclass(eq=False)
+class Definition(Placed):
+    """A group of ops, a shared `let`, or a part of patterns."""
+
+    name: str
+    value: list[str] | str
+    bundled: bool = False
+
+    @property
+    def is_pattern(self) -> bool:
+        return self.path[0] == "patterns"
 
 
 class RuleFile:
     def __init__(self, document: Document, bundled: bool = False) -> None:
         self.document, self.spec = document, _validate(document)
         self.rules = [Rule(document, ("rules", i), spec, bundled) for i, spec in enumerate(self.spec.rules)]
-        self.costs = [Cost(document, ("costs", i), spec) for i, spec in enumerate(self.spec.costs)]
+        self.costs = [Cost(document, ("costs", i), spec, bundled) for i, spec in enumerate(self.spec.costs)]
+        listed = enumerate(self.spec.look_through)
+        self.transparent = [Transparency(document, ("look_through", i), spec, bundled) for i, spec in listed]
+        named: dict[str, Any] = {"groups": self.spec.groups, "let": self.spec.let, "patterns": self.spec.patterns}
+        self.definitions = [
+            Definition(document, (key, name), name, value, bundled)
+            for key in named
+            for name, value in named[key].items()
+        ]
 
 
 def _validate(document: Document) -> FileSpec:
@@ -76,7 +103,7 @@ def _validate(document: Document) -> FileSpec:
 
 
 def _explain(document: Document, error: Any) -> RuleError:
-    path, kind = error["loc"], error["type"]
+    path, kind = tuple(step for step in error["loc"] if step != "[key]"), error["type"]
     key = next((step for step in reversed(path) if isinstance(step, str)), "")
     if kind == "extra_forbidden":
         known = list(_model_at(path[:-1]).model_fields)

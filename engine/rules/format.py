@@ -1,16 +1,20 @@
-"""Format 1 of rule files. schema/rules.schema.json is generated from these models."""
+"""Rule files. Format 2 only adds keys to format 1. schema/rules.schema.json is generated from these models."""
 
 from __future__ import annotations
 
+import keyword
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
 from engine import limits
 from engine.rules import versions
 
-FORMAT = 1
+FORMAT = 2
 ANY_OP = "*"
+# Beside the names of passes, what a MIL rule can be judged `before`.
+PARTITIONING, SAVING = "partitioning", "saving"
 
 Verdict = Literal["cpu", "decompose", "repair", "warn", "not_ane", "eligible"]
 Scope = Literal["node", "boundary", "partition", "state", "mil"]
@@ -44,6 +48,9 @@ Text = Annotated[str, BeforeValidator(_as_text)]
 Code = Annotated[str, BeforeValidator(_as_text), _accepts("string", "boolean", "number")]
 Names = Annotated[
     list[str], BeforeValidator(_as_list), WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}})
+]
+Patterns = Annotated[
+    list[Text], BeforeValidator(_as_list), WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}})
 ]
 Target = Annotated[int, BeforeValidator(versions.parse_target), _accepts("string", "number")]
 Range = Annotated[str, BeforeValidator(versions.normalize_range), _accepts("string", "number")]
@@ -80,7 +87,8 @@ class Evidence(Spec):
 
 class Passes(Spec):
     skip: Names = Field([], description="MIL passes left out for the node's partition.")
-    add: Names = Field([], description="MIL passes run after the usual ones.")
+    add: Names = Field([], description="MIL passes run after the usual ones or, with `before`, at that point.")
+    spare: Names = Field([], description="With `before`: passes that run, but leave this op as it is.")
 
 
 class Example(Spec):
@@ -102,11 +110,14 @@ class Example(Spec):
 class Case(Spec):
     """One way for a rule to fire. What it leaves out comes from the rule."""
 
-    when: Code
+    when: Code | None = None
+    match: Patterns = []
+    before: Names = []
     ops: Names = Field([], description="Limits the case to some of the rule's ops.")
     reason: Text | None = None
     help: Text | None = None
     convert: Code | None = None
+    replace: Code | None = None
     passes: Passes | None = None
 
 
@@ -127,6 +138,9 @@ class RuleSpec(Spec):
     except_ops: Names = []
     modules: Names = Field([], description="Module paths or globs. The rule sees only nodes inside them.")
     applies: Applies = Applies.model_construct()
+    before: Names = Field([], description="In the scope mil: the passes it guards, 'partitioning' or 'saving'.")
+    match: Patterns = Field([], description="The ops that end at the node, such as x * rsqrt(y); or several spellings.")
+    through: Names = Field([], description="More ops that `match` looks through, where they read one computed tensor.")
     let: dict[str, Code] = Field({}, max_length=limits.LET_NAMES)
     when: Code | None = None
     cases: dict[str, Case] = {}
@@ -135,6 +149,7 @@ class RuleSpec(Spec):
     reason: Text | None = Field(None, description="Shown when the rule fires; {expressions} are filled in.")
     help: Text | None = None
     convert: Code | None = Field(None, description="Builds the op from mil.*; optional unless the verdict is repair.")
+    replace: Code | None = Field(None, description="Other ops to stand in the graph for the result.")
     passes: Passes | None = None
     rewrite: dict[str, Code] = Field({}, description="New values for the call's arguments, set before partitioning.")
     converted: Converted | None = None
@@ -151,33 +166,73 @@ class RuleSpec(Spec):
 
     @model_validator(mode="after")
     def _check_whole(self) -> RuleSpec:
-        if self.verdict not in (allowed := _VERDICTS_BY_SCOPE[self.scope]):
-            raise ValueError(f"a {self.scope} rule's verdict is one of {', '.join(allowed)}")
-        if self.scope in ("node", "mil") and not (self.ops or self.modules):
+        branches: list[Case | RuleSpec] = [*self.cases.values()] or [self]
+        if self.is_guard:
+            self._check_guard(branches)
+        elif self.verdict not in (allowed := _VERDICTS_BY_SCOPE[self.scope]):
+            hint = ", unless it has `before`" * (self.scope == "mil")
+            raise ValueError(f"a {self.scope} rule's verdict is one of {', '.join(allowed)}{hint}")
+        else:
+            self._check_repairs(branches)
+        matches = [self.match or branch.match for branch in branches]
+        if self.scope in ("node", "mil") and not (self.ops or self.modules or self.is_guard or all(matches)):
             raise ValueError("missing key 'ops'; write ops: ['*'] for every op")
         if self.scope in ("partition", "state") and (self.ops or self.modules):
             raise ValueError(f"a {self.scope} rule takes no ops or modules")
-        branches: list[Case | RuleSpec] = [*self.cases.values()] or [self]
-        repairs = [b.convert or b.passes or self.convert or self.passes or self.rewrite for b in branches]
-        if self.verdict == "repair" and not all(repairs):
-            raise ValueError("a repair needs convert, passes or rewrite")
-        if any(repairs) and (self.scope in ("state", "mil") or self.verdict == "decompose"):
-            raise ValueError("convert, passes and rewrite do not go with scope state or mil, or with decompose")
-        if self.scope == "partition" and any(branch.convert for branch in [self, *branches]):
-            raise ValueError("a partition rule repairs with passes, not with convert")
-        if self.rewrite and self.scope != "node":
-            raise ValueError("only a node rule can rewrite a call")
+        if any(matches) and self.scope not in ("node", "mil"):
+            raise ValueError("only a node rule or a mil rule can have a `match`")
+        if self.through and not any(matches):
+            raise ValueError("`through` goes with `match`")
         for example in self.examples:
             for name in [example.fires, *example.near]:
                 if isinstance(name, str) and name not in self.cases:
                     raise ValueError(f"an example names the case {name!r}, but the cases are {list(self.cases)}")
         return self
 
+    def _repairs(self, branch: Case | RuleSpec) -> bool:
+        return any(part.convert or part.replace or part.passes for part in (self, branch)) or bool(self.rewrite)
+
+    def _check_repairs(self, branches: list[Case | RuleSpec]) -> None:
+        parts = [self, *branches]
+        if self.verdict == "repair" and not all(map(self._repairs, branches)):
+            raise ValueError("a repair needs convert, replace, passes or rewrite")
+        if any(map(self._repairs, branches)) and (self.scope in ("state", "mil") or self.verdict == "decompose"):
+            raise ValueError(
+                "repairs do not go with scope state, with scope mil unless it has `before`, or with decompose"
+            )
+        if self.scope == "partition" and any(part.convert for part in parts):
+            raise ValueError("a partition rule repairs with passes, not with convert")
+        if self.scope != "node" and (self.rewrite or any(part.replace for part in parts)):
+            raise ValueError("only a node rule can rewrite or replace a call")
+        if any(part.passes and part.passes.spare for part in parts):
+            raise ValueError("`spare` goes with `before`")
+
+    def _check_guard(self, branches: list[Case | RuleSpec]) -> None:
+        if self.scope != "mil" or self.modules:
+            raise ValueError("`before` goes with `scope: mil`, and not with modules")
+        if self.rewrite or any(part.convert for part in [self, *branches]):
+            raise ValueError("with `before`, a rule repairs with replace or passes")
+        for branch in branches:
+            if not (points := branch.before or self.before):
+                raise ValueError("a case lacks `before`, which another has")
+            allowed = ("cpu",) if PARTITIONING in points else ("repair", "warn")
+            if self.verdict not in allowed or (PARTITIONING in points and (len(points) > 1 or self._repairs(branch))):
+                raise ValueError(
+                    f"before {PARTITIONING} the verdict is cpu alone; before a pass or {SAVING}, repair or warn"
+                )
+            if SAVING in points and self.verdict == "repair" and not self._repairs(branch):
+                raise ValueError(f"before {SAVING} there is no pass to skip, so a repair needs replace or passes")
+
+    @property
+    def is_guard(self) -> bool:
+        """Whether it is judged while the program is converted."""
+        return bool(self.before or any(case.before for case in self.cases.values()))
+
     @property
     def has_fix(self) -> bool:
         """Whether it carries a conversion that waits for `fix`."""
         parts: list[Case | RuleSpec] = [self, *self.cases.values()]
-        return self.verdict != "repair" and any(part.convert or part.passes for part in parts)
+        return self.verdict != "repair" and any(part.convert or part.replace or part.passes for part in parts)
 
 
 class CostSpec(Spec):
@@ -187,9 +242,35 @@ class CostSpec(Spec):
     flops: Code
 
 
+class LookThrough(Spec):
+    """Ops that only pass their one computed operand on, so that every `match` looks through them."""
+
+    ops: Names
+    when: Code | None = None
+
+
+def _spelled(pattern: str, problem: str) -> AfterValidator:
+    def check(name: str) -> str:
+        if not re.fullmatch(pattern, name) or keyword.iskeyword(name):
+            raise ValueError(problem)
+        return name
+
+    return AfterValidator(check)
+
+
+GroupName = Annotated[
+    str, _spelled("[A-Z][A-Z0-9_]*", "a group's or a pattern's name is in capitals, such as CONVOLUTIONS")
+]
+LetName = Annotated[str, _spelled("[a-z_][a-z0-9_]*", "a shared `let` has a name in lower case, such as is_scalar")]
+
+
 class FileSpec(Spec):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
     target: Target | None = Field(None, description="The deployment target, such as iOS18.")
     include: Names = Field([], description="Paths or globs relative to this file, or names of bundled packs.")
+    groups: dict[GroupName, Names] = Field({}, description="Lists of ops, for `ops`, patterns and expressions.")
+    let: dict[LetName, Code] = Field({}, description="Expressions that any rule may name, as if they were its own.")
+    patterns: dict[GroupName, Text] = Field({}, description="Parts of patterns, which any `match` may name.")
+    look_through: list[LookThrough] = []
     rules: list[RuleSpec] = []
     costs: list[CostSpec] = []

@@ -11,7 +11,7 @@ from pathlib import Path
 from engine import limits
 from engine.errors import EngineError, LimitError, Location, RuleError, near_matches
 from engine.rules.document import Document
-from engine.rules.files import Rule, RuleFile
+from engine.rules.files import Definition, Rule, RuleFile
 from engine.rules.ruleset import RuleSet
 from engine.rules.versions import TARGETS, parse_target
 
@@ -30,10 +30,16 @@ def read_rules(rules: Rules) -> RuleSet:
     if rules is None or isinstance(rules, RuleSet):
         return RuleSet() if rules is None else rules
     if isinstance(rules, str | os.PathLike):
-        return _Walk().load(_resolve(os.fspath(rules), Path(), os.fspath(rules)))
+        return _Walk(loaded=_bundled_definitions()).load(_resolve(os.fspath(rules), Path(), os.fspath(rules)))
     if not isinstance(rules, list | tuple):
         raise EngineError(f"rules is a path, a pack's name, a rule set or a list of these, not {type(rules).__name__}")
     return functools.reduce(RuleSet.then, map(read_rules, rules), RuleSet())
+
+
+def _bundled_definitions() -> RuleSet:
+    """Every file may use them, whatever it includes."""
+    file = _read(BUNDLED / "definitions.yaml")
+    return RuleSet(definitions=tuple(file.definitions), transparent=tuple(file.transparent))
 
 
 def with_bundled(rules: RuleSet, target: int) -> RuleSet:
@@ -100,6 +106,7 @@ class _Walk:
                 self._include(included, where)
         del self.open_files[real]
         own = RuleSet(self._by_id(file.rules), tuple(file.costs), (file,))
+        own = replace(own, definitions=self._distinct(file.definitions), transparent=tuple(file.transparent))
         if file.spec.target:
             own = replace(own, target=file.spec.target, target_source=document.name, is_pack=bool(file.spec.include))
         try:
@@ -116,6 +123,15 @@ class _Walk:
             raise LimitError(where, f"includes may reach {limits.FILES} files and nest {limits.INCLUDE_DEPTH} deep")
         if real not in self.done:
             self.load(path)
+
+    def _distinct(self, definitions: list[Definition]) -> tuple[Definition, ...]:
+        earlier = {each.name: each for each in self.loaded.definitions if not each.bundled}
+        for each in definitions:
+            if each.name in earlier:
+                raise RuleError(
+                    each.where(key=True), f"{each.name} is already defined, at {earlier[each.name].where()}"
+                )
+        return tuple(definitions)
 
     def _by_id(self, rules: list[Rule]) -> dict[str, Rule]:
         own: dict[str, Rule] = {}

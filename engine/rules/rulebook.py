@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import contextlib
+import itertools
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from engine.conditions.frame import Frame
+from engine.conditions.frame import Frame, OutOfSteps
 from engine.conditions.values import UNKNOWN, Size, Truth, all_of, truth
 from engine.errors import LimitError, first_line
-from engine.rules.compiled import Branch, CompiledRule, Language, compile_cost, compile_rule
+from engine.patterns.matching import Match, Matched, Matcher
+from engine.rules.compiled import Branch, CompiledRule
+from engine.rules.compiling import Language, compile_entry, compile_rule
 from engine.rules.format import Scope, Verdict
 from engine.rules.ruleset import RuleSet
 from engine.rules.versions import Environment
 
 # How the reason begins when the fault is the rule's own.
 RULE_FAILED = "the rule failed"
+_NO_MATCH = Match()
 
 
 @dataclass(frozen=True)
@@ -27,8 +32,13 @@ class Firing:
     verdict: Verdict
     reason: str
     values: dict[str, str]
-    # Whether the branch's conversion and passes are to be used.
+    # Whether the branch's repair is to be made.
     applied: bool = False
+    match: Match = _NO_MATCH
+
+    def subject(self, node: Any, seen_as: Callable[[Any], Any]) -> Matched:
+        """For its `replace:`, with each bound value as that sees it."""
+        return Matched(node, {name: seen_as(self.match.names.get(name)) for name in self.rule.bound})
 
 
 class Rulebook:
@@ -42,31 +52,50 @@ class Rulebook:
     ) -> None:
         self.environment, self.fix = environment, fix
         in_force = [rule for rule in rules if rule.id not in ignore and rule.spec.applies.holds(environment)]
-        self.compiled = [part for rule in in_force for part in compile_rule(rule, language)]
+        self.compiled = [part for rule in in_force for part in compile_rule(rule, rules, language)]
         self.order = {rule: position for position, rule in enumerate(self.compiled)}
-        costs = [compile_cost(cost, language) for cost in rules.costs]
-        self._costs = {op: cost.flops for cost in costs for op in cost.ops}
+        costs = [compile_entry(cost, rules, language) for cost in rules.costs]
+        self._costs = {op: cost.expression for cost in costs if cost.expression for op in cost.ops}
+        self._transparent = [compile_entry(entry, rules, language) for entry in rules.transparent]
         self._index: dict[tuple[Scope, str], list[CompiledRule]] = {}
 
     def rules_for(self, scope: Scope, op: str = "") -> list[CompiledRule]:
+        """But for the guards."""
         if (scope, op) not in self._index:
-            self._index[scope, op] = [rule for rule in self.compiled if rule.scope == scope and rule.covers(op)]
+            self._index[scope, op] = [r for r in self.compiled if r.scope == scope and r.covers(op) and not r.points]
         return self._index[scope, op]
+
+    def guards(self, point: str) -> list[CompiledRule]:
+        """The rules that are judged before a pass, before partitioning or before saving."""
+        return [rule for rule in self.compiled if point in rule.points]
 
     def judge(self, scope: Scope, subject: Any, op: str = "", module: str = "") -> list[Firing]:
         """Every rule that fires, not only the first."""
         rules = self.rules_for(scope, op)
         return [firing for rule in rules if rule.covers_module(module) for firing in self.apply(rule, subject, op)]
 
-    def why_quiet(self, rule: CompiledRule, subject: Any, op: str) -> tuple[str, dict[str, str]]:
+    def why_quiet(
+        self, rule: CompiledRule, subject: Any, op: str, point: str | None = None
+    ) -> tuple[str, dict[str, str]]:
         """For a rule that did not fire: the condition that was false, and the values that it read."""
-        frame = Frame(subject, record=True)
-        if rule.when and truth(rule.when(frame)) is False:
-            return rule.when.source.text, frame.values()
-        tests = [b.when for b in rule.branches if b.when and (b.ops is None or op in b.ops)]
-        for test in tests:
-            test(frame)
-        return " or ".join(f"({test.source.text})" for test in tests), frame.values()
+        branches = _branches(rule, op, point)
+        matcher = self._matcher(rule, subject)
+        found = [(b, match) for b in branches for match in itertools.islice(_matches(matcher, b, subject), 1)]
+        if not found:
+            spellings = dict.fromkeys(spelling.text for branch in branches for spelling in branch.match)
+            ended = matcher.where_it_ended()
+            return f"it matches {' or '.join(spellings)}" if ended else "", ended
+        tests, values = [], dict[str, str]()
+        for branch, match in found:
+            frame = Frame(_subject(rule, subject, match), record=True)
+            with contextlib.suppress(Exception):  # It has said so as a finding.
+                if rule.when and truth(rule.when(frame)) is False:
+                    return rule.when.source.text, _values(frame, match)
+                if branch.when:
+                    tests.append(f"({branch.when.source.text})")
+                    branch.when(frame)
+            values |= _values(frame, match)
+        return " or ".join(tests), values
 
     def flops(self, subject: Any, op: str, elements: Any) -> int:
         """At the example's sizes."""
@@ -76,42 +105,86 @@ class Rulebook:
             count = elements
         return int(count.example if isinstance(count, Size) else count if isinstance(count, int | float) else 0)
 
-    def apply(self, rule: CompiledRule, subject: Any, op: str) -> list[Firing]:
-        frame = Frame(subject)
+    def apply(self, rule: CompiledRule, subject: Any, op: str, point: str | None = None) -> list[Firing]:
         try:
+            if rule.has_patterns:
+                return [f for branch in _branches(rule, op, point) for f in self._first_match(rule, branch, subject)]
+            frame = Frame(subject)
             gate = truth(rule.when(frame)) if rule.when else True
             if gate is False:
                 return []
-            firings = []
-            for branch in rule.branches:
-                if branch.ops is None or op in branch.ops:
-                    holds = all_of([gate, branch.when(frame)]) if branch.when else gate
-                    if holds is not False:
-                        firings.append(self._fire(rule, branch, subject, holds))
-            return firings
+            tested = [(b, all_of([gate, b.when(frame)]) if b.when else gate) for b in _branches(rule, op, point)]
+            return [self._fire(rule, branch, subject, holds) for branch, holds in tested if _fires(branch, holds)]
         except LimitError:
             raise
+        except OutOfSteps as error:
+            raise LimitError(rule.rule.where("match"), str(error)) from None
         except Exception as error:
-            return [_failure(rule, error)]
+            return [failure(rule, f"on this node ({first_line(error)})")]
 
-    def _fire(self, rule: CompiledRule, branch: Branch, subject: Any, holds: Truth) -> Firing:
+    def _matcher(self, rule: CompiledRule, subject: Any) -> Matcher:
+        def looks_through(node: Any) -> Any:
+            op = str(node.op)
+            conditions = [entry.expression for entry in self._transparent if op in entry.ops]
+            if op not in rule.through and not any(not when or truth(when(Frame(node))) is True for when in conditions):
+                return None
+            tensors = [value for value in node.inputs if not getattr(value, "is_size", False)]
+            computed = [value for value in tensors if not value.constant] or tensors[:1]
+            return computed[0] if len(computed) == 1 else None
+
+        return Matcher(looks_through, Frame(subject))
+
+    def _first_match(self, rule: CompiledRule, branch: Branch, subject: Any) -> list[Firing]:
+        for match in _matches(self._matcher(rule, subject), branch, subject):
+            frame = Frame(_subject(rule, subject, match))
+            holds = all_of(when(frame) for when in (rule.when, branch.when) if when)
+            if _fires(branch, holds):
+                return [self._fire(rule, branch, frame.subject, holds, match)]
+        return []
+
+    def _fire(self, rule: CompiledRule, branch: Branch, subject: Any, holds: Truth, match: Match = _NO_MATCH) -> Firing:
         # Evaluated again with recording on, which keeps the common, quiet case cheap.
         frame, spec = Frame(subject, record=True), rule.rule.spec
         for condition in (rule.when, branch.when):
             if condition:
                 condition(frame)
-        values, reason = frame.values(), branch.reason(frame)
+        values, reason = _values(frame, match), branch.reason(frame)
         if holds is UNKNOWN:
             unseen = "data that is not known at export" if "unknown" in values.values() else "size"
             reason += f" (depends on {unseen})"
-        wanted = spec.verdict == "repair" or self.fix is True or (self.fix and spec.id in self.fix)
-        applied = bool(wanted and (branch.convert or branch.passes or rule.rewrite))
-        return Firing(rule, branch, "repair" if applied else spec.verdict, reason, values, applied)
+        asked = self.fix is True or (self.fix and spec.id in self.fix)
+        repairs = branch.convert or branch.replace or branch.passes or rule.rewrite
+        applied = spec.verdict == "repair" or bool(asked and repairs)
+        return Firing(rule, branch, "repair" if applied else spec.verdict, reason, values, applied, match)
 
 
-def _failure(rule: CompiledRule, error: Exception) -> Firing:
+def _fires(branch: Branch, holds: Truth) -> bool:
+    """Firing is the safe side of a doubt, unless it puts other ops in the graph."""
+    return holds is True or (holds is UNKNOWN and not branch.replace)
+
+
+def _branches(rule: CompiledRule, op: str, point: str | None) -> list[Branch]:
+    return [b for b in rule.branches if (b.ops is None or op in b.ops) and (point is None or point in b.before)]
+
+
+def _matches(matcher: Matcher, branch: Branch, node: Any) -> Iterator[Match]:
+    if not branch.match:
+        yield _NO_MATCH
+    for spelling in branch.match:
+        yield from matcher.matches(spelling.pattern, node)
+
+
+def _subject(rule: CompiledRule, node: Any, match: Match) -> Any:
+    """A name that only another spelling binds is None."""
+    return Matched(node, {**dict.fromkeys(rule.bound), **match.names}) if rule.bound else node
+
+
+def _values(frame: Frame, match: Match) -> dict[str, str]:
+    return ({"matched": match.describe()} if match.nodes else {}) | frame.values()
+
+
+def failure(rule: CompiledRule, problem: str) -> Firing:
     """A rule that cannot be evaluated takes the safe side, and says so."""
     verdict = rule.rule.spec.verdict
     branch = Branch(None, None, None, str, f"Correct the rule at {rule.rule.place}.", None, None)
-    reason = f"{RULE_FAILED} on this node ({first_line(error)})"
-    return Firing(rule, branch, verdict if verdict in ("cpu", "decompose") else "warn", reason, {})
+    return Firing(rule, branch, verdict if verdict in ("cpu", "decompose") else "warn", f"{RULE_FAILED} {problem}", {})

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from engine.errors import EngineError, near_matches
-from engine.rules.files import Cost, Rule, RuleFile
+from engine.rules.files import Cost, Definition, Rule, RuleFile, Transparency
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class RuleSet:
     target_source: str = ""
     # A pack has a target and includes, and stands alone. Other rules are laid over the bundled ones.
     is_pack: bool = False
+    definitions: tuple[Definition, ...] = ()
+    transparent: tuple[Transparency, ...] = ()
 
     def __iter__(self) -> Iterator[Rule]:
         return iter(self.rules.values())
@@ -55,6 +57,8 @@ class RuleSet:
             self.target or later.target,
             self.target_source or later.target_source,
             self.is_pack or later.is_pack,
+            tuple(dict.fromkeys(self.definitions + later.definitions)),
+            tuple(dict.fromkeys(self.transparent + later.transparent)),
         )
 
 

@@ -47,6 +47,9 @@ def rule_fields(rule: Rule) -> list[tuple[str, str, bool]]:
         ("ops", ", ".join(spec.ops) + excepted, True),
         ("modules", ", ".join(spec.modules), True),
         ("applies", str(spec.applies), False),
+        ("before", ", ".join(spec.before), True),
+        *(("match", text, True) for text in spec.match),
+        ("through", ", ".join(spec.through), True),
         *((f"let {name}", text, True) for name, text in spec.let.items()),
         ("when", spec.when, True),
         ("reason", spec.reason, True),
@@ -55,9 +58,14 @@ def rule_fields(rule: Rule) -> list[tuple[str, str, bool]]:
     for label, part in parts.items():
         passes = part.passes and "; ".join(f"{key} {', '.join(names)}" for key, names in part.passes if names)
         if label:
-            fields += [(f"{label}ops", ", ".join(part.ops), True), (f"{label}when", part.when, True)]
+            fields += [(f"{label}before", ", ".join(part.before), True), (f"{label}ops", ", ".join(part.ops), True)]
+            fields += [*((f"{label}match", text, True) for text in part.match), (f"{label}when", part.when, True)]
             fields += [(f"{label}reason", part.reason, True), (f"{label}help", part.help, False)]
-        fields += [(f"{label}convert", part.convert, True), (f"{label}passes", passes or None, True)]
+        fields += [
+            (f"{label}convert", part.convert, True),
+            (f"{label}replace", part.replace, True),
+            (f"{label}passes", passes or None, True),
+        ]
     fields += [(f"rewrite {name}", text, True) for name, text in spec.rewrite.items()]
     if spec.converted:
         fields.append(("once converted", f"{', '.join(spec.converted.ops)} when {spec.converted.when}", True))

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Ranks and sizes on the Neural Engine.
-format: 1
+format: 2
 rules:
   - id: ane-rank
     summary: the Neural Engine takes tensors of rank 5 or less
@@ -36,7 +36,7 @@ rules:
       spatial:
         when: >-
           node.op == 'mil.conv' and any(static(args[0].shape[2 + d])
-          and args[0].shape[2 + d] + sum(node.args[5].values[2 * d:2 * d + 2]) > 16384 for d in range(args[0].rank - 2))
+          and args[0].shape[2 + d] + sum(argument(node, 'pad').values[2 * d:2 * d + 2]) > 16384 for d in range(args[0].rank - 2))
         reason: >-
           a padded spatial axis is longer than 16,384, the limit on an M2; the M4 and later are said to allow 65,536
     verdict: not_ane

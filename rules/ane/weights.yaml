@@ -1,16 +1,14 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Compressed weights on the Neural Engine.
-format: 1
+format: 2
 rules:
   - id: ane-blockwise-conv
     summary: a convolution is not eligible when its weight's scales vary along the input channels
     scope: mil
-    ops: [mil.conv]
-    when: >-
-      weight.producer is not None and weight.producer.op == 'mil.constexpr_blockwise_shift_scale'
-      and weight.producer.args[1].shape[1] > 1
+    match: mil.conv(weight=mil.constexpr_blockwise_shift_scale(scale=scale))
+    when: scale.shape[1] > 1
     verdict: not_ane
-    reason: its weight has {weight.producer.args[1].shape[1]} scales for each output channel
+    reason: its weight has {scale.shape[1]} scales for each output channel
     help: Quantize with one scale for each output channel.
     evidence:
       - grade: measured
@@ -24,12 +22,10 @@ rules:
   - id: ane-blockwise-linear
     summary: blockwise scales kept a convolution off the Neural Engine, and Apple advises per-channel scales for it
     scope: mil
-    ops: [mil.linear]
-    when: >-
-      weight.producer is not None and weight.producer.op == 'mil.constexpr_blockwise_shift_scale'
-      and weight.producer.args[1].shape[1] > 1
+    match: mil.linear(weight=mil.constexpr_blockwise_shift_scale(scale=scale))
+    when: scale.shape[1] > 1
     verdict: warn
-    reason: its weight has {weight.producer.args[1].shape[1]} scales for each output channel; linear itself was not measured so
+    reason: its weight has {scale.shape[1]} scales for each output channel; linear itself was not measured so
     help: Quantize with one scale for each output channel.
     evidence:
       - grade: documented
@@ -41,14 +37,14 @@ rules:
   - id: ane-vector-palette
     summary: a vector palette is eligible only as one small table along the output channels
     scope: mil
-    ops: [mil.conv, mil.linear]
+    match:
+      - mil.conv(weight=mil.constexpr_lut_to_dense(lut=lut, vector_axis=vector_axis))
+      - mil.linear(weight=mil.constexpr_lut_to_dense(lut=lut, vector_axis=vector_axis))
     applies: {ios: ">=18"}
-    let:
-      lut: weight.producer.args[1]
     when: >-
-      weight.producer is not None and weight.producer.op == 'mil.constexpr_lut_to_dense' and lut.shape[-1] > 1
+      lut.shape[-1] > 1
       and (lut.shape[-1] > 16 or lut.shape[-1] * lut.shape[-2] > 256 or prod(lut.shape[:-2]) > 1
-      or weight.producer.args[2].values[0] % weight.rank != 0)
+      or vector_axis.value % weight.rank != 0)
     verdict: not_ane
     reason: >-
       the palette has shape {lut.shape}; an M6 took one table of at most 256 values, in vectors of at most 16 along the

@@ -1,11 +1,10 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Arguments that export leaves out, and operands of rank 0.
-format: 1
+format: 2
 rules:
   - id: omitted-defaults
     summary: export drops trailing default arguments, and the converter demands them
-    ops: [aten.mse_loss, aten.roll, aten.fft_fft, aten.fft_ifft, aten.fft_rfft, aten.fft_irfft, aten.fft_fftn,
-          aten.fft_ifftn, aten.fft_rfftn, aten.fft_irfftn]
+    ops: [aten.mse_loss, aten.roll, FFTS]
     when: not (written('reduction') or written('dims') or written('norm'))
     verdict: repair
     convert: stock_with_defaults()
@@ -21,9 +20,8 @@ rules:
     ops: [aten.softmax, aten._softmax, aten.log_softmax, aten._log_softmax, aten.sum, aten.mean, aten.amax, aten.amin,
           aten.argmax, aten.argmin, aten.max.dim, aten.min.dim, aten.max.default, aten.min.default, aten.cumsum,
           aten.cumprod, aten.any, aten.all, aten.var, aten.std, aten.topk, aten.sort, aten.argsort, aten.logsumexp,
-          aten.linalg_vector_norm, aten.linalg_norm, aten.mse_loss, aten.nan_to_num, aten.roll, aten.flip, aten.squeeze,
-          aten.permute, aten.transpose, aten.t, aten.expand, aten.repeat, aten.tile, aten.gather, aten.index_select,
-          aten.scatter, aten.scatter_add]
+          aten.linalg_vector_norm, aten.linalg_norm, aten.mse_loss, aten.nan_to_num, REARRANGEMENTS, aten.gather,
+          aten.index_select, aten.scatter, aten.scatter_add]
     let:
       built: >-
         stock(reshape(args[0], [1]), index=None if index is None else reshape(index, [-1]),
@@ -31,13 +29,11 @@ rules:
     when: args[0].rank == 0
     cases:
       unchanged:
-        ops: [aten.roll, aten.flip, aten.squeeze, aten.permute, aten.transpose, aten.t, aten.expand, aten.repeat, aten.tile]
+        ops: [REARRANGEMENTS]
         when: result.rank == 0
         convert: self
       through-rank-1:
-        when: >-
-          node.op not in ['aten.roll', 'aten.flip', 'aten.squeeze', 'aten.permute', 'aten.transpose', 'aten.t',
-          'aten.expand', 'aten.repeat', 'aten.tile']
+        when: node.op not in REARRANGEMENTS
         convert: "[reshape(r, []) for r in built] if is_list(built) else reshape(built, result.shape)"
     verdict: repair
     evidence: [{grade: reproduced}]

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Complex numbers, which coremltools splits into two real tensors for a few ops.
-format: 1
+format: 2
 rules:
   - id: complex-edge
     summary: a Core ML model cannot take or return a complex tensor
@@ -17,9 +17,8 @@ rules:
   - id: complex-operand
     summary: only abs and the FFTs convert with complex tensors
     ops: ["*"]
-    except_ops: [aten.abs, aten.fft_fft, aten.fft_ifft, aten.fft_rfft, aten.fft_irfft, aten.fft_fftn, aten.fft_ifftn,
-                 aten.fft_rfftn, aten.fft_irfftn, aten.stft]
-    when: any(t.dtype in COMPLEX for t in inputs + results)
+    except_ops: [aten.abs, FFTS, aten.stft]
+    when: any(t.dtype in COMPLEX for t in tensors_used)
     verdict: cpu
     help: Keep real and imaginary parts as two real tensors.
     evidence: [{grade: reproduced}]
@@ -29,11 +28,10 @@ rules:
 
   - id: fft-arguments
     summary: the FFT converters need a static float or complex input of the right kind, and no norm
-    ops: [aten.fft_fft, aten.fft_ifft, aten.fft_rfft, aten.fft_irfft, aten.fft_fftn, aten.fft_ifftn, aten.fft_rfftn,
-          aten.fft_irfftn, aten.stft]
+    ops: [FFTS, aten.stft]
     when: >-
       norm is not None or not static(self.shape) or self.dtype not in ['float32', 'complex64']
-      or node.op in ['aten.fft_irfft', 'aten.fft_irfftn', 'aten.fft_ifft', 'aten.fft_ifftn'] and self.dtype not in COMPLEX
+      or node.op in INVERSE_FFTS and self.dtype not in COMPLEX
       or node.op == 'aten.stft' and result.dtype not in COMPLEX
     verdict: decompose
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/e18c13a1ded61496a2926b85d54748b1d2446e08"}]

@@ -1,11 +1,10 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Convolutions, and the ops that fold and unfold windows.
-format: 1
+format: 2
 rules:
   - id: convolution-operands
     summary: the converter of convolutions needs a batch dim and a constant bias, and misplaces output padding
-    ops: [aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d, aten.conv_transpose1d, aten.conv_transpose2d,
-          aten.conv_transpose3d]
+    ops: [CONVOLUTIONS]
     let:
       n: weight.rank - 2
       is_transposed: output_padding is not None and (transposed is None or transposed)
@@ -42,7 +41,7 @@ rules:
 
   - id: convolution-run-time-weight
     summary: MIL takes a weight computed at run time only for plain 1-D and 2-D convolutions
-    ops: [aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d]
+    ops: [aten.convolution, FORWARD_CONVOLUTIONS]
     when: not weight.constant and not transposed and any(d > 1 for d in dilation)
     verdict: cpu
     reason: the weight is computed at run time and the dilation is {dilation}

@@ -1,12 +1,12 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Estimated FLOPs, for the shares in plans and reports. Other ops cost one for each element of their result.
-format: 1
+format: 2
 costs:
   - {ops: [aten.linear, aten.matmul, aten.mm, aten.bmm], flops: "2 * result.numel * args[0].shape[-1]"}
   - {ops: [aten.addmm, aten.baddbmm], flops: "2 * result.numel * args[1].shape[-1]"}
-  - ops: [aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d]
+  - ops: [aten.convolution, FORWARD_CONVOLUTIONS]
     flops: 2 * (input if transposed else result).numel * prod(weight.shape[1:])
-  - ops: [aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d]
+  - ops: [TRANSPOSED_CONVOLUTIONS]
     flops: 2 * input.numel * prod(weight.shape[1:])
   - {ops: [aten.scaled_dot_product_attention], flops: "2 * (query.numel + result.numel) * key.shape[-2]"}
   - {ops: [aten.sum, aten.mean, aten.amax, aten.amin, aten.max, aten.min, aten.argmax, aten.argmin], flops: self.numel}

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Division that rounds.
-format: 1
+format: 2
 rules:
   - id: rounded-division
     summary: floor and trunc division go through floating point, or lose their floor when the divisor is 1
@@ -45,9 +45,8 @@ rules:
     why: A number becomes an int64 or a float32 tensor there, so an int32 tensor // 2 is such a call.
     ops: [aten.floor_divide]
     let:
-      dtypes: "[a.dtype if is_tensor(a) else 'float32' if is_float(a) else 'int64' for a in args if not is_tensor(a) or a.rank == 0]"
-      by_width: "['bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'bfloat16', 'float16', 'float32', 'float64']"
-    when: any(a == result.dtype and b in dtypes for i, a in zip(range(10), by_width) for b in by_width[i + 1:])
+      scalars: "[a for a in args if a.rank == 0]"
+    when: any((a.dtype in FLOATS) == (result.dtype in FLOATS) and bits(a.dtype) > bits(result.dtype) for a in scalars)
     verdict: decompose
     evidence: [{grade: reproduced}]
     examples:

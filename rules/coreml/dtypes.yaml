@@ -1,11 +1,11 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Dtypes that Core ML lacks, or has only inside a model.
-format: 1
+format: 2
 rules:
   - id: bfloat16
     summary: Core ML has no bfloat16
     ops: ["*"]
-    when: any(t.dtype == 'bfloat16' for t in inputs + results)
+    when: any(t.dtype == 'bfloat16' for t in tensors_used)
     verdict: cpu
     reason: it reads or makes bfloat16, which Core ML does not have
     help: Cast the model before exporting, with model.to(torch.float16) or model.float().
@@ -19,7 +19,7 @@ rules:
     ops: ["*"]
     let:
       foreign: "['uint16', 'uint32', 'uint64', 'float8_e4m3fn', 'float8_e5m2']"
-    when: any(t.dtype in foreign for t in inputs + results)
+    when: any(t.dtype in foreign for t in tensors_used)
     verdict: cpu
     help: Use int32 or float16.
     evidence: [{grade: reproduced}]
@@ -80,7 +80,7 @@ rules:
   - id: wide-integer
     summary: Core ML's integers have 32 bits
     ops: ["*"]
-    when: any(t.dtype == 'int64' and t.from_wide_constant for t in inputs + results)
+    when: any(t.dtype == 'int64' and t.from_wide_constant for t in tensors_used)
     verdict: cpu
     reason: its integers are computed from a constant that does not fit in 32 bits
     help: Use torch.iinfo(torch.int32) for sentinels.

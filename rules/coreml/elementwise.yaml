@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Element-wise ops whose converter uses the wrong formula.
-format: 1
+format: 2
 rules:
   - id: acosh-asinh
     summary: the converters of acosh and asinh call MIL ops that do not exist
@@ -12,11 +12,9 @@ rules:
     cases:
       acosh:
         ops: [aten.acosh]
-        when: true
         convert: mil.log(x=x, epsilon=0.0) + mil.log(x=1 + mil.sqrt(x=(x - 1) / x * ((x + 1) / x)), epsilon=0.0)
       asinh:
         ops: [aten.asinh]
-        when: true
         convert: >-
           mil.sign(x=x) * (mil.log(x=scale, epsilon=0.0)
           + mil.log(x=abs(x) / scale + mil.sqrt(x=mil.square(x=x / scale) + mil.square(x=1 / scale)), epsilon=0.0))
@@ -61,15 +59,11 @@ rules:
       x: cast(self, 'float32')
       natural: mil.log(x=x, epsilon=0.0)
     cases:
-      reciprocal: {ops: [aten.reciprocal], when: true, convert: 1 / x}
-      # After an add, as in a norm, the model's own epsilon swamps MIL's 1e-12.
-      rsqrt:
-        ops: [aten.rsqrt]
-        when: self.producer is None or self.producer.op != 'aten.add'
-        convert: mil.rsqrt(x=x, epsilon=0.0)
-      log: {ops: [aten.log], when: true, convert: natural}
-      log2: {ops: [aten.log2], when: true, convert: natural * 1.4426950408889634}
-      log10: {ops: [aten.log10], when: true, convert: natural * 0.4342944819032518}
+      reciprocal: {ops: [aten.reciprocal], convert: 1 / x}
+      rsqrt: {ops: [aten.rsqrt], convert: "mil.rsqrt(x=x, epsilon=0.0)"}
+      log: {ops: [aten.log], convert: natural}
+      log2: {ops: [aten.log2], convert: natural * 1.4426950408889634}
+      log10: {ops: [aten.log10], convert: natural * 0.4342944819032518}
     verdict: repair
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/375ce908fa5a6381e9ad003dda026183f6c3bebf"}]
     examples:
@@ -79,7 +73,8 @@ rules:
       - {call: "aten.log2(x)", x: "f32[2] = [0.0, 4.0]", fires: log2}
       - {call: "aten.log10(x)", x: "f32[2] = [0.0, 4.0]", fires: log10}
       - {call: "aten.div(x, x)", x: "f32[4]", fires: false, near: reciprocal}
-      - {call: "aten.rsqrt(aten.add(x, 0.001))", x: "f32[2] = [0.0, 4.0]", fires: false, near: rsqrt}
+      - {call: "aten.rsqrt(aten.add(aten.mul(x, x), aten.mul(x, x)))", x: [1.0e-7, 3.0e-6], fires: rsqrt}
+      - {call: "aten.sqrt(x)", x: "f32[2] = [0.0, 4.0]", fires: false, near: rsqrt}
       - {call: "aten.log1p(x)", x: "f32[2] = [0.0, 4.0]", fires: false, near: [log, log2, log10]}
 
   - id: atan2-axes

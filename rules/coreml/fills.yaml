@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Tensors of one value.
-format: 1
+format: 2
 rules:
   - id: fill-dtype
     summary: the converters of fills ignore torch's dtype, and need the value at export
@@ -18,15 +18,12 @@ rules:
     cases:
       value:
         ops: [aten.full, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor]
-        when: true
         convert: fill(shape, given[0], result.dtype)
       zeros:
         ops: [aten.zeros, aten.zeros_like, aten.new_zeros, aten.empty, aten.new_empty, aten.empty_like]
-        when: true
         convert: fill(shape, 0, result.dtype)
       ones:
         ops: [aten.ones, aten.ones_like]
-        when: true
         convert: fill(shape, 1, result.dtype)
     verdict: repair
     reason: filled as {result.dtype}, torch's dtype for it

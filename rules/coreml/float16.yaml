@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Models in float16, and float32 models computed in it.
-format: 1
+format: 2
 rules:
   - id: float16-operand
     summary: the converter mixes float32 constants with float16 operands
@@ -16,7 +16,7 @@ rules:
         'aten.squeeze', 'aten.slice', 'aten.select', 'aten.expand', 'aten.clone', 'aten.alias', 'aten.sym_size',
         'aten.split_with_sizes', 'aten.relu', 'aten.silu', 'aten._to_copy', 'torchao.dequantize_affine']
     when: >-
-      any(t.dtype == 'float16' for t in inputs + results) and node.has_converter
+      any(t.dtype == 'float16' for t in tensors_used) and node.has_converter
       and (not plain or any(t.is_state for t in inputs))
     verdict: repair
     reason: built in float32 and cast back, since the converter's constants are float32

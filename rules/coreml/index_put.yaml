@@ -1,23 +1,22 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Writes through an index, such as a KV cache update.
-format: 1
+format: 2
 rules:
   - id: index-put-beside-slice
     summary: index_put next to a whole slice converts only with single-entry integer indices
     why: The converter turns it into a slice update, one position wide in each indexed dim.
     ops: [aten.index_put]
     let:
-      given: "[i for i in indices if i is not None]"
       dims: "[d for d in range(len(indices)) if indices[d] is not None]"
       part: "[1 if d in dims else self.shape[d] for d in range(self.rank)]"
-      has_mask: any(i.dtype == 'bool' for i in given)
-      single: not has_mask and all(i.numel == 1 for i in given)
+      has_mask: any(i.dtype == 'bool' for i in given_indices)
+      single: not has_mask and all(i.numel == 1 for i in given_indices)
       scattered: put(self, indices, values, accumulate)
     when: any(i is None for i in indices)
     cases:
       multi-entry:
-        when: not has_mask and any(i.numel != 1 for i in given)
-        reason: "the index has {max(i.numel for i in given)} entries; only 1 converts next to a slice"
+        when: not has_mask and any(i.numel != 1 for i in given_indices)
+        reason: "the index has {max(i.numel for i in given_indices)} entries; only 1 converts next to a slice"
         convert: scattered
       mask:
         when: has_mask
@@ -41,7 +40,7 @@ rules:
         convert: scattered
       misplaced:
         when: >-
-          single and (len(given) > 1 or given[0].rank != 1)
+          single and (len(given_indices) > 1 or given_indices[0].rank != 1)
           and any(values.shape[k] != 1 for k in range(values.rank) if k + self.rank - values.rank < max(dims))
         reason: the values vary before the last index, where torch and the converter lay them out differently
         convert: scattered

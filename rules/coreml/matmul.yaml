@@ -23,7 +23,6 @@ rules:
     when: result.dtype in INTS and args[1].constant and args[1].rank == 2
     verdict: repair
     convert: product if bias is None else product + bias
-    passes: {skip: [common::fuse_matmul_weight_bias]}
     evidence: [{grade: reported, source: "https://github.com/pytorch/executorch/issues/11691"}]
     examples:
       - {call: "aten.mm(x, w)", x: "i32[2,4]", w: "const i32[4,3]"}

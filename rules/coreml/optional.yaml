@@ -1,14 +1,14 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Ops without a converter that have a short, exact conversion, used under `fix`.
-format: 1
+format: 2
 rules:
   - id: bool-or-xor
     summary: coremltools has no converter for | and ^
     ops: [aten.bitwise_or, aten.bitwise_xor]
     when: result.dtype == 'bool'
     cases:
-      or: {ops: [aten.bitwise_or], when: true, convert: "mil.logical_or(x=self, y=other)"}
-      xor: {ops: [aten.bitwise_xor], when: true, convert: "mil.logical_xor(x=self, y=other)"}
+      or: {ops: [aten.bitwise_or], convert: "mil.logical_or(x=self, y=other)"}
+      xor: {ops: [aten.bitwise_xor], convert: "mil.logical_xor(x=self, y=other)"}
     verdict: cpu
     help: Use torch.logical_or or torch.logical_xor, or pass fix=True.
     examples:
@@ -25,9 +25,9 @@ rules:
       y: cast(args[1], result.dtype) + 0
       whole: mil.floor(x=abs(x) / abs(y)) if result.dtype in FLOATS else abs(x) // abs(y)
     cases:
-      isinf: {ops: [aten.isinf], when: true, convert: "abs(cast(self, 'float32')) == inf if self.dtype in FLOATS else fill(self.shape, False, 'bool')"}
-      trunc: {ops: [aten.trunc], when: true, convert: "mil.sign(x=x) * mil.floor(x=abs(x)) if result.dtype in FLOATS else x"}
-      fmod: {ops: [aten.fmod], when: true, convert: "x - mil.sign(x=x) * whole * abs(y)"}
+      isinf: {ops: [aten.isinf], convert: "abs(cast(self, 'float32')) == inf if self.dtype in FLOATS else fill(self.shape, False, 'bool')"}
+      trunc: {ops: [aten.trunc], convert: "mil.sign(x=x) * mil.floor(x=abs(x)) if result.dtype in FLOATS else x"}
+      fmod: {ops: [aten.fmod], convert: "x - mil.sign(x=x) * whole * abs(y)"}
       prod:
         ops: [aten.prod]
         when: self.rank > 0

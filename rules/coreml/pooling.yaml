@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Pooling.
-format: 1
+format: 2
 rules:
   - id: pool-arguments
     summary: the pooling converters need a batch dim, a stride, and one number for each axis
@@ -95,27 +95,33 @@ rules:
       - {call: "aten.avg_pool2d(x, [3, 3], [2, 2], [1, 1], True)", x: "f32[1,2,7,7]", fires: false}
 
   - id: adaptive-pool-dynamic
-    summary: adaptive pooling converts only for static sizes, or to a single element
+    summary: adaptive pooling converts only when the pooled sizes are static, or to a single element
     ops: [aten.adaptive_avg_pool1d, aten.adaptive_avg_pool2d, aten._adaptive_avg_pool2d]
-    when: not static(self.shape) and output_size != [1, 1]
+    when: any(not static(size) and wanted != 1 for size, wanted in zip(self.shape[-len(output_size):], output_size))
     cases:
-      image: {ops: [aten.adaptive_avg_pool2d, aten._adaptive_avg_pool2d], when: true}
-      sequence: {ops: [aten.adaptive_avg_pool1d], when: "output_size != [1]"}
+      image: {ops: [aten.adaptive_avg_pool2d, aten._adaptive_avg_pool2d]}
+      sequence: {ops: [aten.adaptive_avg_pool1d]}
     verdict: cpu
+    help: Pool to a single element, or by a fixed kernel.
     evidence: [{grade: reproduced}]
     examples:
-      - {call: "aten.adaptive_avg_pool2d(x, [2, 2])", x: "f32[2..4,2,6,6]", fires: image}
-      - {call: "aten.adaptive_avg_pool1d(x, [2])", x: "f32[2..4,2,6]", fires: sequence}
-      - {call: "aten.adaptive_avg_pool2d(x, [1, 1])", x: "f32[2..4,2,6,6]", fires: false, near: image}
-      - {call: "aten.adaptive_avg_pool1d(x, [2])", x: "f32[2,2,6]", fires: false, near: sequence}
+      - {call: "aten.adaptive_avg_pool2d(x, [2, 2])", x: "f32[1,2,6..9,6]", fires: image}
+      - {call: "aten.adaptive_avg_pool1d(x, [2])", x: "f32[2,2,6..9]", fires: sequence}
+      - {call: "aten.adaptive_avg_pool2d(x, [2, 2])", x: "f32[2..4,2,6,6]", fires: false, near: image}
+      - {call: "aten.adaptive_avg_pool1d(x, [2])", x: "f32[2..4,2,6]", fires: false, near: sequence}
 
   - id: global-pool-dynamic
-    summary: the converter of 1-D adaptive pooling fails on dynamic sizes
-    ops: [aten.adaptive_avg_pool1d]
-    when: not static(self.shape) and output_size == [1]
+    summary: the converters of adaptive pooling fail on a dynamic size, even in a dim that they leave alone
+    ops: [aten.adaptive_avg_pool1d, aten.adaptive_avg_pool2d, aten._adaptive_avg_pool2d]
+    let:
+      narrowed: adaptive_mean(self, -1, output_size[-1])
+    when: not static(self.shape) and output_size != [1, 1]
     verdict: repair
-    convert: mil.reduce_mean(x=self, axes=[-1], keep_dims=True)
+    convert: adaptive_mean(narrowed, -2, output_size[0]) if len(output_size) > 1 else narrowed
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.adaptive_avg_pool1d(x, [1])", x: "f32[1,2,4..9]"}
+      - {call: "aten.adaptive_avg_pool1d(x, [3])", x: "f32[2..4,2,6]"}
+      - {call: "aten.adaptive_avg_pool2d(x, [3, 4])", x: "f32[2..4,2,7,6]"}
+      - {call: "aten.adaptive_avg_pool2d(x, [1, 2])", x: "f32[1,2,4..9,5]"}
       - {call: "aten.adaptive_avg_pool1d(x, [1])", x: "f32[1,2,4]", fires: false}

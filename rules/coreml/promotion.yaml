@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Operands that torch promotes and the converter passes on as they are.
-format: 1
+format: 2
 rules:
   - id: float-only-op
     summary: the MIL op takes only floats, and the converter does not cast its input
@@ -22,9 +22,9 @@ rules:
     ops: [aten.round.default, aten.floor, aten.ceil, aten.relu, aten.relu6, aten.nan_to_num]
     when: self.dtype not in FLOATS
     cases:
-      unchanged: {ops: [aten.round.default, aten.floor, aten.ceil, aten.nan_to_num], when: true, convert: self}
-      relu: {ops: [aten.relu], when: true, convert: "mil.maximum(x=self, y=0)"}
-      relu6: {ops: [aten.relu6], when: true, convert: "mil.minimum(x=mil.maximum(x=self, y=0), y=6)"}
+      unchanged: {ops: [aten.round.default, aten.floor, aten.ceil, aten.nan_to_num], convert: self}
+      relu: {ops: [aten.relu], convert: "mil.maximum(x=self, y=0)"}
+      relu6: {ops: [aten.relu6], convert: "mil.minimum(x=mil.maximum(x=self, y=0), y=6)"}
     verdict: repair
     evidence: [{grade: reproduced}]
     examples:
@@ -69,7 +69,7 @@ rules:
     ops: [aten.eye, aten.linspace, aten.im2col, aten.col2im, aten.pixel_shuffle, aten.pixel_unshuffle, aten.einsum,
           aten.trace, aten.reflection_pad1d, aten.reflection_pad2d, aten.replication_pad1d, aten.replication_pad2d,
           aten.linalg_vecdot, aten.outer, aten.dot]
-    when: any(t.dtype not in FLOATS for t in inputs + results if not t.is_size)
+    when: any(t.dtype not in FLOATS for t in tensors_used if not t.is_size)
     verdict: decompose
     evidence: [{grade: reproduced}]
     examples:
@@ -78,10 +78,7 @@ rules:
 
   - id: float-only-kernel
     summary: MIL pools, convolves and resizes only floats
-    ops: [aten.max_pool1d, aten.max_pool2d, aten.max_pool3d, aten.max_pool2d_with_indices, aten.avg_pool1d,
-          aten.avg_pool2d, aten.avg_pool3d, aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d,
-          aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d, aten.upsample_nearest2d,
-          aten.upsample_bilinear2d]
+    ops: [MAX_POOLS, AVERAGE_POOLS, CONVOLUTIONS, aten.upsample_nearest2d, aten.upsample_bilinear2d]
     when: result.dtype not in FLOATS
     verdict: cpu
     help: Cast the input to float.

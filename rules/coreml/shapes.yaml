@@ -1,13 +1,13 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Ranks, empty tensors and memory layouts.
-format: 1
+format: 2
 rules:
   - id: rank-above-5
     summary: Core ML's tensors have at most 5 dims
     why: coremltools does rewrite a static, unbranched chain of view, permute and clone into steps of lower rank.
     ops: ["*"]
     let:
-      high: "[t for t in inputs + results if t.rank > 5]"
+      high: "[t for t in tensors_used if t.rank > 5]"
     when: >-
       len(high) > 0 and (node.op not in ['aten.view', 'aten._unsafe_view', 'aten.permute', 'aten.clone']
       or any(not static(t.shape) or len(t.users) != 1 or t.constant for t in high))
@@ -38,7 +38,7 @@ rules:
     except_ops: [aten.lift_fresh_copy, aten.clone, aten.alias, aten.detach, aten._to_copy,
                  aten._native_batch_norm_legit_no_training]
     when: >-
-      any(static(n) and n == 0 for t in (results if node.op in ['aten.cat', 'aten.concat'] else inputs + results)
+      any(static(n) and n == 0 for t in (results if node.op in ['aten.cat', 'aten.concat'] else tensors_used)
       for n in t.shape)
     verdict: cpu
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/1040"}]
@@ -80,3 +80,32 @@ rules:
     examples:
       - {call: "aten.cos(x)", x: "channels_last f32[1,3,2,2]"}
       - {call: "aten.cos(x)", x: "f32[1,3,2,2]", fires: false}
+
+  - id: strided-output
+    summary: the runtime writes a delegate's outputs in the default dim order, whatever order is declared
+    scope: boundary
+    when: leaves and value.rank > 1 and not value.contiguous
+    verdict: cpu
+    reason: its result `{value.name}` is not in the default dim order, and would come out scrambled
+    help: Call contiguous() on it.
+    evidence:
+      - grade: documented
+        source: https://github.com/pytorch/executorch/tree/cff6f4dd/backends/apple/coreml/runtime/delegate
+        note: ETCoreMLModelManager.mm resets an output's strides before it is copied.
+    examples:
+      - {call: "aten.nonzero(x)", x: [[1.0, 0.0, 2.0], [0.0, 3.0, 4.0]]}
+      - {call: "aten.permute(aten.cos(x), [1, 0])", x: "f32[2,3]", fires: false}
+
+  - id: strided-weight
+    summary: a weight in another dim order hands that order on to results, which a delegate cannot return
+    ops: ["*"]
+    when: >-
+      any(t.producer is None and t.constant and not t.contiguous for t in inputs if t.rank > 1)
+      and len(results) == 1 and not result.contiguous
+    verdict: repair
+    reason: its result is put in the default dim order, which costs nothing in Core ML
+    replace: aten.clone(stock(), memory_format='contiguous_format')
+    examples:
+      - {call: "aten.conv2d(x, w)", x: "f32[1,3,4,4]", w: "const channels_last f32[2,3,2,2]"}
+      - {call: "aten.view(aten.permute(aten.conv2d(x, w), [0, 2, 3, 1]), [-1])", x: "f32[1,3,4,4]", w: "const channels_last f32[2,3,2,2]"}
+      - {call: "aten.conv2d(x, w)", x: "f32[1,3,4,4]", w: "const f32[2,3,2,2]", fires: false}

@@ -60,9 +60,10 @@ def test_the_audit_reports_a_rule_whose_fault_is_gone(rule_file):
     assert "stale: mine" in run("test", "--audit", rule_file(RULE), status=1).stdout
 
 
-def test_the_guides_rule_passes_and_is_bundled():
-    guide = re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / "writing-a-rule.md").read_text(), re.DOTALL)[1]
-    assert any(guide in path.read_text() for path in (ROOT / "rules").rglob("*.yaml"))
+def test_the_guides_rules_are_bundled():
+    first, second = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "writing-a-rule.md").read_text(), re.DOTALL)
+    bundled = "".join(path.read_text() for path in (ROOT / "rules").rglob("*.yaml"))
+    assert first in bundled and second in bundled and "match:" in second
 
 
 def test_generated_files_are_up_to_date():

@@ -1,0 +1,47 @@
+"""A guard's example that is written in MIL: the program that the pass is about to see."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import coremltools as ct
+from coremltools.converters.mil.mil import Program
+
+from engine.authoring.examples import BuiltExample
+from engine.coreml import internals
+from engine.coreml.facts import MilOp, MilProgram
+from engine.coreml.guards import GuardedPasses, Watcher
+from engine.coreml.probing import Probe, difference, precision_of
+from engine.errors import EngineError, first_line
+from engine.planning.records import Finding
+from engine.planning.verdicts import finding_of
+from engine.rules.format import PARTITIONING, SAVING
+from engine.rules.rulebook import Rulebook
+
+
+def run_guarded(example: BuiltExample, book: Rulebook, points: list[str]) -> tuple[list[Finding], str | None]:
+    """The findings at these points, and what went wrong in the passes that ran."""
+    function, program = example.build_mil(), Program()
+    if PARTITIONING in points:
+        return _before_partitioning(function, book), None
+    program.add_function("main", function)
+    probe = Probe.of(function, {name: given.tensor for name, given in example.inputs.items()})
+    before, passes = probe.run(function), GuardedPasses(book, Watcher())
+    pipeline = ct.PassPipeline([point for point in points if point != SAVING], internals.LAST_PIPELINE)
+    try:
+        passes.run_pipeline(program, pipeline)
+        problem = difference(before, probe.run(function), precision_of(function))
+    except EngineError:
+        raise
+    except Exception as error:
+        problem = first_line(error, 100)
+    finally:
+        internals.forget_scratch_names()
+    return [finding for _, finding in passes.outcome.findings], problem
+
+
+def _before_partitioning(function: Any, book: Rulebook) -> list[Finding]:
+    program = MilProgram(book.environment, function)
+    ops = [MilOp(program, operation) for operation in function.operations if operation.op_type != "const"]
+    pairs = [(rule, op) for rule in book.guards(PARTITIONING) for op in ops if rule.covers(op.op)]
+    return [finding_of(firing) for rule, op in pairs for firing in book.apply(rule, op, op.op, PARTITIONING)]

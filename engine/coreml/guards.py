@@ -1,0 +1,147 @@
+"""Runs the MIL passes of one conversion, each after the rules that guard it have seen the program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from engine.coreml import internals
+from engine.coreml.facts import MilOp, MilProgram, WholeProgram
+from engine.coreml.replacing import replace_op
+from engine.errors import LimitError, first_line
+from engine.planning.records import Finding, QuietRule
+from engine.planning.verdicts import finding_of
+from engine.rules.compiled import CompiledRule
+from engine.rules.format import SAVING, Passes
+from engine.rules.rulebook import Firing, Rulebook, failure
+
+
+@dataclass(frozen=True)
+class Place:
+    """A MIL op, by what can still trace it to a node when the program is gone. Empty for a whole program."""
+
+    name: str = ""
+    handle: int | None = None
+
+    @classmethod
+    def of(cls, operation: Any) -> Place:
+        return cls(operation.name, internals.debug_handle(operation)) if operation else cls()
+
+
+@dataclass
+class Outcome:
+    """What happened while a delegate was converted."""
+
+    findings: list[tuple[Place, Finding]] = field(default_factory=list)
+    quiet: list[tuple[Place, QuietRule]] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    added: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+class Watcher:
+    """Is shown the program as it changes. This one only lets it."""
+
+    def begin(self, program: Any) -> None:
+        """A program that no pass has touched. The weight quantizer brings a second."""
+
+    def run_pass(self, name: str, run: Callable[[], None]) -> None:
+        run()
+
+    def change_on_purpose(self, change: Callable[[], None]) -> None:
+        change()
+
+    def end(self) -> None:
+        """The program is about to be saved."""
+
+
+class GuardedPasses:
+    def __init__(
+        self, book: Rulebook, watcher: Watcher, left_out: Collection[str] = (), explains: bool = False
+    ) -> None:
+        self.outcome = Outcome()
+        self._book, self._watcher, self._explains = book, watcher, explains
+        self._left_out = set(left_out)
+        self._program: Any = None
+
+    def run_pipeline(self, program: Any, pipeline: Any) -> None:
+        if program is not self._program:
+            self._program = program
+            self._watcher.begin(program)
+        for name in pipeline.passes:
+            self._step(name, pipeline.get_options(name))
+        if is_last := pipeline.pipeline_name == internals.LAST_PIPELINE:
+            self._guard(SAVING)
+        # coremltools validates after every pass, which costs more than most passes do.
+        program.validate()
+        if is_last:
+            self._watcher.end()
+            self._program = None
+
+    def _step(self, name: str, options: Any) -> None:
+        skip, spared = (True, set()) if name in self._left_out else self._guard(name)
+        if skip:
+            self.outcome.skipped.append(name)
+        else:
+            selector = spared.__contains__ if spared else None
+            self._watcher.run_pass(name, lambda: internals.run_pass(self._program, name, options, selector))
+
+    def _guard(self, point: str) -> tuple[bool, set[Any]]:
+        """Makes the repairs. Says whether the pass is to be skipped this time, and which ops it is to spare."""
+        skip, spared, added, replacements = False, set(), [], {}
+        for subject, firing in self._judge(point):
+            operation = getattr(subject, "operation", None)
+            if firing.applied and firing.branch.replace:
+                replacements[operation] = subject, firing  # The later rule wins.
+                continue
+            self._note(operation, firing)
+            if firing.applied:
+                passes = firing.branch.passes or Passes(skip=[point], add=[], spare=[])
+                skip = skip or point in passes.skip
+                # A pass that the rule does not guard will not be asked about, so it is left out from here on.
+                self._left_out.update(set(passes.skip) - firing.branch.before)
+                spared.update([operation] if point in passes.spare else [])
+                added += passes.add
+        if replacements:
+            self._watcher.change_on_purpose(lambda: self._replace(list(replacements.values())))
+        for name in dict.fromkeys(added):
+            self.outcome.added.append(name)
+            self._watcher.run_pass(name, lambda name=name: internals.run_pass(self._program, name))  # type: ignore[misc]
+        return skip, spared
+
+    def _judge(self, point: str) -> Iterator[tuple[Any, Firing]]:
+        rules = self._book.guards(point)
+        for function in self._program.functions.values() if rules else ():
+            program = MilProgram(self._book.environment, function)
+            for rule in rules:
+                for subject, op in _subjects(rule, program):
+                    firings = self._book.apply(rule, subject, op, point)
+                    yield from ((subject, firing) for firing in firings)
+                    if self._explains and op and not firings:
+                        quiet = QuietRule(rule.rule.id, *self._book.why_quiet(rule, subject, op, point))
+                        self.outcome.quiet += [(Place.of(subject.operation), quiet)] * bool(quiet.condition)
+
+    def _replace(self, replacements: list[tuple[MilOp, Firing]]) -> None:
+        # The last op first, so that what a match has bound is still in the program.
+        order = {operation: n for n, operation in enumerate(replacements[0][0].program.function.operations)}
+        for op, firing in sorted(replacements, key=lambda pair: -order.get(pair[0].operation, 0)):
+            try:
+                replace_op(op, firing)
+            except LimitError:
+                raise
+            except Exception as error:
+                firing = failure(firing.rule, f"in its `replace:` ({first_line(error)})")
+            self._note(op.operation, firing)
+
+    def _note(self, operation: Any, firing: Firing) -> None:
+        self.outcome.findings.append((Place.of(operation), finding_of(firing)))
+
+
+def _subjects(rule: CompiledRule, program: MilProgram) -> Iterator[tuple[Any, str]]:
+    if rule.sees_whole_program:
+        yield WholeProgram(program), ""
+        return
+    for operation in program.function.operations:
+        if operation.op_type != "const" and rule.covers(op := f"mil.{operation.op_type}"):
+            yield MilOp(program, operation), op

@@ -1,0 +1,20 @@
+"""From a MIL op back to the node that it came of."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+
+class NodeFinder:
+    def __init__(self, nodes: Iterable[Any]) -> None:
+        """`nodes` are the FX nodes of one delegate."""
+        self._by_handle: dict[Any, list[str]] = defaultdict(list)
+        for fx in nodes:
+            self._by_handle[fx.meta.get("debug_handle")].append(fx.name)
+
+    def find(self, name: str, handles: Iterable[int | None]) -> str | None:
+        """The pieces of one op share a debug handle, and then the MIL op's name tells them apart."""
+        nodes = [node for handle in handles if handle is not None for node in self._by_handle.get(handle, ())]
+        return max(nodes, key=lambda node: len(node) * (node in name), default=None)

@@ -1,0 +1,205 @@
+"""Checks a rule against the installed libraries, and compiles its expressions and patterns."""
+
+from __future__ import annotations
+
+import keyword
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from engine.conditions.compiler import Expression, compile_condition, compile_expression, compile_template
+from engine.conditions.vocabulary import Entry, Vocabulary
+from engine.errors import RuleError, near_matches
+from engine.patterns.syntax import Dialect, Spelling, compile_pattern
+from engine.rules.compiled import Branch, CompiledRule, ForOps
+from engine.rules.definitions import Definitions, Lets
+from engine.rules.files import Cost, Placed, Rule, Transparency
+from engine.rules.format import ANY_OP, PARTITIONING, SAVING, Case, RuleSpec, Scope
+from engine.rules.ruleset import RuleSet
+
+
+class Language(Protocol):
+    """What the compiler must be told about the installed libraries."""
+
+    def resolve(self, op: str) -> Collection[str]:
+        """The overloads that a name stands for. Raises ValueError, saying why, for an unknown one."""
+
+    def dialect(self, scope: Scope) -> Dialect: ...
+
+    def conditions(self, scope: Scope, ops: Collection[str]) -> Vocabulary: ...
+
+    def whole_program(self) -> Vocabulary: ...
+
+    def conversions(self, scope: Scope, ops: Collection[str]) -> Vocabulary: ...
+
+    def replacements(self, scope: Scope, ops: Collection[str]) -> Vocabulary: ...
+
+    def passes(self) -> Collection[str]: ...
+
+    def selective_passes(self) -> Collection[str]:
+        """Those that can be told to leave single ops alone."""
+
+
+def compile_rule(rule: Rule, rules: RuleSet, language: Language) -> list[CompiledRule]:
+    """The rule itself and, if it has a `converted:` part, a second one of scope mil. `rules` has the definitions."""
+    definitions = Definitions(rules.definitions, rule.bundled)
+    if definitions.visible not in rule.compiled:
+        compiler = _RuleCompiler(rule, language, definitions)
+        rule.compiled[definitions.visible] = [
+            compiler.compile(),
+            *([compiler.converted()] if rule.spec.converted else []),
+        ]
+    return rule.compiled[definitions.visible]
+
+
+def compile_entry(entry: Cost | Transparency, rules: RuleSet, language: Language) -> ForOps:
+    definitions = Definitions(rules.definitions, entry.bundled)
+    if definitions.visible not in entry.compiled:
+        resolver = _Resolver(entry, language, definitions)
+        ops = resolver.ops(entry.spec.ops, None, "ops") or frozenset()
+        words = language.conditions("mil" if all(op.startswith("mil.") for op in ops) else "node", ops)
+        lets = Lets(definitions, words)
+        if isinstance(entry, Cost):
+            expression = compile_expression(entry.source(entry.spec.flops, "flops"), words, lets)
+        else:
+            expression = entry.spec.when and compile_condition(entry.source(entry.spec.when, "when"), words, lets)  # type: ignore[assignment]
+        entry.compiled[definitions.visible] = ForOps(ops, expression or None)
+    return entry.compiled[definitions.visible]
+
+
+class _Resolver:
+    def __init__(self, owner: Placed, language: Language, definitions: Definitions) -> None:
+        self.owner, self.language, self.definitions = owner, language, definitions
+
+    def op(self, name: str, scope: Scope | None) -> frozenset[str]:
+        found = self.definitions.resolve(name, self.language.resolve)
+        if scope and any(op.startswith("mil.") != (scope == "mil") for op in found):
+            raise ValueError("mil.* ops go with `scope: mil`, and other ops do not")
+        return found
+
+    def ops(self, names: Sequence[str], scope: Scope | None, *path: str) -> frozenset[str] | None:
+        """None stands for every op."""
+        if not names or ANY_OP in names:
+            return None
+        found: set[str] = set()
+        for position, name in enumerate(names):
+            try:
+                found |= self.op(name, scope)
+            except RuleError:
+                raise
+            except ValueError as error:
+                raise RuleError(self.owner.where(*path, position), str(error)) from None
+        return frozenset(found)
+
+
+class _RuleCompiler:
+    def __init__(self, rule: Rule, language: Language, definitions: Definitions) -> None:
+        self.rule, self.spec, self.language, self.definitions = rule, rule.spec, language, definitions
+        self.resolver, scope = _Resolver(rule, language, definitions), rule.spec.scope
+        parts: dict[str | None, Case | RuleSpec] = {None: self.spec, **self.spec.cases}  # type: ignore[dict-item]
+        self.patterns = {name: self._patterns(name, part) for name, part in parts.items()}
+        spellings = [spelling for each in self.patterns.values() for spelling in each]
+        self.bound = frozenset(name for spelling in spellings for name in spelling.names)
+        self.ops = self._ops(self.spec.ops, "ops")
+        if not self.spec.ops and spellings:
+            self.ops = frozenset(op for spelling in spellings for op in spelling.roots)
+
+        ops, whole_program = self.ops or (), self.spec.is_guard and not self.spec.ops and not spellings
+        self.words = self._with_bound(language.whole_program() if whole_program else language.conditions(scope, ops))
+        self.convert_words = self.replace_words = widest = self.words
+        if any(part.convert for part in parts.values()):
+            self.convert_words = widest = language.conversions(scope, ops)
+        if any(part.replace for part in parts.values()):
+            if whole_program:
+                raise RuleError(rule.where(), "`replace` needs `ops` or `match`")
+            self.replace_words = self._with_bound(language.replacements(scope, ops))
+            widest = _joined(widest, self.replace_words)
+        # A `let` may build ops for `convert:` or `replace:`. It is evaluated only where it is used.
+        self.let_words = self._with_bound(widest)
+        self.lets = Lets(definitions, self.let_words)
+
+    def compile(self) -> CompiledRule:
+        rule, spec = self.rule, self.spec
+        for name, text in spec.let.items():
+            if not name.isidentifier() or keyword.iskeyword(name) or name in self.words.names:
+                raise RuleError(rule.where("let", name, key=True), f"{name!r} is taken or is not a name")
+            self.lets.define(name, compile_expression(rule.source(text, "let", name), self.let_words, self.lets))
+        for name in spec.rewrite:
+            if name not in self.words.names:
+                problem = f"unknown argument {name!r}{near_matches(name, self.words.names)}"
+                raise RuleError(rule.where("rewrite", name, key=True), problem)
+        rewrite = {
+            name: compile_expression(rule.source(text, "rewrite", name), self.words, self.lets)
+            for name, text in spec.rewrite.items()
+        }
+        whole = self._branch(None, spec, None)
+        branches = tuple(self._branch(name, case, whole) for name, case in spec.cases.items()) or (whole,)
+        excepted, through = (self._ops(getattr(spec, key), key) or frozenset() for key in ("except_ops", "through"))
+        when = self._condition(spec.when, "when")
+        return CompiledRule(rule, spec.scope, self.ops, excepted, when, branches, rewrite, through, self.bound)
+
+    def converted(self) -> CompiledRule:
+        rule, spec = self.rule, self.spec.converted
+        assert spec is not None
+        ops = self.resolver.ops(spec.ops, "mil", "converted", "ops")
+        words = self.language.conditions("mil", ops or ())
+        lets = Lets(self.definitions, words)
+        when = compile_condition(rule.source(spec.when, "converted", "when"), words, lets) if spec.when else None
+        reason = compile_template(rule.source(spec.reason, "converted", "reason"), words, lets)
+        branch = Branch(None, None, None, reason, rule.spec.help, None, None)
+        return CompiledRule(rule, "mil", ops, frozenset(), when, (branch,), {})
+
+    def _with_bound(self, words: Vocabulary) -> Vocabulary:
+        return replace(words, names={**words.names, **dict.fromkeys(self.bound, Entry("any"))})
+
+    def _patterns(self, name: str | None, part: Case | RuleSpec) -> tuple[Spelling, ...]:
+        if not part.match:
+            return ()
+        path, scope = ("cases", name) if name else (), self.spec.scope
+        own = self.language.dialect(scope)
+        dialect = replace(own, resolve=lambda op: self.resolver.op(op, scope), parts=self.definitions.patterns)
+        sources = [self.rule.source(text, *path, "match", position) for position, text in enumerate(part.match)]
+        return tuple(compile_pattern(source, dialect) for source in sources)
+
+    def _ops(self, names: Sequence[str], *path: str) -> frozenset[str] | None:
+        return self.resolver.ops(names, self.spec.scope, *path)
+
+    def _condition(self, text: str | None, *path: str) -> Expression | None:
+        return None if text is None else compile_condition(self.rule.source(text, *path), self.words, self.lets)
+
+    def _branch(self, name: str | None, part: Case | RuleSpec, whole: Branch | None) -> Branch:
+        rule, path = self.rule, ("cases", name) if name else ()
+        reason = whole.reason if whole else lambda frame: self.spec.summary
+        if part.reason:
+            reason = compile_template(rule.source(part.reason, *path, "reason"), self.words, self.lets)
+        convert, replacement = (whole.convert, whole.replace) if whole else (None, None)
+        if part.convert:
+            convert = compile_expression(rule.source(part.convert, *path, "convert"), self.convert_words, self.lets)
+        if part.replace:
+            replacement = compile_expression(rule.source(part.replace, *path, "replace"), self.replace_words, self.lets)
+        self._check_passes(part, path)
+        ops = self._ops(part.ops, *path, "ops") if whole else None
+        if ops and self.ops and not ops <= self.ops:
+            raise RuleError(rule.where(*path, "ops"), "a case's ops must be among the rule's")
+        when = self._condition(part.when, *path, "when") if whole else None
+        match, before = self.patterns[name] or self.patterns[None], frozenset(part.before or self.spec.before)
+        help_text, passes = part.help or self.spec.help, part.passes or self.spec.passes
+        return Branch(name, ops, when, reason, help_text, convert, passes, replacement, match, before)
+
+    def _check_passes(self, part: Case | RuleSpec, path: tuple[str, ...]) -> None:
+        known = self.language.passes()
+        listed = {("passes", key): names for key, names in part.passes or ()} | {("before",): part.before}
+        for keys, names in listed.items():
+            allowed = [*known, PARTITIONING, SAVING] if keys == ("before",) else known
+            for position, name in enumerate(names):
+                where = self.rule.where(*path, *keys, position)
+                # A release that has dropped a pass has nothing to guard, so ours go on loading there.
+                if name not in allowed and not (self.rule.bundled and keys[-1] != "add"):
+                    raise RuleError(where, f"unknown MIL pass {name!r}{near_matches(name, allowed)}")
+                if keys[-1] == "spare" and name in known and name not in self.language.selective_passes():
+                    raise RuleError(where, f"only {' and '.join(self.language.selective_passes())} can spare an op")
+
+
+def _joined(first: Vocabulary, second: Vocabulary) -> Vocabulary:
+    keys = ("names", "functions", "namespaces")
+    return replace(second, **{key: {**getattr(first, key), **getattr(second, key)} for key in keys})  # type: ignore[arg-type]

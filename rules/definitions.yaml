@@ -1,0 +1,38 @@
+# yaml-language-server: $schema=../schema/rules.schema.json
+# What every rule file may name, a user's too.
+format: 2
+groups:
+  FORWARD_CONVOLUTIONS: [aten.conv1d, aten.conv2d, aten.conv3d]
+  TRANSPOSED_CONVOLUTIONS: [aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d]
+  CONVOLUTIONS: [aten.convolution, FORWARD_CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS]
+  MAX_POOLS: [aten.max_pool1d, aten.max_pool2d, aten.max_pool3d, aten.max_pool2d_with_indices]
+  AVERAGE_POOLS: [aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d]
+  FORWARD_FFTS: [aten.fft_fft, aten.fft_rfft, aten.fft_fftn, aten.fft_rfftn]
+  INVERSE_FFTS: [aten.fft_ifft, aten.fft_irfft, aten.fft_ifftn, aten.fft_irfftn]
+  FFTS: [FORWARD_FFTS, INVERSE_FFTS]
+  # They return an operand of rank 0 as it is.
+  REARRANGEMENTS: [aten.roll, aten.flip, aten.squeeze, aten.permute, aten.transpose, aten.t, aten.expand, aten.repeat,
+                   aten.tile]
+  MIL_CONVOLUTIONS: [mil.conv, mil.conv_transpose]
+  MIL_SUMS: [mil.add, mil.sub]
+  MIL_SCALINGS: [mil.mul, mil.real_div]
+  MIL_REDUCTIONS: [mil.reduce_l1_norm, mil.reduce_l2_norm, mil.reduce_max, mil.reduce_log_sum, mil.reduce_log_sum_exp,
+                   mil.reduce_mean, mil.reduce_min, mil.reduce_prod, mil.reduce_sum, mil.reduce_sum_square]
+
+let:
+  # All that an op reads and makes.
+  tensors_used: inputs + results
+  # The index tensors of aten.index and aten.index_put, without the dims that are taken whole.
+  given_indices: "[i for i in indices if i is not None]"
+
+# A guard sees the program as its pass does, so nothing is looked through in MIL unless a rule asks for it.
+look_through:
+  - ops: [aten.clone, aten.alias, aten.detach, aten.lift_fresh_copy]
+  - ops: [aten._to_copy]
+    when: self.dtype == result.dtype or self.dtype in FLOATS and result.dtype in FLOATS
+  - ops: [aten.view, aten._unsafe_view, aten.expand, aten.slice]
+    when: self.shape == result.shape
+  - ops: [aten.mul, aten.div.Tensor, aten.div.Scalar]
+    when: self.shape == result.shape and self.dtype == result.dtype and other.constant and other.value == 1
+  - ops: [aten.add, aten.sub]
+    when: self.shape == result.shape and self.dtype == result.dtype and other.constant and other.value == 0

@@ -1,0 +1,50 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# What a program must be like once all passes have run.
+format: 2
+rules:
+  - id: repeated-output
+    summary: an output that is an input or another output under a second name fails at run time
+    why: Copies convert to nothing, and passes drop ops that change nothing and merge equal ones.
+    scope: mil
+    before: saving
+    when: len(distinct(inputs + outputs)) < len(inputs + outputs)
+    verdict: repair
+    reason: an output repeats an input or another output, so it gets an op of its own
+    passes: {add: [coreml_rules::distinct_outputs]}
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/2184"}]
+    examples:
+      - {call: "[[y, aten.clone(y)] for y in [aten.mul(x, 2)]]", x: "f32[4]", precision: fp16}
+      - {call: "[aten.cos(aten.exp(x)), aten.cos(aten.exp(x))]", x: "f32[4]", precision: fp16}
+      - {call: "[[y, aten.relu(y)] for y in [aten.relu(x)]]", x: "f32[4]"}
+      - {call: "[aten.mul(aten.clone(x), 2), aten.mul(x, 3)]", x: "f32[4]", fires: false}
+
+  - id: built-rank-above-5
+    summary: a converter builds a tensor of more than 5 dims, which coremltools rejects after its passes
+    why: A pass turns a chain of reshapes and transposes into steps of lower rank, and copies and casts in it cancel.
+    scope: mil
+    before: partitioning
+    ops: ["*"]
+    except_ops: [mil.reshape, mil.transpose, mil.identity, mil.cast]
+    when: any(t.rank > 5 for t in results)
+    verdict: cpu
+    reason: the converter builds a {node.op} of rank {result.rank}, and Core ML's limit is 5
+    help: Merge dims that the op treats alike.
+    examples:
+      - {call: "mil.expand_dims(x=x, axes=[0])", x: "f32[2,1,2,1,2]"}
+      - {call: "mil.reshape(x=x, shape=[1, 2, 1, 2, 1, 2])", x: "f32[2,1,2,1,2]", fires: false}
+
+  - id: built-without-constant
+    summary: a converter passes a computed tensor where MIL needs a constant, which coremltools rejects after its passes
+    why: A pass turns a dequantize of stored integers into a constant.
+    scope: mil
+    before: partitioning
+    ops: ["*"]
+    let:
+      computed: "[t for t in node.fixed_inputs if not t.constant and (t.producer is None or t.producer.op != 'mil.dequantize')]"
+    when: len(computed) > 0
+    verdict: cpu
+    reason: "{node.op} needs a constant where the converter gives it a computed {computed[0]}"
+    help: Make the operand a parameter or a buffer.
+    examples:
+      - {call: "mil.layer_norm(x=x, axes=[-1], gamma=g)", x: "f32[2,4]", g: "f32[4]"}
+      - {call: "mil.layer_norm(x=x, axes=[-1], gamma=g)", x: "f32[2,4]", g: "const f32[4]", fires: false}
