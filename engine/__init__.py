@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from engine.api import explain, load_rules, verify
     from engine.errors import EngineError, LoweringError, RuleError
+    from engine.executorch.saving import to_executorch
+    from engine.pipeline.integration import export_llm, with_rules
     from engine.pipeline.partitioner import RulesPartitioner
     from engine.planning.plan import Plan
     from engine.rules.ruleset import RuleSet
@@ -23,8 +25,11 @@ _HOMES = {
     "RuleSet": "engine.rules.ruleset",
     "RulesPartitioner": "engine.pipeline.partitioner",
     "explain": "engine.api",
+    "export_llm": "engine.pipeline.integration",
     "load_rules": "engine.api",
+    "to_executorch": "engine.executorch.saving",
     "verify": "engine.api",
+    "with_rules": "engine.pipeline.integration",
 }
 __all__ = [
     "EngineError",
@@ -34,8 +39,11 @@ __all__ = [
     "RuleSet",
     "RulesPartitioner",
     "explain",
+    "export_llm",
     "load_rules",
+    "to_executorch",
     "verify",
+    "with_rules",
 ]
 
 

@@ -18,6 +18,20 @@ groups:
   MIL_SCALINGS: [mil.mul, mil.real_div]
   MIL_REDUCTIONS: [mil.reduce_l1_norm, mil.reduce_l2_norm, mil.reduce_max, mil.reduce_log_sum, mil.reduce_log_sum_exp,
                    mil.reduce_mean, mil.reduce_min, mil.reduce_prod, mil.reduce_sum, mil.reduce_sum_square]
+  # How ops treat a scale, for rescaling a model that outgrows float16. In the first, all float operands and the
+  # result share one. In the others, the first two multiply or divide, or a norm loses it.
+  MIL_SCALE_PRESERVING: [MIL_SUMS, mil.maximum, mil.minimum, mil.select, mil.abs, mil.relu, mil.identity, mil.concat,
+    mil.stack, mil.split, mil.reshape, mil.transpose, mil.squeeze, mil.expand_dims, mil.tile, mil.reverse, mil.pad,
+    mil.slice_by_index, mil.slice_by_size, mil.slice_update, mil.gather, mil.gather_along_axis, mil.gather_nd,
+    mil.reduce_sum, mil.reduce_mean, mil.reduce_max, mil.reduce_min, mil.reduce_l1_norm, mil.reduce_l2_norm, mil.cumsum,
+    mil.avg_pool, mil.max_pool, mil.pixel_shuffle, mil.clip]
+  MIL_SCALE_PRODUCTS: [mil.mul, mil.matmul, mil.linear, MIL_CONVOLUTIONS]
+  MIL_SCALE_QUOTIENTS: [mil.real_div]
+  MIL_SCALE_NORMS: [mil.layer_norm, mil.instance_norm]
+  # Beside those that preserve a scale: where a mask's huge negative value passes on, and is no peak.
+  MIL_MASK_CARRIERS: [mil.mul, mil.cast, mil.fill, mil.fill_like, mil.band_part]
+  # The last to be kept in float32.
+  MIL_COSTLY: [mil.matmul, mil.linear, MIL_CONVOLUTIONS, mil.scaled_dot_product_attention]
 
 let:
   # All that an op reads and makes.

@@ -27,7 +27,7 @@ from engine.facts.tensors import SYMBOLIC, Described, dtype_name
 from engine.rules.files import Rule
 from engine.rules.versions import TARGETS, in_range
 
-_NAMESPACES = ("aten", "dim_order_ops", "quantized_decomposed")
+_NAMESPACES = ("aten", "dim_order_ops", "quantized_decomposed", "torchao")
 # The default target is the first of these that the rule applies to.
 _PREFERRED_TARGETS = (18, *reversed(TARGETS))
 

@@ -19,9 +19,10 @@ from engine.errors import EngineError, LibraryError, LimitError, first_line
 from engine.pipeline.lowering import Lowering
 from engine.pipeline.partitioner import RulesPartitioner
 from engine.planning.plan import Plan
-from engine.planning.records import NO_KERNEL, Finding
+from engine.planning.records import MEASURED, NO_KERNEL, Finding
 from engine.rules.files import Rule
 from engine.rules.format import PARTITIONING
+from engine.rules.loading import read_rules
 from engine.rules.rulebook import RULE_FAILED, Rulebook
 from engine.rules.ruleset import RuleSet
 from engine.verification.tolerance import Tolerance
@@ -98,7 +99,11 @@ class ExampleRun:
 
     def _partitioner(self, kind: type[RulesPartitioner] = RulesPartitioner, **options: Any) -> RulesPartitioner:
         # The net is off, so that the rules alone are judged. An app may link the kernel of an op that is refused.
-        options["ignore"] = [*options.get("ignore", []), NO_KERNEL]
+        # Nor is the example's op to be computed away, or a fault of float16 to be mended by measuring.
+        storing = [
+            r.id for r in read_rules(self._rules) if "stored(" in (r.spec.replace or "") and r.id != self.rule.id
+        ]
+        options["ignore"] = [*options.get("ignore", []), NO_KERNEL, *MEASURED, *storing]
         trial = PARTITIONING in self._points
         return kind(self._rules, compile_specs=specs.specs_for(self.example.precision), trial=trial, **options)
 
@@ -112,7 +117,8 @@ class ExampleRun:
         return list(dict.fromkeys(point for part in (spec, *spec.cases.values()) for point in part.before))  # type: ignore[attr-defined]
 
     def _lowering(self, kind: type[RulesPartitioner] = RulesPartitioner, **options: Any) -> Lowering:
-        return Lowering({"forward": self.example.export()}, self._partitioner(kind, **options))
+        methods = {name: self.example.export() for name in ("forward", "other")[: self.example.spec.methods]}
+        return Lowering(methods, self._partitioner(kind, **options))
 
     def _problem(self) -> str | None:
         spec, fires = self.rule.spec, self.example.spec.fires
@@ -125,7 +131,7 @@ class ExampleRun:
             )
         if spec.scope == "mil" and not spec.is_guard:
             return self._mismatch(self._mil_findings())
-        if spec.verdict == "repair" and fires:
+        if spec.verdict in ("repair", "float32") and fires:
             return self._repair_problem(self._lowering())
         # What a `warn` rule's example shows is a wrong value.
         converts = fires and spec.verdict in ("cpu", "decompose")
@@ -137,11 +143,8 @@ class ExampleRun:
         if converts and (faults := self._faults(lowering)):
             return f"with the rule on: {faults[0]}"
         case = spec.cases.get(str(fires))
-        if (
-            fires
-            and spec.has_fix
-            and any(part and (part.convert or part.replace or part.passes) for part in (spec, case))
-        ):
+        own = [part.convert or part.replace or part.passes for part in (spec, case) if part]
+        if fires and spec.has_fix and any([spec.widen, spec.scale, *own]):
             return self._repair_problem(self._lowering(fix=[spec.id]))
         return None
 

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 import typer
 
-from engine.authoring.drafting import drafted_rules, rule_file_text
 from engine.cli import console
 from engine.cli.choices import Choices, Step, is_saved_plan, with_choices
 from engine.cli.options import (
@@ -20,6 +19,7 @@ from engine.cli.options import (
 )
 from engine.errors import EngineError
 from engine.planning.baseline import compare_plans
+from engine.planning.drafting import drafted_rules, rule_file_text
 from engine.planning.gates import failed_gates
 from engine.planning.text import compare_targets, describe_plan
 from engine.rules.loading import split_by_target
@@ -37,7 +37,8 @@ def check(
         Path | None, typer.Option(help="An earlier --plan or --format json. Exit 1 if anything got worse.")
     ] = None,
     draft_rules: Annotated[
-        Path | None, typer.Option(help="Write a rule for each failure that the trial found.")
+        Path | None,
+        typer.Option(help="Write a rule for each failure of the trial, and for each choice that --fix measured."),
     ] = None,
     plan_file: PlanFile = None,
     output_format: Format = OutputFormat.text,

@@ -23,6 +23,7 @@ class FailingVerdict(StrEnum):
     cpu = "cpu"
     decompose = "decompose"
     repair = "repair"
+    float32 = "float32"
     warn = "warn"
     not_ane = "not_ane"
 

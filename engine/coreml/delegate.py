@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from engine.coreml import internals, specs
+from engine.coreml.float16.fitting import Choices, Fitting
 from engine.coreml.guards import GuardedPasses, Outcome, Place, Watcher
 from engine.coreml.net import CarefulNet, Net, PassFault
 from engine.coreml.pass_drafts import draft_guard
 from engine.errors import EngineError, LoweringError, first_line
-from engine.planning.records import PASS_CHANGES_VALUES, PASS_CRASH, Evidence, Finding
+from engine.planning.records import MEASURED, PASS_CHANGES_VALUES, PASS_CRASH, Evidence, Finding
 from engine.process import heap_frozen
 from engine.rules.rulebook import Rulebook
 
@@ -39,6 +40,7 @@ class Surroundings:
     # A MIL op in the user's terms.
     describe: Callable[[Place], str]
     report: Callable[[Outcome], None]
+    choices: Choices = field(default_factory=Choices)
 
 
 class DelegateConversion:
@@ -47,6 +49,7 @@ class DelegateConversion:
     def __init__(self, book: Rulebook, around: Surroundings, net: bool, explains: bool = False) -> None:
         self._book, self._net, self._explains = book, net, explains
         self._around: Surroundings | None = around
+        self._choices = around.choices
         self._left_out: dict[str, tuple[Place, Finding]] = {}
         # Passes that change values, but without which nothing converts.
         self._excused: dict[str, tuple[Place, Finding]] = {}
@@ -59,25 +62,31 @@ class DelegateConversion:
         around, self._around = self._around, None
         if specs.is_enumerated(compile_specs):
             _declare_ids_as_int32(program)
-        attempt = functools.partial(self.convert_once, program, compile_specs, skip_load=skip_load)
-        if around and self._net:
-            model, outcome = self._convert_over_net(program, attempt, around)
+        measures = around and (self._net or any(map(self._book.fixes, MEASURED)))
+        samples = functools.cache(lambda: around.samples(program)) if around and measures else None
+        attempt = functools.partial(self.convert_once, program, compile_specs, samples=samples, skip_load=skip_load)
+        if around and samples and self._net:
+            model, outcome = self._convert_over_net(program, attempt, lambda: next(iter(samples()), {}), around)
         else:
             model, outcome = attempt(Watcher())
         if around:
             around.report(outcome)
+            specs.strike_passes(compile_specs, outcome.skipped)
         return model
 
     def convert_once(
-        self, program: Any, given: list[Any], watcher: Watcher, skip_load: bool = True
+        self, program: Any, given: list[Any], watcher: Watcher, samples: Any = None, skip_load: bool = True
     ) -> tuple[Any, Outcome]:
         """Without the passes that have been found at fault."""
-        passes = GuardedPasses(self._book, watcher, self._left_out, self._explains)
+        passes = GuardedPasses(
+            self._book, watcher, self._left_out, self._explains, Fitting(self._book, self._choices, samples)
+        )
         with heap_frozen():
             return internals.convert(program, given, passes.run_pipeline, skip_load), passes.outcome
 
-    def _convert_over_net(self, program: Any, attempt: Callable[[Watcher], Any], around: Surroundings) -> Any:
-        given = functools.cache(lambda: next(iter(around.samples(program)), {}))
+    def _convert_over_net(
+        self, program: Any, attempt: Callable[[Watcher], Any], given: Any, around: Surroundings
+    ) -> Any:
         net = Net(given)
         while True:
             try:

@@ -56,19 +56,36 @@ class Watcher:
         """The program is about to be saved."""
 
 
+class Narrowing:
+    """Has the last word before the program is narrowed to float16. This one has nothing to say."""
+
+    def begin(self, function: Any) -> None:
+        """The function while its inputs still have the delegate's names for them."""
+
+    def prepare(self, function: Any, outcome: Outcome) -> Callable[[Any], bool]:
+        """May change the function in ways that keep its meaning. Gives a test for the ops that stay in float32."""
+        return lambda op: False
+
+
 class GuardedPasses:
     def __init__(
-        self, book: Rulebook, watcher: Watcher, left_out: Collection[str] = (), explains: bool = False
+        self,
+        book: Rulebook,
+        watcher: Watcher,
+        left_out: Collection[str] = (),
+        explains: bool = False,
+        narrowing: Narrowing | None = None,
     ) -> None:
         self.outcome = Outcome()
         self._book, self._watcher, self._explains = book, watcher, explains
-        self._left_out = set(left_out)
+        self._left_out, self._narrowing = set(left_out), narrowing or Narrowing()
         self._program: Any = None
 
     def run_pipeline(self, program: Any, pipeline: Any) -> None:
         if program is not self._program:
             self._program = program
             self._watcher.begin(program)
+            self._narrowing.begin(program.functions["main"])
         for name in pipeline.passes:
             self._step(name, pipeline.get_options(name))
         if is_last := pipeline.pipeline_name == internals.LAST_PIPELINE:
@@ -83,9 +100,12 @@ class GuardedPasses:
         skip, spared = (True, set()) if name in self._left_out else self._guard(name)
         if skip:
             self.outcome.skipped.append(name)
-        else:
-            selector = spared.__contains__ if spared else None
-            self._watcher.run_pass(name, lambda: internals.run_pass(self._program, name, options, selector))
+            return
+        selector: Any = spared.__contains__ if spared else None
+        if name == internals.FLOAT16_PASS:
+            stays = self._narrowing.prepare(self._program.functions["main"], self.outcome)
+            selector = lambda op: op in spared or stays(op)  # noqa: E731
+        self._watcher.run_pass(name, lambda: internals.run_pass(self._program, name, options, selector))
 
     def _guard(self, point: str) -> tuple[bool, set[Any]]:
         """Makes the repairs. Says whether the pass is to be skipped this time, and which ops it is to spare."""

@@ -120,6 +120,36 @@ def run_pass(program: Any, name: str, options: Any = None, spared: Callable[[Any
         graph_pass.op_selector = usual
 
 
+def narrows(operation: Any) -> bool:
+    """Whether the float16 pass would take an op. It passes over one with a finite constant that is too large."""
+    if operation.op_type == "const" or operation.op_type in PASS_REGISTRY[FLOAT16_PASS]._UNSUPPORTED_FP16_OPS:
+        return False
+    stored = [v for v in operation.get_flattened_inputs() if v.op and v.op.op_type == "const"]
+    return not any(_overflows(np.asarray(v.val)) for v in stored if v.is_tensor_or_scalar_of("fp32"))
+
+
+def _overflows(array: Any) -> bool:
+    """Two passes over a weight that copy nothing, and more only for the few that are large."""
+    if not array.size or (array.max() <= 65504 and array.min() >= -65504):
+        return False
+    sizes = np.abs(array)
+    return bool(((sizes > 65504) & (sizes < 1e38)).any())
+
+
+def set_operands(operation: Any, operands: dict[str, Any]) -> None:
+    """For operands of the same types, so the results stay as they are."""
+    changed = {name: new for name, new in operands.items() if new is not operation.inputs[name]}
+    operation.set_inputs(
+        no_check_var_types=True, **{n: tuple(v) if isinstance(v, list) else v for n, v in changed.items()}
+    )
+
+
+def op_after(operation: Any) -> Any:
+    """None for the last of its block."""
+    following = operation.enclosing_block.operations._get_node_from_op(operation).next
+    return following and following.op
+
+
 def op_at_fault(error: BaseException) -> Any:
     """The op that coremltools was working on, read from the traceback. One that it was still building is no use."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

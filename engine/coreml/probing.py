@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,26 +30,35 @@ class Probe:
     state: Values
 
     @classmethod
-    def of(cls, function: Any, given: Mapping[str, torch.Tensor]) -> Probe:
+    def of(cls, function: Any, given: Mapping[str, torch.Tensor], redraws: bool = True) -> Probe:
         """Real values keep indices and masks valid. Floats that are all alike hide faults, and are redrawn."""
         generator, probe = torch.Generator().manual_seed(0), cls([], [])
         for name, variable in function.inputs.items():
             shape = [size if isinstance(size, int) else 2 for size in variable.shape]
             value = given.get(name, torch.zeros(shape))
             value = value.reshape(value.shape or shape)
-            if types.is_float(variable.dtype) and not _varies(value):
+            if redraws and types.is_float(variable.dtype) and not _varies(value):
                 value = value.float().nan_to_num(0, 0, 0) + torch.randn(value.shape, generator=generator)
             (probe.state if types.is_state(variable.sym_type) else probe.inputs).append(value)
         return probe
 
-    def run(self, function: Any, shaken: bool = False, observe: Observer | None = None) -> Values:
-        """The results, and then the state. Nothing is rounded to float16 on the way."""
-        jitter = _JITTER[precision_of(function)] * shaken
-        interpreter = Interpreter(function, wide=True, jitter=jitter, keep_constants=False)
+    def run(
+        self,
+        function: Any,
+        shaken: bool = False,
+        observe: Observer | None = None,
+        seen: Callable[[Any, torch.Tensor], None] | None = None,
+        halves: Callable[[Any], bool] | None = None,
+    ) -> Values:
+        """The results, and then the state. Only the ops of `halves` round to float16. `seen` is shown the inputs."""
+        jitter = _JITTER[precision_of(function)] if shaken else 0.0
+        interpreter = Interpreter(function, wide=not halves, jitter=jitter, keep_constants=False, halves=halves)
         interpreter.state = dict(zip(interpreter.state, (value.float() for value in self.state), strict=True))
-        names = [name for name in function.inputs if name not in interpreter.state]
-        results = interpreter.run(dict(zip(names, self.inputs, strict=True)), observe)
-        return results + list(interpreter.state.values())
+        inputs = dict(zip([n for n in function.inputs if n not in interpreter.state], self.inputs, strict=True))
+        for name, value in inputs.items():
+            if seen:
+                seen(function.inputs[name], value)
+        return interpreter.run(inputs, observe) + list(interpreter.state.values())
 
 
 def _varies(value: torch.Tensor) -> bool:

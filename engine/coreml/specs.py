@@ -66,3 +66,10 @@ def delegate_specs(given: Sequence[Any], ios: int, skip: list[str], add: list[st
         passes = [name for name in passes_in(given) if name not in skip] + add
         own.append(CoreMLBackend.generate_pass_pipeline_compile_spec(passes))
     return own + [spec for spec in given if all(spec.key != mine.key for mine in own)]
+
+
+def strike_passes(specs: list[Any], skipped: Sequence[str]) -> None:
+    """Keeps a converted delegate's record true: a pass that was skipped every time is no longer listed."""
+    listed = passes_in(specs)
+    if never_run := [name for name in set(skipped) if 0 < listed.count(name) <= skipped.count(name)]:
+        specs[:] = delegate_specs(specs, target_of(specs) or TARGETS[0], never_run, [])

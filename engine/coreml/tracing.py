@@ -18,3 +18,6 @@ class NodeFinder:
         """The pieces of one op share a debug handle, and then the MIL op's name tells them apart."""
         nodes = [node for handle in handles if handle is not None for node in self._by_handle.get(handle, ())]
         return max(nodes, key=lambda node: len(node) * (node in name), default=None)
+
+    def all_of(self, handle: int | None) -> list[str]:
+        return [] if handle is None else self._by_handle.get(handle, [])

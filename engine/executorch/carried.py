@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from engine.facts import ops
+from engine.facts.graph import SHARED_MARK
 from engine.planning.records import Evidence, Finding
 
 _FINDINGS, _ORIGIN = "coreml_rules", "coreml_rules_origin"
@@ -42,6 +43,14 @@ def findings_in(graph: torch.fx.Graph) -> dict[Any, list[Finding]]:
         for fx in _nodes(graph)
         if (text := fx.meta.get("custom", {}).get(_FINDINGS))
     }
+
+
+def mark_shared(program: Any, buffers: Collection[str]) -> None:
+    """Marks the buffers that another method uses too. Such a one is no constant, even where it is only read."""
+    targets = program.graph_signature.inputs_to_buffers
+    for fx in program.graph.find_nodes(op="placeholder") if buffers else ():
+        if targets.get(fx.name) in buffers:
+            _mark(fx, SHARED_MARK, "yes")
 
 
 @contextlib.contextmanager

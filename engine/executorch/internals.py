@@ -27,6 +27,8 @@ with private_names():
     from torch._export.verifier import SpecViolationError, Verifier
     from torchgen.model import SchemaKind
 
+# Namespaces whose kernels come with ExecuTorch. The out variants of some appear only when their library is loaded.
+_EXECUTORCHS_OWN = ("dim_order_ops", "quantized_decomposed", "executorch_prim", "prim", "prims")
 COPIES_LISTED_WEIGHTS = in_range(EXECUTORCH, ">=1.6")
 
 
@@ -49,10 +51,12 @@ class Libraries:
         return has_converter(target)
 
     def has_kernel(self, target: Any) -> bool:
-        """Only ATen's kernels are known here. An app links those of other namespaces itself."""
+        """Only ATen's kernels are known here. An app links others itself, which takes an op with an out variant."""
         overload = torch_internals.overload_of(target)
-        if overload is None or overload.namespace != "aten" or not overload._schema.returns:
+        if overload is None or not overload._schema.returns or overload.namespace in _EXECUTORCHS_OWN:
             return True
+        if overload.namespace != "aten":
+            return self.decomposes(target) or _has_out_variant(overload)
         forms = [overload, *torch_internals.edge_forms(overload)]
         return any(op.name() in self._kernels or _out_variant(op) in self._kernels for op in forms)
 
@@ -68,6 +72,11 @@ libraries = functools.cache(Libraries)
 
 def _is_composite(overload: Any) -> bool:
     return overload not in _QUANT_PRIMITIVES and overload._can_decompose()
+
+
+def _has_out_variant(overload: Any) -> bool:
+    packet = overload.overloadpacket
+    return any(argument.is_out for name in packet.overloads() for argument in getattr(packet, name)._schema.arguments)
 
 
 @functools.cache
@@ -96,6 +105,12 @@ def checks_metadata(fx: Any) -> bool:
 
 def weights_of(program: Any) -> dict[str, Any]:
     return {**program.constants, **program.state_dict}
+
+
+def own_weights(program: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its state dict and its constants, as dicts that the user's program does not share."""
+    program._state_dict, program._constants = dict(program.state_dict), dict(program.constants)
+    return program.state_dict, program.constants
 
 
 def source_of_program(program: Any, environment: Environment, real: Any = None) -> Source:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from engine.conditions.frame import Frame
 from engine.errors import LimitError, first_line
-from engine.executorch import carried, internals
+from engine.executorch import carried, internals, weights
+from engine.executorch.widening import widen
 from engine.facts import ops, torch_internals
 from engine.facts.graph import Graph
 from engine.facts.nodes import Call
@@ -24,7 +27,8 @@ _aten = torch.ops.aten
 
 
 def rewrite(program: Any, book: Rulebook) -> None:
-    """Makes each `replace:`, and each `rewrite:` but those of dynamic sizes."""
+    """Makes each `widen:` and `replace:`, and each `rewrite:` but those of dynamic sizes."""
+    _widen(program, book)
     for _ in range(_ROUNDS):
         if not _round(program, book, of_sizes=False):
             return
@@ -33,6 +37,28 @@ def rewrite(program: Any, book: Rulebook) -> None:
 def rewrite_sizes(program: Any, book: Rulebook) -> bool:
     """These wait until a size would reach a delegate's edge, since a converter can infer more from a named size."""
     return _round(program, book, of_sizes=True)
+
+
+def _widen(program: Any, book: Rulebook) -> None:
+    wanted = [
+        r for r in book.compiled if r.rule.spec.widen and (r.rule.spec.verdict == "repair" or book.fixes(r.rule.id))
+    ]
+    for rule in wanted:
+        calls = [
+            call for call in Graph(internals.source_of_program(program, book.environment)).calls if not call.branch
+        ]
+        covered = (c for c in calls if rule.covers(c.target_name) and not internals.checks_metadata(c.fx))
+        if found := next(((c, f) for c in covered for f in book.apply(rule, c, c.target_name) if f.applied), None):
+            dtype, excepted = getattr(torch, str(rule.rule.spec.widen)), {c.fx for c in calls if _keeps_dtype(c)}
+            widen(program, dtype, excepted.__contains__)
+            reason = f"the method's {rule.rule.spec.widen} is widened; its inputs and outputs keep their dtypes"
+            carried.attach(found[0].fx, [replace(finding_of(found[1]), reason=reason)])
+
+
+def _keeps_dtype(call: Call) -> bool:
+    """The body of a branch or a loop is not widened, and a view as another dtype reads the bits."""
+    reads_bits = call.is_view and call.result is not None and call.result.dtype != call.reads[0].dtype
+    return reads_bits or torch_internals.is_higher_order(call.fx.target)
 
 
 @collector_paused()
@@ -46,10 +72,11 @@ def _round(program: Any, book: Rulebook, of_sizes: bool) -> bool:
         done = {finding.rule for finding in earlier.get(call.fx, ())}
         if firing := next(_due(book, call, of_sizes, done), None):
             sources = call.fx.all_input_nodes
-            touched = _replace(call, firing) if firing.branch.replace else _change_arguments(call, firing)
+            touched = _replace(program, call, firing) if firing.branch.replace else _change_arguments(call, firing)
             erased |= _erase_unused(program.graph, [*sources, *touched])
             changed = True
     if changed:
+        weights.drop_unused(program, {value.fx for value in graph.inputs if value.readers})
         program.graph_module.recompile()
     return changed
 
@@ -71,9 +98,9 @@ def _change_arguments(call: Call, firing: Firing) -> list[Any]:
     return []
 
 
-def _replace(call: Call, firing: Firing) -> list[Any]:
+def _replace(program: Any, call: Call, firing: Firing) -> list[Any]:
     """The call's own node becomes the last new op, so that its users and the program's signature stay as they are."""
-    tracer, root = Tracer(call), call.fx
+    tracer, root = Tracer(call, functools.partial(weights.add_constant, program)), call.fx
     try:
         assert firing.branch.replace is not None
         last = _fitted(tracer, firing.branch.replace(Frame(firing.subject(tracer, tracer.seen)))).fx

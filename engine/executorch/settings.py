@@ -10,7 +10,7 @@ from engine.coreml import internals, specs
 from engine.coreml.language import LANGUAGE, check_rules
 from engine.errors import EngineError
 from engine.facts import ops
-from engine.planning.records import NO_KERNEL
+from engine.planning.records import MEASURED, NO_KERNEL
 from engine.process import collector_paused
 from engine.rules.document import Document
 from engine.rules.files import RuleFile
@@ -44,10 +44,10 @@ class Settings:
         self._books: dict[int, Rulebook] = {}
 
         known = check_rules(self.rules_at(self.target or OLDEST_TARGET))
-        check_ids("ignore", self.ignore, [*known.rules, NO_KERNEL])
+        check_ids("ignore", self.ignore, [*known.rules, NO_KERNEL, *MEASURED])
         for rule_id in [] if isinstance(self.fix, bool) else self.fix:
-            check_ids("fix", [rule_id], known.rules)
-            if not known[rule_id].spec.has_fix and known[rule_id].spec.verdict != "repair":
+            check_ids("fix", [rule_id], [*known.rules, *MEASURED])
+            if rule_id in known and not known[rule_id].spec.has_fix and known[rule_id].spec.verdict != "repair":
                 raise EngineError(f"fix: rule {rule_id!r} has no optional conversion")
 
     def rules_at(self, ios: int) -> RuleSet:

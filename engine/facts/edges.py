@@ -90,3 +90,8 @@ class Buffer(_Subject):
     def in_one_partition(self) -> bool:
         """Whether one partition alone reads and writes it, so that it could be Core ML state."""
         return self.together
+
+    @fact("bool")
+    def in_other_methods(self) -> bool:
+        """Whether another method uses a buffer of the same name, shape and dtype."""
+        return self.stored.shared

@@ -33,6 +33,21 @@ def _upstream(frame: Frame, value: Any, through: list[str]) -> list[Any]:
     return [node for node, passed in reached.items() if not passed]
 
 
+def _from_integers(value: Any, through: list[str]) -> bool:
+    value.graph.context_reads += 1
+    return value in value.graph.from_integers(tuple(through))
+
+
+def _downstream(frame: Frame, node: Any, through: list[str]) -> list[Any]:
+    found, seen = [node], {node}
+    for reached in found:
+        frame.spend(1)
+        users = [user for result in reached.results for user in result.users] if reached.op in through else []
+        found += [user for user in dict.fromkeys(users) if user not in seen]
+        seen.update(users)
+    return found
+
+
 def _argument(node: Any, name: str) -> Any:
     if name not in node.parameter_names:
         raise KeyError(f"{node.op} has no argument {name!r}{near_matches(name, node.parameter_names)}")
@@ -40,6 +55,13 @@ def _argument(node: Any, name: str) -> Any:
 
 
 GRAPH_FUNCTIONS = {
+    "downstream": Function(
+        _downstream,
+        "list[any]",
+        "downstream(node, ops)",
+        "The node, and all nodes that its results reach on paths through `ops`.",
+        takes_frame=True,
+    ),
     "upstream": Function(
         _upstream,
         "list[any]",
@@ -57,6 +79,12 @@ GRAPH_FUNCTIONS = {
     ),
 }
 CALL_FUNCTIONS = {
+    "from_integers": Function(
+        _from_integers,
+        "bool",
+        "from_integers(value, ops)",
+        "Whether it is a float that `ops` compute from nothing but constants and integers of run time.",
+    ),
     "written": Function(
         lambda frame, name: name in frame.subject.written,
         "bool",

@@ -12,6 +12,7 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
 from engine.conditions.values import Size
+from engine.conditions.vocabulary import FLOAT_DTYPES, INT_DTYPES
 from engine.facts import ops, torch_internals
 from engine.facts.nodes import Call, Support, Value
 from engine.rules.versions import Environment
@@ -19,6 +20,8 @@ from engine.rules.versions import Environment
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 # How torch.export names the inputs of those kinds.
 _STORED_PREFIXES = ("p_", "b_", "c_")
+# In the custom metadata of a buffer that one method writes and another uses.
+SHARED_MARK = "coreml_rules_shared"
 _INT32 = range(-(2**31), 2**31)
 
 
@@ -44,6 +47,7 @@ class Graph:
         self.writes: dict[Value, Value] = {}
         self.context_reads = 0
         self._forms: dict[Any, Any] = {}
+        self._from_integers: dict[tuple[str, ...], set[Value]] = {}
         self._add(source.fx_graph, "")
         self._assign_roles(source.fx_graph, source.signature, source.weights)
         self.constants: Container[Value] = self._from_weights_alone() if constants is None else constants
@@ -104,7 +108,8 @@ class Graph:
             for spec, value in zip(signature.input_specs, self.inputs, strict=True):
                 if spec.kind in _STORED:
                     data = weights.get(spec.target)
-                    value.role, value.label = "weight", spec.target
+                    value.shared = SHARED_MARK in value.fx.meta.get("custom", {})
+                    value.role, value.label = "input" if value.shared else "weight", spec.target
                     value.stored = None if data is None or torch_internals.is_fake(data) else data.detach()
                     buffers[spec.target] = value
             returned = []
@@ -130,6 +135,18 @@ class Graph:
             for position, value in enumerate(call.makes):
                 numbers[value] = known.setdefault((position, key), -1 - len(known))
         return numbers
+
+    def from_integers(self, through: tuple[str, ...]) -> set[Value]:
+        """The floats that these ops compute from nothing but constants and integers of run time."""
+        if through not in self._from_integers:
+            stored, found = self._from_weights_alone(), set[Value]()
+            passing = {op for name in through for op in ops.resolve(name)}
+            for call in (call for call in self.calls if call.target_name in passing):
+                computed = [value for value in call.reads if value not in stored]
+                if computed and all(value in found or value.dtype in INT_DTYPES for value in computed):
+                    found.update(value for value in call.makes if value.dtype in FLOAT_DTYPES)
+            self._from_integers[through] = found
+        return self._from_integers[through]
 
     @functools.cached_property
     def wide(self) -> set[Value]:

@@ -63,6 +63,8 @@ class Surroundings(Protocol):
 
     def shared(self, form: Any) -> Any: ...
 
+    def from_integers(self, through: tuple[str, ...]) -> Container[Value]: ...
+
     @property
     def is_dynamic(self) -> bool: ...
 
@@ -86,7 +88,7 @@ class Value(Described):
         # For an input of the program: "input", "weight" or "state", and the weight's own name and data.
         self.role, self.label = "computed", ""
         self.stored: Any = None
-        self.returned = False
+        self.returned = self.shared = False
         sizes = tuple([size if type(size) is int else getattr(size, "symbol", size) for size in self._shape])
         self.form = graph.shared((self._dtype, sizes, str(meta) if self.is_size else None))
 
@@ -148,6 +150,22 @@ class Value(Described):
     def is_state(self) -> bool:
         """Whether it is a buffer that the model writes."""
         return self.role == "state"
+
+    @context_fact("number")
+    def weight_bytes(self) -> int:
+        """For a constant: the size of the stored tensors that it comes of, and that only constants are made of."""
+        stored = [value for value in self.ancestry() if value.made_by is None]
+        own = [value for value in stored if all(made.folds for reader in value.readers for made in reader.makes)]
+        return sum(value.numel * value.meta.element_size() for value in own if torch.is_tensor(value.meta))
+
+    def ancestry(self) -> list[Value]:
+        """Itself, and all that it is computed from."""
+        found, seen = [self], {self}
+        for value in found:
+            sources = [source for source in (value.made_by.reads if value.made_by else ()) if source not in seen]
+            found += sources
+            seen.update(sources)
+        return found
 
     @context_fact("bool")
     def is_output(self) -> bool:
@@ -261,6 +279,11 @@ class Call(Declared):
     def name(self) -> str:
         """Its name in the graph."""
         return self.label
+
+    @fact("str")
+    def namespace(self) -> str:
+        """The first part of the op's name, such as `'aten'`."""
+        return self.target_name.partition(".")[0]
 
     @context_fact("str")
     def module(self) -> str:

@@ -151,3 +151,7 @@ def overload_for(packet: Any, args: Any, kwargs: Any) -> Any:
     if not isinstance(packet, OpOverloadPacket):
         return packet
     return getattr(packet, torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs))
+
+
+def may_copy_or_not(overload: Any) -> bool:
+    return overload.is_view and overload._can_decompose()

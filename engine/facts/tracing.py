@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -77,8 +78,9 @@ class Traced(Described):
 class Tracer:
     """The subject of a `replace:`. It adds nodes just before the call that they are to stand for."""
 
-    def __init__(self, call: Call) -> None:
-        self.call = call
+    def __init__(self, call: Call, add_constant: Callable[[str, Any, Any], Any]) -> None:
+        """`add_constant` takes a name, a tensor and its stand-in, and gives the placeholder for it."""
+        self.call, self.add_constant = call, add_constant
         self.added: list[Any] = []
 
     def seen(self, value: Any) -> Any:
@@ -99,22 +101,51 @@ class Tracer:
         return getattr(self.call, name)
 
     def add(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        root = self.call.fx
         args, kwargs = torch.fx.node.map_aggregate((tuple(args), kwargs), _as_argument)
         examples, keywords = torch.fx.map_arg((args, kwargs), lambda node: node.meta["val"])
-        mode = next(leaf.fake_mode for leaf in torch_internals.tree_leaves(root.meta["val"]) if torch.is_tensor(leaf))
-        with mode, torch.no_grad():
+        made = torch_internals.tree_leaves(self.call.fx.meta["val"])
+        with next(leaf.fake_mode for leaf in made if torch.is_tensor(leaf)), torch.no_grad():
             op = torch_internals.overload_for(op, examples, keywords)
-            if (overload := torch_internals.overload_of(op)) and torch_internals.schema(overload).is_mutable:
+            overload = torch_internals.overload_of(op)
+            if overload and torch_internals.schema(overload).is_mutable:
                 raise ValueError(f"{op} writes in place, which a replacement may not")
-            result = op(*examples, **keywords)
+            if overload and torch_internals.may_copy_or_not(overload):
+                with _Unfolding(self, torch_internals.tree_leaves((args, kwargs))) as unfolding:
+                    return self.seen_result(unfolding.node_of(op(*examples, **keywords)))
+            return self.seen_result(self.node(op, args, kwargs, op(*examples, **keywords)))
+
+    def node(self, op: Any, args: Any, kwargs: Any, result: Any) -> Any:
+        root = self.call.fx
         with root.graph.inserting_before(root):
-            node = root.graph.call_function(op, args, dict(kwargs))
+            node = root.graph.call_function(op, tuple(args), dict(kwargs))
         node.meta = {key: value for key, value in root.meta.items() if key not in _OWN_META} | {"val": result}
         self.added.append(node)
-        if isinstance(result, list | tuple):
-            return [self.add(operator.getitem, [node, position], {}) for position in range(len(result))]
-        return Traced(self, node)
+        return node
+
+    def seen_result(self, node: Any) -> Any:
+        if not isinstance(result := node.meta["val"], list | tuple):
+            return Traced(self, node)
+        return [Traced(self, self.node(operator.getitem, (node, n), {}, item)) for n, item in enumerate(result)]
+
+
+class _Unfolding(torch_internals.TorchDispatchMode):
+    """A functional graph has no op such as reshape, only the views and copies that it comes down to."""
+
+    def __init__(self, tracer: Tracer, given: list[Any]) -> None:
+        super().__init__()
+        self._tracer, self._nodes = tracer, [node for node in given if isinstance(node, torch.fx.Node)]
+
+    def node_of(self, value: Any) -> Any:
+        if isinstance(value, torch.SymInt):
+            return next((node for node in self._nodes if str(node.meta["val"]) == str(value)), -1)
+        return next(node for node in self._nodes if node.meta["val"] is value) if torch.is_tensor(value) else value
+
+    def __torch_dispatch__(self, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if any(map(torch.is_tensor, torch_internals.tree_leaves(result))):
+            given = torch.fx.node.map_aggregate((tuple(args), kwargs or {}), self.node_of)
+            self._nodes.append(self._tracer.node(op, given[0], given[1], result))
+        return result
 
 
 def _as_argument(value: Any) -> Any:
@@ -136,8 +167,26 @@ def _stock(frame: Frame, *args: Any, **changes: Any) -> Any:
     )
 
 
+def _stored(frame: Frame) -> Any:
+    tracer, result = frame.subject, frame.subject.call.result
+    values = {value: value.stored for value in result.ancestry() if value.made_by is None}
+    if not result.folds or any(tensor is None for tensor in values.values()):
+        raise ValueError("the result does not come of stored tensors alone")
+    calls = {value.made_by for value in result.ancestry() if value.made_by}
+    with torch.no_grad():
+        for call in sorted(calls, key=lambda call: call.position):
+            args, kwargs = torch.fx.map_arg((call.fx.args, call.fx.kwargs), lambda fx: values[result.graph.values[fx]])
+            made = call.fx.target(*args, **kwargs)
+            values.update(zip(call.makes, made if isinstance(made, list | tuple) else [made], strict=False))
+    tensor = values[result].clone(memory_format=torch.contiguous_format)
+    with result.meta.fake_mode:
+        example = torch.empty(tensor.shape, dtype=tensor.dtype)
+    return Traced(tracer, tracer.add_constant(tracer.call.fx.name, tensor, example))
+
+
 ATEN_NAMESPACE = Namespace(functools.partial(ops.callable_ops, "aten"), _call_aten)
 REPLACE_FUNCTIONS = {
+    "stored": Function(_stored, "any", "stored()", "A constant result, computed now and stored.", takes_frame=True),
     "stock": Function(
         _stock,
         "any",
@@ -145,5 +194,5 @@ REPLACE_FUNCTIONS = {
         "The call itself, with the given arguments replaced.",
         takes_frame=True,
         names_arguments=True,
-    )
+    ),
 }

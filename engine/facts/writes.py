@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -40,3 +41,24 @@ def _written_in_body(graph: torch.fx.Graph, fx: Any) -> list[Any]:
             pairs = zip(reversed(inputs), reversed(torch_internals.tree_leaves(list(fx.args))), strict=False)
             found += [outer for placeholder, outer in pairs if placeholder in inner]
     return found
+
+
+def written_buffers(program: Any) -> set[str]:
+    signature = program.graph_signature
+    in_place = {signature.inputs_to_buffers.get(getattr(fx, "name", None)) for fx in written_inputs(program.graph)}
+    return {*signature.buffers_to_mutate.values(), *in_place} - {None}
+
+
+def shared_buffers(programs: Mapping[str, Any]) -> dict[str, set[str]]:
+    """For each method, the buffers that it and another method use, and that one of them writes."""
+    users: dict[tuple[Any, ...], set[str]] = {}
+    written: set[tuple[Any, ...]] = set()
+    for method, program in programs.items() if len(programs) > 1 else ():
+        targets, own = program.graph_signature.inputs_to_buffers, written_buffers(program)
+        for fx in program.graph.find_nodes(op="placeholder"):
+            if fx.name in targets and (fx.users or targets[fx.name] in own):
+                key = targets[fx.name], str(fx.meta["val"].shape), fx.meta["val"].dtype
+                users.setdefault(key, set()).add(method)
+                written.update([key] * (targets[fx.name] in own))
+    shared = [key for key in written if len(users[key]) > 1]
+    return {method: {key[0] for key in shared if method in users[key]} for method in programs}

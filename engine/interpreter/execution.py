@@ -43,13 +43,21 @@ class Interpreter:
     """Executes one MIL function. Floats are held as float32, integers as int64."""
 
     def __init__(
-        self, function: Function, *, wide: bool = False, jitter: float = 0.0, keep_constants: bool = True
+        self,
+        function: Function,
+        *,
+        wide: bool = False,
+        jitter: float = 0.0,
+        keep_constants: bool = True,
+        halves: Callable[[Operation], bool] | None = None,
     ) -> None:
         """wide: what is computed at run time is not rounded to float16, so that only its meaning counts.
         jitter: each such float moves by about this share of itself, to show how much rounding can matter.
         keep_constants: whether weights stay widened from run to run, which takes as much memory again.
+        halves: the ops to run as if they had been narrowed to float16.
         """
         self._function, self._wide, self._jitter, self._keeps_constants = function, wide, jitter, keep_constants
+        self._halves = halves
         self._generator = torch.Generator().manual_seed(0)
         self._schedules: dict[Block, list[_Step]] = {}
         self._constants: dict[Var, Any] = {}
@@ -113,7 +121,8 @@ class Interpreter:
         kernel = KERNELS.get(op.op_type)
         if kernel is None:
             raise NotChecked(op.op_type)
-        read = partial(self._value, live=live, keep=keep_constants)
+        halved = self._halves is not None and self._halves(op)
+        read = partial(self._halved if halved else self._value, live=live, keep=keep_constants)
         arguments = {
             name: [read(var) for var in given] if isinstance(given, list | tuple) else read(given)
             for name, given in op.inputs.items()
@@ -123,7 +132,7 @@ class Interpreter:
         if kernel.takes("opset"):
             arguments["opset"] = op.opset_version
         try:
-            results = kernel(arguments)
+            results = [_in_float16(result) if halved else result for result in kernel(arguments)]
             if len(results) != len(op.outputs):
                 raise InvalidProgram(op, f"computes {len(results)} results, but declares {len(op.outputs)}")
             return [self._as_declared(result, var, op) for result, var in zip(results, op.outputs, strict=True)]
@@ -135,6 +144,12 @@ class Interpreter:
             if isinstance(error, NotImplementedError) or "allocate memory" in str(error):
                 raise NotChecked(op.op_type, str(error)) from error  # A limit of torch or of this machine.
             raise InvalidProgram(op, str(error)) from error
+
+    def _halved(self, var: Var, live: dict[Var, Any], keep: bool) -> Any:
+        value = self._value(var, live, keep)
+        # coremltools keeps an epsilon from vanishing, or leaves it in float32.
+        is_tiny = var.val is not None and torch.is_tensor(value) and value.numel() == 1 and abs(float(value)) < 1e-7
+        return value if is_tiny else _in_float16(value)
 
     def _value(self, var: Var, live: dict[Var, Any], keep: bool = True) -> Any:
         if var in live:
@@ -167,6 +182,10 @@ class Interpreter:
             noise = torch.randn(value.shape, generator=self._generator) * (value != value.round())
             value = value * (1 + self._jitter * noise)
         return value if self._wide else round_to(value, var.dtype)
+
+
+def _in_float16(value: Any) -> Any:
+    return value.half().float() if torch.is_tensor(value) and value.is_floating_point() else value
 
 
 def _as_tensor(value: Any) -> torch.Tensor:

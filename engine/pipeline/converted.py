@@ -1,14 +1,17 @@
-"""Adds what was found while a delegate was converted to its method's plan."""
+"""Between a method's plan and its delegates' conversions: what they are told, and what they find."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
 
+from engine.coreml.float16.fitting import Choices
 from engine.coreml.guards import Outcome, Place
 from engine.coreml.tracing import NodeFinder
+from engine.facts.edges import Partition
+from engine.planning.layout import Layout
 from engine.planning.plan import Plan
-from engine.planning.records import Finding, QuietRule
+from engine.planning.records import MEASURED, Finding, NodePlan, QuietRule
 
 
 def node_at(place: Place, finder: NodeFinder) -> str | None:
@@ -21,8 +24,12 @@ def with_outcome(plan: Plan, number: int, outcome: Outcome, finder: NodeFinder) 
     found: dict[str, dict[object, Finding]] = defaultdict(dict)
     for place, finding in outcome.findings:
         # A pass may run several times, and a node may become several ops.
-        key = finding.rule, finding.case, finding.draft and finding.draft["id"]
-        found[node_at(place, finder) or partition.nodes[-1]].setdefault(key, finding)
+        key = finding.rule, finding.case, finding.verdict, finding.draft and finding.draft.get("id")
+        pieces = finder.all_of(place.handle) if finding.verdict == "float32" else []
+        for name in pieces or [node_at(place, finder) or partition.nodes[-1]]:
+            found[name].setdefault(key, finding)
+    for node in (node for node in plan.nodes if node.name in found):
+        found[node.name] = {key: _with_whole_draft(finding, node) for key, finding in found[node.name].items()}
     partition = replace(
         partition,
         skipped_passes=sorted({*partition.skipped_passes, *outcome.skipped}),
@@ -36,6 +43,33 @@ def with_outcome(plan: Plan, number: int, outcome: Outcome, finder: NodeFinder) 
         partitions=[partition if each.id == number else each for each in plan.partitions],
         notes=plan.notes + [f"Delegate {number}: {note}." for note in outcome.notes],
     )
+
+
+def _with_whole_draft(finding: Finding, node: NodePlan) -> Finding:
+    """A choice that was measured, as a rule that makes it again for this node without data."""
+    if finding.rule not in MEASURED or not finding.draft:
+        return finding
+    head = {
+        "id": f"{'scale' if 'scale' in finding.draft else 'float32'}-{node.name}"[:90],
+        "summary": finding.reason,
+        **({"why": f"{node.source}: {node.code}"} if node.source else {}),
+        "ops": [node.op],
+        "applies": {"precision": "fp16"},
+        "when": f"node.module == {node.module!r} and node.name == {node.name!r}",
+    }
+    return replace(finding, draft=head | finding.draft)
+
+
+def choices_in(layout: Layout, partition: Partition, shares_weights: bool) -> Choices:
+    """What the rules say of float16 for one delegate."""
+    float32, scales = set[int](), dict[int, tuple[str, float]]()
+    for decision in map(layout.of, partition.calls):
+        if (handle := decision.call.fx.meta.get("debug_handle")) is not None:
+            if any(each.verdict == "float32" for each in (*decision.firings, *decision.findings)):  # type: ignore[attr-defined]
+                float32.add(handle)
+            for scale in (firing.rule.rule.spec.scale for firing in decision.firings if firing.applied):
+                scales |= {handle: (decision.call.fx.name, scale)} if scale else {}
+    return Choices(float32, scales, shares_weights)
 
 
 def with_quiet_guards(

@@ -7,12 +7,13 @@ makes a new plan.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from engine.coreml import specs
 from engine.coreml.delegate import DelegateConversion, Surroundings
+from engine.coreml.float16.fitting import Choices
 from engine.coreml.guards import Outcome, Place
 from engine.coreml.tracing import NodeFinder
 from engine.coreml.trial import Trial
@@ -22,7 +23,7 @@ from engine.executorch.forecast import Forecaster
 from engine.executorch.rewriting import rewrite
 from engine.executorch.samples import Sample
 from engine.facts.edges import Partition
-from engine.pipeline.converted import describe_place, with_outcome, with_quiet_guards
+from engine.pipeline.converted import choices_in, describe_place, with_outcome, with_quiet_guards
 from engine.pipeline.request import Request
 from engine.planning.plan import Plan
 from engine.planning.planner import lay_out
@@ -33,8 +34,9 @@ from engine.process import collector_paused
 
 
 class MethodStages:
-    def __init__(self, name: str, request: Request, ios: int) -> None:
-        self.name, self.request, self.ios = name, request, ios
+    def __init__(self, name: str, request: Request, ios: int, shared: Collection[str] = ()) -> None:
+        """`shared` names the buffers that it has in common with other methods."""
+        self.name, self.request, self.ios, self.shared = name, request, ios, shared
         # Once it is planned: the plan, and the compile specs of each delegate.
         self.plan: Plan | None = None
         self.delegate_specs: list[list[Any]] = []
@@ -47,6 +49,8 @@ class MethodStages:
     def ops_to_keep(self, program: Any, may_change: bool = True) -> keep_whole.Answer:
         """ExecuTorch asks twice about the functional graph and, if it got a filter, again about the decomposed one."""
         if self._answered is None or self._answered[0]() is not program:
+            if may_change:
+                carried.mark_shared(program, self.shared)
             forecaster = Forecaster(Judge(self._book), self.request.options, self.request.trial)
             if self._answered is not None:
                 answer = keep_whole.second_answer(program, forecaster)
@@ -60,6 +64,7 @@ class MethodStages:
     @collector_paused()
     def plan_and_tag(self, program: Any, edge: Mapping[str, Any], samples: list[Sample]) -> None:
         """`program` is the copy that ExecuTorch wants tagged, and `edge` has every method with its weights."""
+        carried.mark_shared(program, self.shared)
         request, given = self.request, carried.findings_in(program.graph)
         source = internals.source_of_program(program, self._book.environment, edge[self.name])
         with Trial(self.ios) as trial:
@@ -72,7 +77,10 @@ class MethodStages:
         if request.full_graph:
             refusals.require_full_graph(plan)
         inputs = DelegateInputs(layout, self.name, edge, samples)
-        conversions = [self._conversion(n, p, source.weights, inputs) for n, p in enumerate(layout.partitions)]
+        conversions = [
+            self._conversion(n, p, source.weights, inputs, choices_in(layout, p, len(edge) > 1))
+            for n, p in enumerate(layout.partitions)
+        ]
         tagging.tag_program(program, layout, conversions)
         self.delegate_specs = [
             specs.delegate_specs(request.compile_specs, self.ios, p.skipped_passes, p.added_passes)
@@ -80,7 +88,7 @@ class MethodStages:
         ]
 
     def _conversion(
-        self, number: int, partition: Partition, weights: Any, inputs: DelegateInputs
+        self, number: int, partition: Partition, weights: Any, inputs: DelegateInputs, choices: Choices
     ) -> DelegateConversion:
         finder = NodeFinder(call.fx for call in partition.calls)
 
@@ -93,7 +101,7 @@ class MethodStages:
             self.plan = with_outcome(self.plan, number, outcome, finder)
             self.quiet = with_quiet_guards(self.quiet, outcome, finder)
 
-        around = Surroundings(weights, inputs.of, describe, report)
+        around = Surroundings(weights, inputs.of, describe, report, choices)
         return DelegateConversion(self._book, around, self.request.trial, self.request.explains)
 
     def add_notes(self, notes: list[str]) -> None:

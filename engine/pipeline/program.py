@@ -11,6 +11,7 @@ from engine.errors import near_matches
 from engine.executorch.internals import Caller
 from engine.executorch.samples import examples_of, read_samples
 from engine.executorch.settings import Settings
+from engine.facts.writes import shared_buffers
 from engine.pipeline.method import MethodStages
 from engine.pipeline.request import Request
 from engine.pipeline.selftest import check_libraries
@@ -18,13 +19,22 @@ from engine.pipeline.target import STATEFUL_TARGET, choose_target
 from engine.rules.compiled import module_matches
 from engine.rules.rulebook import Rulebook
 
+_SHARED_BUFFERS = (
+    "Its buffers are shared with other methods only if the file is made with "
+    "MemoryPlanningPass(share_mutable_buffers=True), as `engine lower` and engine.to_executorch() do, and if the app "
+    "creates its Module with share_memory_arenas and loads every method before it runs one."
+)
+
 
 class ProgramStages:
     def __init__(self, caller: Caller, requests: Sequence[tuple[str, Request]]) -> None:
         """`requests` pairs each method with each of our partitioners that it was given."""
         check_libraries()
+        shared = shared_buffers(caller.exported)
         ios = choose_target(caller.exported, requests)
-        self.methods = [MethodStages(name, request, request.settings.target or ios) for name, request in requests]
+        self.methods = [
+            MethodStages(name, request, request.settings.target or ios, shared[name]) for name, request in requests
+        ]
         self._samples = {m: read_samples(m.request.samples, caller.exported) for m in self.methods if m.request.samples}
         self._exported = [weakref.ref(program) for program in caller.exported.values()]
         self._modules = _module_paths(caller.exported.values())
@@ -47,6 +57,7 @@ class ProgramStages:
         own = examples_of({method.name: caller.exported[method.name]})
         method.plan_and_tag(program, caller.edge, self._samples.get(method) or own)
         method.add_notes(_unmatched_modules(method.request.settings.book(method.ios), self._modules))
+        method.add_notes([_SHARED_BUFFERS] * bool(method.shared))
         # ExecuTorch converts all methods' first partitioners together, then their second ones.
         together = [other for other in self.methods if self._turn(other) == self._turn(method)]
         if all(other.plan for other in together):

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from engine.coreml import specs
 from engine.errors import EngineError
+from engine.executorch.internals import source_of_program
 from engine.executorch.settings import OLDEST_TARGET
+from engine.facts.edges import Crossing
+from engine.facts.graph import Graph
 from engine.facts.writes import written_inputs
 from engine.pipeline.request import Request
+from engine.rules.rulebook import RULE_FAILED
+from engine.rules.versions import TARGETS
 
 # The first with state, with models that have no inputs, and with weights shared between methods.
 STATEFUL_TARGET = 18
@@ -32,8 +38,30 @@ def choose_target(programs: Mapping[str, Any], requests: Sequence[tuple[str, Req
         return max(named, default=STATEFUL_TARGET)
     if named:
         return max(named)
-    return max(
+    least = max(
         lowest_target(programs[m].graph, programs[m].graph_signature, r.options.take_over_state) for m, r in requests
+    )
+    return next(
+        ios for ios in TARGETS if ios >= least and not any(_is_too_old(ios, programs[m], r) for m, r in requests)
+    )
+
+
+def _is_too_old(ios: int, program: Any, request: Request) -> bool:
+    """Whether a rule that ends at a later target would keep an op, or what reads an input, outside Core ML."""
+    book = request.settings.book(ios)
+    newest = replace(book.environment, ios=TARGETS[-1])
+    passing = [r for r in book.compiled if r.rule.spec.verdict == "cpu" and not r.rule.spec.applies.holds(newest)]
+    if not passing:
+        return False
+    graph = Graph(source_of_program(program, book.environment))
+    entering = [(Crossing(book.environment, v, c), c) for v in graph.inputs if v.role == "input" for c in v.readers]
+    subjects: dict[str, list[tuple[Any, Any]]] = {"node": [(call, call) for call in graph.calls], "boundary": entering}
+    return any(
+        firing.verdict == "cpu" and not firing.reason.startswith(RULE_FAILED)
+        for rule in passing
+        for subject, call in subjects.get(rule.scope, ())
+        if rule.covers(call.target_name) and rule.covers_module(call.module_path)
+        for firing in book.apply(rule, subject, call.target_name)
     )
 
 

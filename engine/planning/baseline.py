@@ -22,7 +22,9 @@ def _counts(plan: Plan) -> Counter[str]:
     )
     counts["buffers outside Core ML"] = sum(state.placement == "cpu" for state in plan.state)
     for node in plan.nodes:
-        counts.update({f"{f.verdict} by {f.rule}" for f in node.findings if f.verdict in ("cpu", "warn", "not_ane")})
+        counts.update(
+            {f"{f.verdict} by {f.rule}" for f in node.findings if f.verdict in ("cpu", "warn", "not_ane", "float32")}
+        )
     return counts
 
 

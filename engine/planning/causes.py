@@ -9,7 +9,7 @@ from engine.planning.cut import count_partitions
 from engine.planning.records import Finding, NodePlan, PlanRecord
 from engine.rules.format import Verdict
 
-_SEVERITY = ("cpu", "warn", "not_ane", "decompose", "repair")
+_SEVERITY = ("cpu", "warn", "not_ane", "float32", "decompose", "repair")
 
 
 @dataclass

@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any
 
 from engine.planning.causes import causes
+from engine.planning.drafting import drafted_rules, rule_file_text
 from engine.planning.records import PlanRecord
 from engine.planning.text import describe_plan
 
@@ -17,6 +18,10 @@ class Plan(PlanRecord):
     def to_dict(self) -> dict[str, Any]:
         derived = {"summary": dataclasses.asdict(self.summary), "causes": [dataclasses.asdict(c) for c in causes(self)]}
         return dataclasses.asdict(self) | derived
+
+    def draft_rules(self) -> str:
+        """What was found by trying and measuring, as the text of a rule file."""
+        return rule_file_text(drafted_rules([self]))
 
     def __str__(self) -> str:
         return describe_plan(self)

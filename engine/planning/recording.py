@@ -99,13 +99,14 @@ def record_plan(layout: Layout, method: str = "forward") -> Plan:
 def _findings_of(decision: Decision, finding: Callable[[Firing], Finding]) -> list[Finding]:
     own, earlier = [], {found.rule for found in decision.findings}
     for firing in decision.firings:
-        if firing.applied and (firing.rule.rewrite or firing.branch.replace):
-            if firing.rule.rule.id not in earlier and not decision.call.reads_size_in(firing.rule.rewrite):
+        if firing.applied and (firing.rule.rewrite or firing.branch.replace or firing.rule.rule.spec.widen):
+            can_wait = firing.branch.precomputes or decision.call.reads_size_in(firing.rule.rewrite)
+            if firing.rule.rule.id not in earlier and not can_wait:
                 own.append(
                     replace(finding(firing), verdict="warn", reason=f"{firing.rule.rule.spec.summary}, and {_TOO_LATE}")
                 )
         # Repairs and Neural Engine advice mean nothing for an op that is not converted.
-        elif decision.inside or firing.verdict not in ("repair", "not_ane"):
+        elif decision.inside or firing.verdict not in ("repair", "not_ane", "float32"):
             own.append(finding(firing))
     own += decision.findings
     direct = {found.rule for found in own if not found.decomposed_from}

@@ -14,6 +14,9 @@ Placement = Literal["coreml", "cpu"]
 TRIAL = "trial-conversion"
 PASS_CRASH = "mil-pass-crash"
 PASS_CHANGES_VALUES = "mil-pass-changes-values"
+FLOAT16_RANGE = "float16-range"
+FLOAT16_ERROR = "float16-error"
+MEASURED = (FLOAT16_RANGE, FLOAT16_ERROR)
 NO_KERNEL = "no-portable-kernel"
 
 
@@ -39,7 +42,7 @@ class Finding:
     cause: str | None = None
     # The op that the finding was made for, if the node is one of its pieces.
     decomposed_from: str | None = None
-    # For a failed trial: a rule that would have foreseen it.
+    # For what was found by trying or measuring: a rule that says the same without that.
     draft: dict[str, Any] | None = None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from engine.facts.edges import Crossing
@@ -24,6 +25,12 @@ def finding_of(firing: Firing, cause: str | None = None) -> Finding:
     )
 
 
+def _is_overdue(firing: Firing) -> bool:
+    """An optional change to the graph that is still due when it is planned was not made, so the verdict stands."""
+    spec = firing.rule.rule.spec
+    return firing.applied and spec.verdict == "cpu" and bool(firing.branch.replace or spec.widen)
+
+
 class Judge:
     def __init__(self, book: Rulebook) -> None:
         self.book = book
@@ -32,6 +39,10 @@ class Judge:
 
     def node(self, call: Call, signature: Any) -> list[Firing]:
         firings = self._judge("node", call, call, signature)
+        if firings and any(map(_is_overdue, firings)):
+            firings = [
+                replace(f, verdict=f.rule.rule.spec.verdict, applied=False) if _is_overdue(f) else f for f in firings
+            ]
         if firings and any(firing.applied and firing.branch.replaces_converter for firing in firings):
             return [firing for firing in firings if not firing.rule.rule.spec.unless_converted]
         return firings

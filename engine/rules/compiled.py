@@ -31,6 +31,11 @@ class Branch:
     before: frozenset[str] = frozenset()
 
     @property
+    def precomputes(self) -> bool:
+        """Whether its replacement only saves work at run time."""
+        return self.replace is not None and "stored" in self.replace.calls
+
+    @property
     def replaces_converter(self) -> bool:
         """Whether its conversion builds the op by itself, without handing on to coremltools'."""
         return self.convert is not None and not any(name.startswith("stock") for name in self.convert.calls)

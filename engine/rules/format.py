@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import keyword
+import math
 import re
 from typing import Annotated, Any, Literal
 
@@ -16,13 +17,13 @@ ANY_OP = "*"
 # Beside the names of passes, what a MIL rule can be judged `before`.
 PARTITIONING, SAVING = "partitioning", "saving"
 
-Verdict = Literal["cpu", "decompose", "repair", "warn", "not_ane", "eligible"]
+Verdict = Literal["cpu", "decompose", "repair", "float32", "warn", "not_ane", "eligible"]
 Scope = Literal["node", "boundary", "partition", "state", "mil"]
 Grade = Literal["reproduced", "measured", "documented", "reported"]
 Precision = Literal["fp16", "fp32"]
 
 _VERDICTS_BY_SCOPE = {
-    "node": ("cpu", "decompose", "repair", "warn", "not_ane"),
+    "node": ("cpu", "decompose", "repair", "float32", "warn", "not_ane"),
     "boundary": ("cpu", "repair", "warn", "not_ane"),
     "partition": ("cpu", "repair", "warn", "not_ane"),
     "state": ("cpu", "warn"),
@@ -55,6 +56,15 @@ Patterns = Annotated[
 Target = Annotated[int, BeforeValidator(versions.parse_target), _accepts("string", "number")]
 Range = Annotated[str, BeforeValidator(versions.normalize_range), _accepts("string", "number")]
 IosRange = Annotated[str, BeforeValidator(versions.normalize_ios_range), _accepts("string", "number")]
+
+
+def _power_of_two(number: float) -> float:
+    if not 2**-24 <= number < 1 or math.frexp(number)[0] != 0.5:
+        raise ValueError(f"a scale is a power of two below 1, such as 0.0625, and {number} is not")
+    return number
+
+
+PowerOfTwo = Annotated[float, AfterValidator(_power_of_two)]
 
 
 class Spec(BaseModel):
@@ -101,6 +111,7 @@ class Example(Spec):
     near: Names = Field([], description="For an example that does not fire: the cases that it narrowly misses.")
     target: Target | None = None
     precision: Precision | None = None
+    methods: int = Field(1, ge=1, le=2, description="2 lowers the call as two methods of one program.")
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -152,6 +163,8 @@ class RuleSpec(Spec):
     replace: Code | None = Field(None, description="Other ops to stand in the graph for the result.")
     passes: Passes | None = None
     rewrite: dict[str, Code] = Field({}, description="New values for the call's arguments, set before partitioning.")
+    scale: PowerOfTwo | None = Field(None, description="In float16, the result is held at this multiple of itself.")
+    widen: Literal["bfloat16"] | None = Field(None, description="The whole method computes this dtype as float32.")
     converted: Converted | None = None
     evidence: list[Evidence] = []
     examples: list[Example] = []
@@ -189,8 +202,12 @@ class RuleSpec(Spec):
                     raise ValueError(f"an example names the case {name!r}, but the cases are {list(self.cases)}")
         return self
 
+    @property
+    def _changes_call(self) -> bool:
+        return bool(self.rewrite or self.scale or self.widen)
+
     def _repairs(self, branch: Case | RuleSpec) -> bool:
-        return any(part.convert or part.replace or part.passes for part in (self, branch)) or bool(self.rewrite)
+        return any(part.convert or part.replace or part.passes for part in (self, branch)) or self._changes_call
 
     def _check_repairs(self, branches: list[Case | RuleSpec]) -> None:
         parts = [self, *branches]
@@ -202,15 +219,15 @@ class RuleSpec(Spec):
             )
         if self.scope == "partition" and any(part.convert for part in parts):
             raise ValueError("a partition rule repairs with passes, not with convert")
-        if self.scope != "node" and (self.rewrite or any(part.replace for part in parts)):
-            raise ValueError("only a node rule can rewrite or replace a call")
+        if self.scope != "node" and (self._changes_call or any(part.replace for part in parts)):
+            raise ValueError("only a node rule can have rewrite, replace, scale or widen")
         if any(part.passes and part.passes.spare for part in parts):
             raise ValueError("`spare` goes with `before`")
 
     def _check_guard(self, branches: list[Case | RuleSpec]) -> None:
         if self.scope != "mil" or self.modules:
             raise ValueError("`before` goes with `scope: mil`, and not with modules")
-        if self.rewrite or any(part.convert for part in [self, *branches]):
+        if self._changes_call or any(part.convert for part in [self, *branches]):
             raise ValueError("with `before`, a rule repairs with replace or passes")
         for branch in branches:
             if not (points := branch.before or self.before):
@@ -232,7 +249,8 @@ class RuleSpec(Spec):
     def has_fix(self) -> bool:
         """Whether it carries a conversion that waits for `fix`."""
         parts: list[Case | RuleSpec] = [self, *self.cases.values()]
-        return self.verdict != "repair" and any(part.convert or part.replace or part.passes for part in parts)
+        waits = self.scale or self.widen or any(part.convert or part.replace or part.passes for part in parts)
+        return self.verdict != "repair" and bool(waits)
 
 
 class CostSpec(Spec):

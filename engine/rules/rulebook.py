@@ -14,6 +14,7 @@ from engine.errors import LimitError, first_line
 from engine.patterns.matching import Match, Matched, Matcher
 from engine.rules.compiled import Branch, CompiledRule
 from engine.rules.compiling import Language, compile_entry, compile_rule
+from engine.rules.definitions import Definitions
 from engine.rules.format import Scope, Verdict
 from engine.rules.ruleset import RuleSet
 from engine.rules.versions import Environment
@@ -50,13 +51,14 @@ class Rulebook:
         fix: bool | Collection[str] = False,
         ignore: Collection[str] = (),
     ) -> None:
-        self.environment, self.fix = environment, fix
+        self.environment, self.fix, self.ignore = environment, fix, ignore
         in_force = [rule for rule in rules if rule.id not in ignore and rule.spec.applies.holds(environment)]
         self.compiled = [part for rule in in_force for part in compile_rule(rule, rules, language)]
         self.order = {rule: position for position, rule in enumerate(self.compiled)}
         costs = [compile_entry(cost, rules, language) for cost in rules.costs]
         self._costs = {op: cost.expression for cost in costs if cost.expression for op in cost.ops}
         self._transparent = [compile_entry(entry, rules, language) for entry in rules.transparent]
+        self._definitions, self._language = Definitions(rules.definitions, for_bundled=False), language
         self._index: dict[tuple[Scope, str], list[CompiledRule]] = {}
 
     def rules_for(self, scope: Scope, op: str = "") -> list[CompiledRule]:
@@ -64,6 +66,12 @@ class Rulebook:
         if (scope, op) not in self._index:
             self._index[scope, op] = [r for r in self.compiled if r.scope == scope and r.covers(op) and not r.points]
         return self._index[scope, op]
+
+    def fixes(self, rule_id: str) -> bool:
+        return self.fix is True or bool(self.fix and rule_id in self.fix)
+
+    def group(self, name: str) -> frozenset[str]:
+        return self._definitions.resolve(name, self._language.resolve)
 
     def guards(self, point: str) -> list[CompiledRule]:
         """The rules that are judged before a pass, before partitioning or before saving."""
@@ -152,9 +160,8 @@ class Rulebook:
         if holds is UNKNOWN:
             unseen = "data that is not known at export" if "unknown" in values.values() else "size"
             reason += f" (depends on {unseen})"
-        asked = self.fix is True or (self.fix and spec.id in self.fix)
-        repairs = branch.convert or branch.replace or branch.passes or rule.rewrite
-        applied = spec.verdict == "repair" or bool(asked and repairs)
+        repairs = branch.convert or branch.replace or branch.passes or rule.rewrite or spec.scale or spec.widen
+        applied = spec.verdict == "repair" or bool(repairs and self.fixes(spec.id))
         return Firing(rule, branch, "repair" if applied else spec.verdict, reason, values, applied, match)
 
 

@@ -4,11 +4,13 @@ format: 2
 rules:
   - id: bfloat16
     summary: Core ML has no bfloat16
+    why: Nor does the runtime pass it to or from a delegate, so under fix an input's or an output's cast stays outside.
     ops: ["*"]
     when: any(t.dtype == 'bfloat16' for t in tensors_used)
     verdict: cpu
     reason: it reads or makes bfloat16, which Core ML does not have
-    help: Cast the model before exporting, with model.to(torch.float16) or model.float().
+    help: Pass fix=True (--fix), or cast the model before exporting, with model.float().
+    widen: bfloat16
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.mul(x, x)", x: "bf16[4]"}

@@ -1,6 +1,8 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Pooling.
 format: 2
+let:
+  has_dynamic_windows: any(not static(size) and count != 1 for size, count in zip(self.shape[-len(output_size):], output_size))
 rules:
   - id: pool-arguments
     summary: the pooling converters need a batch dim, a stride, and one number for each axis
@@ -97,7 +99,7 @@ rules:
   - id: adaptive-pool-dynamic
     summary: adaptive pooling converts only when the pooled sizes are static, or to a single element
     ops: [aten.adaptive_avg_pool1d, aten.adaptive_avg_pool2d, aten._adaptive_avg_pool2d]
-    when: any(not static(size) and wanted != 1 for size, wanted in zip(self.shape[-len(output_size):], output_size))
+    when: has_dynamic_windows
     cases:
       image: {ops: [aten.adaptive_avg_pool2d, aten._adaptive_avg_pool2d]}
       sequence: {ops: [aten.adaptive_avg_pool1d]}
@@ -115,7 +117,7 @@ rules:
     ops: [aten.adaptive_avg_pool1d, aten.adaptive_avg_pool2d, aten._adaptive_avg_pool2d]
     let:
       narrowed: adaptive_mean(self, -1, output_size[-1])
-    when: not static(self.shape) and output_size != [1, 1]
+    when: not static(self.shape) and output_size != [1, 1] and not has_dynamic_windows
     verdict: repair
     convert: adaptive_mean(narrowed, -2, output_size[0]) if len(output_size) > 1 else narrowed
     evidence: [{grade: reproduced}]

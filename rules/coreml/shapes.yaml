@@ -66,7 +66,7 @@ rules:
     help: Export without channels_last. Core ML chooses its own layout.
     evidence: [{grade: reproduced}]
     examples:
-      - {call: "aten.cos(aten.clone(x, memory_format='channels_last'))", x: "f32[1,3,2,2]"}
+      - {call: "aten.sum(aten.clone(x, memory_format='channels_last'), [1, 2])", x: "f32[1,3,2,2]"}
       - {call: "aten.cos(aten.clone(x, memory_format='contiguous_format'))", x: "f32[1,3,2,2]", fires: false}
 
   - id: strided-input
@@ -78,7 +78,7 @@ rules:
     help: Export with contiguous example inputs, and without channels_last.
     evidence: [{grade: reproduced}]
     examples:
-      - {call: "aten.cos(x)", x: "channels_last f32[1,3,2,2]"}
+      - {call: "aten.sum(x, [1, 2])", x: "channels_last f32[1,3,2,2]"}
       - {call: "aten.cos(x)", x: "f32[1,3,2,2]", fires: false}
 
   - id: strided-output

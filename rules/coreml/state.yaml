@@ -51,3 +51,18 @@ rules:
     examples:
       - {call: "aten.mul(aten.add_(s, x), 2)", s: "state f32[4] = 5.0", x: "f32[4]", precision: fp16}
       - {call: "aten.mul(aten.add_(s, x), 2)", s: "state f32[4] = 0.0", x: "f32[4]", precision: fp16, fires: false}
+
+  - id: state-between-methods
+    summary: each method's delegate has Core ML state of its own, so one never sees what another wrote
+    scope: state
+    when: in_other_methods and in_one_partition
+    verdict: cpu
+    reason: another method uses it, and Core ML state is never shared
+    help: Make the file with engine.to_executorch(edge), and create the app's Module with share_memory_arenas.
+    evidence:
+      - grade: documented
+        source: https://github.com/pytorch/executorch/tree/cff6f4dd/backends/apple/coreml/runtime/delegate
+        note: ETCoreMLModel.mm makes an MLState for each delegate, and nothing can pass one in.
+    examples:
+      - {call: "aten.mul(aten.add_(s, x), 2)", s: "state f32[32] = 0.0", x: "f32[32]", precision: fp16, methods: 2}
+      - {call: "aten.mul(aten.add_(s, x), 2)", s: "state f32[32] = 0.0", x: "f32[32]", precision: fp16, fires: false}

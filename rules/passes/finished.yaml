@@ -46,5 +46,8 @@ rules:
     reason: "{node.op} needs a constant where the converter gives it a computed {computed[0]}"
     help: Make the operand a parameter or a buffer.
     examples:
-      - {call: "mil.layer_norm(x=x, axes=[-1], gamma=g)", x: "f32[2,4]", g: "f32[4]"}
+      - call: mil.layer_norm(x=x, axes=[-1], gamma=mil.abs(x=mil.constexpr_blockwise_shift_scale(data=w, scale=s)))
+        x: f32[2,4]
+        w: const i8[4]
+        s: const f32[1]
       - {call: "mil.layer_norm(x=x, axes=[-1], gamma=g)", x: "f32[2,4]", g: "const f32[4]", fires: false}

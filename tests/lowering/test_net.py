@@ -5,10 +5,10 @@ import torch
 from torch.nn import functional
 
 from engine import load_rules
-from engine.authoring.drafting import drafted_rules, rule_file_text
 from engine.authoring.testing import run_rule_sets
 from engine.coreml import trial
 from engine.pipeline.selftest import check_libraries
+from engine.planning.drafting import drafted_rules, rule_file_text
 from tests.models import export, lower, values
 
 

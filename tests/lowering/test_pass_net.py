@@ -10,10 +10,10 @@ from torch import nn
 
 import engine
 from engine import LoweringError, RulesPartitioner, load_rules
-from engine.authoring.drafting import drafted_rules, rule_file_text
 from engine.authoring.testing import run_rule_sets
 from engine.coreml.packages import coreml_delegates, read_lowered
 from engine.interpreter.execution import Interpreter
+from engine.planning.drafting import drafted_rules, rule_file_text
 from tests.models import export, lower, values
 
 

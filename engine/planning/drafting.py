@@ -1,4 +1,4 @@
-"""Writes the failures of the trial conversion and of MIL passes as a rule file."""
+"""Writes what was found by trying and measuring as a rule file."""
 
 from __future__ import annotations
 
@@ -8,20 +8,20 @@ from typing import Any
 
 import yaml
 
-from engine.planning.plan import Plan
+from engine.planning.records import PlanRecord
 from engine.rules.format import FORMAT
 from engine.rules.loading import DATA
 
 
-def drafted_rules(plans: Iterable[Plan]) -> list[dict[str, Any]]:
-    """One for each distinct failure."""
+def drafted_rules(plans: Iterable[PlanRecord]) -> list[dict[str, Any]]:
+    """One for each distinct failure or choice."""
     rules: dict[Any, dict[str, Any]] = {}
     for node in (node for plan in plans for node in plan.nodes):
         for draft in (finding.draft for finding in node.findings if finding.draft):
             taken = {rule["id"] for rule in rules.values()}
             ids = itertools.chain([draft["id"]], (f"{draft['id']}-{number}" for number in itertools.count(2)))
             rules.setdefault(
-                tuple(str(draft.get(key)) for key in ("ops", "before", "match", "when")),
+                tuple(str(draft.get(key)) for key in ("ops", "before", "match", "when", "verdict", "scale")),
                 draft | {"id": next(i for i in ids if i not in taken)},
             )
     return list(rules.values())
@@ -29,8 +29,6 @@ def drafted_rules(plans: Iterable[Plan]) -> list[dict[str, Any]]:
 
 def rule_file_text(rules: list[dict[str, Any]]) -> str:
     header = f"# yaml-language-server: $schema={(DATA / 'schema' / 'rules.schema.json').as_uri()}\n"
-    advice = (
-        "# Drafts. Each matches one failing call: widen `when` to the whole fault, and add an example that is quiet.\n"
-    )
+    advice = "# Drafts, each as narrow as what was seen. Widen one for a fault to all of it, and add a quiet example.\n"
     body = yaml.safe_dump({"format": FORMAT, "rules": rules}, sort_keys=False, width=110, allow_unicode=True)
     return header + advice + body

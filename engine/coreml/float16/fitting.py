@@ -1,0 +1,186 @@
+"""What is done to a delegate just before it is narrowed to float16.
+
+First what its rules say. Then it is measured: without `fix` only to warn, and with it to rescale and, last of all, to
+keep ops in float32, since each of those leaves the Neural Engine.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from engine.coreml import internals
+from engine.coreml.float16.measuring import FLOAT16_MAX, Measurement
+from engine.coreml.float16.scaling import Algebra, Streams, rescale
+from engine.coreml.float16.searching import fewest_wide
+from engine.coreml.guards import Narrowing, Outcome, Place
+from engine.coreml.probing import Probe
+from engine.errors import first_line
+from engine.interpreter.execution import InvalidProgram, NotChecked
+from engine.planning.records import FLOAT16_ERROR, FLOAT16_RANGE, Evidence, Finding
+from engine.rules.rulebook import Rulebook
+
+# Inputs that were not seen may give larger values. So a peak past the first is brought below the second.
+_CROWDED, _ROOMY = 16384.0, 8192.0
+# Signal to noise, in dB. Below the first `fix` acts, until it reaches the second. Below the third, the plan warns.
+_POOR, _GOOD, _BAD = 35.0, 41.0, 25.0
+_SMALLEST_SCALE = 2.0**-12
+_HELP = (
+    "Pass fix=True (--fix) to rescale it or keep a few ops in float32, measured on samples= (--samples) or the example."
+)
+_EVIDENCE = [Evidence("reproduced")]
+
+Samples = list[dict[str, torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the rules say of a delegate's nodes, by debug handle."""
+
+    float32: Set[int] = frozenset()
+    scales: Mapping[Any, tuple[str, float]] = field(default_factory=dict)
+    # Whether other methods hold the same weights, and can share them only if none is scaled.
+    shares_weights: bool = False
+
+
+class Fitting(Narrowing):
+    def __init__(self, book: Rulebook, choices: Choices, samples: Callable[[], Samples] | None) -> None:
+        """Without `samples`, nothing is measured."""
+        self._book, self._choices, self._samples = book, choices, samples
+        self._wide: set[Any] = set(choices.float32)
+        self._probes: list[Probe] = []
+
+    def begin(self, function: Any) -> None:
+        if self._samples and not self._probes:
+            complete = [given for given in self._samples() if given.keys() >= function.inputs.keys()]
+            self._probes = [Probe.of(function, given, redraws=False) for given in complete]
+
+    def prepare(self, function: Any, outcome: Outcome) -> Callable[[Any], bool]:
+        self._function, self._outcome, self._algebra = function, outcome, Algebra.of(self._book)
+        if self._choices.scales:
+            rescale(function, self._scales_by_rule(), self._algebra, self._choices.shares_weights)
+        wanted = [rule for rule in (FLOAT16_RANGE, FLOAT16_ERROR) if rule not in self._book.ignore]
+        fixing = [rule for rule in wanted if self._book.fixes(rule)]
+        try:
+            if self._probes and wanted:
+                self._fit(wanted, fixing)
+            elif self._samples and fixing:
+                outcome.notes.append(
+                    "float16 was not measured, since there are no inputs that it runs on; pass samples"
+                )
+        except (NotChecked, InvalidProgram, ValueError) as error:
+            outcome.notes += [f"float16 was not measured ({first_line(error, 160)})"] * bool(fixing)
+        return self._stays
+
+    def _stays(self, op: Any) -> bool:
+        return internals.debug_handle(op) in self._wide
+
+    def _scales_by_rule(self) -> dict[Any, float]:
+        """A node's result is the value that bears its name or, failing that, the last that came of it."""
+        found: dict[Any, Any] = {}
+        for op in self._function.operations:
+            handle, result = internals.debug_handle(op), op.outputs[0]
+            if handle in self._choices.scales and result.val is None and result.is_tensor_or_scalar_of("fp32"):
+                is_settled = handle in found and found[handle].name == self._choices.scales[handle][0]
+                found[handle] = found[handle] if is_settled else result
+        return {result: self._choices.scales[handle][1] for handle, result in found.items()}
+
+    def _measure(self) -> Measurement:
+        return Measurement(
+            self._function, self._probes, self._algebra.preserving | self._book.group("MIL_MASK_CARRIERS")
+        )
+
+    def _fit(self, wanted: list[str], fixing: list[str]) -> None:
+        measured = self._measure()
+        if FLOAT16_RANGE in fixing:
+            if self._rescale(measured):
+                measured = self._measure()
+            self._widen_what_is_too_large(measured)
+        decibels = measured.decibels(self._stays)
+        if FLOAT16_ERROR in fixing and decibels < _POOR:
+            self._widen_until_good(measured, decibels)
+        elif decibels < _BAD:
+            self._warn(measured, decibels, wanted)
+
+    def _rescale(self, measured: Measurement) -> bool:
+        streams, highest = Streams(self._function, self._algebra), {}
+        for variable, peak in sorted(measured.peaks.items(), key=lambda pair: pair[1]):
+            if (
+                peak > _CROWDED
+                and variable.op
+                and not self._stays(variable.op)
+                and self._can_be_held(variable, streams)
+            ):
+                highest[streams.of(variable)] = variable, peak
+        scales = {v: 2.0 ** math.floor(math.log2(_ROOMY / peak)) for v, peak in highest.values()}
+        scales = {variable: scale for variable, scale in scales.items() if scale >= _SMALLEST_SCALE}
+        for variable, scale in scales.items():
+            reason = f"it peaks at {measured.peaks[variable]:,.0f}, so it and its summands are held at 1/{1 / scale:g}"
+            self._note(variable.op, FLOAT16_RANGE, "repair", reason, {"scale": scale}, variable.name)
+        if scales:
+            rescale(self._function, scales, self._algebra, self._choices.shares_weights)
+        return bool(scales)
+
+    def _can_be_held(self, variable: Any, streams: Streams) -> bool:
+        """A scale is no use to a value that is made, or is wanted, at its full size."""
+        algebra = self._algebra
+        takes = algebra.products | algebra.quotients
+        made = variable.op in streams.joining or f"mil.{variable.op.op_type}" in takes
+        used = all(op in streams.joining or f"mil.{op.op_type}" in takes | algebra.norms for op in variable.child_ops)
+        return made and used and variable.val is None and variable not in self._function.outputs
+
+    def _widen_what_is_too_large(self, measured: Measurement) -> None:
+        for variable, peak in measured.peaks.items():
+            for op in [variable.op, *variable.child_ops] if peak > 2 * _CROWDED else ():
+                if op is not None and op not in measured.stays_wide and not self._stays(op):
+                    reason = f"a value here peaks at {peak:,.0f}, and no scale can be carried through it"
+                    self._widen(op, FLOAT16_RANGE, reason)
+
+    def _widen_until_good(self, measured: Measurement, decibels: float) -> None:
+        narrowed = [op for op in self._function.operations if op not in measured.stays_wide and not self._stays(op)]
+        floats = [op for op in narrowed if any(v in measured.peaks for v in (*op.outputs, *op.get_flattened_inputs()))]
+        by_node = {internals.debug_handle(op): op for op in floats}
+        costly = {internals.debug_handle(op) for op in floats if f"mil.{op.op_type}" in self._book.group("MIL_COSTLY")}
+
+        def holds(nodes: Set[Any]) -> bool:
+            return measured.decibels(lambda op: self._stays(op) or internals.debug_handle(op) in nodes) >= _GOOD
+
+        if not holds(by_node.keys()):
+            self._warn(measured, decibels, [FLOAT16_ERROR], "Its inputs or its state are float16; try precision fp32.")
+            return
+        wide = fewest_wide([n for n in by_node if n in costly], [n for n in by_node if n not in costly], holds)
+        for node in (node for node in by_node if node in wide):
+            self._widen(by_node[node], FLOAT16_ERROR, f"in float16 the delegate's results had {_shown(decibels)}")
+
+    def _warn(self, measured: Measurement, decibels: float, wanted: list[str], help_text: str = _HELP) -> None:
+        beyond = [(v, peak) for v, peak in measured.peaks.items() if peak > FLOAT16_MAX]
+        readers = [
+            (op, peak) for v, peak in beyond for op in [v.op, *v.child_ops] if op and op not in measured.stays_wide
+        ]
+        op, peak = next(((op, peak) for op, peak in readers if not self._stays(op)), (None, 0.0))
+        reason = f"in float16, the results on the sample inputs have {_shown(decibels)}"
+        if op and FLOAT16_RANGE in wanted:
+            reason = f"a value here reaches {peak:,.0f}, past float16's 65,504: {reason}"
+        if (rule := FLOAT16_RANGE if op else FLOAT16_ERROR) in wanted:
+            self._outcome.findings.append((Place.of(op), Finding(rule, None, "warn", reason, help_text, _EVIDENCE)))
+
+    def _widen(self, op: Any, rule: str, reason: str) -> None:
+        if (handle := internals.debug_handle(op)) is not None:
+            self._wide.add(handle)
+            self._note(op, rule, "float32", reason, {})
+
+    def _note(
+        self, op: Any, rule: str, verdict: Any, reason: str, keys: dict[str, Any], name: str | None = None
+    ) -> None:
+        """The draft is finished once the node is known."""
+        draft = {"verdict": verdict, **keys}
+        place = Place(name or op.name, internals.debug_handle(op))
+        self._outcome.findings.append((place, Finding(rule, None, verdict, reason, None, _EVIDENCE, draft=draft)))
+
+
+def _shown(decibels: float) -> str:
+    return f"a signal to noise of {decibels:.0f} dB" if math.isfinite(decibels) else "infinities or NaNs"
