@@ -2,7 +2,9 @@
 
     python examples/decoder.py decoder.pte
 
-writes prefill and decode as two methods of one file. With fix=True each is one delegate, and they share weights.
+writes prefill and decode as two methods of one file. With fix=True each is one delegate, and they share weights. The
+cache stays in the program, where decode sees what prefill wrote if the app creates its Module with
+share_memory_arenas.
 """
 
 import sys
@@ -13,7 +15,7 @@ from executorch.exir import to_edge_transform_and_lower
 from torch import Tensor, nn
 from torch.nn import functional
 
-from engine import RulesPartitioner
+from engine import RulesPartitioner, to_executorch
 
 
 class Block(nn.Module):
@@ -68,8 +70,12 @@ def decode() -> torch.export.ExportedProgram:
     return export(1)
 
 
+def methods() -> dict[str, torch.export.ExportedProgram]:
+    return {"prefill": prefill(), "decode": decode()}
+
+
 if __name__ == "__main__":
     partitioner = RulesPartitioner(rules="ios18", fix=True)
-    edge = to_edge_transform_and_lower({"prefill": prefill(), "decode": decode()}, partitioner=[partitioner])
-    Path(sys.argv[1]).write_bytes(edge.to_executorch().buffer)
+    edge = to_edge_transform_and_lower(methods(), partitioner=[partitioner])
+    Path(sys.argv[1]).write_bytes(to_executorch(edge).buffer)
     print(*partitioner.plans, sep="\n\n")

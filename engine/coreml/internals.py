@@ -110,26 +110,34 @@ def convert(program: Any, specs: list[Any], run_pipeline: Callable[[Any, Any], N
 def run_pass(program: Any, name: str, options: Any = None, spared: Callable[[Any], bool] | None = None) -> None:
     graph_pass = PASS_REGISTRY[name]
     graph_pass.set_options(options)
-    if spared is None:
-        graph_pass(program)
-        return
-    usual, graph_pass.op_selector = graph_pass.op_selector, lambda op: not spared(op)
+    # The passes are shared with the stock partitioner, so ours are attributes that last for this run only.
+    own: dict[str, Any] = {"fp16_overflow": _has_large_constant} if name == FLOAT16_PASS else {}
+    if spared:
+        own["op_selector"] = lambda op: not spared(op)
+    usual = dict(vars(graph_pass))
+    vars(graph_pass).update(own)
     try:
         graph_pass(program)
     finally:
-        graph_pass.op_selector = usual
+        for key in own:
+            del vars(graph_pass)[key]
+        vars(graph_pass).update({key: usual[key] for key in own if key in usual})
 
 
 def narrows(operation: Any) -> bool:
     """Whether the float16 pass would take an op. It passes over one with a finite constant that is too large."""
     if operation.op_type == "const" or operation.op_type in PASS_REGISTRY[FLOAT16_PASS]._UNSUPPORTED_FP16_OPS:
         return False
+    return not _has_large_constant(operation)
+
+
+def _has_large_constant(operation: Any) -> bool:
+    """The pass's own test copies each weight three times, which is most of the time that it takes."""
     stored = [v for v in operation.get_flattened_inputs() if v.op and v.op.op_type == "const"]
-    return not any(_overflows(np.asarray(v.val)) for v in stored if v.is_tensor_or_scalar_of("fp32"))
+    return any(_overflows(np.asarray(v.val)) for v in stored if v.is_tensor_or_scalar_of("fp32"))
 
 
 def _overflows(array: Any) -> bool:
-    """Two passes over a weight that copy nothing, and more only for the few that are large."""
     if not array.size or (array.max() <= 65504 and array.min() >= -65504):
         return False
     sizes = np.abs(array)

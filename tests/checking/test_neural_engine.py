@@ -69,9 +69,7 @@ def test_prefill_and_decode_share_weights_in_one_pte(tmp_path):
 
     programs = {"prefill": decoder.export(8, layers=1, width=256), "decode": decoder.export(1, layers=1, width=256)}
     (plans, both), (_, one) = write("both.pte", programs), write("one.pte", programs["decode"])
-    assert [(len(plan.partitions), {state.placement for state in plan.state}) for plan in plans] == [
-        (1, {"coreml"})
-    ] * 2
+    assert [(len(plan.partitions), {state.placement for state in plan.state}) for plan in plans] == [(1, {"cpu"})] * 2
     assert both < 1.2 * one
     result = judge_saved(read_file(tmp_path / "both.pte"), Settings(None))
     assert sorted(delegate.method for delegate in result.delegates) == ["decode", "prefill"]

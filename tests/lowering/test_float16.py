@@ -1,0 +1,160 @@
+"""Measuring, rescaling and float32, through a bare partitioner. `lower` also checks the values."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from engine import EngineError, RuleError, load_rules
+from tests.models import export, lower, values
+
+
+def residual(gain=3e4, example=None):
+    """As in T5: each branch adds to a stream that only norms read, and that outgrows float16."""
+    torch.manual_seed(0)
+    layers = {name: nn.Linear(16, 16).requires_grad_(False) for name in ("up", "gate", "down", "head")}
+    layers["down"].weight *= gain
+
+    def body(s, x):
+        for _ in range(2):
+            normed = functional.rms_norm(x, [16], eps=1e-6)
+            x = x + s.down(functional.gelu(s.gate(normed)) * s.up(normed) * 20)
+        return s.head(functional.layer_norm(x, [16]))
+
+    return export(body, values(4, 16) if example is None else example, **layers)
+
+
+def wide_ops(lowered):
+    operations = [
+        op for saved in lowered.saved() for op in saved.function.operations if op.op_type not in ("const", "cast")
+    ]
+    return [op.op_type for op in operations if op.outputs[0].is_tensor_or_scalar_of("fp32")]
+
+
+def test_without_fix_the_plan_warns_and_names_the_flag():
+    lowered = lower(residual(), right=False)
+    (node,) = (node for node in lowered.plan.nodes if any(finding.verdict == "warn" for finding in node.findings))
+    (finding,) = lowered.findings("warn")
+    assert (finding.rule, node.module) == ("float16-range", "down")
+    assert "past float16's 65,504" in finding.reason and "--fix" in finding.help
+    assert not lowered.verify().passed
+    assert lower(residual(), ignore=["float16-range"], right=False).findings("warn") == []
+
+
+def test_fix_rescales_the_stream_and_keeps_every_op_in_float16():
+    lowered = lower(residual(), fix=True)
+    assert (len(lowered.plan.partitions), wide_ops(lowered), lowered.findings("warn")) == (1, [], [])
+    (finding,) = (f for f in lowered.findings("repair") if f.rule == "float16-range")
+    assert "it peaks at" in finding.reason and finding.draft["scale"] <= 1 / 16
+
+
+def test_a_model_that_fits_is_left_alone():
+    assert not {"float16-range", "float16-error"} & lower(residual(1.0), fix=True).rules("repair")
+
+
+def test_samples_are_measured_and_leave_headroom():
+    def body(s, x):
+        return functional.layer_norm(x * 100 + s.fc(x), [8])
+
+    fc, small, large = nn.Linear(8, 8), values(2, 8), values(2, 8) * 300
+    assert lower(export(body, small, fc=fc), fix=True).rules("repair") == set()
+    lowered = lower(export(body, small, fc=fc), fix=True, samples=[(small,), (large,)])
+    lowered.program = export(body, large * 4, fc=fc)
+    assert lowered.rules("repair") == {"float16-range"} and lowered.verify().passed
+
+
+def test_a_later_call_is_measured_with_the_state_before_it():
+    def body(s, x):
+        return functional.layer_norm(s.total.add_(x) * 100, [32])
+
+    program = export(body, values(32) * 50, total=torch.zeros(32))
+    assert lower(program, fix=True, samples=[(values(32) * 50,)], right=False).rules("repair") <= {"float16-operand"}
+    assert "float16-range" in lower(program, fix=True, samples=[(values(32) * 50,)] * 9).rules("repair")
+
+
+def test_a_mask_is_no_peak():
+    def body(s, x, keep):
+        return (x @ x.T + (1 - keep.float()) * torch.finfo(torch.float32).min).softmax(-1) @ x
+
+    lowered = lower(export(body, values(4, 8), torch.tensor([1, 1, 0, 1])), fix=True)
+    assert wide_ops(lowered) == [] and "float16-range" not in lowered.rules("repair")
+
+
+def test_what_no_scale_can_mend_stays_in_float32_inside_the_delegate():
+    lowered = lower(export(lambda s, x: s.fc((x * 9).exp().log().tanh()), values(2, 8), fc=nn.Linear(8, 8)), fix=True)
+    assert (len(lowered.plan.partitions), wide_ops(lowered)) == (1, ["exp", "log"])
+
+
+def oscillator():
+    return export(
+        lambda s, hz: s.fc(torch.sin(2 * math.pi * (hz / 2400).cumsum(1)).view(-1, 8)),
+        values(1, 1200) + 220,
+        fc=nn.Linear(8, 8),
+    )
+
+
+def test_rounding_is_mended_with_few_ops_and_no_costly_one():
+    assert lower(oscillator(), right=False).rules("warn") == {"float16-error"}
+    kept = wide_ops(lower(oscillator(), fix=True))
+    assert "cumsum" in kept and "linear" not in kept and len(kept) <= 4
+
+
+@pytest.mark.parametrize("model", [residual, oscillator])
+def test_the_choices_can_be_reused_without_data(rule_file, model):
+    measured = lower(model(), fix=True)
+    path = rule_file(measured.plan.draft_rules())
+    reused = lower(model(), ["ios18", path], trial=False)
+    assert reused.mil_ops() == measured.mil_ops() and wide_ops(reused) == wide_ops(measured)
+
+
+def test_a_users_rule_keeps_a_module_in_float32(rule_file):
+    path = rule_file("rules: [{id: mine, summary: s, modules: [second], verdict: float32}]")
+    program = export(
+        lambda s, x: s.second(s.first(x).tanh()).relu(),
+        values(2, 4),
+        first=nn.Linear(4, 4),
+        second=nn.Sequential(nn.Linear(4, 4), nn.Mish()),
+    )
+    lowered = lower(program, ["ios18", path])
+    assert len(lowered.plan.partitions) == 1 and lowered.mil_ops().count("linear") == 2
+    assert wide_ops(lowered).count("linear") == 1 and wide_ops(lowered)[-1] == "mul"
+
+
+def test_a_scale_is_a_power_of_two(rule_file):
+    with pytest.raises(RuleError, match="power of two"):
+        load_rules(rule_file("rules: [{id: a, summary: s, ops: [aten.add], verdict: repair, scale: 0.1}]"))
+
+
+@pytest.mark.parametrize(
+    ("samples", "words"),
+    [
+        ([], "is empty"),
+        (values(2), "a list of calls"),
+        ([(values(3),)], "has shape"),
+        ([("other", ())], "no method"),
+        ([{"y": 1}], "no input 'y'"),
+    ],
+)
+def test_bad_samples_are_named(samples, words):
+    with pytest.raises(EngineError, match=words):
+        lower(export(lambda s, x: x.cos(), values(2)), samples=samples)
+
+
+def test_a_bfloat16_model_is_one_delegate_and_keeps_its_edges():
+    def body(s, x):
+        s.total.add_(s.fc(x).float().softmax(-1).to(torch.bfloat16))
+        return s.total * 2
+
+    program = export(
+        body, values(2, 32).bfloat16(), fc=nn.Linear(32, 32).bfloat16(), total=torch.zeros(2, 32).bfloat16()
+    )
+    assert "--fix" in lower(program, right=False).findings("cpu")[0].help
+    lowered = lower(program, fix=True)
+    edge = lowered.edge.exported_program().graph
+    assert (len(lowered.plan.partitions), lowered.on_cpu, wide_ops(lowered)) == (1, ["_to_dim_order_copy"] * 2, [])
+    assert {n.meta["val"].dtype for n in [*edge.find_nodes(op="placeholder"), *edge.output_node().args[0]]} == {
+        torch.bfloat16
+    }
+    assert program.state_dict["fc.weight"].dtype == torch.bfloat16
