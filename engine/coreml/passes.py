@@ -26,6 +26,18 @@ class distinct_outputs(internals.AbstractGraphPass):
 
 
 @internals.register_pass(namespace="coreml_rules")
+class distinct_names(internals.AbstractGraphPass):
+    """Renames each output that bears the name of another value at the edge."""
+
+    def apply(self, prog: Any) -> None:
+        for function in prog.functions.values():
+            owners = {variable.name: variable for variable in function.inputs.values()}
+            for position, variable in enumerate(function.outputs):
+                if owners.setdefault(variable.name, variable) is not variable:
+                    variable.name = f"{variable.name}_output_{position}"
+
+
+@internals.register_pass(namespace="coreml_rules")
 class type_constants(internals.AbstractGraphPass):
     """Gives each value that is held as Python objects its declared dtype."""
 

@@ -31,9 +31,11 @@ class DelegateInputs:
     def of(self, delegate: Any) -> list[dict[str, torch.Tensor]]:
         """For each call, the inputs and the state of a delegate's own program, by its names for them."""
         names: dict[str, str] = {}
+        # coremltools names a state after its buffer, and not after its placeholder.
+        states = delegate.graph_signature.inputs_to_buffers
         for fx in delegate.graph.find_nodes(op="placeholder"):
             keys = [(user.name, user.all_input_nodes.index(fx)) for user in fx.users]
-            names.update((fx.name, self._names[key]) for key in keys if key in self._names)
+            names.update((states.get(fx.name, fx.name), self._names[key]) for key in keys if key in self._names)
         return [{own: values[name] for own, name in names.items() if name in values} for values in self._recorded]
 
     @functools.cached_property

@@ -18,6 +18,20 @@ rules:
       - {call: "[[y, aten.relu(y)] for y in [aten.relu(x)]]", x: "f32[4]"}
       - {call: "[aten.mul(aten.clone(x), 2), aten.mul(x, 3)]", x: "f32[4]", fires: false}
 
+  - id: repeated-name
+    summary: an output takes the name of the input that it was copied from, which crashes the pass that checks names
+    why: A copy converts to nothing, and the cast that a bool or integer output needs then inherits its operand's name.
+    scope: mil
+    before: common::dedup_op_and_var_names
+    when: len(distinct([t.name for t in inputs + outputs])) < len(distinct(inputs + outputs))
+    verdict: repair
+    reason: an output is named like another value, so it is renamed
+    passes: {add: [coreml_rules::distinct_names]}
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "[aten.alias(m), aten.cos(x)]", m: "bool[4]", x: "f32[4]"}
+      - {call: "[aten.logical_not(m), aten.cos(x)]", m: "bool[4]", x: "f32[4]", fires: false}
+
   - id: built-rank-above-5
     summary: a converter builds a tensor of more than 5 dims, which coremltools rejects after its passes
     why: A pass turns a chain of reshapes and transposes into steps of lower rank, and copies and casts in it cancel.
