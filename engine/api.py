@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from engine.coreml import specs
 from engine.coreml.language import check_rules
 from engine.errors import EngineError
+from engine.executorch.samples import listed, read_samples
 from engine.explanation.text import describe_node, describe_pieces
 from engine.facts import ops
 from engine.pipeline.lowering import Lowering, stock_partitioner
@@ -22,6 +23,7 @@ from engine.rules.loading import Rules, read_rules
 from engine.rules.ruleset import RuleSet
 from engine.verification.result import Verification
 from engine.verification.tolerance import Tolerance
+from engine.verification.verifying import verify_shipped
 
 
 def load_rules(rules: Rules = "ios18") -> RuleSet:
@@ -87,20 +89,31 @@ def verify(
     stock: bool = False,
     atol: float | None = None,
     rtol: float | None = None,
+    samples: Iterable[Any] | None = None,
+    lowered: Any = None,
     **options: Any,
 ) -> Verification:
     """Lowers a model and compares what the converted program means with eager. Nothing runs on Apple hardware.
 
     model: an ExportedProgram, a dict of methods, a module with `example_inputs`, or a command's MODEL.
+    samples: calls to run in order, with state carried along. Without them, the example inputs.
+    lowered: a finished .pte or an edge program, to check in place of a new lowering.
     options: the keywords of RulesPartitioner. With `stock`, ExecuTorch's own partitioner is used at the rules' target.
     """
     if isinstance(model, str | os.PathLike):
         programs = load_model(model)
     else:
         programs = as_methods(model if example_inputs is None else (model, example_inputs))
+    calls = listed(samples)
+    read_samples(calls or [], programs)  # A mistake in them should not have to wait for the lowering.
+    if lowered is not None:
+        chosen = {"rules": rules, "precision": precision, "stock": stock or None, **options}
+        if unused := [name for name, value in chosen.items() if value is not None]:
+            raise EngineError(f"{unused[0]} decides how to lower, and `lowered` is lowered already; leave it out")
+        return verify_shipped(programs, lowered, atol, rtol, calls)
     given = options.pop("compile_specs", None) or specs.specs_for(precision or "fp16")
     if precision and precision != specs.precision_of(given):
         raise EngineError(f"two precisions: {precision}, and {specs.precision_of(given)} in compile_specs")
-    ours = RulesPartitioner(rules, compile_specs=given, **options)
+    ours = RulesPartitioner(rules, compile_specs=given, samples=calls, **options)
     lowering = Lowering(programs, stock_partitioner(ours) if stock else ours)
-    return lowering.verify(Tolerance(specs.precision_of(given), atol, rtol))
+    return lowering.verify(Tolerance(specs.precision_of(given), atol, rtol), calls)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.cli import options
-from engine.errors import EngineError
+from engine.errors import EngineError, first_line
 from engine.rules.loading import read_rules
 from engine.rules.ruleset import RuleSet
 from engine.saved_plan import SavedPlan, read_saved_plan
@@ -32,6 +32,26 @@ class Choices:
     compute_units: options.ComputeUnits = options.Units.all
     shapes: options.Shapes = None
     fallback: options.Fallback = None
+    samples: options.Samples = None
+
+    @functools.cached_property
+    def calls(self) -> list[Any] | None:
+        """What the function of --samples returns. It is called once."""
+        if self.samples is None:
+            return None
+        from engine.executorch.samples import listed
+        from engine.pipeline.user_code import call_function, names_a_function
+
+        if not names_a_function(self.samples):
+            raise EngineError(f"--samples is written file.py:function or package.module:function, not {self.samples!r}")
+        if (made := call_function(self.samples)) is None:
+            raise EngineError(f"--samples: {self.samples} returns nothing; it must return a list of calls")
+        try:
+            return listed(made)
+        except EngineError:
+            raise
+        except Exception as error:  # A generator runs only now.
+            raise EngineError(f"--samples: {self.samples} fails: {first_line(error)}") from error
 
     def given(self) -> dict[str, Any]:
         return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) not in (f.default, [])}
@@ -41,9 +61,12 @@ class Choices:
             raise EngineError(f"{model} is a saved plan, which holds no model; name the model itself")
         shapes = self._shapes()
         step(f"loading {model}")
+        from engine.executorch.samples import read_samples
         from engine.pipeline.models import load_model
 
-        return load_model(model, shapes)
+        programs = load_model(model, shapes)
+        read_samples(self.calls or [], programs)  # A mistake in them should not have to wait for the lowering.
+        return programs
 
     def lowering(self, programs: dict[str, Any], rules: RuleSet, explains: bool = False, stock: bool = False) -> Any:
         from engine.coreml.specs import specs_for
@@ -58,6 +81,7 @@ class Choices:
                 fix=self.fix or options.ids(self.fix_rule),
                 ignore=options.ids(self.ignore),
                 trial=self.trial,
+                samples=self.calls,
                 compile_specs=specs_for(self.precision.value, self.compute_units.value) + enumerated,
                 lower_full_graph=bool(enumerated),  # ExecuTorch takes enumerated shapes for a whole model only.
             )
@@ -77,7 +101,7 @@ class Choices:
         saved = read_saved_plan(Path(model))
         for name, value in self.given().items():
             if saved.options.get(name) != value:
-                flag = "--no-trial" if name == "trial" else f"--{name.replace('_', '-')}"
+                flag = flag_of(name)
                 raise EngineError(f"{model} was not planned with this {flag}; leave it out, or name the model itself")
         return saved
 
@@ -91,6 +115,10 @@ class Choices:
                 raise EngineError(f"--shapes: {match[1]} needs two or more different shapes, with no size of 0")
             found[match[1]] = [list(shape) for shape in listed]
         return found
+
+
+def flag_of(choice: str) -> str:
+    return "--no-trial" if choice == "trial" else f"--{choice.replace('_', '-')}"
 
 
 def is_saved_plan(model: str) -> bool:

@@ -46,7 +46,7 @@ def lower(
         from engine.verification.tolerance import Tolerance
 
         step("lowering and comparing with eager" if verify else "lowering")
-        report = lowering.verify(Tolerance(choices.precision.value, atol, rtol)) if verify else None
+        report = lowering.verify(Tolerance(choices.precision.value, atol, rtol), choices.calls) if verify else None
         if written := report is None or report.passed:
             console.write_whole(output, lowering.pte.write_to_file)
         if plan_file:

@@ -64,6 +64,10 @@ Shapes = Annotated[
     typer.Option(metavar="INPUT=1x16,1x64", help="The only shapes that a dynamic input will have. May be repeated."),
 ]
 Fallback = Annotated[Backend | None, typer.Option(help="A second backend, for what Core ML leaves.")]
+Samples = Annotated[
+    str | None,
+    typer.Option(metavar="FILE.py:FUNCTION", help="Returns the calls to measure and verify the model on, in order."),
+]
 Format = Annotated[OutputFormat, typer.Option("--format", help="How to print the result.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the libraries' own output.")]
 FailOn = Annotated[

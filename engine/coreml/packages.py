@@ -34,6 +34,9 @@ class SavedFunction:
     flexibility: str
     # For the name of a value, the debug handles of the nodes that it came from.
     handles: dict[str, list[int]] = field(default_factory=dict)
+    # By input: the only shapes that it takes, if they are enumerated, and the one at which the model is loaded.
+    enumerated: dict[str, list[list[int]]] = field(default_factory=dict)
+    default_shapes: dict[str, list[int]] = field(default_factory=dict)
 
 
 def read_package(path: Path) -> dict[str, SavedFunction]:
@@ -57,6 +60,11 @@ def read_package(path: Path) -> dict[str, SavedFunction]:
         flexibility = "range" if "shapeRange" in kinds else "enumerated" if "enumeratedShapes" in kinds else "fixed"
         inputs, outputs = ([value.name for value in values] for values in (described.input, described.output))
         found[name] = SavedFunction(name, function, ios, inputs, outputs, stored, flexibility)
+        for given in described.input:
+            array = given.type.multiArrayType
+            found[name].default_shapes[given.name] = list(array.shape)
+            if array.enumeratedShapes.shapes:
+                found[name].enumerated[given.name] = [list(each.shape) for each in array.enumeratedShapes.shapes]
     return found
 
 
@@ -77,12 +85,12 @@ def read_delegate(data: bytes, shared: Callable[[str], bytes]) -> SavedFunction:
     return saved
 
 
-def _shared_data(store: Any) -> Callable[[str], bytes]:
+def shared_data(store: Any) -> Callable[[str], bytes]:
     return lambda key: bytes(store.buffers[store.pte_data[key].buffer_index])
 
 
 def read_lowered(module: Any) -> SavedFunction:
-    return read_delegate(module.processed_bytes, _shared_data(module.named_data_store_output))
+    return read_delegate(module.processed_bytes, shared_data(module.named_data_store_output))
 
 
 def coreml_delegates(program: Any) -> Iterator[Any]:
@@ -101,7 +109,7 @@ def read_file(path: Path) -> dict[str, list[SavedFunction]]:
         if path.suffix == ".mlpackage":
             return {name: [function] for name, function in read_package(path).items()}
         pte = internals.deserialize_pte_binary(path.read_bytes())
-        shared, inline = _shared_data(pte.named_data), pte.program.backend_delegate_data
+        shared, inline = shared_data(pte.named_data), pte.program.backend_delegate_data
         return {
             plan.name: [
                 read_delegate(bytes(inline[d.processed.index].data), shared) for d in plan.delegates if d.id == BACKEND

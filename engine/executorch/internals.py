@@ -142,3 +142,11 @@ def find_caller(partitioner: Any, program: Any) -> Caller:
     except KeyError as error:
         raise LibraryError(f"ExecuTorch's lowering has no {error} any more") from None
     return Caller(method, edge, partitioners, edge, bool(frames))
+
+
+def serialize(program: Any, named_data: Any) -> bytes:
+    """A .pte from its schema's objects."""
+    with private_names():
+        from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
+
+    return bytes(serialize_pte_binary(PTEFile(program, named_data=named_data), extract_delegate_segments=True))

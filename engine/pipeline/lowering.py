@@ -18,9 +18,11 @@ from engine.executorch.saving import to_executorch
 from engine.pipeline.partitioner import RulesPartitioner, stages_of
 from engine.planning.plan import Plan
 from engine.saved_plan import MethodAnswers, SavedPlan
-from engine.verification.result import Verification, of_methods
+from engine.verification.edge import EdgeRunner
+from engine.verification.pte import PteRunner
+from engine.verification.result import Verification
 from engine.verification.tolerance import Tolerance
-from engine.verification.verifying import verify_lowered
+from engine.verification.verifying import verify_methods
 
 
 class Lowering:
@@ -63,9 +65,13 @@ class Lowering:
     def eligibility(self, plan: Plan) -> Eligibility:
         return judge_lowered(self.delegates[plan.method], plan, self.partitioners[plan.method].settings)
 
-    def verify(self, tolerance: Tolerance) -> Verification:
-        reports = {n: verify_lowered(p, self.edge.exported_program(n), tolerance) for n, p in self.exported.items()}
-        return of_methods(reports)
+    def verify(self, tolerance: Tolerance, samples: list[Any] | None = None) -> Verification:
+        """Several methods are run from the file, since only that shows which buffers they share."""
+        if len(self.exported) > 1 or "pte" in vars(self):
+            load: Any = functools.partial(PteRunner, self.pte.buffer, "the lowered program", self.delegates)
+        else:
+            load = functools.partial(EdgeRunner, {name: self.edge.exported_program(name) for name in self.exported})
+        return verify_methods(self.exported, load, tolerance, samples)
 
     @functools.cached_property
     def failure(self) -> str | None:

@@ -1,64 +1,145 @@
-"""The calls that a program is verified on: its example, more calls if it has state, other sizes if it is dynamic."""
+"""Inputs made from an example: at other sizes, at later positions, and with other values that are as valid."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind
+from torch import Tensor
 
 from engine.conditions.values import Size
-from engine.errors import EngineError
-from engine.facts import torch_internals
+from engine.executorch.samples import user_inputs
 from engine.facts.tensors import Described
+from engine.verification.roles import Role
 
-STATEFUL_CALLS = 3
-
-
-def calls_for(program: Any, stateful: bool) -> Iterator[tuple[str, list[Any]]]:
-    """Pairs of a label and the flat inputs."""
-    if program.example_inputs is None:
-        raise EngineError("the program was saved without example inputs, so there is nothing to verify it on")
-    example, generator = torch_internals.tree_leaves(program.example_inputs), torch.Generator().manual_seed(0)
-    yield "example", example
-    for number in range(2, STATEFUL_CALLS + 1) if stateful else ():
-        yield f"call {number}", [_varied(value, generator) for value in example]
-
-    placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
-    given = zip(program.graph_signature.input_specs, placeholders, strict=True)
-    shapes = [Described(node.meta.get("val")).shape for spec, node in given if spec.kind == InputKind.USER_INPUT]
-    for symbols in _other_sizes(program, shapes):
-        wanted = [[int(n.symbol.subs(symbols)) if isinstance(n, Size) else n for n in shape] for shape in shapes]
-        label = " ".join(
-            str(new) for new, old in zip(wanted, shapes, strict=True) if not all(type(n) is int for n in old)
-        )
-        yield label, [_varied(_resized(value, shape), generator) for value, shape in zip(example, wanted, strict=True)]
+Shapes = dict[int, list[int]]
+_SMALL_INTEGERS = 9
+# A float below this is what an additive mask adds.
+_MASKING = -1e3
 
 
-def _other_sizes(program: Any, shapes: list[list[Any]]) -> Iterator[dict[Any, int]]:
-    """The smallest that the ranges allow, and about twice the example."""
-    sizes = [size for shape in shapes for size in shape if isinstance(size, Size)]
+def other_shapes(program: Any, enumerated: Mapping[int, list[list[int]]]) -> Iterator[Shapes]:
+    """By input: each enumerated shape, or else the smallest that the ranges allow and about twice the example."""
+    if enumerated:
+        for choice in range(max(map(len, enumerated.values()))):
+            yield {position: listed[min(choice, len(listed) - 1)] for position, listed in enumerated.items()}
+        return
+    shapes = [Described(node.meta.get("val")).shape for node in user_inputs(program)]
+    dynamic = {position: shape for position, shape in enumerate(shapes) if any(isinstance(n, Size) for n in shape)}
+    sizes = [size for shape in dynamic.values() for size in shape if isinstance(size, Size)]
     examples = {symbol: size.example for size in sizes for symbol in size.symbol.free_symbols}
     examples |= {size.symbol: size.example for size in sizes if size.symbol in examples}
     ranges = {symbol: program.range_constraints[symbol] for symbol in examples if symbol in program.range_constraints}
     if examples and ranges.keys() == examples.keys():
         smallest = {symbol: max(int(allowed.lower), 1) for symbol, allowed in ranges.items()}
-        larger = {
-            symbol: int(min(float(allowed.upper), 2 * examples[symbol] + 1)) for symbol, allowed in ranges.items()
-        }
-        yield from (choice for choice in (smallest, larger) if choice != examples)
+        larger = {symbol: int(min(float(ranges[symbol].upper), 2 * examples[symbol] + 1)) for symbol in ranges}
+        for choice in (smallest, larger):
+            yield {
+                position: [int(n.symbol.subs(choice)) if isinstance(n, Size) else n for n in shape]
+                for position, shape in dynamic.items()
+            }
 
 
-def _resized(value: Any, shape: list[int]) -> Any:
-    """By repeating its own entries, so that ids and masks stay valid."""
+def resized(value: Tensor, shape: list[int], role: Role) -> Tensor:
+    """By repeating its own entries, so that ids and masks stay valid. A run of positions goes on counting."""
+    if role.is_position and value.dim() and value.numel() and bool((value.diff() == 1).all()):
+        start = resized(value[..., :1], [*shape[:-1], 1], Role(role.name))
+        return start + torch.arange(shape[-1], dtype=value.dtype)
+    if not value.numel():
+        return value.new_zeros(shape)
     for dim, size in enumerate(shape):
         value = value.index_select(dim, torch.arange(size) % value.shape[dim])
     return value
 
 
-def _varied(value: Any, generator: torch.Generator) -> Any:
-    """Floats move a little toward zero. Integers may be positions or ids, and stay."""
-    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
-        return value
-    return (value * (1 - 0.1 * torch.rand(value.shape, generator=generator))).to(value.dtype)
+def is_ordinary(value: Any) -> bool:
+    """A tensor with values that can be drawn anew."""
+    plain = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
+    return plain and value.numel() > 0 and (value.element_size() > 1 or not value.is_floating_point())
+
+
+class Drawing:
+    """Seeded, so that a verification always makes the same calls."""
+
+    def __init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+
+    def nudged(self, value: Any, role: Role) -> Any:
+        """Floats move a little toward zero. Whole ones may be a mask or ids, and stay."""
+        if not is_ordinary(value) or not value.is_floating_point():
+            return value
+        moved = value * (1 - 0.1 * self._uniform(value))
+        return torch.where(value == value.round(), value, moved.to(value.dtype))
+
+    def alike(self, value: Any, role: Role) -> Any:
+        """Within the example's own range, with any id that the vocabulary has."""
+        if not is_ordinary(value) or role.is_position or value.is_complex() or _is_mask(value, role):
+            return value
+        if role.vocabulary:
+            return self._integers(value, 0, role.vocabulary)
+        if not value.is_floating_point() or _is_whole(value):
+            return self._shuffled(value)
+        if not len(finite := value[value.isfinite()]):
+            return self._like(value, self._uniform(value) + 0.1)
+        low, high = float(finite.min()), float(finite.max())
+        if low == high:
+            return self._like(value, (low or 1) * (1 - 0.9 * self._uniform(value)))
+        return self._like(value, low + (high - low) * self._uniform(value).double())
+
+    def unlike(self, value: Any, role: Role) -> Any:
+        """Of both signs and somewhat larger, with padding in a mask that has none."""
+        if not is_ordinary(value) or role.is_position or role.vocabulary:
+            return self.alike(value, role)
+        if _is_mask(value, role):
+            return _padded(value)
+        if value.is_floating_point() or value.is_complex():
+            finite = value[value.isfinite()].abs().double()
+            scale = 2 * (float(finite.square().mean().sqrt()) if finite.any() else 1)
+            drawn = torch.randn(value.shape, generator=self._generator, dtype=torch.result_type(value, torch.ones(1)))
+            return self._like(value, drawn * scale)
+        if role.is_constrained:
+            return self.alike(value, role)
+        low = min(int(value.long().min()), -_SMALL_INTEGERS if value.dtype.is_signed else 0)
+        high = min(max(int(value.long().max()), _SMALL_INTEGERS), 2**62)
+        return self._integers(value, low, high + 1)
+
+    def _uniform(self, value: Tensor) -> Tensor:
+        return torch.rand(value.shape, generator=self._generator)
+
+    def _integers(self, value: Tensor, low: int, high: int) -> Tensor:
+        high = min(high, torch.iinfo(value.dtype).max + 1)
+        return self._like(value, torch.randint(low, high, value.shape, generator=self._generator))
+
+    def _shuffled(self, value: Tensor) -> Tensor:
+        """Along the last axis, so that indices that are distinct in a row stay so. Sorted ones may have to be."""
+        if not value.dim() or bool((value.double().diff() >= 0).all()):
+            return value
+        return self._like(value, value[..., torch.randperm(value.shape[-1], generator=self._generator)])
+
+    def _like(self, value: Tensor, drawn: Tensor) -> Tensor:
+        return torch.empty_like(value).copy_(drawn)
+
+
+def _is_whole(value: Tensor) -> bool:
+    """Floats that stand for integers. One value all over is a placeholder for any."""
+    return bool((value == value.round()).all() and value.min() != value.max())
+
+
+def _is_mask(value: Tensor, role: Role) -> bool:
+    if value.dtype == torch.bool:
+        return True
+    if value.is_complex():
+        return False
+    binary = bool(((value == 0) | (value == 1)).all())
+    additive = value.is_floating_point() and bool(((value == 0) | (value < _MASKING)).all() and value.any())
+    return additive or (binary and not role.vocabulary and ("mask" in role.name.lower() or _is_whole(value.float())))
+
+
+def _padded(mask: Tensor) -> Tensor:
+    """Only its end is turned, since a row that is masked whole has no meaning."""
+    if not mask.dim() or mask.shape[-1] < 2 or not bool((mask == mask.flatten()[0]).all()) or mask.flatten()[0] < 0:
+        return mask
+    padded = mask.clone()
+    padded[..., -max(mask.shape[-1] // 4, 1) :] = not mask.flatten()[0]
+    return padded

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import multiprocessing
-import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from executorch.exir import EdgeCompileConfig, to_edge
-from executorch.runtime import Runtime
 
 from engine.executorch import internals
 from engine.executorch.saving import to_executorch
 from engine.facts import ops, torch_internals
 from engine.facts.tensors import dtype_name
 from engine.planning.recording import source_of
+from engine.verification.isolation import execute
 
 CpuCall = tuple[Any, Any, Any]
-_SECONDS = 120
 
 
 class _Calls(torch.nn.Module):
@@ -87,18 +84,7 @@ def _runs(calls: list[CpuCall]) -> bool | None:
         pte = to_executorch(to_edge(torch.export.export(_Calls(calls), tensors), compile_config=config)).buffer
     except Exception:
         return None
-    # In a process of its own, because a kernel that meets a dtype it lacks may abort.
-    child = multiprocessing.get_context("fork").Process(target=_execute, args=(pte, tensors))
-    child.start()
-    child.join(_SECONDS)
-    timed_out = child.exitcode is None
-    child.kill()
-    child.join()
-    return None if timed_out else child.exitcode == 0
-
-
-def _execute(pte: bytes, tensors: tuple[torch.Tensor, ...]) -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    torch.set_num_threads(1)
-    program = Runtime.get().load_program(pte)
-    program.load_method("forward").execute(list(tensors))
+    try:
+        return execute(pte, tensors) is not None
+    except TimeoutError:
+        return None

@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from engine.text import counted, plain, table
+from engine.text import counted, plain, share, table
 
 MEANING = (
     "This is the meaning of the converted program, computed by a reference interpreter, not a run on Apple hardware."
@@ -22,11 +22,32 @@ class OutputCheck:
     error: float | None
     allowed: float
     problem: str
+    snr_db: float | None = None
+    # Elements that differ only because eager is within rounding of a threshold or a tie.
+    near_ties: int = 0
+    # The share of rows whose largest element is eager's, where the output looks like logits.
+    top1: float | None = None
+    # An input or a buffer is one that the model writes. `output` is then its position among those, beside its name.
+    kind: Literal["output", "input", "buffer"] = "output"
+    name: str | None = None
+
+
+Cause = Literal[
+    "converter",
+    "pass",
+    "float16 range",
+    "float16 rounding",
+    "quantization",
+    "initial state",
+    "state between methods",
+    "outside Core ML",
+    "unknown",
+]
 
 
 @dataclass(frozen=True)
 class Culprit:
-    cause: Literal["converter", "pass", "float16 range", "float16 rounding", "initial state", "outside Core ML"]
+    cause: Cause
     detail: str
     node: str | None = None
     op: str | None = None
@@ -66,40 +87,33 @@ class Verification:
         return describe_verification(self)
 
 
-def of_methods(reports: dict[str, Verification]) -> Verification:
-    """One report for a program, with each line led by its method if there are several."""
-    first = next(iter(reports.values()))
-    if len(reports) == 1:
-        return first
-    whole = Verification(first.precision, sum(report.delegates for report in reports.values()))
-    for method, report in reports.items():
-        whole.outputs += [dataclasses.replace(output, call=f"{method}: {output.call}") for output in report.outputs]
-        for lines in ("faults", "not_checked", "notes"):
-            getattr(whole, lines).extend(f"{method}: {line}" for line in getattr(report, lines))
-        whole.culprit = whole.culprit or report.culprit
-    return whole
-
-
 def describe_verification(report: Verification) -> str:
     calls = len({output.call for output in report.outputs})
     lines = [
         f"{report.status}: {counted(report.delegates, 'delegate')} at {report.precision}, "
         f"{counted(calls, 'call')} against eager"
     ]
-    rows = [
-        [
-            o.call,
-            str(o.output),
-            "-" if o.error is None else f"{o.error:.3g}",
-            f"{o.allowed:.3g}",
-            "ok" if o.passed else f"MISS: {o.problem}",
-        ]
-        for o in report.outputs
-    ]
-    lines += [table([["call", "output", "error", "allowed", ""], *rows], "  ")] * bool(rows)
+    header = ["call", "output", "error", "allowed", "dB", "top-1", ""]
+    rows = [header, *map(_row, report.outputs)]
+    if all(output.top1 is None for output in report.outputs):
+        rows = [row[:5] + row[6:] for row in rows]
+    lines += [table(rows, "  ")] * bool(report.outputs)
     lines += [f"fault: {fault}" for fault in report.faults] + [f"not checked: {text}" for text in report.not_checked]
     if culprit := report.culprit:
         lines.append(f"culprit: {culprit.cause}" + (f", at {culprit.node} ({culprit.op})" if culprit.node else ""))
         lines += [f"  {mark} {text}" for mark, text in (("-->", culprit.source), (" | ", culprit.code)) if text]
         lines.append(f"  {culprit.detail}")
     return plain("\n".join([*lines, *report.notes, MEANING]))
+
+
+def _row(check: OutputCheck) -> list[str]:
+    ties = f": {check.near_ties:,} differ, where eager is within rounding of a threshold or a tie"
+    return [
+        check.call,
+        plain(f"{check.kind} {check.name}") if check.name else str(check.output),
+        "-" if check.error is None else f"{check.error:.3g}",
+        f"{check.allowed:.3g}",
+        "-" if check.snr_db is None else f"{check.snr_db:.1f}",
+        "" if check.top1 is None else share(check.top1, 1),
+        "ok" + ties * bool(check.near_ties) if check.passed else f"MISS: {check.problem}",
+    ]

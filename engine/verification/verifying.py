@@ -2,88 +2,218 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from engine.coreml import specs
 from engine.errors import EngineError, first_line
+from engine.executorch.samples import Sample, read_samples, user_inputs
 from engine.interpreter.execution import InvalidProgram, NotChecked
-from engine.process import silence
-from engine.verification.culprit import Inquiry
-from engine.verification.inputs import calls_for
+from engine.verification.calls import Call, Schedule
+from engine.verification.culprit import float16_culprit, meaning_culprit, stale_state
+from engine.verification.delegates import EdgeFault, EmptyResult
+from engine.verification.eager import Place, identical
+from engine.verification.edge import EdgeRunner, returned_nodes
+from engine.verification.jitter import NARROW
+from engine.verification.judging import Judge, proves_nothing
+from engine.verification.measures import top1_agreement
 from engine.verification.portable import check_portable
+from engine.verification.replays import Replays, Values, placed, run_lowered
 from engine.verification.result import Culprit, OutputCheck, Verification
-from engine.verification.running import EdgeFault, ProgramRunner
-from engine.verification.tolerance import Tolerance
+from engine.verification.roles import looks_like_logits
+from engine.verification.running import Held, Runner
+from engine.verification.shipped import runner_for
+from engine.verification.tolerance import Difference, Tolerance
 
 
 def verify_lowered(program: Any, lowered: Any, tolerance: Tolerance, thorough: bool = True) -> Verification:
-    """`lowered` is the edge program made from `program`. Without `thorough`, only the values are compared."""
+    """`lowered` is the edge program made from `program`.
+
+    Without `thorough` there are no seeded inputs, no search for a culprit and no trial of the portable kernels.
+    """
+    return verify_methods({"forward": program}, lambda: EdgeRunner({"forward": lowered}), tolerance, None, thorough)
+
+
+def verify_shipped(
+    programs: Mapping[str, Any], lowered: Any, atol: float | None, rtol: float | None, samples: list[Any] | None
+) -> Verification:
+    """A finished lowering, at the precision that its own compile specs give."""
+    read = read_samples(samples or [], programs)
     try:
-        eager, runner = ProgramRunner(program), ProgramRunner(lowered)
+        runner = runner_for(lowered, programs)
+    except NotChecked as error:
+        return Verification("fp16", 0, not_checked=[str(error)])
+    delegates = [delegate for method in programs for delegate in runner.delegates[method].values()]
+    precisions = {specs.precision_of(delegate.compile_specs) for delegate in delegates}
+    tolerance = Tolerance("fp16" if "fp16" in precisions else "fp32", atol, rtol)
+    report = Verifier(programs, runner, tolerance, read).run()
+    if others := [method for method in runner.delegates if method not in programs and runner.delegates[method]]:
+        report.notes.append(f"the model has no {', '.join(others)}, so that part of the lowered program was not run")
+    return report
+
+
+def verify_methods(
+    programs: Mapping[str, Any],
+    load: Callable[[], Runner],
+    tolerance: Tolerance,
+    samples: list[Any] | None,
+    thorough: bool = True,
+) -> Verification:
+    read = read_samples(samples or [], programs)
+    try:
+        runner = load()
+    except NotChecked as error:
+        return Verification(tolerance.precision, 0, not_checked=[str(error)])
     except EngineError:
         raise
     except ValueError as error:  # coremltools rejects what it saved.
         return Verification(tolerance.precision, 0, faults=[f"a saved delegate is no valid MIL: {first_line(error)}"])
-    report = Verification(tolerance.precision, len(runner.delegates))
-    for number, delegate in enumerate(runner.delegates.values()):
-        report.faults += [f"delegate {number}: {fault}" for fault in delegate.edge_faults()]
-    stateful = lowered.graph_signature.buffers_to_mutate or any(d.interpreter.state for d in runner.delegates.values())
+    return Verifier(programs, runner, tolerance, read, thorough).run()
 
-    for position, (label, inputs) in enumerate(calls_for(program, bool(stateful))):
+
+class Verifier:
+    """Stops at the first call that misses, since the state of later ones would be wrong too."""
+
+    def __init__(
+        self,
+        programs: Mapping[str, Any],
+        runner: Runner,
+        tolerance: Tolerance,
+        samples: Sequence[Sample] = (),
+        thorough: bool = True,
+    ) -> None:
+        self.programs, self.runner, self.tolerance, self.thorough = programs, runner, tolerance, thorough
+        delegates = [delegate for method in programs for delegate in runner.delegates[method].values()]
+        self.report = Verification(tolerance.precision, len(delegates))
+        enumerated = {method: runner.enumerated(method) for method in programs}
+        self.schedule = Schedule(programs, samples, enumerated, self.report.notes, seeds=thorough)
+        self.replays = Replays(programs, runner, tolerance.precision)
+        self._quantized = any(delegate.quantized for delegate in delegates)
+        # Whether a delegate contradicted its own declarations, which has a culprit as a wrong value has.
+        self._invalid = False
+        # The method that last wrote each of eager's buffers.
+        self._writers: dict[Any, str] = {}
+        # By method and output, whether any call has given more than NaN.
+        self._proven: dict[tuple[str, int], bool] = {}
+
+    def run(self) -> Verification:
+        report = self.report
+        self._read_delegates()
+        holds_state = any(self.runner.held(method) for method in self.programs)
+        if all(map(self._check, self.schedule.calls(holds_state))):
+            for (method, position), proven in self._proven.items():
+                if not proven:
+                    output = self._of(method, f"output {position}")
+                    report.not_checked.append(f"{output} is NaN in eager on every call, which proves nothing")
+        if self.thorough:
+            faults, untried = check_portable(self.runner.cpu_calls.values())
+            report.faults += faults
+            report.not_checked += untried
+        report.notes[:] = dict.fromkeys(report.notes)
+        return report
+
+    def _of(self, method: str, text: str) -> str:
+        return f"{method}: {text}" if len(self.programs) > 1 else text
+
+    def _read_delegates(self) -> None:
+        for method in self.programs:
+            for number, delegate in enumerate(self.runner.delegates[method].values()):
+                which = self._of(method, f"delegate {number}")
+                self.report.faults += [f"{which}: {fault}" for fault in delegate.faults()]
+                if empty := [name for name, shape in delegate.saved.default_shapes.items() if 0 in shape]:
+                    problem = f"the runtime warms it up at its default shape, where `{empty[0]}` is empty"
+                    self.report.notes.append(f"{which}: {problem}; give each Dim a min of at least 1")
+        if self._quantized:
+            self.report.notes.append("the weights are quantized, and a fault smaller than that error would not show")
+
+    def _check(self, call: Call) -> bool:
+        program, report = self.programs[call.method], self.report
+        held = self.runner.held(call.method)
+        self.replays.add(call, self.schedule.stateful)
+        if (found := self._run(call)) is None:
+            if self.thorough and report.faults and self._invalid:
+                report.culprit = self._culprit(call, held, only_float16=False)
+            return False
+        judge = Judge(call, self.tolerance, self.replays, _computes_in_16_bits(program), self._quantized)
+        differences = judge(found)
+        report.outputs += self._rows(call, found, differences)
+        self._note(call, found, judge)
+        if not all(difference.passed for difference in differences.values()):
+            report.culprit = self._culprit(call, held, judge.only_float16) if self.thorough else None
+            return False
+        self._writers |= {self.schedule.eager.slot(call.method, name): call.method for name in call.wanted.changed}
+        return True
+
+    def _run(self, call: Call) -> Values | None:
+        """The outputs, the inputs that either side wrote, and the buffers. None if the call does not finish."""
         try:
-            wanted = eager(inputs)
-        except Exception as error:
-            if position == 0:
-                raise EngineError(f"the model fails on its own example inputs: {first_line(error)}") from None
-            report.notes.append(f"{label} was skipped, since the model itself fails on it: {first_line(error, 100)}")
-            continue
-        if not _compare(report, label, runner, inputs, wanted, tolerance):
-            if thorough and report.status == "failed":
-                report.culprit = _find_culprit(runner, tolerance)
-            break
-    if thorough:
-        faults, untried = check_portable(runner.cpu_calls.values())
-        report.faults += faults
-        report.not_checked += untried
-    return report
+            results = run_lowered(self.runner, call.method, call.inputs)
+            found = placed(self.runner, self.programs[call.method], call, *results)
+        except NotChecked as error:
+            (self.report.notes if call.seeded else self.report.not_checked).append(f"{call.label}: {error}")
+        except EmptyResult as error:
+            (self.report.notes if call.seeded else self.report.faults).append(f"{call.label}: {error}")
+        except (InvalidProgram, EdgeFault) as error:
+            self.report.faults.append(f"{call.label}: {error}")
+            self._invalid = isinstance(error, InvalidProgram)
+        except (RuntimeError, IndexError, ValueError) as error:
+            problem = f"an op outside Core ML fails on what it is given: {first_line(error)}"
+            self.report.faults.append(f"{call.label}: {problem}")
+        else:
+            for position, given in enumerate(call.inputs):
+                place = Place("input", position)
+                if identical(found[place], given) and identical(call.wanted.values[place], given):
+                    del found[place]
+            return found
+        return None
+
+    def _rows(self, call: Call, found: Values, differences: dict[Place, Difference]) -> list[OutputCheck]:
+        """Of the buffers only the worst, since a language model has dozens."""
+        program, rows, buffers = self.programs[call.method], [], []
+        for place, difference in differences.items():
+            row = OutputCheck(call.label, place.key, **vars(difference), kind=place.kind)
+            if place.kind == "buffer":
+                position = program.graph_signature.buffers.index(place.key)
+                buffers.append(dataclasses.replace(row, output=position, name=place.key))
+            elif place.kind == "input":
+                rows.append(dataclasses.replace(row, name=user_inputs(program)[place.key].name))
+            else:
+                got, want = found[place], call.wanted.values[place]
+                scores = _are_scores(got, want) and looks_like_logits(returned_nodes(program)[place.key])
+                rows.append(dataclasses.replace(row, top1=top1_agreement(got, want) if scores else None))
+        return rows + sorted(buffers, key=lambda row: (row.passed, not row.error, row.snr_db or 0))[:1]
+
+    def _note(self, call: Call, found: Values, judge: Judge) -> None:
+        notes = self.report.notes
+        for place, want in call.wanted.values.items():
+            if place.kind == "output":
+                key, empty = (call.method, place.key), proves_nothing(want)
+                self._proven[key] = self._proven.get(key, False) or not empty
+                if empty and not call.seeded:
+                    notes.append(f"{call.label}: output {place.key} is all NaN in eager, so this call proves nothing")
+        for name in call.wanted.changed:
+            if Place("buffer", name) not in found:
+                notes.append(self._of(call.method, f"the lowered program holds no `{name}`, so it was not compared"))
+        if judge.excused:
+            problem = "the program's meaning is right, but float16 spoils these made-up inputs"
+            notes.append(f"{call.label}: {problem}; give samples to judge it on real ones")
+
+    def _culprit(self, call: Call, held: list[Held], only_float16: bool) -> Culprit:
+        slots = {name: self.schedule.eager.slot(call.method, name) for name in call.wanted.before}
+        writers = {name: self._writers[slot] for name, slot in slots.items() if slot in self._writers}
+        if stale := stale_state(self.programs[call.method], call, held, writers):
+            return stale
+        calls = self.runner.delegate_calls
+        return float16_culprit(calls) if only_float16 else meaning_culprit(calls, self.tolerance)
 
 
-def _compare(
-    report: Verification, label: str, runner: ProgramRunner, inputs: list[Any], wanted: list[Any], tolerance: Tolerance
-) -> bool:
-    try:
-        found = runner(inputs)
-    except NotChecked as error:
-        report.not_checked.append(f"{label}: {error}")
-        return False
-    except (InvalidProgram, EdgeFault) as error:
-        report.faults.append(f"{label}: {error}")
-        return False
-    except (RuntimeError, IndexError) as error:
-        report.faults.append(f"{label}: an op outside Core ML fails on what a delegate gave it: {first_line(error)}")
-        return False
-    for position, (got, want) in enumerate(zip(found, wanted, strict=True)):
-        difference = tolerance.compare(got, want)
-        report.outputs.append(OutputCheck(label, position, **vars(difference)))
-    return all(output.passed for output in report.outputs)
+def _computes_in_16_bits(program: Any) -> bool:
+    return any(getattr(node.meta.get("val"), "dtype", None) in NARROW for node in program.graph.nodes)
 
 
-def _find_culprit(runner: ProgramRunner, tolerance: Tolerance) -> Culprit | None:
-    for call in runner.delegate_calls:
-        inquiry = Inquiry(call, tolerance)
-        if inquiry.went_wrong():
-            with silence():
-                return inquiry.culprit()
-    for delegate in runner.delegates.values():
-        data = {**delegate.program.constants, **delegate.program.state_dict}
-        for name in delegate.program.graph_signature.buffers_to_mutate.values():
-            if torch.any(data[name]):
-                return Culprit("initial state", f"`{name}` is not zero in PyTorch, but Core ML state starts at zero")
-    if runner.delegates and tolerance.precision == "fp16":
-        return Culprit(
-            "float16 rounding", "no delegate is off by itself, but their errors add up; try --precision fp32"
-        )
-    return Culprit(
-        "outside Core ML", "no delegate is off by itself: the ops around them, as decomposed, amplify small errors"
-    )
+def _are_scores(got: Any, want: Any) -> bool:
+    tensors = torch.is_tensor(got) and torch.is_tensor(want) and got.shape == want.shape
+    return tensors and want.is_floating_point() and want.dim() > 0 and want.shape[-1] > 1 and want.numel() > 0

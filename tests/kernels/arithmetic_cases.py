@@ -36,13 +36,20 @@ def with_epsilon(op, draw):
     yield Call({"x": x}, formula(x + (1e-4 if op == "inverse" else 0)))
 
 
-@cases("add", "sub", "mul", "maximum", "minimum", "mod", "floor_div", "real_div")
+@cases("add", "sub", "mul", "maximum", "minimum", "floor_div", "real_div")
 @cases("equal", "not_equal", "greater", "greater_equal", "less", "less_equal")
 def binary(op, draw):
     shape = draw.shape()
     x, y = draw.integers(shape, -7, 7), draw.integers(shape[-1:], -3, 2) * 2 + 1
     yield Call({"x": x / 2, "y": y / 2})
     yield Call({"x": x, "y": y}, (x / y).trunc() if op == "real_div" else None)
+
+
+@cases("mod")
+def remainder_with_the_dividends_sign(op, draw):
+    x, y = draw.integers((4, 5), -7, 7), draw.integers((5,), -3, 2) * 2 + 1
+    yield Call({"x": x, "y": y}, x - (x / y).trunc() * y)
+    yield Call({"x": x / 2, "y": y / 2}, (x - (x / y).trunc() * y) / 2)
 
 
 @cases("pow")

@@ -56,9 +56,18 @@ def pooling(op, draw):
         sizes, strides, pad = draw.ints(rank, 3, 4), draw.ints(rank, 1, 3), draw.ints(rank, 0, 1)
         layer = getattr(functional, f"{op}{rank}d")
         shared = {"x": x, "kernel_sizes": sizes, "strides": strides, "ceil_mode": ceil_mode}
-        yield Call(shared | {"pad_type": "valid"}, layer(x, sizes, strides, ceil_mode=ceil_mode))
+
+        def pooled(pad, x=x, sizes=sizes, strides=strides, ceil_mode=ceil_mode, layer=layer):
+            result = layer(x, sizes, strides, pad, ceil_mode=ceil_mode)
+            if op == "max_pool" or not ceil_mode:
+                return result
+            # The overhang counts as padding does, so every sum is divided by the whole window.
+            padded = functional.pad(x, [n for p, k in zip(pad[::-1], sizes[::-1], strict=True) for n in (p, p + k)])
+            return layer(padded, sizes, strides)[tuple(map(slice, result.shape))]
+
+        yield Call(shared | {"pad_type": "valid"}, pooled([0] * rank))
         custom = shared | {"pad_type": "custom", "pad": both_sides(pad)}
-        yield Call(custom, layer(x, sizes, strides, pad, ceil_mode=ceil_mode))
+        yield Call(custom, pooled(pad))
         if op == "avg_pool":
             expected = layer(x, sizes, strides, pad, ceil_mode, count_include_pad=False)
             yield Call(custom | {"exclude_padding_from_average": True}, expected)

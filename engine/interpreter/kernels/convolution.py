@@ -127,11 +127,11 @@ def avg_pool(
     padding, overhang = _pool_margins(x, kernel_sizes, strides, pad_type, pad, ceil_mode)
 
     def average(values: Tensor, fill: float) -> Tensor:
-        padded = pad_last_axes(pad_last_axes(values, padding, fill), overhang)
+        padded = pad_last_axes(pad_last_axes(values, padding, fill), overhang, fill)
         return _AVG_POOL[x.ndim - 3](padded, kernel_sizes, strides)
 
-    # The definition does not say whether the overhang counts in the divisor. It does not in PyTorch, and the frontend
-    # passes ceil_mode straight through.
+    # The definition does not say whether the overhang counts in the divisor. It does not in PyTorch, but devices are
+    # reported to count it as padding (coremltools issue 2772).
     counted_share = average(torch.ones(1, 1, *x.shape[2:]), 0 if exclude_padding_from_average else 1)
     return average(x, 0) / counted_share
 

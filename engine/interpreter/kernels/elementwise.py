@@ -45,8 +45,8 @@ _BINARY = {
     "logical_xor": torch.logical_xor,
     "maximum": torch.maximum,
     "minimum": torch.minimum,
-    # The definition gives no sign. The divisor's is what constant folding gives and the frontend's roll needs.
-    "mod": torch.remainder,
+    # The definition gives no sign. Devices are reported to take the dividend's, unlike constant folding.
+    "mod": torch.fmod,
     "mul": torch.mul,
     "not_equal": torch.ne,
     "pow": torch.pow,

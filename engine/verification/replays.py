@@ -1,0 +1,87 @@
+"""Second runs of the calls so far, made only when a result is in doubt."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from engine.verification.calls import Call
+from engine.verification.delegates import EdgeFault
+from engine.verification.eager import Eager, Place, cloned
+from engine.verification.holding import match_buffers
+from engine.verification.jitter import Jitter
+from engine.verification.running import Runner
+
+Values = dict[Place, Any]
+# How many rounding errors each draw moves a value by. Only bools and integers are asked about the wilder ones.
+GAINS = (4.0,) * 16
+WILD_GAINS = (16.0,) * 8
+
+
+class Replay:
+    """A runner with its own state, which catches up with the calls that it has missed."""
+
+    def __init__(self, run: Callable[[str, list[Any]], Any]) -> None:
+        self._run, self._done = run, 0
+        self._latest: Any = None
+
+    def latest(self, history: list[tuple[str, list[Any]]], stateful: bool) -> Any:
+        """None if it fails."""
+        for method, inputs in history[self._done if stateful else max(self._done, len(history) - 1) :]:
+            try:
+                self._latest = self._run(method, inputs)
+            except Exception:  # A jittered value may become an index that is out of range.
+                self._latest = None
+        self._done = len(history)
+        return self._latest
+
+
+class Replays:
+    def __init__(self, programs: Mapping[str, Any], runner: Runner, precision: str) -> None:
+        self.programs, self._runner, self._precision = programs, runner, precision
+        self._history: list[tuple[str, list[Any]]] = []
+        self._stateful = False
+        self._jittered: dict[int, Replay] = {}
+        self._wide: tuple[Runner, Replay] | None = None
+
+    def add(self, call: Call, stateful: bool) -> None:
+        self._history.append((call.method, call.inputs))
+        self._stateful = stateful
+
+    def jittered(self, wild: bool = False) -> Iterator[Values]:
+        """Eager's values of the latest call, under one draw of exaggerated rounding after another."""
+        for draw, gain in enumerate(WILD_GAINS, len(GAINS)) if wild else enumerate(GAINS):
+            if draw not in self._jittered:
+                self._jittered[draw] = Replay(Eager(self.programs, Jitter(self._precision, draw, gain)))
+            if result := self._jittered[draw].latest(self._history, self._stateful):
+                yield result.values
+
+    def wide(self, call: Call) -> Values:
+        """The lowered program's values of the latest call, if nothing that it computes were rounded to float16."""
+        if self._wide is None:
+            runner = self._runner.widened()
+            self._wide = runner, Replay(partial(run_lowered, runner))
+        runner, replay = self._wide
+        result = replay.latest(self._history, self._stateful)
+        return placed(runner, self.programs[call.method], call, *result) if result else {}
+
+
+def run_lowered(runner: Runner, method: str, inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+    """The outputs, and the inputs as the call left them."""
+    own = [cloned(value) for value in inputs]
+    return runner(method, own), own
+
+
+def placed(runner: Runner, program: Any, call: Call, outputs: list[Any], inputs: list[Any]) -> Values:
+    """A lowered call's values, at the places that eager's have."""
+    wanted = call.wanted.values
+    count = sum(place.kind == "output" for place in wanted)
+    # A file returns the inputs that it writes too, before the outputs.
+    if not count <= len(outputs) <= count + len(inputs):
+        raise EdgeFault(f"the lowered program returns {len(outputs)} values, and the model {count}")
+    values = {Place("output", n): value for n, value in enumerate(outputs[len(outputs) - count :])}
+    values |= {Place("input", n): value for n, value in enumerate(inputs)}
+    buffers = {place.key: value for place, value in wanted.items() if place.kind == "buffer"}
+    held = match_buffers(program, buffers, runner.held(call.method))
+    return values | {Place("buffer", name): each.value for name, each in held.items()}
