@@ -75,7 +75,7 @@ class Eager:
         return self._slots[method][name]
 
     def _own(self, value: Any) -> Any:
-        return cloned(self.jitter(value) if self.jitter else value)
+        return cloned(self.jitter.stored(value) if self.jitter else value)
 
 
 def run_program(program: Any, walk: Any, data: Mapping[str, Any], inputs: list[Any]) -> list[Any]:
@@ -135,7 +135,7 @@ class Walk(torch.fx.Interpreter):
             if source.op == "placeholder" and source not in self._jittered:
                 self._jittered.add(source)
                 value = self.env[source]
-                moved = jitter(value)
+                moved = jitter.stored(value)
                 # Inputs and buffers come jittered, and must stay the tensors that the caller reads back.
                 self.env[source] = value if identical(value, moved) else moved
 

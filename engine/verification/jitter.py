@@ -13,6 +13,7 @@ from engine.facts import torch_internals
 # The low bits of a float32 that each format lacks. Float32 is given some too, for the order of its sums.
 _LOST_BITS = {"fp32": 3, "fp16": 13, torch.float16: 13, torch.bfloat16: 16}
 NARROW = (torch.float16, torch.bfloat16)
+_SMALLEST_FLOAT16 = 2.0**-24
 _CHUNK = 1 << 16
 
 
@@ -40,6 +41,15 @@ class Jitter:
             moved[start : start + _CHUNK] = self._moved(flat[start : start + _CHUNK].contiguous(), bits)
         # The strides are kept, since a view that follows may need them.
         return torch.empty_like(value, dtype=dtype).copy_(moved.view(value.shape))
+
+    def stored(self, value: Any) -> Any:
+        """A weight or an input. coremltools stores one that is too small for float16 as the smallest that it has."""
+        moved = self(value)
+        if self._bits == _LOST_BITS["fp16"] and isinstance(moved, Tensor) and moved.dtype == torch.float32:
+            for part in moved.view(-1).split(_CHUNK) if moved.is_contiguous() else [moved]:
+                if (tiny := (part.abs() < _SMALLEST_FLOAT16) & part.bool()).any():
+                    part.copy_(torch.where(tiny, part.sign() * abs(self._gain) * _SMALLEST_FLOAT16, part))
+        return moved
 
     def call(self, node: Any, args: Any, kwargs: Any) -> Any:
         """One op, with its result jittered."""

@@ -147,6 +147,6 @@ def _constant_out_of_range(function: Any) -> str | None:
             size = torch.as_tensor(op.x.val).float().abs()
             if ((size > FLOAT16_MAX) & size.isfinite()).any():
                 return "overflows"
-            if size.any() and size.max() < torch.finfo(torch.float16).tiny:
+            if size.numel() == 1 and 0 < size.max() < torch.finfo(torch.float16).tiny:
                 return "underflows"
     return None

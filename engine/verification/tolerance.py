@@ -86,11 +86,10 @@ class Pair:
     @cached_property
     def negligible(self) -> Tensor:
         """An error that needs no explanation."""
-        quiet = self.scales.typical(0.1)
+        quiet, unit = self.scales.typical(0.1), min(float(self.scales.size.max()), 1)
         if self._half:
-            return self._for_floats(self.storage + 1e-2 * quiet)
-        least = 1e-6 * min(float(self.scales.size.max()), 1)
-        return self._for_floats(self.storage + 1e-4 * self.scales.signal + 4e-4 * quiet + least)
+            return self._for_floats(self.storage + 1e-2 * quiet + 2e-6 * unit)
+        return self._for_floats(self.storage + 1e-4 * self.scales.signal + 4e-4 * quiet + 1e-6 * unit)
 
     @cached_property
     def tolerable(self) -> Tensor:

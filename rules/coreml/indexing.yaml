@@ -117,12 +117,19 @@ rules:
   - id: roll-backwards-dynamic
     summary: a negative roll along a dynamic axis leaves a remainder to run time, where its sign is reported to differ
     ops: [aten.roll]
-    when: any(shift < 0 and not static(self.shape[d]) for shift, d in zip(shifts, dims))
-    verdict: warn
-    help: Write it as torch.cat of two slices.
+    let:
+      ahead: stock(shifts=[max(shift, 0) for shift in shifts]) if any(shift > 0 for shift in shifts) else self
+      axes: "[axis for axis in range(self.rank) if len(dims) == 0 or axis in dims or axis - self.rank in dims]"
+    when: >-
+      static(shifts) and (any(shift < 0 and not static(self.shape[d]) for shift, d in zip(shifts, dims))
+      or len(dims) == 0 and shifts[0] < 0 and not static(self.shape))
+    verdict: repair
+    reason: rolling the reversed tensor forwards needs no negative remainder
+    convert: mil.reverse(x=stock(mil.reverse(x=ahead, axes=axes), shifts=[max(-shift, 0) for shift in shifts]), axes=axes)
     evidence: [{grade: reported, source: "https://github.com/apple/coremltools/commit/e884c64709825797c4e2cf6061101405eb893dc1"}]
     examples:
       - {call: "aten.roll(x, [-2], [1])", x: "f32[2,4..9]"}
+      - {call: "aten.roll(x, [1, -5], [0, -1])", x: "f32[3,4..9]"}
       - {call: "aten.roll(x, [2], [1])", x: "f32[2,4..9]", fires: false}
 
   - id: flip-nothing

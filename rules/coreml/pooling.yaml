@@ -79,19 +79,26 @@ rules:
 
   - id: avg-pool-padded-overhang
     summary: in ceil mode, a window that overhangs the padding is reported to be divided by its whole area
-    ops: [aten.avg_pool1d, aten.avg_pool2d]
+    ops: [aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d]
     let:
-      n: 1 if node.op == 'aten.avg_pool1d' else 2
+      n: 1 if node.op == 'aten.avg_pool1d' else 2 if node.op == 'aten.avg_pool2d' else 3
       per_axis: "[sizes * (n // len(sizes)) for sizes in [kernel_size, stride or kernel_size, padding]]"
+      padded: mil.pad(x=self, pad=[p for p in per_axis[2] for _ in range(2)], mode='constant')
+      # Without padding of its own, it keeps a last window that starts in ours, which PyTorch drops.
+      pooled: stock(padded, padding=[0] * n, count_include_pad=False)
     when: >-
-      ceil_mode and count_include_pad and any(p > 0 for p in padding)
-      and any((out - 1) * s + k > size + 2 * p
-      for out, size, k, s, p in zip(result.shape[-n:], self.shape[-n:], per_axis[0], per_axis[1], per_axis[2]))
-    verdict: warn
-    help: Pad the input yourself with F.pad, and pool with padding=0.
+      ceil_mode and count_include_pad and divisor_override is None and any(p > 0 for p in padding)
+      and (not static(self.shape[-n:]) or any((out - 1) * s + k > size + 2 * p
+      for out, size, k, s, p in zip(result.shape[-n:], self.shape[-n:], per_axis[0], per_axis[1], per_axis[2])))
+    verdict: repair
+    reason: padded beforehand, the padding is counted and the overhang can be left out
+    convert: >-
+      pooled if all(s <= k - p for k, s, p in zip(per_axis[0], per_axis[1], per_axis[2]))
+      else mil.slice_by_size(x=pooled, begin=[0] * self.rank, size=mil.shape(x=stock(count_include_pad=False)))
     evidence: [{grade: reported, source: "https://github.com/apple/coremltools/issues/2772"}]
     examples:
       - {call: "aten.avg_pool2d(x, [3, 3], [2, 2], [1, 1], True)", x: "f32[1,2,8,8]"}
+      - {call: "aten.avg_pool2d(x, [3, 2], [2, 2], [1, 1], True)", x: "f32[1,2,8,5]"}
       - {call: "aten.avg_pool2d(x, [3, 3], [2, 2], [1, 1], True)", x: "f32[1,2,7,7]", fires: false}
 
   - id: adaptive-pool-dynamic
