@@ -167,7 +167,8 @@ def try_model(name: str, module: Any, example: torch.Tensor, count: int, seed: i
 
 
 def summary(tally: Counter[str]) -> str:
-    return f"caught {tally['clear caught']} of {tally['clear']}, and {tally['slight caught']} of {tally['slight']} slighter"
+    clear, slight = (f"{tally[f'{size} caught']} of {tally[size]}" for size in ("clear", "slight"))
+    return f"caught {clear} clear faults, and {slight} slighter ones"
 
 
 def main() -> int:

@@ -12,7 +12,7 @@ from engine.verification.calls import Call
 from engine.verification.delegates import DelegateCall
 from engine.verification.float16 import find_damage
 from engine.verification.holding import match_buffers
-from engine.verification.reconversion import Inquiry
+from engine.verification.reconversion import GROSS, Inquiry
 from engine.verification.result import Culprit
 from engine.verification.running import Held
 from engine.verification.tolerance import Tolerance, misfit
@@ -50,8 +50,8 @@ def float16_culprit(calls: Sequence[DelegateCall]) -> Culprit:
     return Culprit("float16 rounding", "no op is off by itself, but their errors add up; try --precision fp32")
 
 
-def meaning_culprit(calls: Sequence[DelegateCall], tolerance: Tolerance) -> Culprit:
-    """For a miss that stays when nothing is rounded."""
+def meaning_culprit(calls: Sequence[DelegateCall], tolerance: Tolerance, miss: float) -> Culprit:
+    """For a miss that stays when nothing is rounded. `miss` is its misfit."""
     if any(call.delegate.program is None for call in calls):
         if any(call.delegate.quantized for call in calls):
             return Culprit("quantization", f"{_QUANTIZED}. A file alone cannot tell that from a fault beside it")
@@ -61,11 +61,12 @@ def meaning_culprit(calls: Sequence[DelegateCall], tolerance: Tolerance) -> Culp
         with silence(), collector_paused():
             worst = max((Inquiry(call, tolerance) for call in calls), key=lambda each: each.misfit, default=None)
             if worst and worst.misfit > 1:
-                if culprit := worst.culprit():
-                    return culprit
-                if worst.call.delegate.quantized:
+                culprit = worst.culprit()
+                if culprit is None and worst.call.delegate.quantized:
                     return Culprit("quantization", f"right until {_QUANTIZED}")
-                return Culprit("unknown", "a delegate is wrong as it was saved, but right when it is converted again")
+                # Float16 weights put every delegate a little off, which explains no large miss.
+                if worst.misfit >= min(GROSS, miss / 10) or (culprit and not culprit.cause.startswith("float16")):
+                    return culprit or Culprit("unknown", "a delegate is wrong as saved, but right when converted again")
     except EngineError:
         raise
     except (NotChecked, RuntimeError, ValueError, IndexError) as error:  # The miss is worth more than its cause.

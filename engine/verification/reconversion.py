@@ -23,6 +23,8 @@ _FLOAT16_PASS = "common::add_fp16_cast"
 _FLOAT16_ONLY = (_FLOAT16_PASS, "common::add_int16_cast")
 # A stage is to blame once it has this share of the saved program's error.
 _SHARE_OF_THE_ERROR = 0.3
+# A misfit that the rounding of weights does not reach.
+GROSS = 30.0
 
 # Gets the pass that has just run (None for the frontend), the function, and the frontend's variable of each node.
 AfterStage = Callable[[str | None, Any, Callable[[str], Any]], bool]
@@ -52,8 +54,7 @@ class Inquiry:
             self.misfit = self._misfit(call.interpret(wide=True))
         except (InvalidProgram, ValueError):
             self.misfit = torch.inf
-        # A fault that ends in an infinity may begin as a small one.
-        self._threshold = min(max(1.0, _SHARE_OF_THE_ERROR * self.misfit), 30.0)
+        self._threshold = max(1.0, _SHARE_OF_THE_ERROR * self.misfit) if self.misfit < torch.inf else GROSS
         self._node_named: dict[str, Any] = {}
         self._folded: dict[Any, torch.Tensor] = {}
         self._judged: list[Any] = []
@@ -127,7 +128,7 @@ class Inquiry:
         nodes = [n for n in self.nodes if n in values and isinstance(walk.env[n], torch.Tensor | int)]
         slight = None
         for node in nodes:
-            if (size := misfit(values[node], walk.env[node], self.tolerance)) > self._threshold:
+            if (size := misfit(values[node], walk.env[node], self.tolerance)) > min(self._threshold, GROSS):
                 return node, _problem(values[node], walk.env[node], self.tolerance)
             slight = slight or (node if size > 1 else None)
         if slight:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ from engine.verification.result import Culprit, OutputCheck, Verification
 from engine.verification.roles import looks_like_logits
 from engine.verification.running import Held, Runner
 from engine.verification.shipped import runner_for
-from engine.verification.tolerance import Difference, Tolerance
+from engine.verification.tolerance import Difference, Tolerance, misfit
 
 
 def verify_lowered(program: Any, lowered: Any, tolerance: Tolerance, thorough: bool = True) -> Verification:
@@ -135,14 +136,16 @@ class Verifier:
         self.replays.add(call, self.schedule.stateful)
         if (found := self._run(call)) is None:
             if self.thorough and report.faults and self._invalid:
-                report.culprit = self._culprit(call, held, only_float16=False)
+                report.culprit = self._culprit(call, held, False, math.inf)
             return False
         judge = Judge(call, self.tolerance, self.replays, _computes_in_16_bits(program), self._quantized)
         differences = judge(found)
         report.outputs += self._rows(call, found, differences)
         self._note(call, found, judge)
-        if not all(difference.passed for difference in differences.values()):
-            report.culprit = self._culprit(call, held, judge.only_float16) if self.thorough else None
+        if missed := [place for place, difference in differences.items() if not difference.passed]:
+            if self.thorough:
+                miss = max(misfit(found[place], call.wanted.values[place], self.tolerance) for place in missed)
+                report.culprit = self._culprit(call, held, judge.only_float16, miss)
             return False
         self._writers |= {self.schedule.eager.slot(call.method, name): call.method for name in call.wanted.changed}
         return True
@@ -201,13 +204,13 @@ class Verifier:
             problem = "the program's meaning is right, but float16 spoils these made-up inputs"
             notes.append(f"{call.label}: {problem}; give samples to judge it on real ones")
 
-    def _culprit(self, call: Call, held: list[Held], only_float16: bool) -> Culprit:
+    def _culprit(self, call: Call, held: list[Held], only_float16: bool, miss: float) -> Culprit:
         slots = {name: self.schedule.eager.slot(call.method, name) for name in call.wanted.before}
         writers = {name: self._writers[slot] for name, slot in slots.items() if slot in self._writers}
         if stale := stale_state(self.programs[call.method], call, held, writers):
             return stale
         calls = self.runner.delegate_calls
-        return float16_culprit(calls) if only_float16 else meaning_culprit(calls, self.tolerance)
+        return float16_culprit(calls) if only_float16 else meaning_culprit(calls, self.tolerance, miss)
 
 
 def _computes_in_16_bits(program: Any) -> bool:

@@ -39,7 +39,7 @@ def test_a_wrong_converter_is_named_with_the_models_line():
         ),
     ],
 )
-def test_a_wrong_pass_is_found_by_bisection(body, example, name, op):
+def test_a_wrong_pass_is_named(body, example, name, op):
     program = export(body, example, w=values(3, 4), b=values(4), i=torch.tensor([1, 0]))
     culprit = engine.verify(program, stock=True, rules="ios18").culprit
     assert (culprit.cause, culprit.pass_name, culprit.op) == ("pass", name, op)
@@ -58,14 +58,15 @@ def test_state_is_called_several_times_and_its_initial_value_is_blamed():
         return export(lambda s, x: s.total.add_(x) * 2, values(4), total=torch.full((4,), initial))
 
     program = accumulate(0.0)
-    assert [output.call for output in engine.verify(program).outputs] == ["example", "call 2", "call 3"]
+    calls = [output.call for output in engine.verify(program).outputs if output.kind == "output"]
+    assert calls == ["example", "call 2", "call 3", "seeded 1", "seeded 2"]
     assert not program.state_dict["total"].any()
     assert engine.verify(accumulate(5.0)).culprit.cause == "initial state"
 
 
 def test_dynamic_models_are_run_at_several_sizes():
     report = engine.verify(export(lambda s, x: x.cos(), values(4, 3), dynamic=({0: Dim("n", min=2, max=7)},)))
-    assert [output.call for output in report.outputs] == ["example", "[2, 3]", "[7, 3]"]
+    assert [output.call for output in report.outputs] == ["example", "[2, 3]", "[7, 3]", "seeded 1", "seeded 2"]
 
 
 @pytest.mark.parametrize(
@@ -101,6 +102,9 @@ def test_a_portable_kernel_that_lacks_the_dtype_is_found():
         ([2**60 + 1], [2**60], Tolerance("fp16", atol=9.0), False),
         ([torch.nan, torch.inf], [torch.nan, torch.inf], Tolerance("fp32"), True),
         ([torch.nan], [1.0], Tolerance("fp16", atol=9.0), False),
+        ([-1.0, 2.0, 3.0, -1e4], [1.0, 2.0, 3.0, -1e4], Tolerance("fp16"), False),
+        ([-1.0, -1e4, -1e4, -1e4], [1.0, -1e4, -1e4, -1e4], Tolerance("fp16"), False),
+        ([-151.0, -150.0, -149.0, -148.0], [-152.0, -150.0, -149.0, -148.0], Tolerance("fp16"), False),
         ([[1.0]], [1.0], Tolerance("fp16"), False),
     ],
 )
