@@ -9,7 +9,7 @@ from typing import Any
 from engine.errors import EngineError, first_line
 from engine.executorch.samples import Sample, examples_of
 from engine.verification.eager import Eager, EagerResult, Place, identical
-from engine.verification.inputs import Drawing, Shapes, is_ordinary, other_shapes, resized
+from engine.verification.inputs import Drawing, Shapes, is_ordinary, other_shapes, outside_its_range, resized
 from engine.verification.roles import Role, roles_of
 
 STATEFUL_CALLS = 3
@@ -50,6 +50,8 @@ class Schedule:
         """`holds_state` is whether the lowered program does, since an example may leave a buffer as it was."""
         self.stateful = holds_state
         for number, sample in enumerate(self.samples, start=1):
+            if problem := outside_its_range(self.programs[sample.method], sample.inputs):
+                raise EngineError(f"samples[{number - 1}]: {problem}")
             yield self._given(f"sample {number}", sample.method, sample.inputs)
         unsampled = {method: program for method, program in self.programs.items() if method not in self._latest}
         for example in examples_of(unsampled):

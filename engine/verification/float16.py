@@ -53,7 +53,7 @@ def find_damage(call: DelegateCall) -> Damage | None:
                 continue
             errors[var] = error = _relative_error(got, want)
             tiny = (want != 0) & (want.abs() < _SMALLEST_NORMAL) & ((got - want).abs() > 0.05 * want.abs())
-            earlier = next((underflows[var] for var in given if var in underflows), None)
+            earlier = next((underflows[source] for source in given if source in underflows), None)
             if tiny.any():
                 underflows[var] = earlier or op
             elif earlier and error > _HARMLESS:
@@ -61,7 +61,7 @@ def find_damage(call: DelegateCall) -> Damage | None:
             broken = math.isfinite(exact[var][0]) and not math.isfinite(_peak(value))
             growth = math.inf if broken else error / before
             if (earlier and growth > 1) or tiny.sum() > len(tiny) / 2:
-                small = underflows.get(var) or earlier
+                small = underflows.get(var) or earlier or op
                 found.append((growth, "float16 range", small, f"MIL's {small.op_type} underflows float16"))
             elif broken and exact[var][0] > FLOAT16_MAX:
                 detail = f"MIL's {op.op_type} passes {FLOAT16_MAX:,.0f} and overflows float16"

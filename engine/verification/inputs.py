@@ -22,8 +22,8 @@ _MASKING = -1e3
 def other_shapes(program: Any, enumerated: Mapping[int, list[list[int]]]) -> Iterator[Shapes]:
     """By input: each enumerated shape, or else the smallest that the ranges allow and about twice the example."""
     if enumerated:
-        for choice in range(max(map(len, enumerated.values()))):
-            yield {position: listed[min(choice, len(listed) - 1)] for position, listed in enumerated.items()}
+        for turn in range(max(map(len, enumerated.values()))):
+            yield {position: listed[min(turn, len(listed) - 1)] for position, listed in enumerated.items()}
         return
     shapes = [Described(node.meta.get("val")).shape for node in user_inputs(program)]
     dynamic = {position: shape for position, shape in enumerate(shapes) if any(isinstance(n, Size) for n in shape)}
@@ -39,6 +39,15 @@ def other_shapes(program: Any, enumerated: Mapping[int, list[list[int]]]) -> Ite
                 position: [int(n.symbol.subs(choice)) if isinstance(n, Size) else n for n in shape]
                 for position, shape in dynamic.items()
             }
+
+
+def outside_its_range(program: Any, inputs: list[Any]) -> str | None:
+    """The first size that the export does not allow. Export takes any size to be 2 or more, which 1 need not obey."""
+    for node, value in zip(user_inputs(program), inputs, strict=True):
+        for size, allowed in zip(getattr(value, "shape", ()), Described(node.meta.get("val")).shape, strict=False):
+            if isinstance(allowed, Size) and (size > allowed.high or 2 < allowed.low > size):
+                return f"{node.name} has a size of {size}, and was exported for {allowed.low} to {allowed.high}"
+    return None
 
 
 def resized(value: Tensor, shape: list[int], role: Role) -> Tensor:

@@ -99,7 +99,7 @@ class Judge:
         return differences
 
     def _asks_eager(self, pair: Pair) -> bool:
-        return pair.discrete or self.call.seeded or not (self.tolerance.explicit or self._quantized)
+        return pair.discrete or (self.call.seeded if self.tolerance.explicit else not self._quantized)
 
     def _settled(self, doubt: Doubt) -> bool:
         precise = doubt.pair.discrete or not self._judges_precision
@@ -144,8 +144,10 @@ class Judge:
         if decided := plain_difference(got, want):
             return decided.passed
         pair = Pair(got, want, self.tolerance)
+        if self._quantized and not (pair.discrete or self.tolerance.explicit):
+            return Doubt(pair).decibels >= LEAST_DECIBELS
         allowed = doubt.allowed if doubt else pair.negligible
-        return bool((pair.error <= (allowed if self._asks_eager(pair) or self._quantized else pair.asked)).all())
+        return bool((pair.error <= (allowed if self._asks_eager(pair) else pair.asked)).all())
 
     @cached_property
     def _wide(self) -> Values:

@@ -53,7 +53,14 @@ class PteRunner(Runner):
     def _saved(self, plan: Any, call: Any, modules: Sequence[Any]) -> SavedDelegate:
         delegate = plan.delegates[call.delegate_index]
         data = self._data(delegate)
-        saved = read_delegate(data, shared_data(self.file.named_data))
+        try:
+            saved = read_delegate(data, shared_data(self.file.named_data))
+        except EngineError:
+            raise
+        except Exception as error:
+            raise EngineError(
+                f"a Core ML delegate of {plan.name} cannot be read back ({first_line(error, 120)})"
+            ) from None
         results = [
             Declared(name, dtype_of(value), len(value.sizes), is_contiguous(value))
             if isinstance(value := plan.values[index].val, schema.Tensor)

@@ -128,3 +128,17 @@ def test_the_commands_take_samples_and_a_file(tmp_path):
     assert "has shape [5]" in run("check", model, "--samples", f"{source}:wrong", status=2).stderr
     assert "file.py:function" in run("verify", model, "--samples", "calls", status=2).stderr
     assert "--fix decides how" in run("verify", model, "--lowered", pte, "--fix", status=2).stderr
+
+
+def test_a_range_is_held_to_and_its_empty_default_is_noted():
+    program = export(lambda s, x: x.cos(), values(4), dynamic=({0: Dim("n", max=8)},))
+    edge = stock(program)
+    assert "is empty" in engine.verify(program, lowered=edge).notes[0]
+    with pytest.raises(EngineError, match=r"samples\[0\].*a size of 9"):
+        engine.verify(program, lowered=edge, samples=[(values(9),)])
+
+
+def test_it_checks_the_lowering_of_a_bare_partitioner():
+    program = export(lambda s, x: (s.b - x @ s.w).asinh().cos(), values(1, 2, 2, 3), w=values(3, 4), b=values(4))
+    bare = to_edge_transform_and_lower(program, partitioner=[RulesPartitioner("ios18")])
+    assert engine.verify(program, rules="ios18").to_dict() == engine.verify(program, lowered=bare).to_dict()
