@@ -1,6 +1,6 @@
 """Plants faults in converted checkpoints, one at a time, and counts those that `verify` catches.
 
-    python -m tools.plant_faults [--models minilm,resnet18] [--faults 30] [--seed 0]
+    python -m tools.plant_faults [--models minilm,resnet18] [--faults 40] [--seed 0]
 
 A fault is planted in the MIL that the lowering saved. It counts if it moves the example's output by more than ten times
 what float16 does. Each unchanged model must pass. The checkpoints are downloaded from Hugging Face.
@@ -153,11 +153,14 @@ def try_model(name: str, module: Any, example: torch.Tensor, count: int, seed: i
     right = runner.restart()("forward", [example])[0]
     noise, tally = float((right - want).norm()), Counter({"false alarms": int(not unchanged.passed)})
     function = max((d.saved.function for d in runner.delegates["forward"].values()), key=lambda f: len(f.operations))
+    draws: dict[int, Any] = {}
     for fault in choose(function, count, seed):
         with planted(fault):
             moved = float((runner.restart()("forward", [example])[0] - right).norm().nan_to_num(torch.inf)) / noise
             # Without seeded inputs, which could only catch more, and without the search for a culprit.
-            caught = Verifier(programs, runner.restart(), Tolerance("fp16"), thorough=False).run().status == "failed"
+            verifier = Verifier(programs, runner.restart(), Tolerance("fp16"), thorough=False)
+            verifier.replays.draws = draws  # Each fault is tried on the same call, so eager need not run again.
+            caught = verifier.run().status == "failed"
         size = "clear" if moved > CLEARLY else "slight"
         tally.update([size, *[f"{size} caught"] * caught])
         if size == "clear" and not caught:
@@ -174,7 +177,7 @@ def summary(tally: Counter[str]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--models", default=",".join(MODELS), help=f"some of {', '.join(MODELS)}")
-    parser.add_argument("--faults", type=int, default=30, help="for each model")
+    parser.add_argument("--faults", type=int, default=40, help="for each model")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if unknown := set(args.models.split(",")) - MODELS.keys():

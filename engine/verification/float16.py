@@ -25,6 +25,8 @@ _KEPT_OF_EACH = 4096
 _SMALLEST_NORMAL = torch.finfo(torch.float16).tiny
 # A value that is off by less than this share has only been rounded.
 _HARMLESS = 2**-9
+# Some small values underflow in any large model. They matter where the next op multiplies the error by this.
+_SUDDEN = 8
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Damage:
 def find_damage(call: DelegateCall) -> Damage | None:
     # By variable, without rounding: its largest value, and a part of it.
     exact: dict[Any, tuple[float, Tensor]] = {}
-    # By variable: its relative error, and the op before it that lost most of its values to underflow.
+    # By variable: its relative error, and the op at which some of its values underflowed.
     errors: dict[Any, float] = {}
     underflows: dict[Any, Any] = {}
     found: list[tuple[float, Cause, Any, str]] = []
@@ -56,16 +58,14 @@ def find_damage(call: DelegateCall) -> Damage | None:
             earlier = next((underflows[source] for source in given if source in underflows), None)
             if tiny.any():
                 underflows[var] = earlier or op
-            elif earlier and error > _HARMLESS:
-                underflows[var] = earlier
             broken = math.isfinite(exact[var][0]) and not math.isfinite(_peak(value))
             growth = math.inf if broken else error / before
-            if (earlier and growth > 1) or tiny.sum() > len(tiny) / 2:
-                small = underflows.get(var) or earlier or op
-                found.append((growth, "float16 range", small, f"MIL's {small.op_type} underflows float16"))
-            elif broken and exact[var][0] > FLOAT16_MAX:
+            if broken and exact[var][0] > FLOAT16_MAX:
                 detail = f"MIL's {op.op_type} passes {FLOAT16_MAX:,.0f} and overflows float16"
                 found.append((growth, "float16 range", op, detail))
+            elif (earlier and growth > _SUDDEN) or tiny.sum() > len(tiny) / 2:
+                small = earlier or op
+                found.append((growth, "float16 range", small, f"MIL's {small.op_type} underflows float16"))
             elif growth > 1:
                 outcome = "gives no finite number" if broken else f"is off by {error:.1%}"
                 detail = f"right in float32, but in float16 MIL's {op.op_type} {outcome}"

@@ -22,7 +22,7 @@ LEAST_DECIBELS = 30
 _LANDS_WITHIN = 0.1
 # Tied indices can be far apart, so the draws need not reach as far as the result does.
 _INDEX_SLACK = 4
-# No rounding moves a result this many times further than the first draws do, so the others can be spared.
+# If this share of a result is far beyond what the first draws explain, the others can be spared.
 _HOPELESS, _FIRST_DRAWS = 0.5, 4
 
 
@@ -56,6 +56,8 @@ class Doubt:
 
     @property
     def hopeless(self) -> bool:
+        if self.pair.error.isinf().any():
+            return True
         many = self.pair.error.numel() >= 64 and self.draws >= _FIRST_DRAWS
         return many and float((self.pair.error > 2 * self.allowed).double().mean()) > _HOPELESS
 

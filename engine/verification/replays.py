@@ -42,7 +42,8 @@ class Replays:
         self.programs, self._runner, self._precision = programs, runner, precision
         self._history: list[tuple[str, list[Any]]] = []
         self._stateful = False
-        self._jittered: dict[int, Replay] = {}
+        # They depend on the calls alone, and not on the lowered program.
+        self.draws: dict[int, Replay] = {}
         self._wide: tuple[Runner, Replay] | None = None
 
     def add(self, call: Call, stateful: bool) -> None:
@@ -52,9 +53,9 @@ class Replays:
     def jittered(self, wild: bool = False) -> Iterator[Values]:
         """Eager's values of the latest call, under one draw of exaggerated rounding after another."""
         for draw, gain in enumerate(WILD_GAINS, len(GAINS)) if wild else enumerate(GAINS):
-            if draw not in self._jittered:
-                self._jittered[draw] = Replay(Eager(self.programs, Jitter(self._precision, draw, gain)))
-            if result := self._jittered[draw].latest(self._history, self._stateful):
+            if draw not in self.draws:
+                self.draws[draw] = Replay(Eager(self.programs, Jitter(self._precision, draw, gain)))
+            if result := self.draws[draw].latest(self._history, self._stateful):
                 yield result.values
 
     def wide(self, call: Call) -> Values:

@@ -199,3 +199,8 @@ def test_planted_faults_are_caught():
     model = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 16), nn.Softmax(-1))
     tally = plant_faults.try_model("small", model, values(8, 16), count=12, seed=0)
     assert tally["clear caught"] == tally["clear"] >= 8 and not tally["false alarms"]
+
+
+def test_underflow_is_named():
+    report = verify(lambda s, x: x * x.square().mean(-1, keepdim=True).rsqrt(), values(2, 8) * 1e-4, stock=True)
+    assert report.culprit.cause == "float16 range" and "underflows" in report.culprit.detail, str(report)
