@@ -11,7 +11,7 @@ import torch
 
 from engine.coreml import internals, specs
 from engine.coreml.float16.fitting import Choices, Fitting
-from engine.coreml.guards import GuardedPasses, Outcome, Place, Watcher
+from engine.coreml.guards import GuardedPasses, Narrowing, Outcome, Place, Watcher
 from engine.coreml.net import CarefulNet, Net, PassFault
 from engine.coreml.pass_drafts import draft_guard
 from engine.errors import EngineError, LoweringError, first_line
@@ -64,7 +64,7 @@ class DelegateConversion:
             _declare_ids_as_int32(program)
         measures = around and (self._net or any(map(self._book.fixes, MEASURED)))
         samples = functools.cache(lambda: around.samples(program)) if around and measures else None
-        attempt = functools.partial(self.convert_once, program, compile_specs, samples=samples, skip_load=skip_load)
+        attempt = functools.partial(self._convert_once, program, compile_specs, samples=samples, skip_load=skip_load)
         if around and samples and self._net:
             model, outcome = self._convert_over_net(program, attempt, lambda: next(iter(samples()), {}), around)
         else:
@@ -74,15 +74,16 @@ class DelegateConversion:
             specs.strike_passes(compile_specs, outcome.skipped)
         return model
 
-    def convert_once(
+    def _convert_once(
         self, program: Any, given: list[Any], watcher: Watcher, samples: Any = None, skip_load: bool = True
     ) -> tuple[Any, Outcome]:
-        """Without the passes that have been found at fault."""
-        passes = GuardedPasses(
-            self._book, watcher, self._left_out, self._explains, Fitting(self._book, self._choices, samples)
-        )
+        passes = self.guarded(watcher, Fitting(self._book, self._choices, samples))
         with heap_frozen():
             return internals.convert(program, given, passes.run_pipeline, skip_load), passes.outcome
+
+    def guarded(self, watcher: Watcher, narrowing: Narrowing | None = None) -> GuardedPasses:
+        """Without the passes that have been found at fault."""
+        return GuardedPasses(self._book, watcher, self._left_out, self._explains, narrowing)
 
     def _convert_over_net(
         self, program: Any, attempt: Callable[[Watcher], Any], given: Any, around: Surroundings

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 
 from engine.coreml import facts as mil
 from engine.coreml import internals, specs
+from engine.coreml.guards import Watcher
 from engine.executorch.internals import weights_of
 from engine.interpreter.execution import InvalidProgram, NotChecked
 from engine.verification.delegates import DelegateCall, SavedDelegate
@@ -19,8 +22,8 @@ from engine.verification.float16 import RENAMING, blame
 from engine.verification.result import Culprit
 from engine.verification.tolerance import Tolerance, misfit
 
-_FLOAT16_PASS = "common::add_fp16_cast"
-_FLOAT16_ONLY = (_FLOAT16_PASS, "common::add_int16_cast")
+_REPLACEMENT = "replace"
+_FLOAT16_ONLY = (internals.FLOAT16_PASS, "common::add_int16_cast")
 # A stage is to blame once it has this share of the saved program's error.
 _SHARE_OF_THE_ERROR = 0.3
 # A misfit that the rounding of weights does not reach.
@@ -30,17 +33,44 @@ GROSS = 30.0
 AfterStage = Callable[[str | None, Any, Callable[[str], Any]], bool]
 
 
+class _Found(Exception):
+    pass
+
+
+class _Stages(Watcher):
+    def __init__(self, after: Callable[[str | None], bool]) -> None:
+        self._after = after
+
+    def begin(self, program: Any) -> None:
+        self._show(None)
+
+    def run_pass(self, name: str, run: Callable[[], None]) -> None:
+        run()
+        self._show(name)
+
+    def change_on_purpose(self, change: Callable[[], None]) -> None:
+        change()
+        self._show(_REPLACEMENT)
+
+    def _show(self, stage: str | None) -> None:
+        if self._after(stage):
+            raise _Found
+
+
 def convert_in_stages(program: Any, delegate: SavedDelegate, after: AfterStage) -> None:
     """Converts `program`, a copy of the delegate's, as its lowering did. Stops when `after` returns True."""
     given = delegate.compile_specs
     main = [p for p in specs.passes_in(given) if specs.precision_of(given) == "fp16" or p not in _FLOAT16_ONLY]
     first, last = (ct.PassPipeline.get_pipeline(name).passes for name in ("frontend_pytorch", "backend_mlprogram"))
     converted, variable_of = internals.run_frontend(program, delegate.saved.ios)
-    for name in (None, *first, *main, *last):
-        if name:
-            internals.run_passes(converted, [name])
-        if after(name, converted.functions["main"], variable_of):
-            return
+    stages, names = _Stages(lambda stage: after(stage, converted.functions["main"], variable_of)), first + main + last
+    with contextlib.suppress(_Found):
+        if ours := internals.delegate_of(program):
+            ours.guarded(stages).run_pipeline(converted, ct.PassPipeline(names))
+        else:
+            stages.begin(converted)
+            for name in names:
+                stages.run_pass(name, functools.partial(internals.run_passes, converted, [name]))
 
 
 class Inquiry:
@@ -99,7 +129,9 @@ class Inquiry:
             node, problem = self.nodes[handle - 1], f"an invalid program ({error})"
         if pass_name is None:
             self._culprit = blame("converter", node, f"coremltools' converter gives {problem}")
-        elif pass_name != _FLOAT16_PASS:
+        elif pass_name == _REPLACEMENT:
+            self._culprit = blame("pass", node, f"right until a rule's `replace:` on MIL, then {problem}")
+        elif pass_name != internals.FLOAT16_PASS:
             self._culprit = blame("pass", node, f"right until the MIL pass {pass_name}, then {problem}", pass_name)
         elif lost := _constant_out_of_range(function):
             self._culprit = blame("float16 range", node, f"a constant {lost} float16, which gives {problem}")
