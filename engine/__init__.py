@@ -9,7 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from engine.api import explain, load_rules, verify
+    from engine.api import explain, interpret, load_rules, verify
     from engine.errors import EngineError, LoweringError, RuleError
     from engine.executorch.saving import to_executorch
     from engine.pipeline.integration import export_llm, with_rules
@@ -26,6 +26,7 @@ _HOMES = {
     "RulesPartitioner": "engine.pipeline.partitioner",
     "explain": "engine.api",
     "export_llm": "engine.pipeline.integration",
+    "interpret": "engine.api",
     "load_rules": "engine.api",
     "to_executorch": "engine.executorch.saving",
     "verify": "engine.api",
@@ -40,6 +41,7 @@ __all__ = [
     "RulesPartitioner",
     "explain",
     "export_llm",
+    "interpret",
     "load_rules",
     "to_executorch",
     "verify",

@@ -1,10 +1,10 @@
-"""The package's functions: load_rules, explain and verify."""
+"""The package's functions: load_rules, explain, verify and interpret."""
 
 from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from engine.pipeline.partitioner import RulesPartitioner
 from engine.rules.loading import Rules, read_rules
 from engine.rules.ruleset import RuleSet
 from engine.verification.result import Verification
+from engine.verification.shipped import open_file
 from engine.verification.tolerance import Tolerance
 from engine.verification.verifying import verify_shipped
 
@@ -117,3 +118,21 @@ def verify(
     ours = RulesPartitioner(rules, compile_specs=given, samples=calls, **options)
     lowering = Lowering(programs, stock_partitioner(ours) if stock else ours)
     return lowering.verify(Tolerance(specs.precision_of(given), atol, rtol), calls)
+
+
+def interpret(pte: str | os.PathLike[str] | bytes) -> Callable[..., list[Any]]:
+    """Loads a .pte into the reference interpreter, to be called as `(method, *inputs)` for a list of outputs.
+
+    Buffers and state are carried from call to call. This is the file's meaning, not a run on Apple hardware.
+    """
+    runner = open_file(pte)
+
+    def call(method: str, *inputs: Any) -> list[Any]:
+        if method not in runner.plans:
+            raise EngineError(f"there is no method {method!r}; the methods are {', '.join(runner.plans)}")
+        if len(inputs) != (count := len(runner.declared_inputs(method))):
+            raise EngineError(f"{method} takes {count} inputs, and was given {len(inputs)}")
+        with torch.no_grad():
+            return runner(method, list(inputs))
+
+    return call

@@ -27,7 +27,8 @@ STEPS = """
     F.linear(X, w(1, L), w(1)); F.linear(X, w(3, L)); X @ w(L, 4); w(3, X.shape[-2]) @ X; X @ Y.mT
     F.conv1d(X, w(2, C, 1), w(2)); F.conv2d(X, w(3, C, 3, 3), padding=1); F.conv2d(X, w(1, C, 1, 1), w(1))
     F.conv_transpose2d(X, w(C, 2, 2, 2), groups=C); F.avg_pool2d(X, 2); F.adaptive_avg_pool2d(X, (2, 1))
-    X.index_select(D, torch.tensor([1, 0])); X.gather(D, X.float().argmax(D, True)); w(6, 2)[X.long().abs() % 6]
+    X.index_select(D, torch.tensor([1, 0])); X.gather(D, X.float().argmax(D, True))
+    F.embedding(X.long().abs() % 6, w(6, 2))
 """
 _STEPS = [step.strip() for step in re.split("[;\n]", STEPS) if step.strip()]
 # Of the dynamic dim: the example's size, and another.

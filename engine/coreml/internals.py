@@ -162,6 +162,8 @@ def op_at_fault(error: BaseException) -> Any:
     """The op that coremltools was working on, read from the traceback. One that it was still building is no use."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     theirs = [frame for frame in frames if frame.f_globals.get("__name__", "").startswith("coremltools")]
+    # Below a pass's own code, the ops at hand are the readers that are being rewired.
+    theirs = [frame for frame in theirs if ".passes." in frame.f_globals["__name__"]] or theirs
     found = [[value for value in frame.f_locals.values() if isinstance(value, Operation)] for frame in theirs]
     placed = [[op for op in ops if op.outputs and op.op_type != "const"] for ops in found]
     return next((ops for ops in reversed(placed) if ops), [None])[-1]
@@ -258,6 +260,11 @@ def run_frontend(program: Any, ios: int) -> tuple[Any, Callable[[str], Any]]:
     """A delegate's program as MIL before any pass, and a way to find the variable of each node."""
     converter = TorchConverter(program, [], opset_version=opset(ios))
     return converter.convert(), lambda name: converter.context[name] if name in converter.context else None  # noqa: SIM401
+
+
+def own_name(name: str) -> str:
+    """The delegate's name for an input of a MIL function. One of rank 0 is given a dim, and a longer name."""
+    return name.removesuffix("_wrapped_as_tensor_for_coreml")
 
 
 def debug_handle(operation: Any) -> int | None:

@@ -13,8 +13,8 @@ from engine.facts.tensors import short_dtype
 from engine.rules.versions import Environment
 
 _LISTED_VALUES = 16
-# The op, and the ops that it reads from.
-_DEPTH = 2
+# The op and the ops that it reads from, and further up those that the pass removed.
+_DEPTH, _MOST_DEPTH = 2, 6
 
 
 def draft_guard(fault: PassFault, environment: Environment) -> dict[str, Any]:
@@ -62,7 +62,8 @@ class _Writer:
             return repr(data), repr(data)
         if data is not None and not types.is_float(given.dtype) and given.rank < 2 and np.size(data) <= _LISTED_VALUES:
             return "_", repr(np.asarray(data).tolist())  # An attribute, such as an axis.
-        if data is None and depth > 1 and given.op in self._structure and _is_plain(given.op):
+        was_fused = given.op and given.op.enclosing_block is None and depth > _DEPTH - _MOST_DEPTH
+        if data is None and (depth > 1 or was_fused) and given.op in self._structure and _is_plain(given.op):
             return self.op(given.op, depth - 1)
         if given not in self._names:
             name = self._names[given] = f"t{len(self._names)}"

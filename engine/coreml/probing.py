@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from coremltools.converters.mil.mil import types
 
+from engine.coreml import internals
 from engine.interpreter.execution import Interpreter, Observer
 
 # By the coarsest floats in the program: how far a result may move as a share of its largest element, and how far
@@ -35,7 +36,7 @@ class Probe:
         generator, probe = torch.Generator().manual_seed(0), cls([], [])
         for name, variable in function.inputs.items():
             shape = [size if isinstance(size, int) else 2 for size in variable.shape]
-            value = given.get(name, torch.zeros(shape))
+            value = given.get(internals.own_name(name), torch.zeros(shape))
             value = value.reshape(value.shape or shape)
             if redraws and types.is_float(variable.dtype) and not _varies(value):
                 value = value.float().nan_to_num(0, 0, 0) + torch.randn(value.shape, generator=generator)

@@ -32,15 +32,19 @@ def runner_for(lowered: Any, programs: Mapping[str, Any]) -> Runner:
     return runner
 
 
+def open_file(pte: Any) -> PteRunner:
+    if isinstance(pte, bytes | bytearray | memoryview):
+        return PteRunner(bytes(pte), "lowered")
+    try:
+        data = Path(pte).read_bytes()
+    except OSError as error:
+        raise EngineError(f"{pte}: {(error.strerror or 'unreadable').lower()}") from None
+    return PteRunner(data, os.fspath(pte))
+
+
 def _open(lowered: Any, programs: Mapping[str, Any]) -> Runner:
-    if isinstance(lowered, str | os.PathLike):
-        try:
-            data = Path(lowered).read_bytes()
-        except OSError as error:
-            raise EngineError(f"{lowered}: {(error.strerror or 'unreadable').lower()}") from None
-        return PteRunner(data, os.fspath(lowered))
-    if isinstance(lowered, bytes | bytearray | memoryview):
-        return PteRunner(bytes(lowered), "lowered")
+    if isinstance(lowered, str | os.PathLike | bytes | bytearray | memoryview):
+        return open_file(lowered)
     if isinstance(lowered, ExecutorchProgramManager):
         return PteRunner(lowered.buffer, "lowered", _modules(lowered))
     if isinstance(lowered, EdgeProgramManager):

@@ -85,6 +85,12 @@ def test_enumerated_shapes(returning, tmp_path):
     assert read_file(tmp_path / "m.pte")["forward"][0].flexibility == "enumerated"
 
 
+def test_enumerated_shapes_of_token_ids(returning, tmp_path):
+    model = returning("torch.nn.Embedding(9, 4), (torch.ones(1, 2, dtype=torch.long),)")
+    run("lower", model, "-o", tmp_path / "m.pte", "--shapes", "input=1x2,1x8")
+    assert read_file(tmp_path / "m.pte")["forward"][0].flexibility == "enumerated"
+
+
 @pytest.mark.parametrize(
     ("made", "shapes", "words"),
     [

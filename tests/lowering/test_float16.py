@@ -74,6 +74,12 @@ def test_a_later_call_is_measured_with_the_state_before_it():
     assert "float16-range" in lower(program, fix=True, samples=[(values(32) * 50,)] * 9).rules("repair")
 
 
+def test_an_input_of_rank_0_is_measured_too():
+    program = export(lambda s, x, gain: functional.layer_norm(x * gain + x, [8]), values(2, 8) * 300, torch.tensor(2e2))
+    lowered = lower(program, fix=True)
+    assert "float16-range" in lowered.rules("repair") and lowered.plan.notes == []
+
+
 def test_a_mask_is_no_peak():
     def body(s, x, keep):
         return (x @ x.T + (1 - keep.float()) * torch.finfo(torch.float32).min).softmax(-1) @ x

@@ -107,11 +107,11 @@ def test_a_real_fault_is_found_and_its_draft_replaces_the_net(rule_file, rule):
     program = export(body, values(1, 2, 4, 4), g=values(1, 5, 1, 1), conv=nn.Conv2d(2, 2, 1))
     plan = lower(program, precision="fp32", ignore=[rule]).plan
     (node,) = (node for node in plan.nodes if any(finding.rule == found for finding in node.findings))
-    assert "sin" not in node.op and "test_pass_net.py" in node.source
+    assert "sin" not in node.op and "models.py" in node.source
     (draft,) = drafted_rules([plan])
-    path = rule_file(rule_file_text([draft]))
+    path = rule_file(rule_file_text([draft | {"id": rule}]))  # In place of the bundled rule.
     assert [outcome.status for outcome in run_rule_sets([load_rules(path)], [], True, print)] == ["passed", "passed"]
-    assert draft["id"] in lower(program, ["ios18", path], "fp32", ignore=[rule], trial=False).rules("repair")
+    assert rule in lower(program, ["ios18", path], "fp32", trial=False).rules("repair")
 
 
 @pytest.mark.parametrize(

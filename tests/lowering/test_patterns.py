@@ -40,7 +40,7 @@ def replaced(rule_file, body, *inputs, **options):
 def test_spellings_orders_casts_and_copies(rule_file, body):
     nodes = replaced(rule_file, body, one=torch.ones(()))
     assert "aten.sign.default" in [node.op for node in nodes]
-    assert all("test_patterns.py" in node.source for node in nodes)
+    assert all("models.py" in node.source for node in nodes)
 
 
 @pytest.mark.parametrize(

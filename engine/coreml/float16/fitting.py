@@ -56,7 +56,8 @@ class Fitting(Narrowing):
 
     def begin(self, function: Any) -> None:
         if self._samples and not self._probes:
-            complete = [given for given in self._samples() if given.keys() >= function.inputs.keys()]
+            names = set(map(internals.own_name, function.inputs))
+            complete = [given for given in self._samples() if given.keys() >= names]
             self._probes = [Probe.of(function, given, redraws=False) for given in complete]
 
     def prepare(self, function: Any, outcome: Outcome) -> Callable[[Any], bool]:
