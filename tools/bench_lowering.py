@@ -1,6 +1,6 @@
 """Times whole lowerings, from exported program to .pte bytes, beside the stock partitioner. The trial conversion is on.
 
-python -m tools.bench_lowering [MODEL ...]
+python -m tools.bench_lowering [MODEL ...] [--fix]
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import functools
 import io
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -18,10 +19,12 @@ import transformers
 from executorch.backends.apple.coreml.compiler import CoreMLBackend
 from executorch.backends.apple.coreml.partition import CoreMLPartitioner
 from executorch.exir import to_edge_transform_and_lower
+from transformers.integrations.executorch import convert_and_export_with_cache
 
 from engine import RulesPartitioner
 from engine.coreml import internals
 from engine.process import silence
+from examples import smollm2 as example
 from tools.measuring import fastest, measure
 
 
@@ -38,6 +41,12 @@ def bert() -> Any:
     return export(transformers.BertModel(transformers.BertConfig(**sizes)), torch.ones(1, 64, dtype=torch.long))
 
 
+def smollm2() -> Any:
+    """8 layers with their real weights, decoding one token into a cache."""
+    model = example.load(torch.float32, num_hidden_layers=8)
+    return convert_and_export_with_cache(model, torch.tensor([[1]]), torch.arange(1), strict=True)
+
+
 def linears(count: int, width: int) -> Any:
     layers = [layer for _ in range(count) for layer in (torch.nn.Linear(width, width), torch.nn.ReLU())]
     return export(torch.nn.Sequential(*layers), torch.rand(1, width))
@@ -48,6 +57,7 @@ MODELS: dict[str, Callable[[], Any]] = {
     "resnet18": lambda: vision("resnet18"),
     "mobilenet_v3_small": lambda: vision("mobilenet_v3_small"),
     "bert": bert,
+    "smollm2": smollm2,
     "500mb": lambda: linears(30, 2048),
 }
 
@@ -63,8 +73,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--fix", action="store_true", help="time the rules with fix=True")
     args = parser.parse_args()
+    # A forked process cannot use threads that its parent has started.
     torch.set_num_threads(1)
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
+    ours = functools.partial(RulesPartitioner, fix=args.fix)
     smallest = linears(1, 2)
     lower(smallest, CoreMLPartitioner)  # Pays for the libraries' lazy imports.
     first = measure(lambda: lower(smallest, RulesPartitioner))
@@ -74,7 +88,7 @@ def main() -> None:
     for name in args.models:
         with_partitioner = functools.partial(functools.partial, lower, MODELS[name]())
         stock, rules = fastest(
-            args.runs, stock=with_partitioner(CoreMLPartitioner), rules=with_partitioner(RulesPartitioner)
+            args.runs, stock=with_partitioner(CoreMLPartitioner), rules=with_partitioner(ours)
         ).values()
         print(
             f"{name}: {stock.seconds:.2f} s stock, {rules.seconds:.2f} s rules ({rules.seconds / stock.seconds:.2f}x); "

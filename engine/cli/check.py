@@ -72,7 +72,7 @@ def check(
         problems += [f"worse than {baseline}"] * bool(changes.worse)
     if draft_rules:
         wrote = plain(f"wrote {counted(len(drafts), 'draft')} to {draft_rules}")
-        lines.append(wrote if drafts else "no trial failed, so there is nothing to draft")
+        lines.append(wrote if drafts else "nothing was found that the rules lack, so there is nothing to draft")
     lines += [plain(f"wrote {plan_file}")] if plan_file else []
     console.show(
         output_format, lambda: "\n\n".join(lines), lambda: one_or_several([p.to_dict() for p in plans]) | extra
