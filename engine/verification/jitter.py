@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 from typing import Any
 
@@ -29,7 +30,8 @@ class Jitter:
 
     def __call__(self, value: Any, dtype: torch.dtype | None = None) -> Any:
         """`dtype` is the one that the value is about to be stored in."""
-        if not isinstance(value, Tensor) or value.layout != torch.strided:
+        # A subclass, such as a quantized weight, is jittered once an op has unpacked it.
+        if type(value) not in (Tensor, torch.nn.Parameter) or value.layout != torch.strided:
             return value
         if value.is_complex():
             return torch.view_as_complex(self(torch.view_as_real(value.resolve_conj())).contiguous())
@@ -45,7 +47,7 @@ class Jitter:
     def stored(self, value: Any) -> Any:
         """A weight or an input. coremltools stores one that is too small for float16 as the smallest that it has."""
         moved = self(value)
-        if self._bits == _LOST_BITS["fp16"] and isinstance(moved, Tensor) and moved.dtype == torch.float32:
+        if self._bits == _LOST_BITS["fp16"] and moved is not value and moved.dtype == torch.float32:
             for part in moved.view(-1).split(_CHUNK) if moved.is_contiguous() else [moved]:
                 if (tiny := (part.abs() < _SMALLEST_FLOAT16) & part.bool()).any():
                     part.copy_(torch.where(tiny, part.sign() * abs(self._gain) * _SMALLEST_FLOAT16, part))
@@ -66,8 +68,9 @@ class Jitter:
         if overload.is_view and not casts:
             return overload(*args, **kwargs)
         if declared in NARROW:
-            args, kwargs = torch_internals.tree_map(_widened, (args, kwargs))
-            return self(overload(*args, **kwargs), declared).to(declared)
+            wide_args, wide_kwargs = torch_internals.tree_map(_widened, (args, kwargs))
+            with contextlib.suppress(RuntimeError, AssertionError):  # The op may insist on its dtypes.
+                return self(overload(*wide_args, **wide_kwargs), declared).to(declared)
         return torch_internals.tree_map(self, overload(*args, **kwargs))
 
     def _number(self, value: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from engine.errors import first_line
 from engine.verification.calls import Call
 from engine.verification.delegates import EdgeFault
 from engine.verification.eager import Eager, Place, cloned
@@ -25,14 +26,15 @@ class Replay:
     def __init__(self, run: Callable[[str, list[Any]], Any]) -> None:
         self._run, self._done = run, 0
         self._latest: Any = None
+        self.problem: str | None = None
 
     def latest(self, history: list[tuple[str, list[Any]]], stateful: bool) -> Any:
         """None if it fails."""
         for method, inputs in history[self._done if stateful else max(self._done, len(history) - 1) :]:
             try:
                 self._latest = self._run(method, inputs)
-            except Exception:  # A jittered value may become an index that is out of range.
-                self._latest = None
+            except Exception as error:  # A jittered value may become an index that is out of range.
+                self._latest, self.problem = None, first_line(error, 100)
         self._done = len(history)
         return self._latest
 
@@ -42,6 +44,8 @@ class Replays:
         self.programs, self._runner, self._precision = programs, runner, precision
         self._history: list[tuple[str, list[Any]]] = []
         self._stateful = False
+        # Why the latest draw failed, if it did.
+        self.problem: str | None = None
         # They depend on the calls alone, and not on the lowered program.
         self.draws: dict[int, Replay] = {}
         self._wide: tuple[Runner, Replay] | None = None
@@ -56,7 +60,10 @@ class Replays:
             if draw not in self.draws:
                 self.draws[draw] = Replay(Eager(self.programs, Jitter(self._precision, draw, gain)))
             if result := self.draws[draw].latest(self._history, self._stateful):
+                self.problem = None
                 yield result.values
+            else:
+                self.problem = self.draws[draw].problem
 
     def wide(self, call: Call) -> Values:
         """The lowered program's values of the latest call, if nothing that it computes were rounded to float16."""

@@ -143,6 +143,10 @@ class Verifier:
         report.outputs += self._rows(call, found, differences)
         self._note(call, found, judge)
         if missed := [place for place, difference in differences.items() if not difference.passed]:
+            if problem := self.replays.problem:
+                report.notes.append(
+                    f"the model fails when its values are rounded, so too little was allowed: {problem}"
+                )
             if self.thorough:
                 miss = max(misfit(found[place], call.wanted.values[place], self.tolerance) for place in missed)
                 report.culprit = self._culprit(call, held, judge.only_float16, miss)

@@ -7,6 +7,7 @@ import torch
 from executorch.backends.apple.coreml.compiler import CoreMLBackend
 from torch import nn
 from torch.nn import functional
+from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
 
 import engine
 from engine.coreml import internals
@@ -204,3 +205,10 @@ def test_planted_faults_are_caught():
 def test_underflow_is_named():
     report = verify(lambda s, x: x * x.square().mean(-1, keepdim=True).rsqrt(), values(2, 8) * 1e-4, stock=True)
     assert report.culprit.cause == "float16 range" and "underflows" in report.culprit.detail, str(report)
+
+
+def test_weights_that_the_model_quantized_itself_pass():
+    layers = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64))
+    quantize_(layers, IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=PerGroup(32)))
+    report = verify(lambda s, x: s.layers(x), values(8, 64), members={"layers": layers})
+    assert report.passed, str(report)
