@@ -51,7 +51,7 @@ def test_a_files_own_instructions_are_followed():
         out.add_(x.sum())
         s.total.add_(x.mean(0))
         rows = torch.cond(x.sum() > 0, lambda x: x.cos(), lambda x: x.sin(), (x,))
-        return rows.reshape(x.shape[0] * 2, 2).split(1, 1)[1], (x * s.total).max(1), x.long()
+        return rows.reshape(x.shape[0] * 2, 2).split(1, 1)[1], *(x * s.total).max(1), x.long()
 
     program = export(body, values(3, 4), values(2), dynamic=({0: Dim("n", min=2, max=9)}, {}), total=torch.zeros(4))
     report = engine.verify(program, lowered=to_edge(program).to_executorch().buffer)
@@ -133,7 +133,9 @@ def test_the_commands_take_samples_and_a_file(tmp_path):
 def test_a_range_is_held_to_and_its_empty_default_is_noted():
     program = export(lambda s, x: x.cos(), values(4), dynamic=({0: Dim("n", max=8)},))
     edge = stock(program)
-    assert "is empty" in engine.verify(program, lowered=edge).notes[0]
+    # Torch's releases differ in where such a range starts.
+    starts_empty = next(iter(edge.exported_program().range_constraints.values())).lower == 0
+    assert ("is empty" in str(engine.verify(program, lowered=edge))) == starts_empty
     with pytest.raises(EngineError, match=r"samples\[0\].*a size of 9"):
         engine.verify(program, lowered=edge, samples=[(values(9),)])
 
