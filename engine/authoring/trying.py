@@ -158,7 +158,7 @@ class ExampleRun:
     def _faults(self, lowering: Lowering, all_checked: bool = False) -> list[str]:
         lowered, tolerance = lowering.edge.exported_program(), Tolerance(self.example.precision)
         report = verify_lowered(lowering.exported["forward"], lowered, tolerance, thorough=False)
-        missed = [f"output {output.output} is {output.problem}" for output in report.outputs if not output.passed]
+        missed = [f"{o.kind} {o.name or o.output} is {o.problem}" for o in report.outputs if not o.passed]
         unchecked = [text for text in report.not_checked if all_checked and "random_" not in text]
         if not all_checked and all(finding.rule != NO_KERNEL for finding in _findings(lowering.plans[0])):
             lowering.pte  # noqa: B018 (some faults show only as the file is made)

@@ -88,5 +88,5 @@ rules:
     reason: a sum of {reduced} values times {factor} would become their mean
     evidence: [{grade: reproduced}]
     examples:
-      - {call: "aten.div(aten.clone(aten.sum(x, [0])), 1999.0)", x: "f32[2000]"}
+      - {call: "aten.div(aten.clone(aten.sum(x, [0])), 19700.0)", x: "f32[20000]"}
       - {call: "aten.div(aten.sum(x, [0]), 2000.0)", x: "f32[2000]", fires: false}

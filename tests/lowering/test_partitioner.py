@@ -170,7 +170,7 @@ def test_constants_can_stay_outside():
 @pytest.mark.parametrize(
     ("option", "hint"),
     [({"ignore": ["gelu-tan"]}, "gelu-tanh"), ({"fix": ["diagonl"]}, "diagonal"),
-     ({"fix": ["bfloat16"]}, "no optional"),
+     ({"fix": ["foreign-dtype"]}, "no optional"),
      ({"skip_ops_for_coreml_delegation": ["aten.mul.tensr"]}, "aten.mul.Tensor")],
 )  # fmt: skip
 def test_a_mistyped_name_is_reported(option, hint):
