@@ -28,6 +28,9 @@ class EdgeRunner(Runner):
         }
         self.restart()
 
+    def keeps_bfloat16(self, method: str) -> bool:
+        return has_bfloat16_inside(self.programs[method])
+
     def _reset_buffers(self) -> None:
         self._written = {
             method: {name: cloned(weights_of(p)[name]) for name in p.graph_signature.buffers_to_mutate.values()}
@@ -53,6 +56,12 @@ class EdgeRunner(Runner):
 def returned_nodes(program: Any) -> list[Any]:
     outputs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
     return [node for spec, node in outputs if spec.kind == OutputKind.USER_OUTPUT]
+
+
+def has_bfloat16_inside(program: Any) -> bool:
+    edge = {*user_inputs(program), *returned_nodes(program)}
+    inside = (node for node in program.graph.nodes if node not in edge and node.users)
+    return any(getattr(node.meta.get("val"), "dtype", None) == torch.bfloat16 for node in inside)
 
 
 def _saved(module: Any) -> SavedDelegate:

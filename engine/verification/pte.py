@@ -47,6 +47,12 @@ class PteRunner(Runner):
     def declared_inputs(self, method: str) -> list[Any]:
         return [self.plans[method].values[index].val for index in self.plans[method].inputs]
 
+    def keeps_bfloat16(self, method: str) -> bool:
+        plan = self.plans[method]
+        edge = {*plan.inputs, *plan.outputs}
+        inside = (value.val for index, value in enumerate(plan.values) if index not in edge)
+        return any(isinstance(value, schema.Tensor) and dtype_of(value) == torch.bfloat16 for value in inside)
+
     def _data(self, delegate: Any) -> bytes:
         return bytes(self.file.program.backend_delegate_data[delegate.processed.index].data)
 

@@ -74,6 +74,10 @@ class Runner(abc.ABC):
         return self._loaded[method][key](args, self.delegate_calls)
 
     @abc.abstractmethod
+    def keeps_bfloat16(self, method: str) -> bool:
+        """Whether any value but the method's inputs and outputs has that dtype."""
+
+    @abc.abstractmethod
     def _run(self, method: str, inputs: list[Any]) -> list[Any]: ...
 
     @abc.abstractmethod

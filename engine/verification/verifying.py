@@ -22,6 +22,7 @@ from engine.verification.jitter import NARROW
 from engine.verification.judging import Judge, proves_nothing
 from engine.verification.measures import top1_agreement
 from engine.verification.portable import check_portable
+from engine.verification.reference import float32_reference
 from engine.verification.replays import Replays, Values, placed, run_lowered
 from engine.verification.result import Culprit, OutputCheck, Verification
 from engine.verification.roles import looks_like_logits
@@ -86,6 +87,9 @@ class Verifier:
         samples: Sequence[Sample] = (),
         thorough: bool = True,
     ) -> None:
+        references = {method: float32_reference(program, runner, method) for method, program in programs.items()}
+        self._widened = {method for method, reference in references.items() if reference}
+        programs = {method: references[method] or program for method, program in programs.items()}
         self.programs, self.runner, self.tolerance, self.thorough = programs, runner, tolerance, thorough
         delegates = [delegate for method in programs for delegate in runner.delegates[method].values()]
         self.report = Verification(tolerance.precision, len(delegates))
@@ -127,6 +131,8 @@ class Verifier:
                 if empty := [name for name, shape in delegate.saved.default_shapes.items() if 0 in shape]:
                     problem = f"the runtime warms it up at its default shape, where `{empty[0]}` is empty"
                     self.report.notes.append(f"{which}: {problem}; give each Dim a min of at least 1")
+        if self._widened:
+            self.report.notes.append("the lowering widened the model's bfloat16, so eager ran in float32 too")
         if self._quantized:
             self.report.notes.append("the weights are quantized, and a fault smaller than that error would not show")
 
@@ -138,7 +144,8 @@ class Verifier:
             if self.thorough and report.faults and self._invalid:
                 report.culprit = self._culprit(call, held, False, math.inf)
             return False
-        judge = Judge(call, self.tolerance, self.replays, _computes_in_16_bits(program), self._quantized)
+        coarse = call.method not in self._widened and _computes_in_16_bits(program)
+        judge = Judge(call, self.tolerance, self.replays, coarse, self._quantized)
         differences = judge(found)
         report.outputs += self._rows(call, found, differences)
         self._note(call, found, judge)

@@ -144,3 +144,19 @@ def test_it_checks_the_lowering_of_a_bare_partitioner():
     program = export(lambda s, x: (s.b - x @ s.w).asinh().cos(), values(1, 2, 2, 3), w=values(3, 4), b=values(4))
     bare = to_edge_transform_and_lower(program, partitioner=[RulesPartitioner("ios18")])
     assert engine.verify(program, rules="ios18").to_dict() == engine.verify(program, lowered=bare).to_dict()
+
+
+def test_a_widened_model_is_held_to_float32_and_not_to_bfloat16s_rounding():
+    def model(gain):
+        def body(s, x):
+            s.last.copy_(x)
+            return (x * gain + s.offset) - s.offset
+
+        offset = torch.full([64], 100.5).bfloat16()
+        return export(body, values(64).bfloat16() * 4, offset=offset, last=torch.zeros(64).bfloat16())
+
+    edge = to_edge_transform_and_lower(model(1), partitioner=[RulesPartitioner("ios18", fix=True)])
+    for lowered in (copy.deepcopy(edge), engine.to_executorch(edge)):
+        report = engine.verify(model(1), lowered=lowered)
+        assert report.passed and "eager ran in float32" in str(report), str(report)
+        assert engine.verify(model(1.1), lowered=lowered).status == "failed"

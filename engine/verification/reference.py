@@ -1,0 +1,25 @@
+"""Which program a lowering is held to.
+
+Eager bfloat16 is some 20 dB from what a deep model means, and would excuse any fault smaller than that. So a method
+that was widened is held to the same model in float32.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from engine.executorch.widening import widen
+from engine.facts import torch_internals
+from engine.verification.edge import has_bfloat16_inside
+from engine.verification.running import Runner
+
+
+def float32_reference(program: Any, runner: Runner, method: str) -> Any | None:
+    """None where the lowering computes in the model's own dtypes."""
+    if not has_bfloat16_inside(program) or runner.keeps_bfloat16(method):
+        return None
+    functional = program.run_decompositions({})
+    widen(functional, torch.bfloat16, lambda fx: torch_internals.is_higher_order(fx.target))
+    return functional
