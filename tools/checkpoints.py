@@ -61,7 +61,7 @@ def cell(loaded: Loaded, partitioner: Any) -> str:
         return "does not lower"
     with torch.no_grad():
         worst = min(decibels(runner("forward", [given])[0], wanted) for given, wanted in loaded.calls)
-    shown = f"{worst:.0f} dB" if math.isfinite(worst) else "NaN or inf"
+    shown = f"{round(worst)} dB" if math.isfinite(worst) else "NaN or inf"
     return f"{len(runner.delegates['forward'])}, {shown}, {math.floor(100 * float16_share(runner))}%"
 
 
