@@ -19,12 +19,10 @@ import transformers
 from executorch.backends.apple.coreml.compiler import CoreMLBackend
 from executorch.backends.apple.coreml.partition import CoreMLPartitioner
 from executorch.exir import to_edge_transform_and_lower
-from transformers.integrations.executorch import convert_and_export_with_cache
 
 from engine import RulesPartitioner
 from engine.coreml import internals
 from engine.process import silence
-from examples import smollm2 as example
 from tools.measuring import fastest, measure
 
 
@@ -42,9 +40,10 @@ def bert() -> Any:
 
 
 def smollm2() -> Any:
-    """8 layers with their real weights, decoding one token into a cache."""
-    model = example.load(torch.float32, num_hidden_layers=8)
-    return convert_and_export_with_cache(model, torch.tensor([[1]]), torch.arange(1), strict=True)
+    """8 layers with their real weights, on 20 tokens. With a cache, the stock partitioner cannot lower it."""
+    options = {"dtype": torch.float32, "num_hidden_layers": 8, "use_cache": False}
+    model = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", **options)
+    return export(model, torch.arange(20)[None] * 97 + 1)
 
 
 def linears(count: int, width: int) -> Any:
