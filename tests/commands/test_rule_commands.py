@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -105,3 +106,10 @@ def test_the_audit_does_not_take_any_error_for_the_fault(rule_file):
 
 def test_an_op_is_named_as_python_spells_it():
     assert run_json("explain", "torch.ops.aten.gelu.default")["rules"][0]["id"] == "gelu-tanh"
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(rule_file):
+    path = rule_file(RULE.replace("cosine by hand", "cosinus à la main"))
+    command = [sys.executable, "-m", "engine", "rule", "mine", "--rules", path]
+    done = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True)
+    assert b"cosinus \\xe0 la main" in done.stdout
