@@ -49,7 +49,7 @@ def parse_input(written: Any, source: Source, generator: torch.Generator) -> Inp
             values = torch.tensor(
                 compile_expression(source.part(*match.span(4)), Vocabulary({}, {}), {})(Frame(None)), dtype=dtype
             )
-            tensor = values.reshape(shape) if values.dim() else values.expand(shape).contiguous()
+            tensor = values.reshape(shape) if values.dim() else values.new_empty(shape).fill_(values)
         else:
             tensor = _random(shape, dtype, generator)
         if "channels_last" in written.partition("[")[0]:
