@@ -10,8 +10,7 @@ import numpy as np
 
 from engine.conditions.vocabulary import Function
 from engine.coreml.tensors import Wire, call, cast, promote
-
-_FLOAT16_MAX = float(np.finfo(np.float16).max)
+from engine.facts.tensors import FLOAT16_MAX
 
 
 def _is_one(size: Any) -> bool:
@@ -92,7 +91,7 @@ def saturate(x: Any) -> Any:
     data = x.var.val if isinstance(x, Wire) and x.dtype == "float32" else x if isinstance(x, float) else None
     if data is None:
         return x
-    held = np.where(np.isfinite(data), np.clip(data, -_FLOAT16_MAX, _FLOAT16_MAX), data).astype(np.float32)
+    held = np.where(np.isfinite(data), np.clip(data, -FLOAT16_MAX, FLOAT16_MAX), data).astype(np.float32)
     return call("const", val=held[()]) if isinstance(x, Wire) else float(held)
 
 

@@ -15,6 +15,7 @@ import torch
 
 from engine.errors import private_names
 from engine.facts import torch_internals
+from engine.facts.tensors import FLOAT16_MAX
 from engine.process import silence
 from engine.rules.versions import Environment
 
@@ -138,10 +139,10 @@ def _has_large_constant(operation: Any) -> bool:
 
 
 def _overflows(array: Any) -> bool:
-    if not array.size or (array.max() <= 65504 and array.min() >= -65504):
+    if not array.size or (array.max() <= FLOAT16_MAX and array.min() >= -FLOAT16_MAX):
         return False
     sizes = np.abs(array)
-    return bool(((sizes > 65504) & (sizes < 1e38)).any())
+    return bool(((sizes > FLOAT16_MAX) & (sizes < 1e38)).any())
 
 
 def set_operands(operation: Any, operands: dict[str, Any]) -> None:

@@ -49,16 +49,9 @@ def _widen(program: Any, book: Rulebook) -> None:
         ]
         covered = (c for c in calls if rule.covers(c.target_name) and not internals.checks_metadata(c.fx))
         if found := next(((c, f) for c in covered for f in book.apply(rule, c, c.target_name) if f.applied), None):
-            dtype, excepted = getattr(torch, str(rule.rule.spec.widen)), {c.fx for c in calls if _keeps_dtype(c)}
-            widen(program, dtype, excepted.__contains__)
+            widen(program, getattr(torch, str(rule.rule.spec.widen)))
             reason = f"the method's {rule.rule.spec.widen} is widened; its inputs and outputs keep their dtypes"
             carried.attach(found[0].fx, [replace(finding_of(found[1]), reason=reason)])
-
-
-def _keeps_dtype(call: Call) -> bool:
-    """The body of a branch or a loop is not widened, and a view as another dtype reads the bits."""
-    reads_bits = call.is_view and call.result is not None and call.result.dtype != call.reads[0].dtype
-    return reads_bits or torch_internals.is_higher_order(call.fx.target)
 
 
 @collector_paused()

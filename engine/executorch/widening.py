@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,11 +13,10 @@ from engine.facts import torch_internals
 _CAST = torch.ops.aten._to_copy.default
 
 
-def widen(program: Any, dtype: torch.dtype, stays: Callable[[Any], bool]) -> None:
-    """`stays` says which nodes must see the dtype as it is."""
+def widen(program: Any, dtype: torch.dtype) -> None:
     graph, signature, stored = program.graph, program.graph_signature, internals.weights_of(program)
     narrow = {fx for fx in graph.nodes if _dtype(fx) == dtype}
-    kept = {fx for fx in graph.nodes if fx.op == "call_function" and stays(fx)}
+    kept = {fx for fx in graph.nodes if fx.op == "call_function" and _keeps_dtype(fx)}
     # A tied weight has two names, and must still be one tensor.
     widened: dict[int, torch.Tensor] = {}
     for spec, fx in zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True):
@@ -41,6 +39,13 @@ def widen(program: Any, dtype: torch.dtype, stays: Callable[[Any], bool]) -> Non
         _fence(fx, narrow, kept, dtype)
     _restore_outputs(program, narrow, dtype)
     program.graph_module.recompile()
+
+
+def _keeps_dtype(fx: Any) -> bool:
+    """The body of a branch or a loop is not widened, and a view as another dtype reads the bits."""
+    is_view = getattr(torch_internals.overload_of(fx.target), "is_view", False)
+    reads_bits = is_view and _dtype(fx) not in (None, _dtype(fx.all_input_nodes[0]))
+    return reads_bits or torch_internals.is_higher_order(fx.target)
 
 
 def _dtype(fx: Any) -> Any:

@@ -21,6 +21,7 @@ _NUMBER_DTYPES = {
 }
 _SHORT_DTYPES = (("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
 MOST_LISTED_VALUES = 4096
+FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
 @functools.cache

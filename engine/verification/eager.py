@@ -11,9 +11,8 @@ from torch import Tensor
 from torch.export.graph_signature import InputKind, OutputKind
 
 from engine.executorch.internals import weights_of
+from engine.facts.tensors import FLOAT16_MAX
 from engine.verification.jitter import Jitter
-
-FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
 class Place(NamedTuple):

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from engine.facts import ops
+from engine.facts.tensors import FLOAT16_MAX
 from engine.interpreter.execution import InvalidProgram
 from engine.planning.recording import source_of
 from engine.verification.delegates import DelegateCall, SavedDelegate
-from engine.verification.eager import FLOAT16_MAX
 from engine.verification.result import Cause, Culprit
 
 # What passes add to the name of a value that they rebuild.
@@ -48,7 +48,7 @@ def find_damage(call: DelegateCall) -> Damage | None:
         exact.update({var: (_peak(value), _part(value)) for var, value in zip(op.outputs, results, strict=True)})
 
     def compare(op: Any, results: list[Tensor]) -> None:
-        given = [var for each in op.inputs.values() for var in (each if isinstance(each, list | tuple) else [each])]
+        given = op.get_flattened_inputs()
         before = max([_HARMLESS, *(errors.get(var, 0) for var in given)])
         for var, value in zip(op.outputs, results, strict=True):
             if var not in exact or (got := _part(value)).shape != (want := exact[var][1]).shape:

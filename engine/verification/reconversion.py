@@ -15,9 +15,10 @@ from engine.coreml import facts as mil
 from engine.coreml import internals, specs
 from engine.coreml.guards import Watcher
 from engine.executorch.internals import weights_of
+from engine.facts.tensors import FLOAT16_MAX
 from engine.interpreter.execution import InvalidProgram, NotChecked
 from engine.verification.delegates import DelegateCall, SavedDelegate
-from engine.verification.eager import FLOAT16_MAX, Walk, cloned, run_program
+from engine.verification.eager import Walk, cloned, run_program
 from engine.verification.float16 import RENAMING, blame
 from engine.verification.result import Culprit
 from engine.verification.tolerance import Tolerance, misfit

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from engine.executorch.widening import widen
-from engine.facts import torch_internals
 from engine.verification.edge import has_bfloat16_inside
 from engine.verification.running import Runner
 
@@ -21,5 +20,5 @@ def float32_reference(program: Any, runner: Runner, method: str) -> Any | None:
     if not has_bfloat16_inside(program) or runner.keeps_bfloat16(method):
         return None
     functional = program.run_decompositions({})
-    widen(functional, torch.bfloat16, lambda fx: torch_internals.is_higher_order(fx.target))
+    widen(functional, torch.bfloat16)
     return functional

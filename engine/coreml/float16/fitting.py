@@ -14,12 +14,13 @@ from typing import Any
 import torch
 
 from engine.coreml import internals
-from engine.coreml.float16.measuring import FLOAT16_MAX, Measurement
+from engine.coreml.float16.measuring import Measurement
 from engine.coreml.float16.scaling import Algebra, Streams, rescale
 from engine.coreml.float16.searching import fewest_wide
 from engine.coreml.guards import Narrowing, Outcome, Place
 from engine.coreml.probing import Probe
 from engine.errors import first_line
+from engine.facts.tensors import FLOAT16_MAX
 from engine.interpreter.execution import InvalidProgram, NotChecked
 from engine.planning.records import FLOAT16_ERROR, FLOAT16_RANGE, Evidence, Finding
 from engine.rules.rulebook import Rulebook

@@ -12,8 +12,8 @@ from coremltools.converters.mil.mil import types
 
 from engine.coreml import internals
 from engine.coreml.probing import Probe, Values
+from engine.facts.tensors import FLOAT16_MAX
 
-FLOAT16_MAX = 65504.0
 # A constant this far below zero stands for "never", as in an attention mask, and no precision is lost with it.
 _MASK = -16384.0
 # The share of an output's integers or bools that may differ, as they do at ties.
