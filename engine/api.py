@@ -55,6 +55,8 @@ def explain(
     precision: str = "fp16",
     fix: bool | Collection[str] = False,
     ignore: Collection[str] = (),
+    chip: str | None = None,
+    os: str | None = None,
 ) -> Explanation:
     """Why a node of an exported or an edge graph lands where it does.
 
@@ -67,7 +69,8 @@ def explain(
         return _explanation(
             f"{node.name} {role}, not an op: explain the nodes next to it", {"name": node.name, "findings": []}
         )
-    partitioner = RulesPartitioner(rules, fix=fix, ignore=ignore, compile_specs=specs.specs_for(precision))
+    given = specs.specs_for(precision)
+    partitioner = RulesPartitioner(rules, fix=fix, ignore=ignore, chip=chip, os=os, compile_specs=given)
     if node.target is operator.getitem and isinstance(node.args[0].meta.get("val"), list | tuple):
         node = node.args[0]
     answer = answer_by_lowering(node, program, partitioner) if program else answer_by_forecast(node, partitioner)

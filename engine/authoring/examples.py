@@ -24,6 +24,7 @@ from engine.errors import LimitError, RuleError, first_line
 from engine.facts import ops, torch_internals
 from engine.facts.declaring import Declared, fact
 from engine.facts.tensors import SYMBOLIC, Described, dtype_name
+from engine.rules.devices import CHIPS, Device
 from engine.rules.files import Rule
 from engine.rules.versions import TARGETS, in_range
 
@@ -114,6 +115,9 @@ class BuiltExample:
         self.spec, applies = rule.spec.examples[position], rule.spec.applies
         self.where = rule.where("examples", position)
         self.ios = self.spec.target or next((t for t in _PREFERRED_TARGETS if in_range(str(t), applies.ios)), 18)
+        case = self.spec.fires if isinstance(self.spec.fires, str) else next(iter(self.spec.near), None)
+        allowed = rule.spec.devices_of(case).chip
+        self.chip = self.spec.chip or next((c for c in CHIPS if Device(c).within(allowed, None, self.ios)), None)
         for_neural_engine = rule.spec.scope == "mil" and not rule.spec.is_guard
         self.precision = self.spec.precision or applies.precision or ("fp16" if for_neural_engine else "fp32")
         generator = torch.Generator().manual_seed(0)

@@ -12,6 +12,7 @@ from engine.errors import EngineError
 from engine.executorch import internals
 from engine.executorch.settings import OLDEST_TARGET, Settings
 from engine.facts import ops
+from engine.rules.devices import Device
 from engine.rules.files import Rule
 from engine.rules.ruleset import RuleSet
 from engine.rules.text import describe_rule, rule_to_dict
@@ -41,12 +42,12 @@ class OpRules:
         )
 
 
-def rules_of_op(op: str, rules: RuleSet, precision: str, ignore: Collection[str]) -> OpRules:
+def rules_of_op(op: str, rules: RuleSet, precision: str, ignore: Collection[str], device: Device) -> OpRules:
     try:
         names = sorted(LANGUAGE.resolve(op))
     except ValueError as error:
         raise EngineError(f"{error} (a node, a module or a line needs --model)") from None
-    settings = Settings(rules, specs.specs_for(precision), ignore=ignore)
+    settings = Settings(rules, specs.specs_for(precision), ignore=ignore, device=device)
     book = settings.book(settings.target or OLDEST_TARGET)
     scopes = ("mil",) if op.startswith("mil.") else ("node", "boundary")
     seeing = [rule for rule in book.compiled if rule.scope in scopes and any(map(rule.covers, names))]

@@ -104,6 +104,7 @@ class ExampleRun:
             r.id for r in read_rules(self._rules) if "stored(" in (r.spec.replace or "") and r.id != self.rule.id
         ]
         options["ignore"] = [*options.get("ignore", []), NO_KERNEL, *MEASURED, *storing]
+        options |= {"chip": self.example.chip, "os": self.example.spec.os}
         trial = PARTITIONING in self._points
         return kind(self._rules, compile_specs=specs.specs_for(self.example.precision), trial=trial, **options)
 

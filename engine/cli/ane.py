@@ -52,11 +52,13 @@ def _judge_model(model: str, choices: Choices, step: Step) -> Eligibility:
 
 def _judge_file(model: str, choices: Choices, step: Step) -> Eligibility:
     rules = read_rules(choices.rules)
-    if too_late := [name for name in choices.given() if name not in ("rules", "ignore", "precision", "trial")]:
+    if too_late := [
+        name for name in choices.given() if name not in ("rules", "ignore", "precision", "trial", "chip", "os")
+    ]:
         raise EngineError(f"{model} is already converted; use --{too_late[0].replace('_', '-')} when lowering it")
     step("reading the converted program")
     from engine.ane.judging import judge_saved
     from engine.coreml.packages import read_file
     from engine.executorch.settings import Settings
 
-    return judge_saved(read_file(Path(model)), Settings(rules, ignore=ids(choices.ignore)))
+    return judge_saved(read_file(Path(model)), Settings(rules, ignore=ids(choices.ignore), device=choices.device))

@@ -13,6 +13,7 @@ from typing import Any
 
 from engine.cli import options
 from engine.errors import EngineError, first_line
+from engine.rules.devices import Device
 from engine.rules.loading import read_rules
 from engine.rules.ruleset import RuleSet
 from engine.saved_plan import SavedPlan, read_saved_plan
@@ -33,6 +34,12 @@ class Choices:
     shapes: options.Shapes = None
     fallback: options.Fallback = None
     samples: options.Samples = None
+    chip: options.Chip = None
+    os: options.Os = None
+
+    @property
+    def device(self) -> Device:
+        return Device.named(self.chip, self.os)
 
     @functools.cached_property
     def calls(self) -> list[Any] | None:
@@ -54,12 +61,13 @@ class Choices:
             raise EngineError(f"--samples: {self.samples} fails: {first_line(error)}") from error
 
     def given(self) -> dict[str, Any]:
-        return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) not in (f.default, [])}
+        values = vars(self) | vars(self.device)  # A chip has many names.
+        return {f.name: values[f.name] for f in fields(self) if values[f.name] not in (f.default, [])}
 
     def load(self, model: str, step: Step) -> dict[str, Any]:
         if is_saved_plan(model):
             raise EngineError(f"{model} is a saved plan, which holds no model; name the model itself")
-        shapes = self._shapes()
+        shapes, _ = self._shapes(), self.device  # Both are checked before the model's code runs.
         step(f"loading {model}")
         from engine.executorch.samples import read_samples
         from engine.pipeline.models import load_model
@@ -82,6 +90,8 @@ class Choices:
                 ignore=options.ids(self.ignore),
                 trial=self.trial,
                 samples=self.calls,
+                chip=self.chip,
+                os=self.os,
                 compile_specs=specs_for(self.precision.value, self.compute_units.value) + enumerated,
                 lower_full_graph=bool(enumerated),  # ExecuTorch takes enumerated shapes for a whole model only.
             )

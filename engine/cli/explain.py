@@ -13,7 +13,6 @@ from engine.cli.options import (
     Format,
     OutputFormat,
     Verbose,
-    ids,
 )
 from engine.explanation.text import describe_node
 
@@ -28,8 +27,7 @@ def explain(
 ) -> None:
     """Say why a node lands where it does. Without --model, list an op's rules."""
     if model is None:
-        precision = choices.precision.value
-        rule_commands.explain_op(node, choices.rules, precision, ids(choices.ignore), output_format, verbose)
+        rule_commands.explain_op(node, choices, output_format, verbose)
         return
     with console.working(verbose) as step:
         found = choices.answers(model, step).explain(node)

@@ -69,6 +69,11 @@ Samples = Annotated[
     str | None,
     typer.Option(metavar="FILE.py:FUNCTION", help="Returns the calls to measure and verify the model on, in order."),
 ]
+Chip = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Whose Neural Engine: M4, A17 Pro, iPhone 15 Pro. Default: the oldest chips."),
+]
+Os = Annotated[str | None, typer.Option(metavar="VERSION", help="The device's OS: 18.1, macOS 15. Default: any.")]
 Format = Annotated[OutputFormat, typer.Option("--format", help="How to print the result.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the libraries' own output.")]
 FailOn = Annotated[

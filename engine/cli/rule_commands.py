@@ -10,7 +10,8 @@ from typing import Annotated
 import typer
 
 from engine.cli import console
-from engine.cli.options import Format, OutputFormat, Rules, Verbose
+from engine.cli.choices import Choices
+from engine.cli.options import Format, OutputFormat, Rules, Verbose, ids
 from engine.rules.loading import read_rules, with_bundled
 from engine.rules.ruleset import RuleSet
 from engine.rules.text import describe_rule, list_rules, rule_to_dict
@@ -43,15 +44,13 @@ def rule(
     console.show(output_format, lambda: describe_rule(found), lambda: rule_to_dict(found))
 
 
-def explain_op(
-    op: str, sources: list[str] | None, precision: str, ignore: list[str], output_format: str, verbose: bool
-) -> None:
+def explain_op(op: str, choices: Choices, output_format: str, verbose: bool) -> None:
     with console.working(verbose) as step:
-        given = _with_pack(read_rules(sources))
+        given, device = _with_pack(read_rules(choices.rules)), choices.device
         step("reading the op's schema")
         from engine.authoring.op_rules import rules_of_op
 
-        found = rules_of_op(op, given, precision, ignore)
+        found = rules_of_op(op, given, choices.precision.value, ids(choices.ignore), device)
     console.show(output_format, found.describe, found.to_dict)
 
 

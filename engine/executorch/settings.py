@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from engine.coreml import internals, specs
@@ -12,6 +13,7 @@ from engine.errors import EngineError
 from engine.facts import ops
 from engine.planning.records import MEASURED, NO_KERNEL
 from engine.process import collector_paused
+from engine.rules.devices import OLDEST, Device
 from engine.rules.document import Document
 from engine.rules.files import RuleFile
 from engine.rules.loading import Rules, read_rules, with_bundled
@@ -32,6 +34,7 @@ class Settings:
         fix: bool | Collection[str] = False,
         ignore: Collection[str] = (),
         skip_ops: Collection[str] = (),
+        device: Device = OLDEST,
     ) -> None:
         self.given, asked = read_rules(rules), specs.target_of(compile_specs)
         if asked and self.given.target and asked != self.given.target:
@@ -39,7 +42,7 @@ class Settings:
             raise EngineError(f"two deployment targets: {first}, but compile_specs ask for iOS{asked}")
         self.target, self.precision = self.given.target or asked, specs.precision_of(compile_specs)
         self.fix = fix if isinstance(fix, bool) else _names(fix)
-        self.ignore = _names(ignore)
+        self.ignore, self.device = _names(ignore), device
         self._skipped = _skipping_rule(_names(skip_ops))
         self._books: dict[int, Rulebook] = {}
 
@@ -55,14 +58,15 @@ class Settings:
 
     def book(self, ios: int) -> Rulebook:
         if ios not in self._books:
-            environment = internals.environment(ios, self.precision)
+            environment = replace(internals.environment(ios, self.precision), device=self.device)
             self._books[ios] = Rulebook(self.rules_at(ios), LANGUAGE, environment, self.fix, self.ignore)
         return self._books[ios]
 
     def book_for_saved(self, ios: int) -> Rulebook:
         """For a finished model, whose own target holds whatever the pack's is."""
         rules = self.rules_at(self.target or ios)
-        return Rulebook(rules, LANGUAGE, internals.environment(ios, self.precision), ignore=self.ignore)
+        environment = replace(internals.environment(ios, self.precision), device=self.device)
+        return Rulebook(rules, LANGUAGE, environment, ignore=self.ignore)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_books": {}}

@@ -56,7 +56,7 @@ def _question(program: Any, partitioner: RulesPartitioner) -> Any:
     rules = [(rule.id, rule.document.text) for rule in settings.given]
     nodes = [(id(fx), fx.format_node()) for fx in program.graph.nodes]
     versions = [(id(w), None if getattr(w, "is_inference", lambda: True)() else w._version) for w in weights]
-    return rules, settings.target, settings.precision, settings.fix, settings.ignore, nodes, versions
+    return rules, settings.target, settings.precision, settings.fix, settings.ignore, settings.device, nodes, versions
 
 
 def _explain_all(program: Any, partitioner: RulesPartitioner) -> dict[int, list[NodeExplanation]]:

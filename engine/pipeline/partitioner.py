@@ -18,6 +18,7 @@ from engine.pipeline.request import Request
 from engine.planning.plan import Plan
 from engine.planning.planner import Options
 from engine.planning.records import NO_KERNEL
+from engine.rules.devices import Device
 from engine.rules.loading import Rules
 
 
@@ -29,6 +30,7 @@ class RulesPartitioner(CoreMLPartitioner):
     ignore: the ids of rules to turn off.
     trial: whether to try each conversion before relying on it.
     samples: calls to measure the model on, in order. Without them, the export's example inputs.
+    chip, os: the device that Neural Engine findings and their fixes are for, such as "M4" or "iPhone 15 Pro", and 18.
     """
 
     def __init__(
@@ -39,6 +41,8 @@ class RulesPartitioner(CoreMLPartitioner):
         ignore: Collection[str] = (),
         trial: bool = True,
         samples: Iterable[Any] | None = None,
+        chip: str | None = None,
+        os: str | None = None,
         skip_ops_for_coreml_delegation: list[str] | None = None,
         compile_specs: list[Any] | None = None,
         take_over_mutable_buffer: bool | None = True,
@@ -53,7 +57,8 @@ class RulesPartitioner(CoreMLPartitioner):
             take_over_constant_data=take_over_constant_data,
         )
         self.trial, self.samples = trial, listed(samples)
-        self.settings = Settings(rules, compile_specs or (), fix, ignore, skip_ops_for_coreml_delegation or ())
+        skipped, device = skip_ops_for_coreml_delegation or (), Device.named(chip, os)
+        self.settings = Settings(rules, compile_specs or (), fix, ignore, skipped, device)
         self._explains = False
         # The latest lowering, which the partitioners of all its methods share, and the method being decomposed.
         self._stages: ProgramStages | None = None

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
 from engine import limits
-from engine.rules import versions
+from engine.rules import devices, versions
 
 FORMAT = 2
 ANY_OP = "*"
@@ -56,6 +56,10 @@ Patterns = Annotated[
 Target = Annotated[int, BeforeValidator(versions.parse_target), _accepts("string", "number")]
 Range = Annotated[str, BeforeValidator(versions.normalize_range), _accepts("string", "number")]
 IosRange = Annotated[str, BeforeValidator(versions.normalize_ios_range), _accepts("string", "number")]
+Chip = Annotated[str, BeforeValidator(devices.parse_chip)]
+Os = Annotated[str, BeforeValidator(devices.parse_os), _accepts("string", "number")]
+ChipRange = Annotated[str, BeforeValidator(devices.normalize_chip_range)]
+OsRange = Annotated[str, BeforeValidator(devices.normalize_os_range), _accepts("string", "number")]
 
 
 def _power_of_two(number: float) -> float:
@@ -71,22 +75,30 @@ class Spec(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
-class Applies(Spec):
+class OnDevices(Spec):
+    chip: ChipRange | None = Field(None, description="Chips in the order of their release, such as '<M4'.")
+    os: OsRange | None = Field(None, description="The OS that the device runs, such as '<27' or 'macOS 15'.")
+
+    def holds(self, environment: versions.Environment) -> bool:
+        return environment.device is None or environment.device.within(self.chip, self.os, environment.ios)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {allowed}" for name, allowed in self if allowed) or "always"
+
+
+class Applies(OnDevices):
     ios: IosRange | None = Field(None, description="Deployment targets, such as '>=18'.")
     coremltools: Range | None = None
     executorch: Range | None = None
     precision: Precision | None = None
 
     def holds(self, environment: versions.Environment) -> bool:
-        for_target = versions.in_range(str(environment.ios), self.ios)
+        for_target = versions.in_range(str(environment.ios), self.ios) and super().holds(environment)
         return for_target and self.precision in (None, environment.precision) and self.fits_libraries(environment)
 
     def fits_libraries(self, environment: versions.Environment) -> bool:
         libraries = ("coremltools", "executorch")
         return all(versions.may_have_fault(name, getattr(environment, name), getattr(self, name)) for name in libraries)
-
-    def __str__(self) -> str:
-        return ", ".join(f"{name} {allowed}" for name, allowed in self if allowed) or "always"
 
 
 class Evidence(Spec):
@@ -111,6 +123,8 @@ class Example(Spec):
     near: Names = Field([], description="For an example that does not fire: the cases that it narrowly misses.")
     target: Target | None = None
     precision: Precision | None = None
+    chip: Chip | None = Field(None, description="By default, the oldest that the rule and the case apply to.")
+    os: Os | None = None
     methods: int = Field(1, ge=1, le=2, description="2 lowers the call as two methods of one program.")
 
     @property
@@ -125,6 +139,7 @@ class Case(Spec):
     match: Patterns = []
     before: Names = []
     ops: Names = Field([], description="Limits the case to some of the rule's ops.")
+    applies: OnDevices = Field(OnDevices.model_construct(), description="Limits the case to some chips or systems.")
     reason: Text | None = None
     help: Text | None = None
     convert: Code | None = None
@@ -239,6 +254,12 @@ class RuleSpec(Spec):
                 )
             if SAVING in points and self.verdict == "repair" and not self._repairs(branch):
                 raise ValueError(f"before {SAVING} there is no pass to skip, so a repair needs replace or passes")
+
+    def devices_of(self, case: str | None) -> OnDevices:
+        """Where both the rule and that case of it apply."""
+        parts = [self.applies, *([self.cases[case].applies] if case in self.cases else [])]
+        both = {key: ",".join(filter(None, (getattr(part, key) for part in parts))) or None for key in ("chip", "os")}
+        return OnDevices.model_construct(None, **both)
 
     @property
     def is_guard(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.conditions.frame import Frame, OutOfSteps
@@ -53,7 +53,8 @@ class Rulebook:
     ) -> None:
         self.environment, self.fix, self.ignore = environment, fix, ignore
         in_force = [rule for rule in rules if rule.id not in ignore and rule.spec.applies.holds(environment)]
-        self.compiled = [part for rule in in_force for part in compile_rule(rule, rules, language)]
+        parts = (part for rule in in_force for part in compile_rule(rule, rules, language))
+        self.compiled = [_with_cases_in_force(part, environment) for part in parts]
         self.order = {rule: position for position, rule in enumerate(self.compiled)}
         costs = [compile_entry(cost, rules, language) for cost in rules.costs]
         self._costs = {op: cost.expression for cost in costs if cost.expression for op in cost.ops}
@@ -163,6 +164,12 @@ class Rulebook:
         repairs = branch.convert or branch.replace or branch.passes or rule.rewrite or spec.scale or spec.widen
         applied = spec.verdict == "repair" or bool(repairs and self.fixes(spec.id))
         return Firing(rule, branch, "repair" if applied else spec.verdict, reason, values, applied, match)
+
+
+def _with_cases_in_force(rule: CompiledRule, environment: Environment) -> CompiledRule:
+    cases = rule.rule.spec.cases
+    kept = tuple(b for b in rule.branches if b.name is None or cases[b.name].applies.holds(environment))
+    return rule if len(kept) == len(rule.branches) else replace(rule, branches=kept)
 
 
 def _fires(branch: Branch, holds: Truth) -> bool:

@@ -34,6 +34,7 @@ def example_text(example: Example) -> str:
         f"{name} = {value if isinstance(value, str) else json.dumps(value)}" for name, value in example.inputs.items()
     ]
     setting = [f"iOS{example.target}"] * bool(example.target) + [example.precision or ""] * bool(example.precision)
+    setting += filter(None, [example.chip, example.os and f"OS {example.os}"])
     return example.call + (f"  with {', '.join(inputs + setting)}" if inputs or setting else "")
 
 
@@ -58,6 +59,7 @@ def rule_fields(rule: Rule) -> list[tuple[str, str, bool]]:
     for label, part in parts.items():
         passes = part.passes and "; ".join(f"{key} {', '.join(names)}" for key, names in part.passes if names)
         if label:
+            fields += [(f"{label}applies", str(part.applies), False)] * bool(part.applies.chip or part.applies.os)
             fields += [(f"{label}before", ", ".join(part.before), True), (f"{label}ops", ", ".join(part.ops), True)]
             fields += [*((f"{label}match", text, True) for text in part.match), (f"{label}when", part.when, True)]
             fields += [(f"{label}reason", part.reason, True), (f"{label}help", part.help, False)]

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
+from engine.rules.devices import OLDEST, Device
+
 TARGETS = (15, 16, 17, 18, 26)
 _NEWEST_AT_FORMAT_1 = {"coremltools": "9.0", "executorch": "1.6"}
 _IOS = re.compile(r"ios[ _-]?", re.IGNORECASE)
@@ -22,6 +24,8 @@ class Environment:
     precision: str
     coremltools: str
     executorch: str
+    # None keeps the rules of every device in force.
+    device: Device | None = OLDEST
 
 
 def parse_target(written: object) -> int:

@@ -18,30 +18,33 @@ rules:
   - id: ane-extent
     summary: the Neural Engine limits the length of an axis
     why: >-
-      The limit is 65,536 for batch and channels and 16,384 for depth, height and width, in the Neural Engine's own
-      layout. Where an axis lands is known for few ops: mul passes at a length of 17,408, where silu does not.
+      An M4 allows 65,536 on every axis. Earlier chips allow that for batch and channels, and 16,384 for depth, height
+      and width, in the Neural Engine's own layout. Where an axis lands is known for few ops: on an M3 Max, mul passes
+      at a length of 17,408, where silu does not.
     scope: mil
     ops: ["*"]
     cases:
       any-axis:
         when: any(static(n) and n > 65536 for t in inputs + results if not t.constant for n in t.shape)
-        reason: an axis is longer than 65,536
+        reason: an axis is longer than 65,536, the limit on an M4
       last-axis:
+        applies: {chip: "<M4"}
         when: >-
           node.op in ['mil.linear', 'mil.silu'] and args[0].rank > 0 and static(args[0].shape[-1])
           and args[0].shape[-1] > 16384
-        reason: >-
-          its input is {args[0].shape[-1]} wide, and 16,384 was the limit on an M3 Max; the M4 and later are said to
-          allow 65,536
+        reason: its input is {args[0].shape[-1]} wide, and 16,384 was the limit on an M3 Max
       spatial:
+        applies: {chip: "<M4"}
         when: >-
           node.op == 'mil.conv' and any(static(args[0].shape[2 + d])
           and args[0].shape[2 + d] + sum(argument(node, 'pad').values[2 * d:2 * d + 2]) > 16384 for d in range(args[0].rank - 2))
-        reason: >-
-          a padded spatial axis is longer than 16,384, the limit on an M2; the M4 and later are said to allow 65,536
+        reason: a padded spatial axis is longer than 16,384, the limit on an M2
     verdict: not_ane
     help: Split the long axis, or fold part of it into another.
     evidence:
+      - grade: measured
+        source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/plan_iso_cpune.tsv
+        note: An M4 with macOS 27.0.1.
       - grade: measured
         source: https://github.com/chrishayuk/larql/blob/6ed97fc129f3fe61960e3969af2c5a265bfe51fd/bench/ane/ADJUDICATION-ANE2.md
       - grade: measured
@@ -56,6 +59,27 @@ rules:
       - {call: "aten.conv1d(x, w, None, [1], [1])", x: "f32[1,1,16384]", w: "const f32[1,1,3]", fires: spatial}
       - {call: "mil.mul(x=x, y=x)", x: "f16[1,17408]", fires: false, near: [any-axis, last-axis]}
       - {call: "mil.conv(x=x, weight=w)", x: "f16[1,1,16384]", w: "const f16[1,1,3]", fires: false, near: spatial}
+      - {call: "mil.silu(x=x)", x: "f16[1,65536]", chip: M4, fires: false, near: [any-axis, last-axis]}
+
+  - id: ane-matmul-inner-size
+    summary: the Neural Engine limits the axis that a matmul sums over
+    why: One row of an operand, at 2 bytes an entry, must fit a kernel memory of 65,536 bytes.
+    scope: mil
+    ops: [mil.matmul]
+    let:
+      inner: x.shape[-2 if transpose_x.value and x.rank > 1 else -1]
+    when: static(inner) and inner > 32768
+    verdict: not_ane
+    reason: it sums over {inner} entries, and 32,768 was the limit on an M4
+    help: Split the summed axis, and add the products.
+    evidence:
+      - grade: measured
+        source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso/sw_matmul_k40000.mil
+        note: An M4 with macOS 27.0.1.
+    examples:
+      - {call: "mil.matmul(x=x, y=y)", x: "f16[2,32769]", y: "f16[32769,2]"}
+      - {call: "mil.matmul(x=x, y=x, transpose_x=True)", x: "f16[32769,2]"}
+      - {call: "mil.matmul(x=x, y=y)", x: "f16[2,32768]", y: "f16[32768,2]", fires: false}
 
   - id: ane-rank-5-matmul
     summary: matmul on operands of rank 5 failed to compile through the private API, on an M1
@@ -70,23 +94,3 @@ rules:
     examples:
       - {call: "mil.matmul(x=x, y=x)", x: "f16[2,2,2,3,3]"}
       - {call: "mil.matmul(x=x, y=x)", x: "f16[2,2,3,3]", fires: false}
-
-  - id: ane-flexible-shapes
-    summary: a model whose inputs have size ranges is kept off the Neural Engine by default
-    why: From iOS 17.4, Apple allows it when the app loads the model with the hint that reshapes are infrequent.
-    scope: mil
-    ops: ["*"]
-    when: node.flexibility == 'range' and any(not static(t.shape) for t in inputs + results)
-    verdict: not_ane
-    reason: >-
-      its shape follows a size range, which Apple keeps off the Neural Engine unless the app sets the reshape hint
-      (iOS 17.4); one report saw a range of 1 to 4 run there on an M4 Max
-    help: Use enumerated shapes, or export a method for each size.
-    evidence:
-      - grade: documented
-        source: https://github.com/apple/coremltools/blob/e0e2f42b0b7c601958c0c2b53ce12c8a39023d00/docs-guides/source/flexible-inputs.md
-      - grade: documented
-        source: https://github.com/apple/coremltools/blob/e0e2f42b0b7c601958c0c2b53ce12c8a39023d00/docs-guides/source/faqs.md
-    examples:
-      - {call: "aten.relu(x)", x: "f32[2..9,4]"}
-      - {call: "aten.relu(x)", x: "f32[2,4]", fires: false}

@@ -1,0 +1,74 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# The kernels of convolutions and pools on the Neural Engine.
+format: 2
+rules:
+  - id: ane-conv-kernel
+    summary: the Neural Engine limits a convolution's kernel to 15 wide and 31 high
+    why: >-
+      Core ML decomposes a larger kernel where it can. At a stride of 1 it did so for 16x16 alone, which took over 200 s
+      and 11.7 GB to compile. The one axis of a 1-D kernel is its width.
+    scope: mil
+    ops: [mil.conv]
+    let:
+      kernel: weight.shape[2:]
+    when: all(step == 1 for step in strides.values) and kernel != [16, 16]
+    cases:
+      wide:
+        when: kernel[-1] > 15
+        reason: its kernel is {kernel[-1]} wide, and 15 was the limit on an M4
+      high:
+        when: len(kernel) > 1 and kernel[-2] > 31
+        reason: its kernel is {kernel[-2]} high, and 31 was the limit on an M4
+    verdict: not_ane
+    help: Split the kernel, and add the convolutions by its parts.
+    evidence:
+      - grade: measured
+        source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/plan_iso_cpune.tsv
+        note: An M4 with macOS 27.0.1.
+      - grade: measured
+        source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso/sw_conv_k1x16.mil
+    examples:
+      - {call: "mil.conv(x=x, weight=w)", x: "f16[1,1,2,20]", w: "const f16[1,1,1,16]", fires: wide}
+      - {call: "mil.conv(x=x, weight=w)", x: "f16[1,1,40]", w: "const f16[1,1,31]", fires: wide}
+      - {call: "mil.conv(x=x, weight=w)", x: "f16[1,1,40,2]", w: "const f16[1,1,32,1]", fires: high}
+      - {call: "mil.conv(x=x, weight=w)", x: "f16[1,1,40,20]", w: "const f16[1,1,31,15]", fires: false, near: [wide, high]}
+      - {call: "mil.conv(x=x, weight=w)", x: "f16[1,1,20,20]", w: "const f16[1,1,16,16]", fires: false, near: wide}
+
+  - id: ane-strided-conv-kernel
+    summary: a kernel past the Neural Engine's limits was measured only at a stride of 1
+    scope: mil
+    ops: [mil.conv]
+    let:
+      kernel: weight.shape[2:]
+    when: >-
+      any(step > 1 for step in strides.values) and kernel != [16, 16]
+      and (kernel[-1] > 15 or len(kernel) > 1 and kernel[-2] > 31)
+    verdict: warn
+    reason: an M4 refused a kernel as large as {kernel} at a stride of 1; with a stride, Core ML may decompose it
+    evidence:
+      - grade: measured
+        source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso/sw_conv_k1x16.mil
+        note: An M4 with macOS 27.0.1.
+    examples:
+      - {call: "mil.conv(x=x, weight=w, strides=[4])", x: "f16[1,1,40]", w: "const f16[1,1,16]"}
+      - {call: "mil.conv(x=x, weight=w, strides=[4])", x: "f16[1,1,40]", w: "const f16[1,1,15]", fires: false}
+
+  - id: ane-pool-kernel
+    summary: the Neural Engine limits a max pool's kernel to 8 wide, unless it spans the input
+    why: The refusal allows a width of 1 to 8 or, on an input 32 wide, of 32. A height of 9 passes, as does a 14x14 average.
+    scope: mil
+    ops: [mil.max_pool]
+    let:
+      width: kernel_sizes.values[-1]
+    when: width > 8 and width != x.shape[-1]
+    verdict: not_ane
+    reason: its kernel is {width} wide, and 8 was the limit on an M4
+    help: Pool several times with smaller kernels; two of 5 make one of 9.
+    evidence:
+      - grade: measured
+        source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso/sw_maxpool_k1x9.mil
+        note: An M4 with macOS 27.0.1.
+    examples:
+      - {call: "mil.max_pool(x=x, kernel_sizes=[1, 9], pad_type='valid')", x: "f16[1,1,12,12]"}
+      - {call: "mil.max_pool(x=x, kernel_sizes=[9, 8], pad_type='valid')", x: "f16[1,1,12,12]", fires: false}
+      - {call: "mil.max_pool(x=x, kernel_sizes=[12, 12], pad_type='valid')", x: "f16[1,1,12,12]", fires: false}
