@@ -21,6 +21,13 @@ def describe_finding(finding: Finding) -> list[str]:
     return lines + [f"  {label:9} {text}" for label, text in (("rule", finding.place), ("help", finding.help)) if text]
 
 
+def _describe_mil_finding(finding: Finding) -> list[str]:
+    """Nearly every op is eligible, which takes one line."""
+    if finding.verdict != "eligible":
+        return describe_finding(finding)
+    return [f"eligible: {finding.rule}{''.join(f' [{e.grade}]' for e in finding.evidence[:1])}: {finding.reason}"]
+
+
 def describe_node(explanation: NodeExplanation) -> str:
     node = explanation.node
     place = f"runs in Core ML, in delegate {node.partition}" if node.placement == "coreml" else "runs on the CPU"
@@ -55,10 +62,7 @@ def _blocks(explanation: NodeExplanation) -> list[list[str]]:
     mil_ops = []
     for op in explanation.neural_engine:
         mil_ops.append(f"  {op.op} `{op.name}`: {op.status}")
-        mil_ops += [
-            f"    {f.verdict}: {f.rule}{''.join(f' [{e.grade}]' for e in f.evidence[:1])}: {f.reason}"
-            for f in op.findings
-        ]
+        mil_ops += [f"    {line}" for finding in op.findings for line in _describe_mil_finding(finding)]
     quiet = []
     for rule in explanation.checked:
         condition = rule.condition if len(rule.condition) <= 110 else f"{rule.condition[:107]}..."

@@ -44,6 +44,8 @@ class Finding:
     decomposed_from: str | None = None
     # For what was found by trying or measuring: a rule that says the same without that.
     draft: dict[str, Any] | None = None
+    # For a rule's repair that only float16 needs: what it does.
+    for_float16: Literal["rewritten", "rescaled"] | None = None
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,13 @@ def finding_of(firing: Firing, cause: str | None = None) -> Finding:
     evidence = [Evidence(item.grade, item.source) for item in rule.spec.evidence]
     # Help says how to get rid of a finding, and an optional conversion has done that.
     help_text = None if firing.verdict != rule.spec.verdict and firing.applied else branch.help
-    return Finding(
+    finding = Finding(
         rule.id, branch.name, firing.verdict, firing.reason, help_text, evidence, firing.values, rule.place, cause
     )
+    rewrites = rule.spec.verdict == "repair" and rule.spec.scope == "node" and rule.spec.applies.precision == "fp16"
+    if firing.applied and (rule.spec.scale or rewrites):
+        return replace(finding, for_float16="rescaled" if rule.spec.scale else "rewritten")
+    return finding
 
 
 def _is_overdue(firing: Firing) -> bool:
