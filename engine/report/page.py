@@ -2,124 +2,75 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections import Counter
-from dataclasses import dataclass, replace
 from typing import Any
 
 import jinja2
 
 from engine.ane.eligibility import PREDICTION
-from engine.explanation.text import describe_node
-from engine.planning.causes import causes, root_refusals
-from engine.planning.plan import Plan
-from engine.planning.records import NodePlan
+from engine.planning.records import Summary
+from engine.report.findings import neural_engine_entries, plan_entries
+from engine.report.picture import Run, run_of
+from engine.report.rows import FLOAT16_MARKS, Row, rows_of
 from engine.saved_plan import SavedPlan
 from engine.text import counted, share
+
+
+def _share(part: float, whole: float) -> str:
+    """Beside a block that can be seen, 0% would look wrong."""
+    return "<0.1%" if 0 < 1000 * part < whole else share(part, whole)
+
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("engine.report"), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
 )
-_TEMPLATES.globals.update(share=share, counted=counted)
-
-
-@dataclass
-class Stretch:
-    """A delegate, or the ops on the CPU between two delegates."""
-
-    method: str
-    partition: int | None
-    nodes: list[NodePlan]
-    # The rules that put a CPU stretch there, the commonest first.
-    rules: list[str]
-
-    @property
-    def flops(self) -> int:
-        return sum(node.flops for node in self.nodes)
-
-
-def stretches_of(plan: Plan) -> list[Stretch]:
-    """In running order. A CPU op is drawn just after the last delegate that it waits for."""
-    turns: dict[str, int] = {}
-    for node in plan.nodes:
-        waits_for = max((turns[name] for name in node.inputs), default=0)
-        turns[node.name] = waits_for + waits_for % 2 if node.partition is None else 2 * node.partition + 1
-    roots, stretches = root_refusals(plan), []
-    for _, group in itertools.groupby(sorted(plan.nodes, key=lambda n: turns[n.name]), key=lambda n: turns[n.name]):
-        nodes = list(group)
-        rules = Counter(finding.rule for node in nodes for finding in roots[node.name])
-        stretches.append(Stretch(plan.method, nodes[0].partition, nodes, [rule for rule, _ in rules.most_common()]))
-    return stretches
-
-
-def _as_one(plans: list[Plan]) -> Plan:
-    """Several methods in one plan, with each node's name led by its method's."""
-    if len(plans) == 1:
-        return plans[0]
-    nodes = []
-    for plan in plans:
-        named = {node.name: f"{plan.method}/{node.name}" for node in plan.nodes}
-        for node in plan.nodes:
-            findings = [replace(finding, cause=named.get(finding.cause or "")) for finding in node.findings]
-            nodes.append(
-                replace(node, name=named[node.name], inputs=[named[n] for n in node.inputs], findings=findings)
-            )
-    return replace(
-        plans[0],
-        nodes=nodes,
-        partitions=[partition for plan in plans for partition in plan.partitions],
-        state=[replace(state, name=f"{plan.method}/{state.name}") for plan in plans for state in plan.state],
-        notes=list(dict.fromkeys(note for plan in plans for note in plan.notes)),
-    )
+_TEMPLATES.globals.update(share=_share, counted=counted)
 
 
 def render_page(saved: SavedPlan) -> str:
-    plan, eligibility = _as_one(saved.plans), saved.eligibility()
-    roots = root_refusals(plan)
-    explanations = [each for method in saved.methods for each in method.explain(method.plan.nodes)]
-    stretches = [stretch for each in saved.plans for stretch in stretches_of(each)]
-    stretch_of = {id(node): number for number, stretch in enumerate(stretches) for node in stretch.nodes}
-    # Layers repeat, so each distinct paragraph of the explanations is stored once.
-    paragraphs: dict[str, int] = {}
-    rows: list[dict[str, Any]] = []
-    for node, explanation in zip(plan.nodes, explanations, strict=True):
-        statuses = {op.status for op in explanation.neural_engine}
-        findings = node.findings + [
-            f for op in explanation.neural_engine for f in op.findings if f.verdict != "eligible"
-        ]
-        rows.append(
-            {
-                "name": node.name,
-                "op": node.op,
-                "module": node.module,
-                "source": node.source or "",
-                "delegate": node.partition,
-                "stretch": stretch_of[id(explanation.node)],
-                "flops": node.flops,
-                "verdicts": list(dict.fromkeys(finding.verdict for finding in findings)),
-                "rules": list(dict.fromkeys(finding.rule for finding in findings + roots[node.name])),
-                "ane": next((s for s in ("not eligible", "no evidence", "eligible") if s in statuses), ""),
-                "text": [
-                    paragraphs.setdefault(part, len(paragraphs)) for part in describe_node(explanation).split("\n\n")
-                ],
-            }
-        )
-    ane_findings = Counter(
-        (f.verdict, f.rule, f.evidence[0].grade if f.evidence else "")
-        for op in (eligibility.ops if eligibility else ())
-        for f in op.findings
-        if f.verdict != "eligible"
-    )
+    plans, eligibility, several = saved.plans, saved.eligibility(), len(saved.methods) > 1
+    rows, runs, numbers = list[Row](), [], itertools.count()
+    for method in saved.methods:
+        own = list(rows_of(method, several))
+        rows += own
+        runs.append(run_of(method.plan.method, own, numbers))
+    marks = Counter(mark for row in rows for mark in row.float16)
     return _TEMPLATES.get_template("report.html").render(
         title=saved.model,
-        notes=plan.notes + saved.notes,
-        several=len(saved.methods) > 1,
-        plan=plan,
-        summary=plan.summary,
-        stretches=stretches,
-        causes=[cause for each in saved.plans for cause in causes(each)],
+        notes=list(dict.fromkeys(note for plan in plans for note in plan.notes)) + saved.notes,
+        several=several,
+        plans=plans,
+        summary=Summary(*map(sum, zip(*(dataclasses.astuple(plan.summary) for plan in plans), strict=True))),
+        runs=runs,
+        float16_marks=[(mark, words, marks[mark]) for mark, words in FLOAT16_MARKS.items() if marks[mark]],
+        entries=plan_entries(plans, rows),
         ane=eligibility.summary() if eligibility and eligibility.ops else None,
-        ane_findings=sorted(ane_findings.items()),
+        ane_nodes=Counter(row.eligibility for row in rows),
+        ane_entries=neural_engine_entries(eligibility, rows) if eligibility else [],
         prediction=PREDICTION,
-        data={"rows": rows, "paragraphs": list(paragraphs)},
+        data=_script_data(rows, runs),
     )
+
+
+def _script_data(rows: list[Row], runs: list[Run]) -> dict[str, Any]:
+    block_of = {id(row): block.number for run in runs for block in run.blocks for row in block.rows}
+    # Layers repeat, so each distinct paragraph of the explanations is stored once.
+    paragraphs: dict[str, int] = {}
+    listed = [
+        {
+            "name": row.name,
+            "op": row.node.op,
+            "module": row.node.module,
+            "source": row.node.source or "",
+            "delegate": row.node.partition,
+            "block": block_of[id(row)],
+            "findings": [[*tag, tag in row.inherited] for tag in row.findings],
+            "float16": row.float16,
+            "ane": row.eligibility,
+            "text": [paragraphs.setdefault(part, len(paragraphs)) for part in row.explanation.split("\n\n")],
+        }
+        for row in rows
+    ]
+    return {"rows": listed, "paragraphs": list(paragraphs)}

@@ -2,11 +2,13 @@
 
 import dataclasses
 import os
+import re
 import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
 
+from engine.planning.records import Evidence, Finding
 from engine.report.page import render_page
 from engine.saved_plan import MethodAnswers, SavedPlan, read_saved_plan
 from tests.commands.support import POLICY, ROOT, run
@@ -21,16 +23,88 @@ QUIET = [
     "--disable-component-update",
     "--disable-sync",
 ]
+# Seven delegates, with next to no work between them. The last one outgrows float16.
+LAYERS = """
+import torch
+class Layers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(512, width, bias=False) for width in [512] * 6 + [1024])
+        self.layers[-1].weight.data *= 1e5
+    def forward(self, x):
+        for layer in self.layers[:-1]:
+            x = layer(x).neg()
+        x = torch.nn.functional.layer_norm(self.layers[-1](x / x.abs().amax()), [1024])
+        return x.cumsum(1).sin()
+def build():
+    torch.manual_seed(0)
+    return Layers(), (torch.randn(4, 512),)
+"""
+RULES = """
+rules:
+  - {id: a-rule-with-a-rather-long-name, summary: kept outside, ops: [aten.neg], verdict: cpu}
+  - {id: wide-sine, summary: kept wide, ops: [aten.sin], verdict: float32}
+  - id: no-running-sums
+    summary: not there
+    scope: mil
+    ops: [mil.cumsum]
+    verdict: not_ane
+    help: Write it as a product.
+    evidence: [{grade: reported, source: "https://example.org/a?b=<c>"}, {grade: reported, source: "javascript:0"}]
+"""
+PHONE = {"width": 360, "height": 640}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
 
 
 @pytest.fixture
-def open_page():
-    with sync_playwright() as playwright:
-        page, problems = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_page(offline=True), []
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
-        yield lambda path: page.goto(path.as_uri()) and page
-        assert problems == []
+def open_page(browser):
+    page, problems = browser.new_page(offline=True), []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
+    yield lambda path: page.goto(path.as_uri()) and page
+    page.close()
+    assert problems == []
+
+
+@pytest.fixture(scope="module")
+def layers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("layers")
+    (folder / "model.py").write_text(LAYERS)
+    (folder / "rules.yaml").write_text(RULES)
+    run("report", f"{folder}/model.py:build", "--rules", folder / "rules.yaml", "--fix", "-o", folder / "page.html")
+    return folder / "page.html"
+
+
+@pytest.fixture
+def page_of(open_page, tmp_path):
+    def show(*plans, title="model"):
+        methods = [MethodAnswers(plan, {}, None) for plan in plans]
+        (tmp_path / "page.html").write_text(render_page(SavedPlan(title, {}, methods)))
+        return open_page(tmp_path / "page.html")
+
+    return show
+
+
+def policy_plan():
+    return read_saved_plan(ROOT / "tests/released/plan-format-1.json").plans[0]
+
+
+def explained(page):
+    return page.text_content("#explanation").split()[0]
+
+
+def widths(page, selector):
+    return page.eval_on_selector_all(selector, "found => found.map(each => each.getBoundingClientRect().width)")
+
+
+def is_in_view(page, selector):
+    box = page.locator(selector).bounding_box()
+    return 0 <= box["y"] < page.viewport_size["height"] - 20
 
 
 def names(page):
@@ -64,17 +138,147 @@ def test_search_filters_and_explanations(open_page, tmp_path):
     assert len(backgrounds) == 2
 
 
-def test_ten_thousand_nodes_with_markup_in_their_names(open_page, tmp_path):
-    plan, markup = (
-        read_saved_plan(ROOT / "tests/commands/snapshots/check.json").plans[0],
-        "</script><img src=x><b id=made>",
-    )
+def test_the_list_is_one_tab_stop_and_the_arrow_keys_move_in_it(page_of):
+    page = page_of(policy_plan())
+    listed = names(page)
+    page.click("#nodes tbody tr >> nth=0")
+    for key, position in [
+        ("ArrowUp", 0),
+        ("ArrowDown", 1),
+        ("PageDown", 11),
+        ("End", 12),
+        ("ArrowUp", 11),
+        ("Home", 0),
+    ]:
+        page.keyboard.press(key)
+        assert explained(page) == page.text_content(":focus td") == listed[position]
+    page.evaluate("taken = []; addEventListener('keydown', event => event.defaultPrevented && taken.push(event.key))")
+    for key in ("Control+f", "Control+End", "a", "Escape", "Shift+Tab"):
+        page.keyboard.press(key)
+    assert page.evaluate("taken") == [] and page.text_content(":focus") == "Clear"
+    page.keyboard.press("Tab")
+    assert page.text_content(":focus td") == listed[0]
+    page.keyboard.press("Tab")
+    assert page.locator("#nodes :focus").count() == 0
+
+
+def test_the_picture_is_worked_from_the_keyboard(page_of):
+    page = page_of(policy_plan())
+    for key in ("Tab", "ArrowRight", "ArrowRight", "ArrowRight", "Enter", "ArrowDown"):
+        page.keyboard.press(key)
+    assert names(page) == ["aten_mean_dim", "aten_linear_default"] and explained(page) == "aten_linear_default"
+
+
+@pytest.mark.parametrize("window", [1400, PHONE["width"]])
+def test_widths_follow_the_work_and_the_run_fits(open_page, layers, window):
+    page = open_page(layers)
+    page.set_viewport_size({"width": window, "height": 700})
+    (whole,), delegates, outside = (widths(page, f"#run {part}") for part in (".bar", ".on-coreml", ".on-cpu"))
+    assert [width / whole for width in delegates] == pytest.approx([1 / 8] * 6 + [2 / 8], abs=0.01)
+    assert len(outside) == 6 and min(outside) >= 1 and sum(outside) < 0.025 * whole
+    assert sum(delegates + outside) == pytest.approx(whole, abs=1)
+    assert page.evaluate("document.documentElement.scrollWidth") <= window
+
+
+def test_each_method_has_a_bar_of_its_own_and_its_causes_are_told_once(page_of):
+    small = dataclasses.replace(policy_plan(), method="decode")
+    small.nodes = [dataclasses.replace(node, flops=0) for node in small.nodes]
+    page = page_of(policy_plan(), small)
+    assert sum(widths(page, ".bar:last-child button")) == pytest.approx(widths(page, ".bar")[0], abs=1)
+    page.click("#causes [data-rule=gelu-tanh]")
+    assert names(page) == ["forward/aten_gelu_default", "decode/aten_gelu_default"]
+    assert page.text_content("#causes li:has([data-rule=gelu-tanh]) .count") == "2 ops"
+
+
+def test_the_explanation_and_the_fields_always_agree_with_the_list(page_of):
+    page = page_of(policy_plan())
+    page.click("#search")
+    page.keyboard.type("conv")
+    assert [explained(page)] == names(page) == ["aten_conv2d_default"]
+    page.keyboard.type("olvulus")
+    assert names(page) == [] and page.text_content("#explanation") == "No node matches the filters."
+    page.click("#run button >> nth=3")
+    assert page.text_content("#block :checked") == "4. Core ML 1" and page.input_value("#search") == ""
+    page.select_option("#block", "")
+    assert len(names(page)) == 13 and page.locator("[aria-pressed=true]").count() == 0
+
+
+def test_back_and_reload_bring_the_view_back(page_of):
+    page = page_of(policy_plan())
+    page.select_option("#verdict", "cpu")
+    page.fill("#search", "copy")
+    page.click("#nodes tbody tr >> nth=1")
+    view = names(page), explained(page)
+    assert len(view[0]) == 2
+    for leave in (lambda: page.goto("about:blank"), lambda: page.click("#run button >> nth=1")):
+        leave()
+        page.go_back()
+        assert (names(page), explained(page)) == view and page.input_value("#search") == "copy"
+    page.reload()
+    assert (names(page), explained(page)) == view and page.input_value("#verdict") == "cpu"
+
+
+def test_a_link_opens_the_cause_and_not_its_side_effect(page_of):
+    plan = policy_plan()
+    effect, cause = plan.nodes[:2]
+    cause.findings = [Finding("the-cause", None, "cpu", "at fault")]
+    effect.findings = [Finding("follows", None, "cpu", "its reader is outside", cause=cause.name)]
+    page = page_of(plan)
+    for link in ("[data-rule=the-cause]", "#run button >> nth=0"):
+        page.click(link)
+        assert names(page) == [effect.name, cause.name] and explained(page) == cause.name
+
+
+def test_neural_engine_findings_have_help_links_and_a_filter(open_page, layers):
+    page = open_page(layers)
+    entry = page.locator("#neural-engine li:has([data-rule=no-running-sums])")
+    assert "Write it as a product." in entry.text_content()
+    entry.locator("button").click()
+    assert names(page) == ["aten_cumsum_default"] and "Write it as a product." in page.text_content("#explanation")
+    assert entry.locator("a").get_attribute("href") == "https://example.org/a?b=<c>"
+    assert page.locator("#explanation a[href*='example.org']").count() == 1
+    assert page.locator("a:not([href^='https://'])").count() == 0
+
+
+def test_every_count_is_that_of_the_rows_behind_its_link(open_page, layers):
+    page = open_page(layers)
+    links = page.locator(".link").all()
+    assert len(links) > 20
+    for link in links:
+        beside = link.evaluate("link => (link.click(), (link.closest('.head') ?? link).textContent)")
+        assert re.search(r"(\d+) ops?\b", beside)[1] == str(len(names(page))), beside
+
+
+def test_float16_fixes_are_marked_where_they_are(open_page, layers):
+    page = open_page(layers)
+    last = page.locator("#run button").last
+    assert page.locator("#run .float16 i").count() == last.locator(".rescaled, .float32").count() == 2
+    scaled, wide = (last.locator(kind).bounding_box() for kind in (".rescaled", ".float32"))
+    assert scaled["width"] > 0.9 * last.bounding_box()["width"] and wide["x"] > scaled["x"] and wide["width"] >= 3
+    page.click("[data-float16=rescaled]")
+    assert names(page) == ["aten_linear_default_6"]
+
+
+def test_a_phone(open_page, layers):
+    page = open_page(layers)
+    page.set_viewport_size(PHONE)
+    assert not is_in_view(page, "#nodes")
+    page.click("#run button >> nth=0")
+    assert is_in_view(page, "#nodes .chosen")
+    assert min(widths(page, "#nodes td:first-child, .entries p")) > 0.75 * PHONE["width"]
+    assert page.eval_on_selector_all(".scroll", "all => all.every(box => box.scrollWidth <= box.clientWidth)")
+    page.click("#nodes .chosen")
+    assert is_in_view(page, "#explanation")
+
+
+def test_ten_thousand_nodes_with_markup_in_their_names(page_of):
+    plan, markup = policy_plan(), "</script><img src=x><b id=made>"
     plan.nodes += [
         dataclasses.replace(plan.nodes[-1], name=f"n{i}{markup}", module=f"{markup}.{i // 50}", code=markup)
         for i in range(10_000)
     ]
-    (tmp_path / "big.html").write_text(render_page(SavedPlan(markup, {}, [MethodAnswers(plan, {}, None)])))
-    page = open_page(tmp_path / "big.html")
+    plan.nodes[0].findings = [Finding(f'"{markup}', None, "cpu", f"`{markup}`", markup, [Evidence("reported", markup)])]
+    page = page_of(plan, title=markup)
     assert len(names(page)) < 1000
     page.fill("#search", "n9999<")
     page.click("#nodes tbody tr")

@@ -1,0 +1,54 @@
+"""The page's two lists of findings. Each entry counts the rows that its link shows."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from engine.ane.eligibility import Eligibility
+from engine.planning.causes import causes
+from engine.planning.plan import Plan
+from engine.planning.records import Finding
+from engine.report.rows import Row, Tag, objections
+
+
+@dataclass(frozen=True)
+class Entry:
+    tag: Tag
+    # The first that is no side effect.
+    finding: Finding
+    nodes: int
+    delegates_saved: int = 0
+    # MIL ops that come of no known node, and so have no row.
+    untraced: int = 0
+
+
+def _rows_by_tag(rows: list[Row]) -> dict[Tag, list[Row]]:
+    found = defaultdict(list)
+    for row in rows:
+        for tag in row.findings:
+            found[tag].append(row)
+    return found
+
+
+def plan_entries(plans: list[Plan], rows: list[Row]) -> list[Entry]:
+    """The costliest first, and one for all methods."""
+    saved, tagged = Counter[Tag](), _rows_by_tag(rows)
+    for cause in (cause for plan in plans for cause in causes(plan)):
+        saved[Tag(cause.verdict, cause.rule)] += cause.delegates_saved
+    return [
+        Entry(tag, min(tagged[tag], key=lambda row: tag in row.inherited).findings[tag], len(tagged[tag]), delegates)
+        for tag, delegates in saved.most_common()
+    ]
+
+
+def neural_engine_entries(eligibility: Eligibility, rows: list[Row]) -> list[Entry]:
+    """What is not eligible before what is only warned of, and then by the work that it concerns."""
+    first, flops, untraced, tagged = dict[Tag, Finding](), Counter[Tag](), Counter[Tag](), _rows_by_tag(rows)
+    for op in eligibility.ops:
+        for tag, finding in objections(op).items():
+            first.setdefault(tag, finding)
+            flops[tag] += op.flops
+            untraced[tag] += op.node is None
+    ranked = sorted(first, key=lambda tag: (tag.verdict != "not_ane", -flops[tag]))
+    return [Entry(tag, first[tag], len(tagged[tag]), untraced=untraced[tag]) for tag in ranked]

@@ -1,0 +1,82 @@
+"""The page's table of nodes: what each row shows, and what it is filtered by."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from engine.ane.eligibility import MilOpPlan
+from engine.explanation.text import describe_node
+from engine.planning.causes import root_refusals
+from engine.planning.records import FLOAT16_RANGE, MEASURED, Finding, NodePlan
+from engine.saved_plan import MethodAnswers
+
+# The gravest first, with the words for each in the picture's key.
+FLOAT16_MARKS = {
+    "spoiled": "at risk in float16",
+    "float32": "kept in float32",
+    "rescaled": "rescaled",
+    "rewritten": "rewritten for float16",
+}
+
+
+class Tag(NamedTuple):
+    verdict: str
+    rule: str
+
+
+@dataclass(frozen=True)
+class Row:
+    node: NodePlan
+    # Led by the method's, if there are several.
+    name: str
+    mil_ops: list[MilOpPlan]
+    # What fired on the node or on its MIL ops, and the rules that put it outside by way of other nodes.
+    findings: dict[Tag, Finding]
+    # Those of the tags that are only a side effect of another node.
+    inherited: set[Tag]
+    explanation: str
+
+    @property
+    def eligibility(self) -> str:
+        """That of its worst MIL op."""
+        statuses = {op.status for op in self.mil_ops}
+        return next((status for status in ("not eligible", "no evidence", "eligible") if status in statuses), "")
+
+    @property
+    def float16(self) -> list[str]:
+        marks = set(map(_float16_mark, self.findings.values()))
+        return [mark for mark in FLOAT16_MARKS if mark in marks]
+
+
+def _float16_mark(finding: Finding) -> str | None:
+    if finding.verdict == "float32":
+        return "float32"
+    if finding.rule in MEASURED and finding.verdict == "warn":
+        return "spoiled"
+    return "rescaled" if finding.rule == FLOAT16_RANGE else finding.for_float16
+
+
+def objections(op: MilOpPlan) -> dict[Tag, Finding]:
+    return {Tag(finding.verdict, finding.rule): finding for finding in op.findings if finding.verdict != "eligible"}
+
+
+def rows_of(method: MethodAnswers, among_others: bool) -> Iterator[Row]:
+    plan, roots = method.plan, root_refusals(method.plan)
+    mil_ops = defaultdict(list)
+    for op in method.eligibility.ops if method.eligibility else ():
+        mil_ops[op.node].append(op)
+    for node, explanation in zip(plan.nodes, method.explain(plan.nodes), strict=True):
+        own = {Tag("cpu" if f in node.refusals else f.verdict, f.rule): f for f in node.findings}
+        converted = {tag: finding for op in mil_ops[node.name] for tag, finding in objections(op).items()}
+        causes = {Tag("cpu", finding.rule): finding for finding in roots[node.name]}
+        yield Row(
+            node,
+            f"{plan.method}/{node.name}" if among_others else node.name,
+            mil_ops[node.name],
+            causes | converted | own,
+            {tag for tag in causes if tag not in own or own[tag].cause},
+            describe_node(explanation),
+        )
