@@ -30,6 +30,11 @@ groups:
   MIL_SCALE_NORMS: [mil.layer_norm, mil.instance_norm]
   # Beside those that preserve a scale: where a mask's huge negative value passes on, and is no peak.
   MIL_MASK_CARRIERS: [mil.mul, mil.cast, mil.fill, mil.fill_like, mil.band_part]
+  # They sum products of their first two operands along that axis of the first, which the Neural Engine does in less
+  # than float16's range. It has more where both operands are made from integers.
+  MIL_SUMS_OVER_CHANNELS: [MIL_CONVOLUTIONS]
+  MIL_SUMS_OVER_ROWS: [mil.linear, mil.matmul, mil.einsum]
+  MIL_FROM_INTEGERS: [mil.dequantize, mil.constexpr_affine_dequantize, mil.constexpr_blockwise_shift_scale]
   # The last to be kept in float32.
   MIL_COSTLY: [mil.matmul, mil.linear, MIL_CONVOLUTIONS, mil.scaled_dot_product_attention]
 

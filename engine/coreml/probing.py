@@ -10,7 +10,7 @@ import torch
 from coremltools.converters.mil.mil import types
 
 from engine.coreml import internals
-from engine.interpreter.execution import Interpreter, Observer
+from engine.interpreter.execution import Inspector, Interpreter, Observer
 
 # By the coarsest floats in the program: how far a result may move as a share of its largest element, and how far
 # each op is shaken to learn what rounding alone can do to it.
@@ -50,10 +50,12 @@ class Probe:
         observe: Observer | None = None,
         seen: Callable[[Any, torch.Tensor], None] | None = None,
         halves: Callable[[Any], bool] | None = None,
+        inspector: Inspector | None = None,
     ) -> Values:
         """The results, and then the state. Only the ops of `halves` round to float16. `seen` is shown the inputs."""
         jitter = _JITTER[precision_of(function)] if shaken else 0.0
         interpreter = Interpreter(function, wide=not halves, jitter=jitter, keep_constants=False, halves=halves)
+        interpreter.inspector = inspector
         interpreter.state = dict(zip(interpreter.state, (value.float() for value in self.state), strict=True))
         inputs = dict(zip([n for n in function.inputs if n not in interpreter.state], self.inputs, strict=True))
         for name, value in inputs.items():

@@ -56,6 +56,10 @@ def precision_of(specs: Sequence[Any]) -> str:
     return next(name for name, precision in PRECISIONS.items() if precision == asked)
 
 
+def allows_neural_engine(specs: Sequence[Any]) -> bool:
+    return CoreMLBackend.compute_unit_from_compile_specs(specs) in (ct.ComputeUnit.ALL, ct.ComputeUnit.CPU_AND_NE)
+
+
 def passes_in(specs: Sequence[Any]) -> list[str]:
     return list(CoreMLBackend.pass_pipeline_from_compile_specs(specs).passes)
 

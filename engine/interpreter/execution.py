@@ -12,9 +12,10 @@ from engine.interpreter.kernels import KERNELS
 from engine.interpreter.kernels.registry import Unsupported
 from engine.interpreter.kernels.values import StateSlot, TensorList, fits, round_to, widen_constant
 
-__all__ = ["Interpreter", "InvalidProgram", "NotChecked", "Observer"]
+__all__ = ["Inspector", "Interpreter", "InvalidProgram", "NotChecked", "Observer"]
 
 Observer = Callable[[Operation, list[torch.Tensor]], None]
+Inspector = Callable[[Operation, dict[str, Any], list[torch.Tensor]], None]
 
 
 class InvalidProgram(Exception):
@@ -58,6 +59,8 @@ class Interpreter:
         """
         self._function, self._wide, self._jitter, self._keeps_constants = function, wide, jitter, keep_constants
         self._halves = halves
+        # Is shown each op with its kernel's arguments, and its results before they are rounded.
+        self.inspector: Inspector | None = None
         self._generator = torch.Generator().manual_seed(0)
         self._schedules: dict[Block, list[_Step]] = {}
         self._constants: dict[Var, Any] = {}
@@ -135,6 +138,8 @@ class Interpreter:
             results = [_in_float16(result) if halved else result for result in kernel(arguments)]
             if len(results) != len(op.outputs):
                 raise InvalidProgram(op, f"computes {len(results)} results, but declares {len(op.outputs)}")
+            if self.inspector:
+                self.inspector(op, arguments, results)
             return [self._as_declared(result, var, op) for result, var in zip(results, op.outputs, strict=True)]
         except Unsupported as error:
             raise NotChecked(op.op_type, str(error)) from error

@@ -30,13 +30,13 @@ def read_rules(rules: Rules) -> RuleSet:
     if rules is None or isinstance(rules, RuleSet):
         return RuleSet() if rules is None else rules
     if isinstance(rules, str | os.PathLike):
-        return _Walk(loaded=_bundled_definitions()).load(_resolve(os.fspath(rules), Path(), os.fspath(rules)))
+        return _Walk(loaded=bundled_definitions()).load(_resolve(os.fspath(rules), Path(), os.fspath(rules)))
     if not isinstance(rules, list | tuple):
         raise EngineError(f"rules is a path, a pack's name, a rule set or a list of these, not {type(rules).__name__}")
     return functools.reduce(RuleSet.then, map(read_rules, rules), RuleSet())
 
 
-def _bundled_definitions() -> RuleSet:
+def bundled_definitions() -> RuleSet:
     """Every file may use them, whatever it includes."""
     file = _read(BUNDLED / "definitions.yaml")
     return RuleSet(definitions=tuple(file.definitions), transparent=tuple(file.transparent))

@@ -11,6 +11,7 @@ from engine.text import counted, plain, share, table
 MEANING = (
     "This is the meaning of the converted program, computed by a reference interpreter, not a run on Apple hardware."
 )
+_LISTED_WARNINGS = 5
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,20 @@ class Culprit:
     pass_name: str | None = None
 
 
+@dataclass(frozen=True)
+class SumWarning:
+    """An op whose sum is too large for the Neural Engine, though its result may fit float16."""
+
+    call: str
+    node: str | None
+    op: str | None
+    source: str | None
+    reach: float
+    # Whether it gets there in any order of its products.
+    certain: bool
+    detail: str
+
+
 @dataclass
 class Verification:
     precision: str
@@ -66,6 +81,7 @@ class Verification:
     not_checked: list[str] = field(default_factory=list)
     culprit: Culprit | None = None
     notes: list[str] = field(default_factory=list)
+    warnings: list[SumWarning] = field(default_factory=list)
 
     @property
     def status(self) -> Literal["passed", "failed", "not checked"]:
@@ -103,7 +119,17 @@ def describe_verification(report: Verification) -> str:
         lines.append(f"culprit: {culprit.cause}" + (f", at {culprit.node} ({culprit.op})" if culprit.node else ""))
         lines += [f"  {mark} {text}" for mark, text in (("-->", culprit.source), (" | ", culprit.code)) if text]
         lines.append(f"  {culprit.detail}")
-    return plain("\n".join([*lines, *report.notes, MEANING]))
+    return plain("\n".join([*lines, *_describe_warnings(report.warnings), *report.notes, MEANING]))
+
+
+def _describe_warnings(warnings: list[SumWarning]) -> list[str]:
+    lines = []
+    for warning in warnings[:_LISTED_WARNINGS]:
+        lines.append(f"warning: {warning.call}, at {warning.node} ({warning.op}): {warning.detail}")
+        lines += [f"  --> {warning.source}"] * bool(warning.source)
+    if more := warnings[_LISTED_WARNINGS:]:
+        lines.append(f"warning: and so for {counted(len(more), 'more op')}")
+    return lines + ["  Pass fix=True (--fix), with these samples, to scale such sums down."] * bool(warnings)
 
 
 def _row(check: OutputCheck) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from engine.facts import torch_internals
+from engine.interpreter.execution import Inspector
 from engine.verification.delegates import DelegateCall, LoadedDelegate, SavedDelegate
 
 
@@ -49,6 +50,11 @@ class Runner(abc.ABC):
         """The outputs. An input that the program writes is changed in `inputs`."""
         self.delegate_calls = []
         return self._run(method, inputs)
+
+    def inspect(self, inspector: Inspector | None) -> None:
+        """It sees the ops of the calls that follow."""
+        for loaded in (loaded for own in self._loaded.values() for loaded in own.values()):
+            loaded.interpreter.inspector = inspector
 
     def held(self, method: str) -> list[Held]:
         states = (item for loaded in self._loaded[method].values() for item in loaded.interpreter.state.items())

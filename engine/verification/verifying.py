@@ -28,6 +28,7 @@ from engine.verification.result import Culprit, OutputCheck, Verification
 from engine.verification.roles import looks_like_logits
 from engine.verification.running import Held, Runner
 from engine.verification.shipped import runner_for
+from engine.verification.sums import SumWatch
 from engine.verification.tolerance import Difference, Tolerance, misfit
 
 
@@ -97,6 +98,7 @@ class Verifier:
         self.schedule = Schedule(programs, samples, enumerated, self.report.notes, seeds=thorough)
         self.replays = Replays(programs, runner, tolerance.precision)
         self._quantized = any(delegate.quantized for delegate in delegates)
+        self._sums = SumWatch(delegates)
         # Whether a delegate contradicted its own declarations, which has a culprit as a wrong value has.
         self._invalid = False
         # The method that last wrote each of eager's buffers.
@@ -140,7 +142,11 @@ class Verifier:
         program, report = self.programs[call.method], self.report
         held = self.runner.held(call.method)
         self.replays.add(call, self.schedule.stateful)
-        if (found := self._run(call)) is None:
+        # Made-up values say nothing of how high a real sum runs.
+        self.runner.inspect(None if call.seeded else self._sums)
+        found = self._run(call)
+        report.warnings += self._sums.news(call.label)
+        if found is None:
             if self.thorough and report.faults and self._invalid:
                 report.culprit = self._culprit(call, held, False, math.inf)
             return False

@@ -7,7 +7,7 @@ keep ops in float32, since each of those leaves the Neural Engine.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from engine.coreml import internals
 from engine.coreml.float16.measuring import Measurement
 from engine.coreml.float16.scaling import Algebra, Streams, rescale
 from engine.coreml.float16.searching import fewest_wide
+from engine.coreml.float16.sums import SUM_LIMIT, SUM_SOURCE, Reach, Sums
 from engine.coreml.guards import Narrowing, Outcome, Place
 from engine.coreml.probing import Probe
 from engine.errors import first_line
@@ -27,6 +28,8 @@ from engine.rules.rulebook import Rulebook
 
 # Inputs that were not seen may give larger values. So a peak past the first is brought below the second.
 _CROWDED, _ROOMY = 16384.0, 8192.0
+# A sum has half of float16's range on the Neural Engine, so it counts as a value of twice its size.
+_SUM_WEIGHT = 2
 # Signal to noise, in dB. Below the first `fix` acts, until it reaches the second. Below the third, the plan warns.
 _POOR, _GOOD, _BAD = 35.0, 41.0, 25.0
 _SMALLEST_SCALE = 2.0**-12
@@ -91,41 +94,58 @@ class Fitting(Narrowing):
                 found[handle] = found[handle] if is_settled else result
         return {result: self._choices.scales[handle][1] for handle, result in found.items()}
 
-    def _measure(self) -> Measurement:
-        return Measurement(
-            self._function, self._probes, self._algebra.preserving | self._book.group("MIL_MASK_CARRIERS")
-        )
+    def _measure(self, fixing: list[str]) -> Measurement:
+        sums = Sums(self._book.group, _CROWDED / _SUM_WEIGHT if FLOAT16_RANGE in fixing else SUM_LIMIT)
+        carriers = self._algebra.preserving | self._book.group("MIL_MASK_CARRIERS")
+        return Measurement(self._function, self._probes, carriers, sums)
+
+    def _narrow_sums(self, measured: Measurement) -> dict[Any, Reach]:
+        return {op: reach for op, reach in measured.sums.items() if not (op in measured.stays_wide or self._stays(op))}
 
     def _fit(self, wanted: list[str], fixing: list[str]) -> None:
-        measured = self._measure()
+        measured = self._measure(fixing)
         if FLOAT16_RANGE in fixing:
             if self._rescale(measured):
-                measured = self._measure()
+                measured = self._measure(fixing)
             self._widen_what_is_too_large(measured)
         decibels = measured.decibels(self._stays)
         if FLOAT16_ERROR in fixing and decibels < _POOR:
             self._widen_until_good(measured, decibels)
         elif decibels < _BAD:
             self._warn(measured, decibels, wanted)
+        elif FLOAT16_RANGE in wanted:
+            self._warn_of_sums(measured)
 
     def _rescale(self, measured: Measurement) -> bool:
-        streams, highest = Streams(self._function, self._algebra), {}
-        for variable, peak in sorted(measured.peaks.items(), key=lambda pair: pair[1]):
+        streams, highest = Streams(self._function, self._algebra), dict[Any, tuple[Any, float, str]]()
+        # Of a stream's equal peaks the first is named, since the later ones only pass it on.
+        for variable, load, what in sorted(self._crowded(measured, streams), key=lambda each: -each[1]):
+            highest.setdefault(streams.of(variable), (variable, load, what))
+        scales = {}
+        for variable, load, what in highest.values():
+            if (scale := 2.0 ** math.floor(math.log2(_ROOMY / load))) >= _SMALLEST_SCALE:
+                scales[variable], reason = scale, f"{what}, so it and its summands are held at 1/{1 / scale:g}"
+                self._note(variable.op, FLOAT16_RANGE, "repair", reason, {"scale": scale}, variable.name)
+        if scales:
+            rescale(self._function, scales, self._algebra, self._choices.shares_weights)
+        return bool(scales)
+
+    def _crowded(self, measured: Measurement, streams: Streams) -> Iterator[tuple[Any, float, str]]:
+        """The values to scale down, each with the size that it counts as, and why."""
+        for variable, peak in measured.peaks.items():
             if (
                 peak > _CROWDED
                 and variable.op
                 and not self._stays(variable.op)
                 and self._can_be_held(variable, streams)
             ):
-                highest[streams.of(variable)] = variable, peak
-        scales = {v: 2.0 ** math.floor(math.log2(_ROOMY / peak)) for v, peak in highest.values()}
-        scales = {variable: scale for variable, scale in scales.items() if scale >= _SMALLEST_SCALE}
-        for variable, scale in scales.items():
-            reason = f"it peaks at {measured.peaks[variable]:,.0f}, so it and its summands are held at 1/{1 / scale:g}"
-            self._note(variable.op, FLOAT16_RANGE, "repair", reason, {"scale": scale}, variable.name)
-        if scales:
-            rescale(self._function, scales, self._algebra, self._choices.shares_weights)
-        return bool(scales)
+                yield variable, peak, f"it peaks at {peak:,.0f}"
+        for op, reach in self._narrow_sums(measured).items():
+            result = op.outputs[0]
+            # A result that is wanted at its full size gets it back from a `mul`, which has all of float16's range.
+            if result.val is None and (measured.peaks[result] <= 2 * _CROWDED or self._can_be_held(result, streams)):
+                what = f"it peaks at {reach.at_most:,.0f} as it is summed, of a Neural Engine's {SUM_LIMIT:,.0f}"
+                yield result, _SUM_WEIGHT * reach.at_most, what
 
     def _can_be_held(self, variable: Any, streams: Streams) -> bool:
         """A scale is no use to a value that is made, or is wanted, at its full size."""
@@ -141,6 +161,9 @@ class Fitting(Narrowing):
                 if op is not None and op not in measured.stays_wide and not self._stays(op):
                     reason = f"a value here peaks at {peak:,.0f}, and no scale can be carried through it"
                     self._widen(op, FLOAT16_RANGE, reason)
+        for op, reach in self._narrow_sums(measured).items():
+            if _SUM_WEIGHT * reach.at_most > 2 * _CROWDED:
+                self._widen(op, FLOAT16_RANGE, f"its sum peaks at {reach.at_most:,.0f}, and cannot be scaled down")
 
     def _widen_until_good(self, measured: Measurement, decibels: float) -> None:
         narrowed = [op for op in self._function.operations if op not in measured.stays_wide and not self._stays(op)]
@@ -169,6 +192,12 @@ class Fitting(Narrowing):
             reason = f"a value here reaches {peak:,.0f}, past float16's 65,504: {reason}"
         if (rule := FLOAT16_RANGE if op else FLOAT16_ERROR) in wanted:
             self._outcome.findings.append((Place.of(op), Finding(rule, None, "warn", reason, help_text, _EVIDENCE)))
+
+    def _warn_of_sums(self, measured: Measurement) -> None:
+        for op, reach in self._narrow_sums(measured).items():
+            if reach.at_most >= SUM_LIMIT:
+                finding = Finding(FLOAT16_RANGE, None, "warn", str(reach), _HELP, [Evidence("measured", SUM_SOURCE)])
+                self._outcome.findings.append((Place.of(op), finding))
 
     def _widen(self, op: Any, rule: str, reason: str) -> None:
         if (handle := internals.debug_handle(op)) is not None:

@@ -11,6 +11,7 @@ import torch
 from coremltools.converters.mil.mil import types
 
 from engine.coreml import internals
+from engine.coreml.float16.sums import Sums
 from engine.coreml.probing import Probe, Values
 from engine.facts.tensors import FLOAT16_MAX
 
@@ -21,13 +22,15 @@ _FLIPS = 0.02
 
 
 class Measurement:
-    def __init__(self, function: Any, probes: list[Probe], mask_carriers: Container[str]) -> None:
+    def __init__(self, function: Any, probes: list[Probe], mask_carriers: Container[str], sums: Sums) -> None:
         """`mask_carriers` are the ops whose result holds a mask's values if an operand does."""
         self.function, self._probes, self._mask_carriers = function, probes, mask_carriers
         self._masked: set[Any] = set()
         # For each float that is computed or given, its largest finite magnitude in any sample.
         self.peaks: dict[Any, float] = {}
-        self._wanted = [probe.run(function, observe=self._observe, seen=self._note) for probe in probes]
+        self._wanted = [probe.run(function, observe=self._observe, seen=self._note, inspector=sums) for probe in probes]
+        # The ops whose sums run high.
+        self.sums = sums.reached
         # coremltools leaves these in float32 by itself, for a constant that is too large.
         self.stays_wide = {op for op in function.operations if not internals.narrows(op)}
 

@@ -1,0 +1,112 @@
+"""How high the sum inside a product's op runs, which the Neural Engine holds in less than float16's range.
+
+There a sum starts from the bias, and is infinite for good once it reaches the limit, even if later products would bring
+it back. The order of the products is not published; that of the summed axis agrees with what was measured.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.interpreter.kernels import KERNELS
+
+SUM_LIMIT = 32768.0
+SUM_SOURCE = (
+    "https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/"
+    "60d79c2bffbcbf7f2a8cde0938d20e4dfb1e675e/notes/numerics.md"
+)
+# The summed axis is followed in this many steps, each of which runs the op twice.
+_STEPS = 32
+
+
+@dataclass(frozen=True)
+class Reach:
+    # Of the bias and the finished sum: reached in any order.
+    surely: float
+    # Of the running sum, with the products of each step in their worst order.
+    at_most: float
+
+    def __str__(self) -> str:
+        limit = f"on the Neural Engine of an M4 or an M6 a sum is infinite from {SUM_LIMIT:,.0f}"
+        if self.surely >= SUM_LIMIT:
+            return f"its sum reaches {self.surely:,.0f}, and {limit}"
+        return f"its sum ends within {self.surely:,.0f} but may reach {self.at_most:,.0f} on the way, and {limit}"
+
+
+class Sums:
+    """Is shown ops as the interpreter runs them, and keeps those whose sums reach a floor."""
+
+    def __init__(self, group: Callable[[str], frozenset[str]], floor: float) -> None:
+        self._axes = dict.fromkeys(group("MIL_SUMS_OVER_CHANNELS"), 1) | dict.fromkeys(group("MIL_SUMS_OVER_ROWS"), -1)
+        self._from_integers, self._floor = group("MIL_FROM_INTEGERS"), floor
+        self.reached: dict[Any, Reach] = {}
+
+    def __call__(self, op: Any, arguments: Mapping[str, Any], results: list[Tensor]) -> None:
+        axis = self._axes.get(f"mil.{op.op_type}")
+        if axis is None or not results[0].is_floating_point() or not results[0].numel():
+            return
+        product = _Product(op, arguments)
+        if all(var.op and f"mil.{var.op.op_type}" in self._from_integers for var in product.variables):
+            return
+        if (reach := product.reach(results[0], axis, self._floor)) and reach.at_most >= self._floor:
+            earlier = self.reached.get(op, reach)
+            self.reached[op] = Reach(max(reach.surely, earlier.surely), max(reach.at_most, earlier.at_most))
+
+
+class _Product:
+    """An op whose first two operands are multiplied and summed. Its own kernel knows which with which."""
+
+    def __init__(self, op: Any, arguments: Mapping[str, Any]) -> None:
+        self._kernel, self._arguments = KERNELS[op.op_type], arguments
+        self._names = first, second = list(op.input_spec.input_types)[:2]
+        self._is_pair = isinstance(arguments[first], list)
+        self.variables = op.inputs[first] if self._is_pair else [op.inputs[first], op.inputs[second]]
+        self._factors = arguments[first] if self._is_pair else [arguments[first], arguments[second]]
+
+    def _of(self, *factors: Tensor) -> Tensor:
+        changed = {self._names[0]: list(factors)} if self._is_pair else dict(zip(self._names, factors, strict=True))
+        return self._kernel({**self._arguments, **changed})[0]
+
+    def reach(self, result: Tensor, axis: int, floor: float) -> Reach | None:
+        """None if no order of the products reaches the floor. The cheapest way to know that comes first."""
+        x, y = self._factors
+        # A partial sum is the result less some of the products.
+        products = _most_summed(x, y, axis)
+        if not math.isfinite(products) or float(result.abs().max()) + products < floor:
+            return None  # An operand that has overflowed already is another fault.
+        start, sizes = self._of(torch.zeros_like(x), y), y.abs()
+
+        def farthest(running: Tensor, part: Tensor) -> tuple[float, Tensor]:
+            added, spread = self._of(part, y) - start, self._of(part.abs(), sizes) - start
+            # The positive products come to (spread + added) / 2, and the negative ones to (spread - added) / 2.
+            return float(((running + added / 2).abs() + spread / 2).max()), running + added
+
+        if farthest(start, x)[0] < floor:
+            return None
+        surely = at_most = max(float(start.abs().max()), float(result.abs().max()))
+        running = start
+        for positions in torch.arange(x.shape[axis]).chunk(_STEPS):
+            part = torch.zeros_like(x).index_copy_(axis, positions, x.index_select(axis, positions))
+            highest, running = farthest(running, part)
+            at_most = max(at_most, highest)
+        return Reach(surely, at_most)
+
+
+def _most_summed(x: Tensor, y: Tensor, axis: int) -> float:
+    """A bound on any sum of products, after Cauchy and Schwarz. Each axis that may be the summed one is tried."""
+    if axis == 1:
+        return math.prod(y.shape[2:]) * _largest_norm(x, [1]) * _largest_norm(y, [0, 1])
+    shared = {*x.shape} & {*y.shape}
+    return math.prod(_largest_norm(t, [d for d in range(t.dim())[-3:] if t.shape[d] in shared]) for t in (x, y))
+
+
+def _largest_norm(factor: Tensor, axes: list[int]) -> float:
+    # torch's norm is quick only along the last axis.
+    norms = (factor.norm(dim=-1) if axis == factor.dim() - 1 else factor.square().sum(axis).sqrt() for axis in axes)
+    return max(float(norm.max()) for norm in norms)

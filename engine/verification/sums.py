@@ -1,0 +1,45 @@
+"""Warns of sums that fit float16, and so pass in the interpreter, but not the Neural Engine's accumulator."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from engine.coreml import specs
+from engine.coreml.float16.sums import SUM_LIMIT, Sums
+from engine.coreml.language import LANGUAGE
+from engine.rules.definitions import Definitions
+from engine.rules.loading import bundled_definitions
+from engine.verification.delegates import SavedDelegate
+from engine.verification.float16 import blame_op
+from engine.verification.result import SumWarning
+
+
+class SumWatch:
+    def __init__(self, delegates: list[SavedDelegate]) -> None:
+        # A finished file comes with no rules.
+        groups = Definitions(bundled_definitions().definitions, for_bundled=True)
+        self._sums = Sums(lambda name: groups.resolve(name, LANGUAGE.resolve), SUM_LIMIT)
+        allowed = [delegate for delegate in delegates if specs.allows_neural_engine(delegate.compile_specs)]
+        self._delegates = {delegate.saved.function: delegate for delegate in allowed}
+        self._warned: set[Any] = set()
+
+    def __call__(self, op: Any, arguments: dict[str, Any], results: list[Tensor]) -> None:
+        if op.enclosing_block in self._delegates and op not in self._warned and _is_float16(op):
+            self._sums(op, arguments, results)
+
+    def news(self, call: str) -> Iterator[SumWarning]:
+        """Each op is told once, of the first call that takes it there."""
+        for op, reach in self._sums.reached.items():
+            if op not in self._warned:
+                self._warned.add(op)
+                at = blame_op(self._delegates[op.enclosing_block], op, "float16 range", "")
+                certain = reach.surely >= SUM_LIMIT
+                peak = reach.surely if certain else reach.at_most
+                yield SumWarning(call, at.node, at.op, at.source, peak, certain, str(reach))
+
+
+def _is_float16(op: Any) -> bool:
+    return bool(op.outputs) and op.outputs[0].is_tensor_or_scalar_of("fp16")
