@@ -50,7 +50,7 @@ def _size_operator(name: str) -> Any:
     return lambda self, other: _Tensor(getattr(self.value, name)(_unwrapped(other)))
 
 
-for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "floordiv", "lt", "le", "gt", "ge"):
+for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "floordiv", "mod", "lt", "le", "gt", "ge"):
     setattr(_Tensor, f"__{_name}__", _size_operator(f"__{_name}__"))
 
 
@@ -80,10 +80,16 @@ def _cond(predicate: _Tensor, first: str, second: str, operand: _Tensor) -> Any:
     return _wrapped(torch.cond(predicate.value, lambda x: then(x), lambda x: otherwise(x), (operand.value,)))
 
 
+def _on_sizes(function: Any) -> Any:
+    return lambda *sizes: _wrapped(function(*map(_unwrapped, sizes)))
+
+
 EXAMPLE_FUNCTIONS = {
     "cond": Function(
         _cond, "any", "cond(predicate, 'aten.a', 'aten.b', x)", "`torch.cond` between two ops of one operand."
-    )
+    ),
+    "sym_min": Function(_on_sizes(torch.sym_min), "any", "sym_min(a, b)", "The smaller of two sizes."),
+    "sym_max": Function(_on_sizes(torch.sym_max), "any", "sym_max(a, b)", "The larger of two sizes."),
 }
 
 
@@ -140,13 +146,7 @@ class BuiltExample:
     def export(self) -> Any:
         """Afresh each time, since ExecuTorch may fix a dynamic size of the program that it lowers."""
         given = [value for value in self.inputs.values() if value.role == "input"]
-        shapes = tuple(
-            {
-                dim: torch.export.Dim.DYNAMIC(min=value.tensor.shape[dim], max=high)
-                for dim, high in value.dynamic.items()
-            }
-            for value in given
-        )
+        shapes = tuple({dim: _dynamic(*bounds) for dim, bounds in value.dynamic.items()} for value in given)
         try:
             tensors = tuple(value.tensor.clone() for value in given)
             program = torch.export.export(
@@ -184,6 +184,11 @@ class BuiltExample:
         finally:
             internals.forget_scratch_names()
         return function
+
+
+def _dynamic(low: int, high: int | None) -> Any:
+    """Only a named size keeps a lower bound of 0."""
+    return torch.export.Dim.DYNAMIC(min=low, max=high) if low else torch.export.Dim(f"up_to_{high}", max=high)
 
 
 def _placeholder(given: Input) -> Any:

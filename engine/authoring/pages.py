@@ -20,7 +20,7 @@ from engine.executorch import internals
 from engine.facts import ops, torch_internals
 from engine.facts.functions import CALL_FUNCTIONS, GRAPH_FUNCTIONS
 from engine.facts.nodes import CALL_NAMES, TARGET_NAMES
-from engine.facts.tracing import REPLACE_FUNCTIONS
+from engine.replacements.functions import REPLACE_FUNCTIONS
 from engine.rules.compiled import CompiledRule
 from engine.rules.compiling import compile_rule
 from engine.rules.ruleset import RuleSet

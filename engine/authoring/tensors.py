@@ -27,8 +27,8 @@ class Input:
     tensor: torch.Tensor
     # "input", "const" or "state".
     role: str
-    # For each dynamic dim, its upper bound if it has one. The example has the lower bound.
-    dynamic: dict[int, int | None]
+    # For each dynamic dim, its bounds. The example has the lower one, or 2 in place of 0.
+    dynamic: dict[int, tuple[int, int | None]]
 
 
 def parse_input(written: Any, source: Source, generator: torch.Generator) -> Input:
@@ -42,7 +42,7 @@ def parse_input(written: Any, source: Source, generator: torch.Generator) -> Inp
             raise RuleError(where, f"an input is written as 'f32[2,4]', 'const i64[3] = 0' or a list, not {written!r}")
         if match[2] not in _DTYPES:
             raise RuleError(where, f"unknown dtype {match[2]!r}{near_matches(match[2], _DTYPES)}")
-        dtype, shape = getattr(torch, _DTYPES[match[2]]), [int(size[1]) for size in sizes if size]
+        dtype, shape = getattr(torch, _DTYPES[match[2]]), [int(size[1]) or 2 * bool(size[2]) for size in sizes if size]
         if math.prod(shape) > limits.EXAMPLE_ELEMENTS:
             raise LimitError(where, f"an example's tensor may have {limits.EXAMPLE_ELEMENTS:,} elements")
         if match[4]:
@@ -58,7 +58,7 @@ def parse_input(written: Any, source: Source, generator: torch.Generator) -> Inp
         raise
     except (RuntimeError, TypeError, ValueError, ArithmeticError) as error:
         raise RuleError(where, f"not a tensor: {error}") from None
-    dynamic = {dim: int(size[3]) if size[3] else None for dim, size in enumerate(sizes) if size and size[2]}
+    dynamic = {dim: (int(n[1]), int(n[3]) if n[3] else None) for dim, n in enumerate(sizes) if n and n[2]}
     return Input(tensor, match[1] if match[1] in ("const", "state") else "input", dynamic)
 
 

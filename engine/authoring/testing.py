@@ -63,5 +63,5 @@ def coverage_gaps(rule: Rule) -> list[str]:
     examples = rule.spec.examples
     quiet = [example for example in examples if example.fires is False]
     gaps = ["an example that fires"] * (len(quiet) == len(examples)) + ["a near miss"] * (not quiet)
-    gaps += [f"an example that fires {case}" for case in rule.spec.cases if all(e.fires != case for e in examples)]
+    gaps += [f"an example that fires {case}" for case in rule.spec.cases if all(case not in e.cases for e in examples)]
     return gaps + [f"a near miss for {case}" for case in rule.spec.cases if all(case not in e.near for e in quiet)]

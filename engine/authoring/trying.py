@@ -100,9 +100,7 @@ class ExampleRun:
     def _partitioner(self, kind: type[RulesPartitioner] = RulesPartitioner, **options: Any) -> RulesPartitioner:
         # The net is off, so that the rules alone are judged. An app may link the kernel of an op that is refused.
         # Nor is the example's op to be computed away, or a fault of float16 to be mended by measuring.
-        storing = [
-            r.id for r in read_rules(self._rules) if "stored(" in (r.spec.replace or "") and r.id != self.rule.id
-        ]
+        storing = [r.id for r in read_rules(self._rules) if r.spec.replace == "stored()" and r.id != self.rule.id]
         options["ignore"] = [*options.get("ignore", []), NO_KERNEL, *MEASURED, *storing]
         options |= {"chip": self.example.chip, "os": self.example.spec.os}
         trial = PARTITIONING in self._points
@@ -143,8 +141,8 @@ class ExampleRun:
             return problem
         if converts and (faults := self._faults(lowering)):
             return f"with the rule on: {faults[0]}"
-        case = spec.cases.get(str(fires))
-        own = [part.convert or part.replace or part.passes for part in (spec, case) if part]
+        parts: list[Any] = [spec, *(spec.cases[case] for case in self.example.spec.cases)]
+        own = [part.convert or part.replace or part.passes for part in parts]
         if fires and spec.has_fix and any([spec.widen, spec.scale, *own]):
             return self._repair_problem(self._lowering(fix=[spec.id]))
         return None
@@ -185,7 +183,8 @@ class ExampleRun:
         if not own:
             return "it should fire, but was quiet"
         cases = sorted({str(finding.case) for finding in own})
-        return None if wanted is True or wanted in cases else f"it should fire {wanted}, but fired {', '.join(cases)}"
+        missing = [case for case in self.example.spec.cases if case not in cases]
+        return f"it should fire {', '.join(missing)}, but fired {', '.join(cases)}" if missing else None
 
 
 def _findings(plan: Plan) -> list[Finding]:

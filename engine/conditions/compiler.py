@@ -158,7 +158,7 @@ class _Compiler:
             target = owner(frame)
             if target is UNKNOWN:
                 return UNKNOWN
-            if wrap_number and isinstance(target, int | float | Size):
+            if wrap_number and isinstance(target, int | float | complex | Size):
                 target = wrap_number(target)
             if not isinstance(target, Facts) or name not in target.facts:
                 raise TypeError(f"{ast.unparse(node.value)} is {show(target)}, which has no {name}")

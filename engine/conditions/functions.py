@@ -90,6 +90,20 @@ def _bits(dtype: str) -> int:
     return int(match[0]) if (match := re.search(r"\d+", dtype)) else 1
 
 
+def _factors(frame: Frame, number: Any) -> Any:
+    if isinstance(number, Size):
+        return UNKNOWN
+    found, factor = [], 2
+    while factor * factor <= number:
+        frame.spend(1)
+        if number % factor:
+            factor += 1
+        else:
+            found.append(factor)
+            number //= factor
+    return [*found, number]
+
+
 def _zip(*lists: list[Any]) -> list[list[Any]]:
     return [list(row) for row in zip(*lists, strict=False)]
 
@@ -102,6 +116,7 @@ FUNCTIONS = {
     "max": Function(_extreme(max), "number", "max(items)", "The largest item, or argument."),
     "sum": Function(_fold(operator.add, 0), "number", "sum(items)", "The sum of numbers.", takes_frame=True),
     "prod": Function(_fold(operator.mul, 1), "number", "prod(items)", "The product of numbers.", takes_frame=True),
+    "factors": Function(_factors, "list[number]", "factors(n)", "Its prime factors, rising.", takes_frame=True),
     "abs": Function(_abs, "number", "abs(number)", "The magnitude."),
     "int": Function(_of_known(int), "number", "int(number)", "The number without its fraction."),
     "float": Function(_of_known(float), "number", "float(number)", "The number as a float."),

@@ -66,8 +66,7 @@ class MilProgram:
     @functools.cached_property
     def limits(self) -> dict[Any, float]:
         """The largest value of each dynamic size of an input, while the program is being converted."""
-        shapes = [given.shape for given in getattr(self.function, "input_types", None) or () if given.shape]
-        ranges = [size for shape in shapes for size in getattr(shape, "shape", ()) if hasattr(size, "upper_bound")]
+        ranges = internals.size_ranges(self.function)
         return {size.symbol: size.upper_bound for size in ranges if size.upper_bound > 0}
 
 
@@ -221,6 +220,12 @@ class WholeProgram(Declared):
     def outputs(self) -> list[MilValue]:
         """What it returns. One value may stand here twice."""
         return [MilValue(self.program, var) for var in self.program.function.outputs]
+
+    @fact("list[mil value]")
+    def may_be_empty(self) -> list[MilValue]:
+        """The inputs that are declared with a dynamic size that starts at 0."""
+        symbols = [size.symbol for size in internals.size_ranges(self.program.function) if size.lower_bound < 1]
+        return [value for value in self.inputs if any(size in symbols for size in value.var.shape)]
 
     @fact("list[mil value]")
     def untyped_constants(self) -> list[MilValue]:

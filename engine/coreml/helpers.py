@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ import numpy as np
 from engine.conditions.vocabulary import Function
 from engine.coreml.tensors import Wire, call, cast, promote
 from engine.facts.tensors import FLOAT16_MAX
+
+_MOST_SLICES = 32
 
 
 def _is_one(size: Any) -> bool:
@@ -144,6 +147,25 @@ def adaptive_mean(x: Wire, axis: int, count: int) -> Wire:
     return call("concat", values=[adaptive_mean(window, axis, 1) for window in windows], axis=axis)
 
 
+def windows(x: Wire, axis: int, size: int, step: int) -> Wire:
+    """torch's `unfold`: each window of `size` along an axis, `step` apart, in a new last axis."""
+    axis, x = axis % x.rank, promote([x], "int32")[0]
+    rows = _permuted(x, [*range(axis), *range(axis + 1, x.rank), axis])
+    *others, length = rows.shape
+    count, block = (length - size) // step + 1, math.gcd(size, step)
+    if size // block <= _MOST_SLICES:
+        # A window is a run of whole blocks, so each of its blocks is one strided slice for all windows.
+        used = (count - 1) * step + size
+        blocks = reshape(cut(rows, -1, 0, used), [*others, used // block, block])
+        last = (count - 1) * (step // block) + 1
+        parts = [cut(blocks, -2, first, first + last, step // block) for first in range(size // block)]
+        result = call("concat", values=parts, axis=-1)
+    else:
+        starts = reshape(call("range_1d", start=0, end=count, step=1) * step, [-1, 1])
+        result = call("gather", x=rows, indices=starts + call("range_1d", start=0, end=size, step=1), axis=x.rank - 1)
+    return _permuted(result, [*range(axis), x.rank - 1, *range(axis, x.rank - 1), x.rank])
+
+
 def _helper(run: Callable[..., Any], parameters: str, doc: str | None = None) -> tuple[str, Function]:
     return run.__name__, Function(run, "any", f"{run.__name__}({parameters})", doc or run.__doc__ or "")
 
@@ -162,6 +184,7 @@ HELPERS = dict(
         _helper(saturate, "x"),
         _helper(put, "x, indices, values, accumulate"),
         _helper(adaptive_mean, "x, axis, count"),
+        _helper(windows, "x, axis, size, step"),
         _helper(gather_in_pieces, "x, index, axis, most"),
     ]
 )

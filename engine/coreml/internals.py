@@ -231,6 +231,12 @@ def forget_scratch_names() -> None:
     k_used_symbols.clear()
 
 
+def size_ranges(function: Any) -> list[Any]:
+    """The RangeDim of each dynamic size of an input, while the program is being converted."""
+    shapes = [given.shape for given in getattr(function, "input_types", None) or () if given.shape]
+    return [size for shape in shapes for size in getattr(shape, "shape", ()) if hasattr(size, "upper_bound")]
+
+
 def untyped_constants(function: Any) -> list[Any]:
     computed = (var for op in function.operations if op.op_type != "const" for var in op.outputs)
     held = [var for var in computed if getattr(getattr(var._sym_val, "val", None), "dtype", None) == np.dtype(object)]

@@ -18,8 +18,8 @@ from engine.facts.edges import Buffer, Crossing, Partition
 from engine.facts.functions import CALL_FUNCTIONS, GRAPH_FUNCTIONS
 from engine.facts.nodes import CALL_NAMES, TARGET_NAMES, Call, Value
 from engine.facts.tensors import Number
-from engine.facts.tracing import ATEN_NAMESPACE, REPLACE_FUNCTIONS
 from engine.patterns.syntax import Dialect
+from engine.replacements.functions import ATEN_NAMESPACE, REPLACE_FUNCTIONS
 from engine.rules.compiling import compile_entry, compile_rule
 from engine.rules.files import Cost, Rule, Transparency
 from engine.rules.format import Scope

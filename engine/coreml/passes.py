@@ -45,3 +45,15 @@ class type_constants(internals.AbstractGraphPass):
         for function in prog.functions.values():
             for variable in internals.untyped_constants(function):
                 internals.give_dtype(variable)
+
+
+@internals.register_pass(namespace="coreml_rules")
+class sizes_from_one(internals.AbstractGraphPass):
+    """Declares each dynamic size of an input, and so its default shape, from 1 at least."""
+
+    def apply(self, prog: Any) -> None:
+        for function in prog.functions.values():
+            for size in internals.size_ranges(function):
+                size.lower_bound, size.default = max(size.lower_bound, 1), max(size.default, 1)
+            for shape in (given.shape for given in function.input_types):
+                shape.default = tuple(max(size, 1) for size in shape.default)

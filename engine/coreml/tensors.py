@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from coremltools.converters.mil import Builder as mb
-from coremltools.converters.mil.mil import Var
+from coremltools.converters.mil.mil import Var, types
 from coremltools.converters.mil.mil.input_type import TupleInputType
 
 from engine.conditions.values import Size
@@ -131,6 +131,8 @@ def call(op: str, **arguments: Any) -> Any:
     for name, value in arguments.items():
         if isinstance(value, int | float | Size) and domains[name] and dtypes.get(domains[name]) in _NUMPY:
             built[name] = _number(value, dtypes[domains[name]])
+        elif type(value) is int and getattr(declared[name], "type_domain", None) == (types.uint32,):
+            built[name] = np.uint32(value)
         elif isinstance(value, list) and not isinstance(declared[name], TupleInputType):
             dynamic = any(isinstance(item, Wire | Size) for item in value)
             built[name] = mb.concat(values=unwrap(cast(value, "int32")), axis=0) if dynamic else value

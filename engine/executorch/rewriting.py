@@ -12,23 +12,27 @@ import torch
 from engine.conditions.frame import Frame
 from engine.errors import LimitError, first_line
 from engine.executorch import carried, internals, weights
+from engine.executorch.strides import Strides, store_buffers_plainly
 from engine.executorch.widening import widen
 from engine.facts import ops, torch_internals
 from engine.facts.graph import Graph
 from engine.facts.nodes import Call
-from engine.facts.tracing import Traced, Tracer
+from engine.facts.tensors import Described
 from engine.planning.verdicts import finding_of
 from engine.process import collector_paused
+from engine.replacements.tracing import Traced, Tracer
 from engine.rules.rulebook import Firing, Rulebook, failure
 
-# A replacement may complete another rule's pattern. No rule is applied to what it made itself.
-_ROUNDS = 4
+# A replacement may complete another rule's pattern, and so travel along a chain of ops, one each round. No rule is
+# applied to what it made itself, so the rounds end long before this.
+_ROUNDS = 200
 _aten = torch.ops.aten
 
 
 def rewrite(program: Any, book: Rulebook) -> None:
     """Makes each `widen:` and `replace:`, and each `rewrite:` but those of dynamic sizes."""
     _widen(program, book)
+    store_buffers_plainly(program)
     for _ in range(_ROUNDS):
         if not _round(program, book, of_sizes=False):
             return
@@ -57,7 +61,7 @@ def _widen(program: Any, book: Rulebook) -> None:
 @collector_paused()
 def _round(program: Any, book: Rulebook, of_sizes: bool) -> bool:
     graph, changed = Graph(internals.source_of_program(program, book.environment)), False
-    earlier, erased = carried.findings_in(program.graph), set[Any]()
+    earlier, erased, strides = carried.findings_in(program.graph), set[Any](), Strides()
     # From the outputs back, so that a long pattern is found before a part of it is replaced.
     for call in reversed(graph.calls):
         if call.branch or call.fx in erased:
@@ -65,10 +69,12 @@ def _round(program: Any, book: Rulebook, of_sizes: bool) -> bool:
         done = {finding.rule for finding in earlier.get(call.fx, ())}
         if firing := next(_due(book, call, of_sizes, done), None):
             sources = call.fx.all_input_nodes
-            touched = _replace(program, call, firing) if firing.branch.replace else _change_arguments(call, firing)
+            replaces = firing.branch.replace
+            touched = _replace(program, call, firing, strides) if replaces else _change_arguments(call, firing)
             erased |= _erase_unused(program.graph, [*sources, *touched])
             changed = True
     if changed:
+        strides.pass_on(program.graph)
         weights.drop_unused(program, {value.fx for value in graph.inputs if value.readers})
         program.graph_module.recompile()
     return changed
@@ -91,40 +97,41 @@ def _change_arguments(call: Call, firing: Firing) -> list[Any]:
     return []
 
 
-def _replace(program: Any, call: Call, firing: Firing) -> list[Any]:
-    """The call's own node becomes the last new op, so that its users and the program's signature stay as they are."""
+def _replace(program: Any, call: Call, firing: Firing, strides: Strides) -> list[Any]:
+    """Each result's own node becomes its last new op, so that its users and the signature stay as they are."""
     tracer, root = Tracer(call, functools.partial(weights.add_constant, program)), call.fx
     try:
         assert firing.branch.replace is not None
-        last = _fitted(tracer, firing.branch.replace(Frame(firing.subject(tracer, tracer.seen)))).fx
+        built = firing.branch.replace(Frame(firing.subject(tracer, tracer.seen)))
+        several = isinstance(root.meta["val"], list | tuple)
+        parts = {user: built[user.args[1]] for user in root.users if user.users} if several else {root: built}
+        lasts = {old: _fitted(tracer, old.meta["val"], new).fx for old, new in parts.items()}
     except LimitError:
         raise
     except Exception as error:
         carried.attach(root, [finding_of(failure(firing.rule, f"in its `replace:` ({first_line(error)})"))])
         return tracer.added
-    for node in [root, *tracer.added]:
+    for node in [*lasts, *tracer.added]:
         carried.attach(node, [finding_of(firing)], call.target_name)
-    root.target, root.args, root.kwargs = last.target, last.args, last.kwargs
-    root.meta["val"] = last.meta["val"]
-    return tracer.added
+    for old, last in lasts.items():
+        old.target, old.args, old.kwargs = last.target, last.args, last.kwargs
+        strides.update(old, last.meta["val"])
+    return [root, *root.users, *tracer.added] if several else tracer.added
 
 
-def _fitted(tracer: Tracer, result: Any) -> Traced:
-    """A new node with the old result's shape and dtype, and with its strides, which a later view may count on."""
-    old = tracer.call.fx.meta["val"]
+def _fitted(tracer: Tracer, old: Any, result: Any) -> Traced:
+    """A new node with the old result's shape and dtype."""
+    result = tracer.seen(result)
     if not isinstance(result, Traced) or result.is_size or not torch.is_tensor(old):
-        raise TypeError("it must give one tensor, for an op that gives one")
-    if list(map(str, result.meta.shape)) != list(map(str, old.shape)):
+        raise TypeError("it must give a tensor for each that the op gives")
+    # Two ways to a dynamic size seldom give the same expression, so those are compared at the example.
+    sizes = [[getattr(size, "example", size) for size in Described(meta).shape] for meta in (result.meta, old)]
+    if sizes[0] != sizes[1]:
         raise ValueError(f"it gives shape {list(result.meta.shape)} for {list(old.shape)}")
     if result.meta.dtype != old.dtype:
-        result = tracer.add(_aten._to_copy.default, [result], {"dtype": old.dtype})
-    order, dense = torch_internals.dims_by_stride(old), {"memory_format": torch.contiguous_format}
-    has_readers = any(value.readers for value in tracer.call.makes)
-    if has_readers and torch_internals.dims_by_stride(result.meta) != order:
-        stored = tracer.add(_aten.clone.default, [tracer.add(_aten.permute.default, [result, order], {})], dense)
-        result = tracer.add(_aten.permute.default, [stored, [order.index(dim) for dim in range(len(order))]], {})
+        result = result.apply(_aten._to_copy.default, dtype=old.dtype)
     is_new = result.fx in tracer.added and torch_internals.overload_of(result.fx.target)
-    return result if is_new else tracer.add(_aten.clone.default, [result], {})
+    return result if is_new else result.apply(_aten.clone.default, memory_format=torch.contiguous_format)
 
 
 def _erase_unused(graph: Any, candidates: list[Any]) -> set[Any]:

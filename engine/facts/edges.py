@@ -80,11 +80,23 @@ class Buffer(_Subject):
     environment: Environment
     stored: Value
     together: bool
+    written: Value
+    handed_back: list[Value]
 
     @fact("value")
     def buffer(self) -> Value:
         """A buffer that the model writes. Its `values`, `low` and `high` are the initial ones."""
         return self.stored
+
+    @fact("value")
+    def new_value(self) -> Value:
+        """What the model writes to it."""
+        return self.written
+
+    @fact("list[value]")
+    def outputs(self) -> list[Value]:
+        """What the partition that makes the new value hands back, the buffers' new values aside."""
+        return self.handed_back
 
     @fact("bool")
     def in_one_partition(self) -> bool:

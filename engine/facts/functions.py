@@ -33,6 +33,19 @@ def _upstream(frame: Frame, value: Any, through: list[str]) -> list[Any]:
     return [node for node, passed in reached.items() if not passed]
 
 
+def _holds(frame: Frame, value: Any, number: float, through: list[str]) -> bool:
+    found, seen = [value], {value}
+    for reached in found:
+        frame.spend(1)
+        if reached.constant:
+            if (data := reached.data()) is not None and bool((data == number).any()):
+                return True
+        elif reached.producer is not None and reached.producer.op in through:
+            found += [source for source in reached.producer.inputs if source not in seen]
+            seen.update(reached.producer.inputs)
+    return False
+
+
 def _from_integers(value: Any, through: list[str]) -> bool:
     value.graph.context_reads += 1
     return value in value.graph.from_integers(tuple(through))
@@ -67,6 +80,13 @@ GRAPH_FUNCTIONS = {
         "list[any]",
         "upstream(value, ops)",
         "The nearest nodes that lead to the value, on every path back through `ops`.",
+        takes_frame=True,
+    ),
+    "holds": Function(
+        _holds,
+        "bool",
+        "holds(value, number, ops)",
+        "Whether a constant with this number in it is the value, or leads to it through `ops`.",
         takes_frame=True,
     ),
     "argument": Function(_argument, "any", "argument(node, 'name')", "An argument of any node, such as a producer."),

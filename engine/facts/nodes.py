@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
-from engine.conditions.values import as_size
+from engine.conditions.values import Size, as_size
 from engine.conditions.vocabulary import Entry
 from engine.facts import ops, torch_internals
 from engine.facts.declaring import Declared, context_fact, fact
@@ -58,6 +58,7 @@ class Surroundings(Protocol):
     environment: Environment
     support: Support
     values: dict[Any, Value]
+    writes: dict[Value, Value]
     constants: Container[Value]
     context_reads: int
 
@@ -147,6 +148,11 @@ class Value(Described):
         return isinstance(self.meta, torch.Tensor) and torch_internals.has_free_unbacked_symbols(self.meta)
 
     @context_fact("bool")
+    def from_dynamic_shape(self) -> bool:
+        """Whether it, or any tensor that it is computed from, has a dynamic size."""
+        return self.graph.is_dynamic and any(isinstance(n, Size) for value in self.ancestry() for n in value.shape)
+
+    @context_fact("bool")
     def is_state(self) -> bool:
         """Whether it is a buffer that the model writes."""
         return self.role == "state"
@@ -171,6 +177,11 @@ class Value(Described):
     def is_output(self) -> bool:
         """Whether the model returns it."""
         return self.returned
+
+    @context_fact("bool")
+    def is_new_state(self) -> bool:
+        """Whether the model writes it to a buffer."""
+        return self in self.graph.writes.values()
 
     @context_fact("node")
     def producer(self) -> Call | None:
@@ -334,6 +345,11 @@ class Call(Declared):
     def is_view(self) -> bool:
         """Whether its result shares memory with its input."""
         return getattr(torch_internals.overload_of(self.fx.target), "is_view", False)
+
+    @fact("bool")
+    def is_pointwise(self) -> bool:
+        """Whether torch declares that each element of its result comes of the same elements of its operands."""
+        return torch.Tag.pointwise in getattr(torch_internals.overload_of(self.fx.target), "tags", ())
 
     @fact("bool")
     def in_branch(self) -> bool:

@@ -18,6 +18,7 @@ _NUMBER_DTYPES = {
     **dict.fromkeys((bool, torch.SymBool), "bool"),
     **dict.fromkeys((int, torch.SymInt), "int64"),
     **dict.fromkeys((float, torch.SymFloat), "float32"),
+    complex: "complex64",
 }
 _SHORT_DTYPES = (("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
 MOST_LISTED_VALUES = 4096

@@ -134,6 +134,14 @@ def on_sizes_of(tensors: list[Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def like(example: Any) -> Iterator[None]:
+    """Ops make stand-ins that go with this one, and add no guard."""
+    sizes = example.fake_mode.shape_env
+    with example.fake_mode, torch.no_grad(), sizes.suppress_guards() if sizes else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
 def many_small_programs() -> Iterator[None]:
     """Spares two costs that do not depend on the program: torch's rescans of every op, and full garbage collections."""
     scan = export_utils._materialize_cpp_cia_ops
@@ -155,3 +163,9 @@ def overload_for(packet: Any, args: Any, kwargs: Any) -> Any:
 
 def may_copy_or_not(overload: Any) -> bool:
     return overload.is_view and overload._can_decompose()
+
+
+def names_strides(target: Any) -> bool:
+    """Whether an op addresses its operand's memory itself, as as_strided does."""
+    overload = overload_of(target)
+    return bool(overload) and any(argument.name == "storage_offset" for argument in overload._schema.arguments)

@@ -101,7 +101,7 @@ def _findings_of(decision: Decision, finding: Callable[[Firing], Finding]) -> li
     for firing in decision.firings:
         if firing.applied and (firing.rule.rewrite or firing.branch.replace or firing.rule.rule.spec.widen):
             can_wait = firing.branch.precomputes or decision.call.reads_size_in(firing.rule.rewrite)
-            if firing.rule.rule.id not in earlier and not can_wait:
+            if decision.inside and firing.rule.rule.id not in earlier and not can_wait:
                 own.append(
                     replace(finding(firing), verdict="warn", reason=f"{firing.rule.rule.spec.summary}, and {_TOO_LATE}")
                 )

@@ -36,7 +36,10 @@ def decide_state(graph: Graph, partitions: list[Partition], book: Rulebook, take
     new_values, decisions = Counter(graph.writes.values()), []
     for buffer in graph.writes:
         obstacle = _obstacle(graph, partitions, homes, buffer, new_values) if take_over else _DECLINED
-        firings = book.judge("state", Buffer(graph.environment, buffer, obstacle is None))
+        new_value = graph.writes[buffer]
+        leaving = partitions[homes[new_value.made_by]].leaving if new_value.made_by in homes else []
+        outputs = [value for value in leaving if value not in new_values]
+        firings = book.judge("state", Buffer(graph.environment, buffer, obstacle is None, new_value, outputs))
         obstacle = obstacle or next((firing.reason for firing in firings if firing.verdict == "cpu"), None)
         home = None if obstacle else homes[buffer.readers[0]]
         reason = obstacle or "one delegate reads and writes it"

@@ -33,7 +33,7 @@ class Branch:
     @property
     def precomputes(self) -> bool:
         """Whether its replacement only saves work at run time."""
-        return self.replace is not None and "stored" in self.replace.calls
+        return self.replace is not None and self.replace.source.text.strip() == "stored()"
 
     @property
     def replaces_converter(self) -> bool:

@@ -119,13 +119,18 @@ class Example(Spec):
     model_config = ConfigDict(extra="allow")
 
     call: Code = Field(description="An expression over the inputs, calling aten.* (or mil.* for a mil rule).")
-    fires: bool | str = Field(True, description="true, false, or the name of the case that fires.")
+    fires: bool | str | list[str] = Field(True, description="true, false, or the name of each case that fires.")
     near: Names = Field([], description="For an example that does not fire: the cases that it narrowly misses.")
     target: Target | None = None
     precision: Precision | None = None
     chip: Chip | None = Field(None, description="By default, the oldest that the rule and the case apply to.")
     os: Os | None = None
     methods: int = Field(1, ge=1, le=2, description="2 lowers the call as two methods of one program.")
+
+    @property
+    def cases(self) -> list[str]:
+        """Those that it names as firing."""
+        return [] if isinstance(self.fires, bool) else _as_list(self.fires)
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -212,8 +217,8 @@ class RuleSpec(Spec):
         if self.through and not any(matches):
             raise ValueError("`through` goes with `match`")
         for example in self.examples:
-            for name in [example.fires, *example.near]:
-                if isinstance(name, str) and name not in self.cases:
+            for name in [*example.cases, *example.near]:
+                if name not in self.cases:
                     raise ValueError(f"an example names the case {name!r}, but the cases are {list(self.cases)}")
         return self
 

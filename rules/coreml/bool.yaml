@@ -55,14 +55,3 @@ rules:
     examples:
       - {call: "aten.bitwise_and(a, i)", a: [true, true, true, false], i: [1, 2, -3, 1]}
       - {call: "aten.bitwise_and(a, a)", a: "bool[4]", fires: false}
-
-  - id: integer-bitwise-and
-    summary: MIL has no bitwise and of integers
-    ops: [aten.bitwise_and]
-    when: self.dtype != 'bool' and other.dtype != 'bool'
-    verdict: cpu
-    help: If both are masks, make them bool.
-    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/pull/2668"}]
-    examples:
-      - {call: "aten.bitwise_and(i, j)", i: "i32[4]", j: "i32[4]"}
-      - {call: "aten.bitwise_and(a, j)", a: "bool[4]", j: "i32[4]", fires: false}

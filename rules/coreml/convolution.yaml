@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Convolutions, and the ops that fold and unfold windows.
+# Convolutions.
 format: 2
 rules:
   - id: convolution-operands
@@ -50,20 +50,3 @@ rules:
     examples:
       - {call: "aten.conv2d(x, w, None, [1, 1], [0, 0], [2, 2])", x: "f32[1,2,6,6]", w: "f32[3,2,2,2]"}
       - {call: "aten.conv2d(x, w, None, [1, 1], [0, 0], [2, 2])", x: "f32[1,2,6,6]", w: "const f32[3,2,2,2]", fires: false}
-
-  - id: window-layout
-    summary: the converter handles this op only for a batch of images, and col2im only when windows tile the image
-    ops: [aten.im2col, aten.col2im, aten.pixel_shuffle, aten.pixel_unshuffle]
-    when: >-
-      (self.rank != 3 or stride != kernel_size or dilation != [1, 1] or not static(self.shape)
-      or any((n + 2 * p) % k != 0 for n, p, k in zip(output_size, padding, kernel_size)))
-      if node.op == 'aten.col2im'
-      else self.rank != 4 or node.op == 'aten.pixel_unshuffle' and ios < 16
-      or node.op == 'aten.im2col' and not static(self.shape[0])
-    verdict: decompose
-    evidence: [{grade: reproduced}]
-    examples:
-      - {call: "aten.pixel_shuffle(x, 2)", x: "f32[4,2,2]"}
-      - {call: "aten.pixel_unshuffle(x, 2)", x: "f32[1,1,4,4]", target: 15}
-      - {call: "aten.col2im(x, [3, 3], [2, 2], [1, 1], [0, 0], [1, 1])", x: "f32[1,4,4]"}
-      - {call: "aten.col2im(x, [4, 4], [2, 2], [1, 1], [0, 0], [2, 2])", x: "f32[1,4,4]", fires: false}

@@ -57,3 +57,19 @@ rules:
     examples:
       - {call: "aten.split_with_sizes(x, [x.shape[0] - 2, 2])", x: "f32[4..9,2]"}
       - {call: "aten.split_with_sizes(x, [1, 1], 1)", x: "f32[4..9,2]", fires: false}
+
+  - id: size-arithmetic
+    summary: coremltools has no converter for this arithmetic on sizes
+    ops: [sym.min, sym.max, sym.mod]
+    let:
+      both: promote([a, b])
+    cases:
+      min: {ops: [sym.min], convert: "mil.minimum(x=both[0], y=both[1])"}
+      max: {ops: [sym.max], convert: "mil.maximum(x=both[0], y=both[1])"}
+      mod: {ops: [sym.mod], convert: "both[0] - both[0] // both[1] * both[1]"}
+    verdict: repair
+    examples:
+      - call: aten.slice(x, 0, sym_max(9 - x.shape[0], 1), sym_min(x.shape[0], 9) - x.shape[0] % 2)
+        x: f32[7..20,2]
+        fires: [min, max, mod]
+      - {call: "aten.slice(x, 0, 0, x.shape[0] - 1)", x: "f32[7..20,2]", fires: false, near: [min, max, mod]}

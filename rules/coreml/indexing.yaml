@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Reads through an index, scatters and slices.
-format: 1
+format: 2
 rules:
   - id: index-mask-position
     summary: indexing converts with one mask only if that is the last and only index
@@ -142,3 +142,24 @@ rules:
     examples:
       - {call: "aten.cos(aten.flip(x, []))", x: "f32[3]"}
       - {call: "aten.flip(x, [0])", x: "f32[3]", fires: false}
+
+  - id: masked-scatter
+    summary: coremltools has no converter for masked_scatter
+    match: ["masked_scatter(_, expand(narrow, ...), _)", "masked_scatter(_, narrow, _)"]
+    let:
+      # A mask that is the same along the last axis, as for image tokens, takes whole rows.
+      by_rows: >-
+        narrow.rank > 0 and result.rank > 1 and static([narrow.shape[-1], result.shape[-1]] + source.shape)
+        and narrow.shape[-1] == 1 and source.numel % result.shape[-1] == 0
+      width: result.shape[-1] if by_rows else 1
+      chosen: broadcast(narrow, result.shape[:-1] + [1]) if by_rows else broadcast(mask, result.shape)
+      position: aten.clamp(aten.cumsum(aten._to_copy(reshape(chosen, [-1]), dtype='int32'), 0, dtype='int32') - 1, 0)
+      taken: aten.index_select(reshape(source, [-1, width]), 0, position)
+    when: not source.data_dependent and (not static(source.shape) or source.numel > 0)
+    verdict: repair
+    reason: each masked place gathers the entry that a running count of the mask gives
+    replace: aten.where(chosen, reshape(taken, result.shape), self)
+    examples:
+      - {call: "aten.masked_scatter(x, aten.expand(m, [3, 2]), s)", x: "f32[3,2]", m: [[false], [true], [true]], s: "f32[3,2]"}
+      - {call: "aten.masked_scatter(x, m, s)", x: "i64[2,3]", m: [true, false, true], s: [70001, 2, 3, 4, 5]}
+      - {call: "aten.masked_fill(x, m, 0.0)", x: "f32[3]", m: "bool[3]", fires: false}

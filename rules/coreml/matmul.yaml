@@ -15,19 +15,6 @@ rules:
       - {call: "aten.matmul(v, x)", x: "f32[3,5,2]", v: "f32[5]"}
       - {call: "aten.matmul(x, v)", x: "f32[2,3,5]", v: "f32[5,1]", fires: false}
 
-  - id: integer-linear
-    summary: an integer product with a stored matrix becomes a linear op, which is reported not to load
-    ops: [aten.mm, aten.matmul, aten.linear]
-    let:
-      product: mil.matmul(x=args[0], y=args[1], transpose_y=weight is not None)
-    when: result.dtype in INTS and args[1].constant and args[1].rank == 2
-    verdict: repair
-    convert: product if bias is None else product + bias
-    evidence: [{grade: reported, source: "https://github.com/pytorch/executorch/issues/11691"}]
-    examples:
-      - {call: "aten.mm(x, w)", x: "i32[2,4]", w: "const i32[4,3]"}
-      - {call: "aten.mm(x, w)", x: "i32[2,4]", w: "i32[4,3]", fires: false}
-
   - id: scaled-product
     summary: the converters of addmm and baddbmm fail when alpha or beta has another dtype than the matrices
     ops: [aten.addmm, aten.baddbmm]

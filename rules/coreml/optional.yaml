@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Ops without a converter that have a short, exact conversion, used under `fix`.
+# Ops without a converter that have an exact conversion, used under `fix`.
 format: 2
 rules:
   - id: bool-or-xor
@@ -30,8 +30,7 @@ rules:
       fmod: {ops: [aten.fmod], convert: "x - mil.sign(x=x) * whole * abs(y)"}
       prod:
         ops: [aten.prod]
-        when: self.rank > 0
-        convert: mil.reduce_prod(x=x, axes=None if dim is None else [dim], keep_dims=keepdim)
+        convert: mil.reduce_prod(x=x, axes=None if dim is None else [dim], keep_dims=keepdim) if self.rank > 0 else x
     verdict: cpu
     help: fix=True keeps it in Core ML.
     examples:
@@ -44,3 +43,47 @@ rules:
       - {call: "aten.floor(x)", x: "f32[3]", fires: false, near: trunc}
       - {call: "aten.remainder(x, 2.0)", x: "f32[3]", fires: false, near: fmod}
       - {call: "aten.sum(x, [1])", x: "f32[2,3]", fires: false, near: prod}
+
+  - id: max-pool-by-slices
+    summary: MIL's max_pool has no dilation, returns no positions and takes no integers, but a maximum of slices does
+    ops: [aten.max_pool2d, aten.max_pool2d_with_indices]
+    let:
+      per_axis: "[sizes * (2 // len(sizes)) for sizes in [kernel_size, stride or kernel_size, padding, dilation]]"
+      k: per_axis[0]
+      s: per_axis[1]
+      p: per_axis[2]
+      d: per_axis[3]
+      out: result.shape[-2:]
+      # In ceil mode the last window may overhang the padding, by less than a stride.
+      padded: >-
+        aten.constant_pad_nd(self, [p[1], p[1] + s[1], p[0], p[0] + s[0]], -inf if self.dtype in FLOATS else -2147483648)
+      taps: >-
+        [aten.slice(row, -1, j * d[1], j * d[1] + (out[1] - 1) * s[1] + 1, s[1])
+        for row in [aten.slice(padded, -2, i * d[0], i * d[0] + (out[0] - 1) * s[0] + 1, s[0]) for i in range(k[0])]
+        for j in range(k[1])]
+      best: aten.max.dim(aten.stack(taps, -1), -1)
+      rows: aten.view(aten.arange(out[0]), [-1, 1]) * s[0] - p[0] + best[1] // k[1] * d[0]
+      columns: aten.arange(out[1]) * s[1] - p[1] + best[1] % k[1] * d[1]
+    when: >-
+      (max(dilation) > 1 or used(1) or self.dtype in ['int32', 'int64']) and static(self.shape[-2:]) and prod(k) <= 64
+    verdict: cpu
+    help: fix=True keeps it in Core ML, with a slice for each element of the kernel.
+    replace: "[best[0], rows * self.shape[-1] + columns] if len(results) > 1 else best[0]"
+    examples:
+      - {call: "aten.max_pool2d_with_indices(x, [3, 2], [2, 2], [1, 0], [1, 2], True)", x: "f32[1,2,6,7]"}
+      - {call: "aten.max_pool2d(x, [2, 2], [2, 2])", x: "f32[1,2,6,6]", fires: false}
+
+  - id: pairwise-distances
+    summary: coremltools has no converter for cdist, which is a norm of every difference
+    ops: [aten._cdist_forward]
+    let:
+      gaps: abs(mil.expand_dims(x=x1, axes=[-2]) - mil.expand_dims(x=x2, axes=[-3]))
+    when: result.rank < 5 and p > 0
+    verdict: cpu
+    help: fix=True keeps it in Core ML, where all the differences are held at once.
+    convert: >-
+      mil.reduce_max(x=gaps, axes=[-1]) if p == inf else mil.reduce_l2_norm(x=gaps, axes=[-1]) if p == 2
+      else mil.reduce_sum(x=gaps ** float(p), axes=[-1]) ** (1 / p)
+    examples:
+      - {call: "[aten._cdist_forward(x, y, p, None) for p in [1.0, 2.0, 3.0, inf]]", x: "f32[2,3,4]", y: "f32[5,4]"}
+      - {call: "aten.linalg_vector_norm(aten.sub(x, x))", x: "f32[3,4]", fires: false}

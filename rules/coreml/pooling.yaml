@@ -40,7 +40,7 @@ rules:
       - {grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11697"}
       - {grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11706"}
     examples:
-      - {call: "aten.max_pool2d(x, [2, 2], [1, 1], [0, 0], [3, 3])", x: "f32[1,2,9,9]", fires: dilated}
+      - {call: "aten.max_pool2d(x, [2, 2], [1, 1], [0, 0], [3, 3])", x: "f32[1,2,9,9..12]", fires: dilated}
       - {call: "aten.max_pool2d_with_indices(x, [2, 2], [2, 2])", x: "f32[1,2,6,6]", fires: positions}
       - {call: "aten.max_pool2d_with_indices(x, [2, 2], [2, 2])[0]", x: "f32[1,2,6,6]", fires: false, near: [dilated, positions]}
 

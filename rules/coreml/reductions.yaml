@@ -32,7 +32,7 @@ rules:
     when: unbiased is None and correction is None or dim == []
     verdict: repair
     convert: stock(dim=dim or range(self.rank), correction=1 if correction is None else correction)
-    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/c387ebfb387636c96aee4b3bc0914f587e35207b"}]
+    evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.var.correction(x, [1])", x: "f32[3,4]"}
       - {call: "aten.var.correction(x, [1], correction=2)", x: "f32[3,4]", fires: false}

@@ -1,7 +1,39 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Resizing and sampling of images.
-format: 1
+format: 2
+let:
+  # Where a resize has a factor, and not only a size.
+  given_factors: scale_factors or ([] if scales_h is None else [scales_h, scales_w])
 rules:
+  - id: resize-as-products
+    summary: MIL has no resize that samples as this one does, so it is two products with stored weights
+    why: The weights are what torch's own op makes of an identity matrix.
+    ops: [aten._upsample_bilinear2d_aa, aten._upsample_bicubic2d_aa, aten.upsample_bilinear2d, aten.upsample_nearest2d]
+    let:
+      old: args[0].shape[2:]
+      new: result.shape[2:]
+      # A second column is kept, since torch treats an axis of one entry apart.
+      weights: >-
+        [stored(aten.select(stock(aten.expand(aten.view(aten.eye(old[d]), [1, old[d], old[d], 1]), [-1, -1, -1, 2]),
+        output_size=None if scale_factors else [new[d], 2], scale_factors=[scale_factors[d], 1.0] if scale_factors else None,
+        scales_h=given_factors[d] if given_factors else None, scales_w=None), 3, 0)) for d in range(2)]
+      rows: aten.matmul(aten.transpose(weights[0], 1, 2), aten._to_copy(args[0], dtype='float32'))
+    when: static(old + new) and max(old + new) <= 4096 and result.dtype in FLOATS and not args[0].constant
+    cases:
+      antialiased:
+        ops: [aten._upsample_bilinear2d_aa, aten._upsample_bicubic2d_aa]
+        when: node.op == 'aten._upsample_bicubic2d_aa' or align_corners or any(b < a for a, b in zip(old, new))
+      fractional:
+        when: not align_corners and any(n * f != int(n * f) for n, f in zip(old, given_factors))
+    verdict: repair
+    replace: aten.matmul(rows, weights[1])
+    examples:
+      - call: >-
+          [aten._upsample_bicubic2d_aa.vec(x, [3, 4], False, None), aten.upsample_bilinear2d.vec(x, None, False, [1.7, 0.6])]
+        x: f32[2..4,2,7,9]
+        fires: [antialiased, fractional]
+      - {call: "aten.upsample_bilinear2d.vec(x, None, False, [1.5, 1.5])", x: "f32[1,1,4,4]", fires: false, near: [antialiased, fractional]}
+
   - id: antialiased-resize
     summary: antialiased resizing converts as plain bilinear sampling
     ops: [aten._upsample_bilinear2d_aa]
@@ -11,31 +43,29 @@ rules:
     help: Pass antialias=False, or shrink with average pooling.
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/5728"}]
     examples:
-      - {call: "aten._upsample_bilinear2d_aa.vec(x, [3, 3], False, None)", x: "f32[1,1,12,12]"}
+      - {call: "aten._upsample_bilinear2d_aa.vec(x, [3, 3], False, None)", x: "f32[1,1,12..20,12]"}
       - {call: "aten._upsample_bilinear2d_aa.vec(x, [8, 8], False, None)", x: "f32[1,1,4,4]", fires: false}
 
   - id: resize-sizes
     summary: MIL resizes by a factor or to a size that is known at export, and samples by the ratio of the sizes
     ops: [aten.upsample_bilinear2d, aten.upsample_nearest2d, aten._upsample_bilinear2d_aa]
-    let:
-      factors: scale_factors or ([] if scales_h is None else [scales_h, scales_w])
     cases:
       fractional:
         when: >-
           not align_corners and any(f != int(f) and (not static(n) or n * f != int(n * f))
-          for n, f in zip(args[0].shape[2:], factors))
-        reason: "{args[0].shape[2:]} times {factors} is not whole, so torch samples other positions"
+          for n, f in zip(args[0].shape[2:], given_factors))
+        reason: "{args[0].shape[2:]} times {given_factors} is not whole, so torch samples other positions"
         help: Pass size= or recompute_scale_factor=True.
       dynamic:
         when: >-
-          output_size is not None and not factors
+          output_size is not None and not given_factors
           and (not static(output_size) or node.op == 'aten.upsample_nearest2d' and not static(args[0].shape[2:]))
         reason: the ratio of the sizes is known only at run time
         help: Resize by a whole scale_factor.
     verdict: cpu
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/pull/2843"}]
     examples:
-      - {call: "aten.upsample_bilinear2d.vec(x, None, False, [1.7, 1.7])", x: "f32[1,1,4,4]", fires: fractional}
+      - {call: "aten.upsample_bilinear2d.vec(x, None, False, [1.7, 1.7])", x: "f32[1,1,4,4..9]", fires: fractional}
       - {call: "aten.upsample_nearest2d.vec(x, [3 * x.shape[2], 4], None)", x: "f32[1,1,4..9,4]", fires: dynamic}
       - {call: "aten.upsample_bilinear2d.vec(x, None, False, [1.5, 1.5])", x: "f32[1,1,4,4]", fires: false, near: fractional}
       - {call: "aten.upsample_nearest2d.vec(x, None, [2.0, 2.0])", x: "f32[1,1,4..9,4]", fires: false, near: dynamic}
@@ -43,11 +73,14 @@ rules:
   - id: resize-dynamic-to-fixed
     summary: the converter divides by the input's size, which fails when that is dynamic
     ops: [aten.upsample_bilinear2d]
+    let:
+      sampling: "'STRICT_ALIGN_CORNERS' if align_corners else 'UNALIGN_CORNERS'"
     when: output_size is not None and static(output_size) and not static(args[0].shape[2:])
     verdict: repair
     convert: >-
-      mil.resize_bilinear(x=args[0], target_size_height=output_size[0], target_size_width=output_size[1],
-      sampling_mode='STRICT_ALIGN_CORNERS' if align_corners else 'UNALIGN_CORNERS')
+      mil.resize(x=args[0], shape=output_size, resized_dims=2, sampling_mode=sampling) if ios >= 17
+      else mil.resize_bilinear(x=args[0], target_size_height=output_size[0], target_size_width=output_size[1],
+      sampling_mode=sampling)
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/06d0482b0c1e1adf2b0d2436afbfe2fce817d8f3"}]
     examples:
       - {call: "aten.upsample_bilinear2d.vec(x, [8, 8], False, None)", x: "f32[1,2,4..9,5]"}
@@ -57,11 +90,11 @@ rules:
     summary: the 1-D resize converters need static sizes and a whole result
     ops: [aten.upsample_linear1d, aten.upsample_nearest1d]
     let:
-      factors: scale_factors or ([] if scales is None else [scales])
+      ratios: scale_factors or ([] if scales is None else [scales])
       length: args[0].shape[2]
     when: >-
-      any(f != int(f) and (not static(length) or length * f != int(length * f)) for f in factors)
-      or not factors and not static([length] + output_size)
+      any(f != int(f) and (not static(length) or length * f != int(length * f)) for f in ratios)
+      or not ratios and not static([length] + output_size)
     verdict: decompose
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/2837"}]
     examples:
@@ -77,3 +110,13 @@ rules:
     examples:
       - {call: "aten.grid_sampler(x, g, 2, 0, False)", x: "f32[1,1,4,4]", g: "f32[1,2,2,2]"}
       - {call: "aten.grid_sampler(x, g, 0, 0, False)", x: "f32[1,1,4,4]", g: "f32[1,2,2,2]", fires: false}
+
+  - id: grid-sampler-2d
+    summary: coremltools converts grid_sampler, but not the 2-D op that it stands for
+    ops: [aten.grid_sampler_2d]
+    when: interpolation_mode != 2
+    verdict: repair
+    replace: aten.grid_sampler(input, grid, interpolation_mode, padding_mode, align_corners)
+    examples:
+      - {call: "aten.grid_sampler_2d(x, g, 0, 1, False)", x: "f32[1,1,4,4]", g: "f32[1,2,2,2]"}
+      - {call: "aten.grid_sampler(x, g, 0, 1, False)", x: "f32[1,1,4,4]", g: "f32[1,2,2,2]", fires: false}

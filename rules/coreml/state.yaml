@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Buffers that the model writes. Here `cpu` means that the buffer stays in the ExecuTorch program.
-format: 1
+format: 2
 rules:
   - id: state-before-ios18
     summary: Core ML has state only from iOS 18
@@ -66,3 +66,43 @@ rules:
     examples:
       - {call: "aten.mul(aten.add_(s, x), 2)", s: "state f32[32] = 0.0", x: "f32[32]", precision: fp16, methods: 2}
       - {call: "aten.mul(aten.add_(s, x), 2)", s: "state f32[32] = 0.0", x: "f32[32]", precision: fp16, fires: false}
+
+  - id: state-from-dynamic-shape
+    summary: MIL loses a static size that comes of a dynamic tensor, and state takes only its own shape
+    ops: ["*"]
+    applies: {ios: ">=18"}
+    let:
+      built: stock()
+    when: any(r.is_new_state and r.from_dynamic_shape for r in results)
+    verdict: repair
+    reason: its result is declared with the buffer's shape
+    convert: >-
+      [reshape(t, r.shape) if t is not None and static(r.shape) else t for t, r in zip(built, results)] if is_list(built)
+      else reshape(built, result.shape)
+    evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/19635"}]
+    examples:
+      - call: "[[aten.cos(y), aten.copy_(s, aten.split_with_sizes(y, [x.shape[0], 32])[1])][0] for y in [aten.cat([s, x])]]"
+        s: state f32[32] = 0.0
+        x: f32[2..9]
+        precision: fp16
+      - {call: "aten.mul(aten.add_(s, x), 2)", s: "state f32[32] = 0.0", x: "f32[32]", precision: fp16, fires: false}
+
+  - id: static-tail-for-state
+    summary: the converter gives the last few entries of a dynamic axis a dynamic size, which state cannot take
+    why: state-from-dynamic-shape would mend it at the end. This way, no op in between has a dynamic shape.
+    ops: [aten.slice]
+    let:
+      along: "[d == dim % self.rank for d in range(self.rank)]"
+    when: >-
+      not static(self.shape[dim]) and static(result.shape + [start, step]) and step == 1 and start is not None and start < 0
+      and any(r.is_new_state for n in downstream(node, MOVES + ARITHMETIC) for r in n.results)
+    verdict: repair
+    reason: it is cut by its size, {result.shape[dim]}
+    convert: >-
+      mil.slice_by_size(x=self, begin=[self.shape[dim] + start if here else 0 for here in along], size=result.shape)
+    examples:
+      - call: "[[aten.cos(y), aten.copy_(s, aten.slice(y, 0, -32))][0] for y in [aten.cat([s, x])]]"
+        s: state f32[32] = 0.0
+        x: f32[2..9]
+        precision: fp16
+      - {call: "aten.slice(x, 0, -2)", x: "f32[4..9]", fires: false}

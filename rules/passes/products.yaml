@@ -21,17 +21,13 @@ rules:
       weight-first:
         when: left.known
         reason: in W @ x + constant, the constant would be added along the wrong axis
-      integers:
-        when: result.dtype in INTS
-        reason: the product would become an integer linear op, which integer-linear has just avoided
     verdict: repair
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/pull/2801"}]
     examples:
       - {call: "aten.sub(b, aten.matmul(x, w))", x: "f32[1,2,2,3]", w: "const f32[3,4]", b: "const f32[4]", fires: subtracted}
       - {call: "aten.sub(b, aten.mul(aten.matmul(x, w), 1.0))", x: "f32[1,2,2,3]", w: "const f32[3,4]", b: "const f32[4]", fires: subtracted}
       - {call: "aten.add(aten.matmul(w, x), b)", x: "f32[3,3]", w: "const f32[3,3]", b: "const f32[3]", fires: weight-first}
-      - {call: "aten.add(aten.mm(x, w), b)", x: "i32[2,3]", w: "const i32[3,4]", b: "const i32[4]", fires: integers}
-      - {call: "aten.sub(aten.matmul(x, w), b)", x: "f32[1,2,2,3]", w: "const f32[3,4]", b: "const f32[4]", fires: false, near: [subtracted, weight-first, integers]}
+      - {call: "aten.sub(aten.matmul(x, w), b)", x: "f32[1,2,2,3]", w: "const f32[3,4]", b: "const f32[4]", fires: false, near: [subtracted, weight-first]}
 
   - id: bias-adds-axes
     summary: a constant of higher rank is fused into the op before it, which forgets the added axes

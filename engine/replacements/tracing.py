@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from engine.conditions.frame import Frame
 from engine.conditions.values import Size
-from engine.conditions.vocabulary import Function, Namespace
+from engine.conditions.vocabulary import COMPLEX_DTYPES
 from engine.facts import ops, torch_internals
 from engine.facts.declaring import fact
 from engine.facts.nodes import Call, Value
-from engine.facts.tensors import Described
+from engine.facts.tensors import Described, plain_number
+from engine.replacements.sizes import SizeNodes
 
 _aten = torch.ops.aten
-# A new node takes all else from the one that it replaces, and so keeps its module and its line.
+MOST_AXES = 5
 _OWN_META = ("val", "tensor_meta", "example_value", "unbacked_bindings", "original_aten")
 
 
@@ -43,6 +42,8 @@ class Traced(Described):
     @fact("list[number]")
     def shape(self) -> list[Any]:
         """A dynamic size is a node too. Those that go unused are removed."""
+        if self.rank > MOST_AXES or self.dtype in COMPLEX_DTYPES:  # Reading it would keep what is meant to go.
+            return self.tracer.seen(self._shape)
         sizes = enumerate(self._shape)
         return [self.tracer.add(_aten.sym_size.int, [self, d], {}) if isinstance(n, Size) else n for d, n in sizes]
 
@@ -50,8 +51,20 @@ class Traced(Described):
     def constant(self) -> bool:
         return self._known is not None and self._known.folds
 
+    @fact("bool")
+    def contiguous(self) -> bool:
+        return self._known.contiguous if self._known else not torch_internals.has_odd_strides(self.meta)
+
+    @fact("node")
+    def producer(self) -> Call | None:
+        return self._known and self._known.producer
+
     def data(self) -> Any:
         return self._known.data() if self._known else None
+
+    def apply(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        """For helpers: an op with this as its first operand."""
+        return self.tracer.add(op, [self, *args], kwargs)
 
     def __bool__(self) -> bool:
         raise TypeError("a tensor is not true or false in a replacement; use aten.where")
@@ -80,17 +93,16 @@ class Tracer:
 
     def __init__(self, call: Call, add_constant: Callable[[str, Any, Any], Any]) -> None:
         """`add_constant` takes a name, a tensor and its stand-in, and gives the placeholder for it."""
-        self.call, self.add_constant = call, add_constant
+        self.call, self._add_constant = call, add_constant
         self.added: list[Any] = []
+        self._examples = [leaf for leaf in torch_internals.tree_leaves(call.fx.meta["val"]) if torch.is_tensor(leaf)]
+        self._sizes = SizeNodes(call.fx, lambda op, *args: self.add(op, args, {}).fx)
 
     def seen(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [self.seen(item) for item in value]
         if isinstance(value, Size):
-            sizes = (v for v in self.call.graph.values.values() if v.is_size and v.fx < self.call.fx)
-            value = next(
-                (v for v in sizes if getattr(v.meta, "node", None) and v.meta.node.expr == value.symbol), value
-            )
+            return value.low if value.low == value.high else Traced(self, self._sizes.node_for(value.symbol))
         return Traced(self, value.fx, value) if isinstance(value, Value) else value
 
     def lookup(self, name: str) -> Any:
@@ -100,99 +112,68 @@ class Tracer:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.call, name)
 
-    def add(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        args, kwargs = torch.fx.node.map_aggregate((tuple(args), kwargs), _as_argument)
+    def add(self, op: Any, args: Any, kwargs: dict[str, Any], in_pieces: bool = False) -> Any:
+        """`in_pieces` adds the ops that torch composes this one of."""
+        args, kwargs = torch.fx.node.map_aggregate((tuple(args), kwargs), self.as_argument)
         examples, keywords = torch.fx.map_arg((args, kwargs), lambda node: node.meta["val"])
-        made = torch_internals.tree_leaves(self.call.fx.meta["val"])
-        with next(leaf.fake_mode for leaf in made if torch.is_tensor(leaf)), torch.no_grad():
+        with torch_internals.like(self._examples[0]):
             op = torch_internals.overload_for(op, examples, keywords)
             overload = torch_internals.overload_of(op)
-            if overload and torch_internals.schema(overload).is_mutable:
-                raise ValueError(f"{op} writes in place, which a replacement may not")
-            if overload and torch_internals.may_copy_or_not(overload):
+            # A functional graph has no op such as reshape, only the views and copies that it comes down to.
+            if in_pieces or (overload and torch_internals.may_copy_or_not(overload)):
                 with _Unfolding(self, torch_internals.tree_leaves((args, kwargs))) as unfolding:
-                    return self.seen_result(unfolding.node_of(op(*examples, **keywords)))
+                    made = op(*examples, **keywords)
+                return torch_internals.tree_map(lambda value: Traced(self, unfolding.node_of(value)), made)
             return self.seen_result(self.node(op, args, kwargs, op(*examples, **keywords)))
 
+    def constant(self, tensor: torch.Tensor) -> Traced:
+        with torch_internals.like(self._examples[0]):
+            example = torch.empty(tensor.shape, dtype=tensor.dtype)
+        stored = tensor.clone(memory_format=torch.contiguous_format)
+        return Traced(self, self._add_constant(self.call.fx.name, stored, example))
+
     def node(self, op: Any, args: Any, kwargs: Any, result: Any) -> Any:
-        root = self.call.fx
-        with root.graph.inserting_before(root):
-            node = root.graph.call_function(op, tuple(args), dict(kwargs))
-        node.meta = {key: value for key, value in root.meta.items() if key not in _OWN_META} | {"val": result}
-        self.added.append(node)
-        return node
+        if (overload := torch_internals.overload_of(op)) and torch_internals.schema(overload).is_mutable:
+            raise ValueError(f"{op} writes in place, which a replacement may not")
+        self.added.append(insert_before(self.call.fx, op, args, kwargs, result))
+        return self.added[-1]
 
     def seen_result(self, node: Any) -> Any:
         if not isinstance(result := node.meta["val"], list | tuple):
             return Traced(self, node)
         return [Traced(self, self.node(operator.getitem, (node, n), {}, item)) for n, item in enumerate(result)]
 
+    def as_argument(self, value: Any) -> Any:
+        if isinstance(value, Value) and value.made_by is self.call:
+            raise TypeError("`result` cannot be built on; take the call from stock()")
+        value = self.seen(plain_number(value))
+        return value.fx if isinstance(value, Traced) else ops.as_argument(value)
+
+
+def insert_before(node: Any, op: Any, args: Any, kwargs: Any, result: Any) -> Any:
+    """The new node takes all but its result from the other, and so has its module and its line."""
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(op, tuple(args), dict(kwargs))
+    new.meta = {key: value for key, value in node.meta.items() if key not in _OWN_META} | {"val": result}
+    return new
+
 
 class _Unfolding(torch_internals.TorchDispatchMode):
-    """A functional graph has no op such as reshape, only the views and copies that it comes down to."""
+    """Adds a node for each op that a composite one calls."""
 
     def __init__(self, tracer: Tracer, given: list[Any]) -> None:
         super().__init__()
         self._tracer, self._nodes = tracer, [node for node in given if isinstance(node, torch.fx.Node)]
 
     def node_of(self, value: Any) -> Any:
-        if isinstance(value, torch.SymInt):
-            return next((node for node in self._nodes if str(node.meta["val"]) == str(value)), -1)
-        return next(node for node in self._nodes if node.meta["val"] is value) if torch.is_tensor(value) else value
+        if torch.is_tensor(value):
+            return next(node for node in self._nodes if node.meta["val"] is value)
+        return self._tracer.as_argument(value)
 
     def __torch_dispatch__(self, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         if any(map(torch.is_tensor, torch_internals.tree_leaves(result))):
             given = torch.fx.node.map_aggregate((tuple(args), kwargs or {}), self.node_of)
-            self._nodes.append(self._tracer.node(op, given[0], given[1], result))
+            made = self._tracer.seen_result(self._tracer.node(op, given[0], given[1], result))
+            self._nodes += [each.fx for each in torch_internals.tree_leaves(made)]
         return result
-
-
-def _as_argument(value: Any) -> Any:
-    if isinstance(value, Size | Value):
-        raise TypeError("`result` cannot be built on; take a size from an operand's shape, and the call from stock()")
-    return value.fx if isinstance(value, Traced) else ops.as_argument(value)
-
-
-def _call_aten(frame: Frame, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    op = functools.reduce(getattr, name.split("."), _aten)
-    return frame.subject.add(op, args, {key.removesuffix("_"): value for key, value in kwargs.items()})
-
-
-def _stock(frame: Frame, *args: Any, **changes: Any) -> Any:
-    call = frame.subject.call
-    changes = dict(zip(call.parameter_names, args, strict=False)) | changes
-    return frame.subject.add(
-        call.fx.target, *ops.with_arguments(call.target_name, call.fx.args, call.fx.kwargs, changes)
-    )
-
-
-def _stored(frame: Frame) -> Any:
-    tracer, result = frame.subject, frame.subject.call.result
-    values = {value: value.stored for value in result.ancestry() if value.made_by is None}
-    if not result.folds or any(tensor is None for tensor in values.values()):
-        raise ValueError("the result does not come of stored tensors alone")
-    calls = {value.made_by for value in result.ancestry() if value.made_by}
-    with torch.no_grad():
-        for call in sorted(calls, key=lambda call: call.position):
-            args, kwargs = torch.fx.map_arg((call.fx.args, call.fx.kwargs), lambda fx: values[result.graph.values[fx]])
-            made = call.fx.target(*args, **kwargs)
-            values.update(zip(call.makes, made if isinstance(made, list | tuple) else [made], strict=False))
-    tensor = values[result].clone(memory_format=torch.contiguous_format)
-    with result.meta.fake_mode:
-        example = torch.empty(tensor.shape, dtype=tensor.dtype)
-    return Traced(tracer, tracer.add_constant(tracer.call.fx.name, tensor, example))
-
-
-ATEN_NAMESPACE = Namespace(functools.partial(ops.callable_ops, "aten"), _call_aten)
-REPLACE_FUNCTIONS = {
-    "stored": Function(_stored, "any", "stored()", "A constant result, computed now and stored.", takes_frame=True),
-    "stock": Function(
-        _stock,
-        "any",
-        "stock(first, ..., name=value)",
-        "The call itself, with the given arguments replaced.",
-        takes_frame=True,
-        names_arguments=True,
-    ),
-}

@@ -1,0 +1,55 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Ops on the bits of integers. MIL has none, but divisions by powers of two take an integer apart.
+format: 2
+let:
+  powers_of_two: mil.const(val=[2 ** n for n in range(31)])
+  # Of both operands: the 31 low bits and then the sign, along a new last axis.
+  bit_planes: >-
+    [mil.concat(values=[x // powers_of_two - x // powers_of_two // 2 * 2, cast(x < 0, 'int32')], axis=-1)
+    for x in [mil.expand_dims(x=cast(t, 'int32'), axes=[-1]) for t in [self, other]]]
+  bit_values: mil.const(val=[2 ** n for n in range(31)] + [-2 ** 31])
+  shared_bits: mil.reduce_sum(x=bit_planes[0] * bit_planes[1] * bit_values, axes=[-1])
+  has_bit_planes: result.dtype in ['int32', 'int64'] and result.rank < 5
+rules:
+  - id: integer-bitwise-and
+    summary: MIL has no bitwise and of integers
+    ops: [aten.bitwise_and]
+    when: self.dtype != 'bool' and other.dtype != 'bool'
+    cases:
+      by-planes:
+        when: has_bit_planes
+        help: If both are masks, make them bool. fix=True converts it bit by bit, for values that fit in 32 bits.
+        convert: shared_bits
+      other: not has_bit_planes
+    verdict: cpu
+    help: If both are masks, make them bool.
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/pull/2668"}]
+    examples:
+      - {call: "aten.bitwise_and(i, j)", i: [5, -7, 70001, -1], j: [3, 12, -70002, -9], fires: by-planes}
+      - {call: "aten.bitwise_and(i, j)", i: "i32[1,1,1,1,4]", j: "i32[4]", fires: other}
+      - {call: "aten.bitwise_and(a, j)", a: "bool[4]", j: "i32[4]", fires: false, near: [by-planes, other]}
+
+  - id: integer-bits
+    summary: coremltools has no converter for |, ^ or a shift of integers
+    ops: [aten.bitwise_or, aten.bitwise_xor, aten.bitwise_left_shift, aten.bitwise_right_shift]
+    let:
+      factor: mil.gather(x=powers_of_two, indices=cast(other, 'int32'))
+    when: has_bit_planes
+    cases:
+      or: {ops: [aten.bitwise_or], convert: self - shared_bits + other}
+      xor: {ops: [aten.bitwise_xor], convert: self - shared_bits + (other - shared_bits)}
+      shift:
+        ops: [aten.bitwise_left_shift, aten.bitwise_right_shift]
+        when: other.constant and other.low >= 0 and other.high < 31
+        convert: self * factor if node.op == 'aten.bitwise_left_shift' else self // factor
+    verdict: cpu
+    help: fix=True keeps it in Core ML, for values that fit in 32 bits.
+    examples:
+      - call: >-
+          [aten.bitwise_or(i, j), aten.bitwise_xor(i, j), aten.bitwise_or(i, 12), aten.bitwise_left_shift(i, 3),
+          aten.bitwise_right_shift(i, 2)]
+        i: [5, -7, 70001, -1]
+        j: [3, 12, -70002, -9]
+        precision: fp16
+        fires: [or, xor, shift]
+      - {call: "aten.bitwise_or(a, a)", a: "bool[4]", fires: false, near: [or, xor, shift]}

@@ -1,0 +1,97 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Fourier transforms as products with stored waves. complex_pairs.yaml takes their complex results apart.
+format: 2
+groups:
+  # The last axis is halved on the way from real values, or is a half on the way to them.
+  FFTS_FROM_REAL: [aten.fft_rfft, aten.fft_rfft2, aten.fft_rfftn, aten.fft_ihfft, aten.fft_ihfft2, aten.fft_ihfftn]
+  FFTS_TO_REAL: [aten.fft_irfft, aten.fft_irfft2, aten.fft_irfftn, aten.fft_hfft, aten.fft_hfft2, aten.fft_hfftn]
+rules:
+  - id: fft-as-products
+    summary: Core ML has no Fourier transform, so this one is a product with stored waves
+    why: Above 1,024 points it is two shorter transforms. Other axes may be dynamic, but not a transformed one.
+    ops: [FFTS_FROM_REAL, FFTS_TO_REAL, aten.fft_fft, aten.fft_fft2, aten.fft_fftn, aten.fft_ifft, aten.fft_ifft2,
+          aten.fft_ifftn, aten._fft_r2c, aten._fft_c2r, aten._fft_c2c]
+    let:
+      named: range(-len(s or self.shape), 0) if dim is None else dim if is_list(dim) else [dim]
+      axes: "[d % self.rank for d in named]"
+      asked: n or (s[-1] if s and s[-1] != -1 else self.shape[axes[-1]])
+      lengths: >-
+        [result.shape[d] for d in axes[:-1]]
+        + [asked if node.op in FFTS_FROM_REAL or node.op == 'aten._fft_r2c' else result.shape[axes[-1]]]
+      is_inverse: >-
+        forward == False or node.op in ['aten.fft_ifft', 'aten.fft_ifft2', 'aten.fft_ifftn', 'aten.fft_irfft',
+        'aten.fft_irfft2', 'aten.fft_irfftn', 'aten.fft_ihfft', 'aten.fft_ihfft2', 'aten.fft_ihfftn', 'aten._fft_c2r']
+      # The result is divided by the number of points to this power.
+      power: >-
+        normalization / 2 if normalization is not None
+        else 0.5 if norm == 'ortho' else 1 if is_inverse != (norm == 'forward') else 0
+    when: >-
+      len(axes) > 0 and static(lengths + [self.shape[d] for d in axes]) and is_read_in_parts
+      and all(factors(length)[-1] <= 4096 for length in lengths)
+    verdict: repair
+    reason: its {lengths} points are transformed by matrix products, on real and imaginary parts
+    replace: fourier(self, axes, lengths, is_inverse, power, result)
+    examples:
+      - {call: "aten.fft_irfftn(aten.fft_rfftn(x, [4, 7], [0, 2], 'ortho'), [5, 6], [0, 2], 'forward')", x: "f32[3,2..4,6]"}
+      - {call: "aten.fft_rfft(x)", x: "f32[2,8]", fires: false}
+
+  - id: stft-as-convolution
+    summary: Core ML has no short-time Fourier transform, so this one is a convolution with windowed waves
+    ops: [aten.stft.default, aten.istft]
+    let:
+      hop: hop_length or n_fft // 4
+      width: win_length or n_fft
+      before: (n_fft - width) // 2
+      taps: >-
+        aten.constant_pad_nd(aten.ones([width]) if window is None else aten._to_copy(window, dtype='float32'),
+        [before, n_fft - width - before])
+      bins: >-
+        self.shape[-2] if node.op == 'aten.istft' else n_fft if onesided == False else n_fft // 2 + 1
+      # The inverse reads only the lower half, where each bin but the ends stands for its mirror image too.
+      count: n_fft // 2 + 1 if node.op == 'aten.istft' else bins
+      scale: n_fft ** (-0.5 if normalized else -1 if node.op == 'aten.istft' else 0)
+      kernels: "[aten.unsqueeze(wave * (taps * (scale * sign)), 1) for wave, sign in zip(waves(n_fft, count), [1, -1])]"
+      signal: aten.unsqueeze(self if self.rank == 2 else aten.unsqueeze(self, 0), 1)
+      spectrum: "[reshape(aten.conv1d(signal, kernel, None, [hop]), result.shape[:self.rank + 1]) for kernel in kernels]"
+      steps: aten.view(aten.arange(count), [count, 1, 1])
+      mirrored: aten._to_copy(steps * 2 % n_fft > 0, dtype='float32') + 1
+      parts: "[aten.slice(t if t.rank == 3 else aten.unsqueeze(t, 0), 1, 0, count) for t in [real(self), imag(self)]]"
+      overlaid: "[aten.conv_transpose1d(part, kernel * mirrored, None, [hop]) for part, kernel in zip(parts, kernels)]"
+      frames: aten.ones([1, 1, parts[0].shape[-1]])
+      envelope: aten.conv_transpose1d(frames, aten.view(taps * taps, [1, 1, n_fft]), None, [hop])
+      start: n_fft // 2 if center else 0
+      stop: start + length if length is not None else -start if center else None
+      wave: aten.slice(overlaid[0] + overlaid[1], 2, start, stop) / aten.slice(envelope, 2, start, stop)
+      missing: length - min(length, n_fft + hop * (self.shape[-1] - 1) - start)
+    when: >-
+      static([n_fft, hop, width]) and n_fft <= 4096 and (window is None or window.dtype in FLOATS) and is_read_in_parts
+    cases:
+      forward:
+        ops: [aten.stft.default]
+        when: self.dtype == 'float32' and not align_to_window
+        replace: aten.complex(spectrum[0], spectrum[1]) if result.dtype in COMPLEX else aten.stack(spectrum, -1)
+      inverse:
+        ops: [aten.istft]
+        when: self.dtype == 'complex64' and not return_complex
+        replace: >-
+          reshape(aten.constant_pad_nd(wave, [0, missing])
+          if length is not None and static([length, self.shape[-1]]) and missing > 0 else wave, result.shape)
+    verdict: repair
+    examples:
+      - call: aten.istft(aten.mul(aten.stft(x, 8, 2, 6, w, False, None, True), 2), 8, 2, 6, w)
+        x: f32[2,24]
+        w: const f32[6] = [0.2, 0.6, 1.0, 0.9, 0.5, 0.1]
+        fires: [forward, inverse]
+      - {call: "aten.stft(x, 8, 2, 8, w, False, None, True)", x: "f32[2,24]", w: "const f32[8]", fires: false, near: [forward, inverse]}
+
+  - id: fftshift-as-roll
+    summary: fftshift is a roll, but decomposes into arithmetic on indices that has no converter
+    ops: [aten.fft_fftshift, aten.fft_ifftshift]
+    let:
+      axes: range(self.rank) if dim is None else dim
+    when: len(axes) > 0 and static([self.shape[d] for d in axes])
+    verdict: repair
+    replace: aten.roll(self, [(self.shape[d] + (node.op == 'aten.fft_ifftshift')) // 2 for d in axes], axes)
+    examples:
+      - {call: "[aten.fft_fftshift(x), aten.fft_ifftshift(x, [1])]", x: "f32[4,5]"}
+      - {call: "aten.roll(x, [2], [0])", x: "f32[4,5]", fires: false}

@@ -1,0 +1,167 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Tensors of more than 5 dims.
+#
+# An op on them is done on merged axes, between two views. Where such views meet, the tensor between them goes.
+format: 2
+groups:
+  RESHAPES: [aten.view, aten._unsafe_view, aten.unsqueeze, aten.squeeze, aten.clone, aten.alias, aten.detach,
+             aten.lift_fresh_copy]
+  ALONG_DIMS: [aten.slice, aten.select, aten.unfold, aten.index_select, aten.softmax, aten._softmax, aten.log_softmax,
+    aten._log_softmax, aten.cumsum, aten.cumprod, aten.glu, aten.sort, aten.topk, SPLITS, aten.sum, aten.mean, aten.prod,
+    aten.amax, aten.amin, aten.max.dim, aten.min.dim, aten.max.default, aten.min.default, aten.argmax, aten.argmin,
+    aten.any, aten.all, aten.var, aten.std, aten.var_mean, aten.logsumexp, aten.linalg_vector_norm]
+let:
+  # A complex tensor's parts are left to complex_pairs.yaml.
+  has_high_rank: >-
+    any(t.rank > 5 for t in tensors_used)
+    and all(t.dtype not in COMPLEX and all(not static(n) or n > 0 for n in t.shape) for t in tensors_used)
+    and not any(t.rank > 5 and t.producer is not None and t.producer.op == 'aten.view_as_real' for t in inputs)
+rules:
+  - id: merged-axes
+    summary: Core ML's tensors have at most 5 dims, so this op is done on merged axes
+    ops: [ALONG_DIMS, aten.permute, aten.transpose, aten.cat, aten.stack, aten.slice_scatter, aten.select_scatter,
+          aten.gather, aten.index, aten.expand, aten.repeat, aten.flip, aten.roll, aten.constant_pad_nd, aten.matmul,
+          aten.scaled_dot_product_attention, aten.linear, aten.layer_norm, aten.rms_norm, aten.embedding]
+    let:
+      named: dim if dimension is None else dimension
+      # No dim at all means every one.
+      over: range(self.rank) if named in [None, []] else named if is_list(named) else [named]
+      middle: stock(around(self, over), dim=None if named is None else [1] if is_list(named) else 1, dimension=1)
+      swapped: "[dim1 if d == dim0 % self.rank else dim0 if d == dim1 % self.rank else d for d in range(self.rank)]"
+      # These operands have the result's sizes in every other dim, but may lack this one.
+      joined: >-
+        [around(t if t.rank == result.rank else aten.unsqueeze(t, dim), [dim])
+        for t in (args[0] if is_list(args[0]) else args[:2] if src is not None else [self, index])]
+      indexed: "[d for d in range(len(indices)) if indices[d] is not None]"
+      widened: reshape(self, [1] * (result.rank - self.rank) + self.shape)
+      grown: >-
+        [d for d in range(-result.rank, 0) if (not static(repeats[d]) or repeats[d] != 1 if repeats is not None
+        else static(widened.shape[d]) and widened.shape[d] == 1 and not (static(size[d]) and size[d] in [1, -1]))]
+      pairs: "[pad[i:i + 2] for i in range(0, len(pad), 2)]"
+      padded: "[i for i in range(len(pairs)) if not static(pairs[i]) or pairs[i] != [0, 0]]"
+    when: has_high_rank
+    cases:
+      along:
+        ops: [ALONG_DIMS]
+        replace: >-
+          [reshape(t, r.shape) for t, r in zip(middle, results)] if is_list(middle) else reshape(middle, result.shape)
+      permuted: {ops: [aten.permute, aten.transpose], replace: "permuted(self, dims or swapped)"}
+      joined:
+        ops: [aten.cat, aten.stack, aten.slice_scatter, aten.select_scatter, aten.gather]
+        when: >-
+          node.op != 'aten.gather' or all(self.shape[d] == index.shape[d] for d in range(self.rank) if d != dim % self.rank)
+        replace: >-
+          reshape(aten.cat(joined, 1) if tensors is not None else aten.gather(joined[0], 1, joined[1]) if src is None
+          else stock(joined[0], joined[1] if index is None else aten.squeeze(joined[1], 1), dim=1), result.shape)
+      indexed:
+        ops: [aten.index]
+        when: len(indexed) == 1 and indices[indexed[0]].dtype != 'bool'
+        replace: reshape(stock(around(self, indexed), [None, reshape(indices[indexed[0]], [-1])]), result.shape)
+      expanded:
+        ops: [aten.expand, aten.repeat]
+        replace: axis_by_axis(widened, grown, [[[-1, size[d], -1] if repeats is None else [1, repeats[d], 1]] for d in grown])
+      turned:
+        ops: [aten.flip, aten.roll]
+        when: len(dims) > 0
+        replace: axis_by_axis(self, dims, [[[1]] if shifts is None else [[shifts[i]], [1]] for i in range(len(dims))])
+      padded:
+        ops: [aten.constant_pad_nd]
+        replace: axis_by_axis(self, [-1 - i for i in padded], [[[0, 0] + pairs[i], value] for i in padded])
+      batched:
+        ops: [aten.matmul, aten.scaled_dot_product_attention]
+        when: not enable_gqa and all(t.rank > 1 for t in inputs)
+        replace: reshape(stock_on(aligned(inputs, 2)), result.shape)
+      rows:
+        ops: [aten.linear, aten.layer_norm, aten.rms_norm, aten.embedding]
+        replace: >-
+          reshape(stock(indices=reshape(indices, [-1])) if indices is not None
+          else stock(reshape(input, [-1] + input.shape[-len(normalized_shape or [1]):])), result.shape)
+    verdict: repair
+    reason: it would have rank {max(t.rank for t in tensors_used)}, so it is done on merged axes
+    examples:
+      - call: >-
+          [aten.amax(aten.cat([aten.flip(aten.matmul(y, aten.transpose(y, -1, -2)), [1, 4]),
+          aten.constant_pad_nd(aten.linear(aten.index(y, [None, i]), w), [0, 1])]), [1, 3])
+          for y in [aten.expand(aten.view(x, [-1, 2, 1, 2, 3, 2]), [-1, -1, 2, -1, -1, -1])]]
+        x: f32[2..4,24]
+        w: const f32[2,2]
+        i: [1, 0]
+        fires: [along, permuted, joined, indexed, expanded, turned, padded, batched, rows]
+      - call: aten.amax(aten.view(x, [-1, 2, 2, 3, 2]), [1, 3])
+        x: f32[2,24]
+        fires: false
+        near: [along, permuted, joined, indexed, expanded, turned, padded, batched, rows]
+
+  - id: merged-elementwise
+    summary: Core ML's tensors have at most 5 dims, so axes that an element-wise op treats alike are merged
+    ops: ["*"]
+    except_ops: [RESHAPES]
+    when: >-
+      has_high_rank and len(results) == 1 and (node.is_pointwise or node.op in ['aten._to_copy', 'aten.copy',
+      'aten.where.self', 'aten.masked_fill', 'aten.floor_divide', 'aten.fill', 'aten.zeros_like', 'aten.ones_like',
+      'aten.full_like', 'aten.hardswish', 'aten.hardsigmoid', 'aten.leaky_relu', 'aten.relu6'])
+    verdict: repair
+    reason: it would have rank {result.rank}, so it is done on merged axes
+    replace: reshape(stock_on(aligned(inputs, 0)), result.shape)
+    examples:
+      - call: aten.view(aten.mul(aten.view(x, [2, 1, 2, 1, 2, 1]), aten.view(y, [1, 3, 1, 3, 1, 3])), [-1])
+        x: f32[8]
+        y: f32[27]
+      - {call: "aten.cos(x)", x: "f32[2,1,2,1,2]", fires: false}
+
+  - id: high-rank-pieces
+    summary: this op has pieces of more than 5 dims, so it is taken apart in time for their axes to be merged
+    ops: [aten.einsum, aten.pad, aten.tile, aten.repeat_interleave.self_int, aten.zeros, aten.ones, aten.full,
+          aten.new_zeros, aten.new_ones, aten.new_full]
+    when: >-
+      (has_high_rank or node.op == 'aten.repeat_interleave' and self.rank == 5
+      or node.op == 'aten.einsum' and len(distinct(equation)) - sum([c in equation for c in [',', '-', '>', ' ']]) > 5)
+      and result.dtype not in COMPLEX
+    verdict: repair
+    replace: pieces() if size is None else reshape(stock(size=[prod(size)]), size)
+    examples:
+      - {call: "aten.reshape(aten.einsum('nhwpqc->nchpwq', [aten.view(x, [-1, 2, 2, 2, 2, 3])]), [-1, 48])", x: "f32[2..4,48]"}
+      - {call: "aten.einsum('nhwc->nchw', [x])", x: "f32[2,2,2,3]", fires: false}
+
+  - id: reshapes-through-high-rank
+    summary: a tensor of more than 5 dims that is only reshaped again is not made
+    ops: [RESHAPES]
+    let:
+      source: origin(self, RESHAPES)
+    when: has_high_rank and result.rank <= 5 and (source.rank <= 5 or result.constant)
+    verdict: repair
+    replace: stored() if source.rank > 5 else reshape(source, result.shape)
+    examples:
+      - {call: "aten.cos(aten.squeeze(aten.view(x, [-1, 1, 2, 1, 2, 2]), [1, 3]))", x: "f32[2..4,8]"}
+      - {call: "aten.cos(aten.view(x, [16]))", x: "f32[2,1,2,1,2,2]", fires: false}
+
+  - id: rank-above-5
+    summary: Core ML's tensors have at most 5 dims
+    why: >-
+      This is for what the rules above have not replaced. coremltools itself rewrites a static, unbranched chain of view,
+      permute and clone into steps of lower rank.
+    ops: ["*"]
+    let:
+      high: "[t for t in tensors_used if t.rank > 5]"
+    when: >-
+      len(high) > 0 and (node.op not in ['aten.view', 'aten._unsafe_view', 'aten.permute', 'aten.clone']
+      or any(not static(t.shape) or len(t.users) != 1 or t.constant for t in high))
+    verdict: cpu
+    reason: it reads or makes a tensor of rank {max(t.rank for t in high)}, and Core ML's limit is 5
+    help: Merge dims that the op treats alike.
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.view(aten.index(aten.view(x, [2, 1, 2, 1, 2, 2]), [i, i]), [-1])", x: "f32[16]", i: [0]}
+      - {call: "aten.reshape(aten.permute(aten.view(x, [2, 3, 2, 2, 2, 2]), [0, 1, 3, 2, 4, 5]), [96])", x: "f32[96]", fires: false}
+
+  - id: rank-above-5-edge
+    summary: a Core ML model cannot take or return a tensor of more than 5 dims
+    scope: boundary
+    when: value.rank > 5
+    verdict: cpu
+    reason: "`{value.name}` has rank {value.rank} and would cross Core ML's edge"
+    help: Merge dims that the model treats alike.
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.index(aten.view(aten.cos(x), [2, 1, 2, 1, 2, 2]), [i, i])", x: "f32[16]", i: [0]}
+      - {call: "aten.cos(aten.view(x, [16]))", x: "f32[2,1,2,2,2]", fires: false}

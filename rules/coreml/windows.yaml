@@ -1,0 +1,71 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Ops that cut a tensor into windows, or put windows together.
+format: 2
+rules:
+  - id: window-layout
+    summary: the converter handles this op only for a batch of images
+    ops: [aten.im2col, aten.pixel_shuffle, aten.pixel_unshuffle]
+    when: >-
+      self.rank != 4 or node.op == 'aten.pixel_unshuffle' and ios < 16
+      or node.op == 'aten.im2col' and not static(self.shape[0])
+    verdict: decompose
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.pixel_shuffle(x, 2)", x: "f32[4,2,2]"}
+      - {call: "aten.pixel_unshuffle(x, 2)", x: "f32[1,1,4,4]", target: 15}
+      - {call: "aten.pixel_unshuffle(x, 2)", x: "f32[1,1,4,4]", fires: false}
+
+  - id: overlapping-fold
+    summary: the converter of col2im needs a static batch of windows that tile the image
+    ops: [aten.col2im]
+    let:
+      area: prod(kernel_size)
+      counts: >-
+        [(n + 2 * p - d * (k - 1) - 1) // s + 1
+        for n, p, d, k, s in zip(output_size, padding, dilation, kernel_size, stride)]
+      # Each channel of a window goes to its own pixel.
+      spread: >-
+        aten.conv_transpose2d(reshape(self, [-1, area] + counts),
+        aten.view(aten.eye(area, dtype=self.dtype), [area, 1] + kernel_size), None, stride, [0, 0], [0, 0], 1, dilation)
+      # The last window may end before the image does.
+      whole: aten.constant_pad_nd(spread, [0, stride[1] - 1, 0, stride[0] - 1]) if max(stride) > 1 else spread
+      rows: aten.slice(whole, 2, padding[0], padding[0] + output_size[0])
+    when: >-
+      self.dtype in FLOATS and (self.rank != 3 or stride != kernel_size or dilation != [1, 1] or not static(self.shape)
+      or not static(output_size) or any((n + 2 * p) % k != 0 for n, p, k in zip(output_size, padding, kernel_size)))
+    verdict: repair
+    reason: the windows are added up by a transposed convolution
+    replace: reshape(aten.slice(rows, 3, padding[1], padding[1] + output_size[1]), result.shape)
+    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/1912"}]
+    examples:
+      - {call: "aten.col2im(x, [5, 6], [3, 2], [1, 2], [1, 0], [2, 2])", x: "f32[2..4,12,6]"}
+      - {call: "aten.col2im(x, [4, 4], [2, 2], [1, 1], [0, 0], [2, 2])", x: "f32[1,4,4]", fires: false}
+
+  - id: unfold
+    summary: coremltools has no converter for Tensor.unfold
+    ops: [aten.unfold]
+    when: static([size, step]) and size > 0
+    verdict: repair
+    reason: the windows are put together from slices
+    convert: windows(self, dimension, size, step) if self.rank > 0 else reshape(self, [1])
+    evidence: [{grade: reported, source: "https://github.com/apple/coremltools/issues/2599"}]
+    examples:
+      - {call: "aten.unfold(aten.unfold(x, 1, 6, 4), 0, 2, 1)", x: "f32[3,13..40]"}
+      - {call: "aten.slice(x, 1, 0, 6)", x: "f32[3,13]", fires: false}
+
+  - id: as-strided
+    summary: coremltools has no converter for as_strided
+    why: ExecuTorch applies it to a contiguous copy, so it is a gather from the flat tensor.
+    ops: [aten.as_strided]
+    let:
+      steps: >-
+        [reshape(mil.range_1d(start=0, end=size[d], step=1), [-1] + [1] * (len(size) - d - 1)) * stride[d]
+        for d in range(len(size))]
+      flat: reshape(promote([self, 0])[0], [-1])
+    when: static(size + stride + [storage_offset]) and max(self.numel, result.numel) <= 1048576 and self.contiguous
+    verdict: cpu
+    help: Write it with unfold, slices and views, or pass fix=True to convert it as a gather.
+    convert: reshape(mil.gather(x=flat, indices=reshape(cast(sum(steps) + (storage_offset or 0), 'int32'), [-1])), size)
+    examples:
+      - {call: "aten.as_strided(x, [2, 3], [1, 2], 1)", x: "f32[3,3]"}
+      - {call: "aten.slice(x, 0, 1)", x: "f32[3,3]", fires: false}

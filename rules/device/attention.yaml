@@ -1,0 +1,83 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Attention in the forms that are reported to run on a device.
+format: 2
+groups:
+  # A mask's -inf passes through these.
+  MIL_MASK_MAKERS: [mil.add, mil.select, mil.cast, mil.identity, mil.reshape, mil.expand_dims, mil.squeeze, mil.tile,
+    mil.transpose, mil.slice_by_index, mil.slice_by_size, mil.concat, mil.fill, mil.fill_like, mil.band_part]
+rules:
+  - id: fused-attention
+    summary: the fused attention op is reported to fail on devices, where its pieces run
+    scope: mil
+    before: common::lower_complex_dialect_ops
+    ops: [mil.scaled_dot_product_attention]
+    let:
+      # The queries are scaled first, so that the scores overflow no sooner than in the fused op.
+      scores: mil.matmul(x=query * cast(query.shape[-1], 'float32') ** -0.5, y=key, transpose_y=True)
+      kept: cast(attn_mask, 'float32')
+      bias: (kept - 1) * 40000 if attn_mask.dtype == 'bool' else attn_mask
+      mixed: mil.matmul(x=mil.softmax(x=scores if attn_mask is None else scores + bias, axis=-1), y=value)
+      # torch gives zeros for a query that sees no key.
+      sees: mil.reduce_max(x=kept, axes=[-1], keep_dims=True)
+    cases:
+      float16:
+        when: precision == 'fp16'
+        reason: built of products and a softmax, since the fused op is reported to crash or be wrong at float16
+      dynamic-mask:
+        when: attn_mask is not None and not attn_mask.constant and not static(attn_mask.shape + query.shape + key.shape)
+        reason: built of products and a softmax, since the fused op is reported not to load with a dynamic mask
+    verdict: repair
+    replace: >-
+      mixed * sees if attn_mask is not None and attn_mask.dtype == 'bool' and not (sees.constant and sees.low == 1)
+      else mixed
+    evidence:
+      - {grade: reported, source: "https://github.com/FluidInference/mobius/pull/14", note: It crashes in BNNS.}
+      - {grade: reported, source: "https://github.com/pytorch/executorch/pull/16144", note: It gives wrong values on iOS 26.}
+      - grade: reported
+        source: https://github.com/apple/coremltools/blob/e0e2f42b0b7c601958c0c2b53ce12c8a39023d00/coremltools/converters/mil/frontend/torch/test/test_torch_ops.py#L15529
+        note: With a dynamic mask it is an expected failure in a test, which may be stale.
+    examples:
+      - call: aten.scaled_dot_product_attention(q, q, q, m)
+        q: f32[1,2,2,4]
+        m: [[true, false], [false, false]]
+        precision: fp16
+        fires: float16
+      - {call: "aten.scaled_dot_product_attention(q, q, q, m)", q: "f32[1,2..9,4]", m: "f32[2..9,2..9]", fires: dynamic-mask}
+      - {call: "mil.scaled_dot_product_attention(query=q, key=q, value=q)", q: "f32[1,2..9,4]", fires: false, near: [float16, dynamic-mask]}
+
+  - id: infinite-mask
+    summary: the Neural Engine is said to mishandle -inf in a softmax
+    why: The source is about Core AI. A row that is wholly masked keeps its -inf, and so gives what it gives in torch.
+    scope: mil
+    before: common::add_fp16_cast
+    applies: {precision: fp16}
+    let:
+      along: axis.value % x.rank - x.rank
+      top: mil.reduce_max(x=mask, axes=[along], keep_dims=True) if mask.rank >= -along else mask
+      infinite_when_true: first.constant and first.high == -inf
+      hidden: cast(condition, 'float32') if infinite_when_true else 1 - cast(condition, 'float32')
+      all_hidden: mil.reduce_min(x=hidden, axes=[along], keep_dims=True) if hidden.rank >= -along else hidden
+      filler: where(all_hidden > 0, -inf, -40000.0)
+    cases:
+      added:
+        match: mil.softmax(x=scores + mask)
+        when: holds(mask, -inf, MIL_MASK_MAKERS) and not holds(scores, -inf, MIL_MASK_MAKERS)
+        replace: stock(x=scores + mil.maximum(x=mask, y=where(top > -inf, -40000.0, -inf)))
+      filled:
+        match: mil.softmax(x=mil.select(cond=condition, a=first, b=second))
+        when: >-
+          any(t.known and t.value == -inf and not holds(other, -inf, MIL_MASK_MAKERS)
+          for t, other in [[first, second], [second, first]])
+        replace: stock(x=where(condition, filler, second) if infinite_when_true else where(condition, first, filler))
+    verdict: repair
+    reason: its mask's -inf is held at -40,000, since the Neural Engine is said to mishandle it
+    evidence:
+      - grade: reported
+        source: https://github.com/apple/coreai-models/blob/41cdfdb5acf346e8a82a5bc57949503cbbf7c42b/skills/skills/model-authoring/references/neural_engine_rules.md
+    examples:
+      - call: "[aten.softmax(aten.add(x, c), -1), aten.softmax(aten.masked_fill(x, m, -inf), -1)]"
+        x: f32[2,2,2]
+        c: const f32[2,2] = [0.0, -inf, 0.0, 0.0]
+        m: [[false, true], [true, true]]
+        fires: [added, filled]
+      - {call: "mil.softmax(x=x + c)", x: "f32[2]", c: "const f32[2] = [0.0, -100.0]", fires: false, near: [added, filled]}
