@@ -149,8 +149,9 @@ class Value(Described):
 
     @context_fact("bool")
     def from_dynamic_shape(self) -> bool:
-        """Whether it, or any tensor that it is computed from, has a dynamic size."""
-        return self.graph.is_dynamic and any(isinstance(n, Size) for value in self.ancestry() for n in value.shape)
+        """Whether it is computed from a dynamic size, or from a tensor that has one."""
+        sources = self.ancestry() if self.graph.is_dynamic else []
+        return any(value.is_size or any(isinstance(n, Size) for n in value.shape) for value in sources)
 
     @context_fact("bool")
     def is_state(self) -> bool:

@@ -99,7 +99,8 @@ def record_plan(layout: Layout, method: str = "forward") -> Plan:
 def _findings_of(decision: Decision, finding: Callable[[Firing], Finding]) -> list[Finding]:
     own, earlier = [], {found.rule for found in decision.findings}
     for firing in decision.firings:
-        if firing.applied and (firing.rule.rewrite or firing.branch.replace or firing.rule.rule.spec.widen):
+        needs_replacing = firing.branch.replace and not firing.branch.convert
+        if firing.applied and (firing.rule.rewrite or needs_replacing or firing.rule.rule.spec.widen):
             can_wait = firing.branch.precomputes or decision.call.reads_size_in(firing.rule.rewrite)
             if decision.inside and firing.rule.rule.id not in earlier and not can_wait:
                 own.append(

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+_READ_SIZE = torch.ops.aten.sym_size.int
 # By the name of sympy's or torch's class for the expression.
 _OPERATORS: dict[str, Any] = {
     "Add": operator.add,
@@ -41,9 +42,7 @@ class SizeNodes:
             elif torch.is_tensor(example) and (fx.op == "placeholder" or fx.meta.get("unbacked_bindings")):
                 for dim, size in enumerate(example.shape):
                     if isinstance(size, torch.SymInt):
-                        found.setdefault(
-                            size.node.expr, functools.partial(self._add, torch.ops.aten.sym_size.int, fx, dim)
-                        )
+                        found.setdefault(size.node.expr, functools.partial(self._add, _READ_SIZE, fx, dim))
         return found
 
     def node_for(self, expression: Any) -> Any:

@@ -57,7 +57,7 @@ class Traced(Described):
 
     @fact("node")
     def producer(self) -> Call | None:
-        return self._known and self._known.producer
+        return self._known.producer if self._known else None
 
     def data(self) -> Any:
         return self._known.data() if self._known else None

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Dynamic shapes.
-format: 1
+format: 2
 rules:
   - id: size-on-edge
     summary: a Core ML model takes and returns tensors, never a size
@@ -48,9 +48,12 @@ rules:
 
   - id: dynamic-split
     summary: the converter of split needs its sizes at export
+    why: ExecuTorch's edge verifier would also fix them at the example's, so the call is replaced where there is time.
     ops: [aten.split_with_sizes]
     when: not static(split_sizes)
     verdict: repair
+    replace: >-
+      [aten.slice(self, dim, sum(split_sizes[:i]), sum(split_sizes[:i + 1])) for i in range(len(split_sizes))]
     convert: >-
       [cut(self, dim, sum(split_sizes[:i]), sum(split_sizes[:i + 1])) for i in range(len(split_sizes))]
     evidence: [{grade: reproduced}]
