@@ -48,7 +48,8 @@ class SavedPlan:
 
     def eligibility(self) -> Eligibility | None:
         judged = [method.eligibility for method in self.methods if method.eligibility]
-        return Eligibility([delegate for each in judged for delegate in each.delegates]) if judged else None
+        delegates = [delegate for each in judged for delegate in each.delegates]
+        return dataclasses.replace(judged[0], delegates=delegates) if judged else None
 
     def explain(self, query: str) -> list[NodeExplanation]:
         selected = zip(self.methods, select_nodes(self.plans, query), strict=True)

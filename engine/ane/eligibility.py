@@ -1,18 +1,29 @@
-"""Which ops of a converted program could run on the Neural Engine, by the rules of scope mil. Plain data."""
+"""Which ops of a converted program could run on the Neural Engine, and which are expected to. Plain data."""
 
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from engine.planning.records import Finding
+from engine.rules.format import Backend
 
 Status = Literal["eligible", "not eligible", "no evidence"]
 STATUSES: tuple[Status, ...] = ("eligible", "not eligible", "no evidence")
-PREDICTION = (
-    "A prediction of eligibility from published evidence, not a measurement. Core ML may still choose another device."
-)
+# "cpu" is anywhere but the Neural Engine: the GPU is not modelled.
+Processor = Literal["ane", "cpu"]
+PREDICTION = "A prediction from published evidence, not a measurement. Devices and times are estimates."
+
+
+@dataclass
+class MeasuredOp:
+    """What a device's own report says of an op."""
+
+    supported: bool
+    device: Literal["ane", "cpu", "gpu"]
+    # Core ML's words for why the Neural Engine does not take it.
+    refusal: str | None = None
 
 
 @dataclass
@@ -25,6 +36,69 @@ class MilOpPlan:
     # Where the model is known: the node that it came from, and that node's line.
     node: str | None = None
     source: str | None = None
+    # Where Core ML is expected to run it. None in a plan that was saved without estimates.
+    device: Processor | None = None
+    measured: MeasuredOp | None = None
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A finding, with the ranges of chips and systems on which it holds."""
+
+    finding: Finding
+    chip: str | None = None
+    os: str | None = None
+    overrules: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class OpBasis:
+    """All that is needed to predict an op for another device, with no program at hand."""
+
+    name: str
+    # The ops whose results it reads.
+    reads: list[str]
+    microseconds: dict[Backend, float]
+    # Its first result's sizes, with -1 for a dynamic one.
+    shape: list[int]
+    # An expression that holds for the ops of its type with the same operands and attributes.
+    condition: str
+    # Empty where the op's findings hold on every device.
+    claims: list[Claim]
+
+
+@dataclass(frozen=True)
+class Charges:
+    """In microseconds: for each run of ops on a backend, for a change of backend, and for ending on one."""
+
+    launch: dict[Backend, float]
+    switch: float
+    finish: dict[Backend, float]
+
+
+@dataclass(frozen=True)
+class Basis:
+    ios: int
+    charges: Charges
+    # In the order of the file, with the casts at the edges.
+    ops: list[OpBasis]
+
+
+@dataclass
+class Blocker:
+    """Ineligible ops with one cause: those of one source line or, where lines are not known, of one type."""
+
+    method: str
+    delegate: int
+    rules: list[str]
+    # The type, the name and the node of the slowest.
+    op: str
+    name: str
+    node: str | None
+    source: str | None
+    names: list[str]
+    # The estimated time that they would add to the delegate if all its other ops were eligible.
+    microseconds: float
 
 
 @dataclass
@@ -37,15 +111,40 @@ class DelegateEligibility:
     edge_casts: list[MilOpPlan]
     # The fewest changes between eligible and ineligible ops that any order of running allows.
     hand_overs: int
+    compute_units: str | None = None
+    blockers: list[Blocker] = field(default_factory=list)
+    basis: Basis | None = None
+
+    @property
+    def bars_neural_engine(self) -> bool:
+        return self.compute_units in ("cpu_only", "cpu_and_gpu")
 
 
 @dataclass
 class Eligibility:
     delegates: list[DelegateEligibility]
+    # The device that it is for. None is the oldest chips, and any OS.
+    chip: str | None = None
+    os: str | None = None
 
     @property
     def ops(self) -> list[MilOpPlan]:
         return [op for delegate in self.delegates for op in delegate.ops]
+
+    @property
+    def is_estimated(self) -> bool:
+        return all(delegate.basis for delegate in self.delegates)
+
+    @property
+    def estimated_share(self) -> float | None:
+        """Of the FLOPs in Core ML, those expected on the Neural Engine, from 0 to 1."""
+        on_neural_engine = sum(op.flops for op in self.ops if op.device == "ane")
+        return on_neural_engine / (sum(op.flops for op in self.ops) or 1) if self.is_estimated else None
+
+    @property
+    def costliest(self) -> list[Blocker]:
+        blockers = [blocker for delegate in self.delegates for blocker in delegate.blockers]
+        return sorted(blockers, key=lambda blocker: -blocker.microseconds)
 
     def summary(self) -> dict[str, Any]:
         by_status = {status: [op for op in self.ops if op.status == status] for status in STATUSES}
@@ -54,7 +153,17 @@ class Eligibility:
             "flops": {status: sum(op.flops for op in ops) for status, ops in by_status.items()},
             "hand_overs": sum(delegate.hand_overs for delegate in self.delegates),
             "edge_casts": sum(len(delegate.edge_casts) for delegate in self.delegates),
+            "estimated_share": self.estimated_share,
         }
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": 1, "note": PREDICTION, "summary": self.summary(), **dataclasses.asdict(self)}
+        delegates = [dataclasses.asdict(dataclasses.replace(delegate, basis=None)) for delegate in self.delegates]
+        return {
+            "format": 1,
+            "note": PREDICTION,
+            "chip": self.chip,
+            "os": self.os,
+            "summary": self.summary(),
+            "costliest": [dataclasses.asdict(blocker) for blocker in self.costliest],
+            "delegates": [{k: v for k, v in each.items() if k not in ("basis", "blockers")} for each in delegates],
+        }

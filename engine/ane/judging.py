@@ -1,12 +1,16 @@
-"""Applies the rules of scope mil to saved Core ML models."""
+"""Applies the rules of scope mil, and the estimates of time, to saved Core ML models."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-from engine.ane.eligibility import DelegateEligibility, Eligibility, MilOpPlan, Status
-from engine.coreml.facts import MilOp, MilProgram
+from coremltools.converters.mil.mil import types
+
+from engine.ane.eligibility import Basis, Charges, Claim, DelegateEligibility, Eligibility, MilOpPlan, OpBasis
+from engine.ane.predicting import predict, weigh
+from engine.conditions.values import Size
+from engine.coreml.facts import MilOp, MilProgram, MilValue
 from engine.coreml.packages import SavedFunction, read_lowered
 from engine.coreml.tracing import NodeFinder
 from engine.executorch.settings import Settings
@@ -14,60 +18,108 @@ from engine.planning.plan import Plan
 from engine.planning.verdicts import finding_of
 from engine.rules.rulebook import Rulebook
 
+# A constant of integers that is no longer than this is an attribute, such as the strides.
+_LONGEST_ATTRIBUTE = 10
+
 
 def judge_op(book: Rulebook, op: MilOp) -> MilOpPlan:
-    findings = [finding_of(firing) for firing in book.judge("mil", op, op.op)]
-    verdicts = {finding.verdict for finding in findings}
-    status: Status = (
-        "not eligible" if "not_ane" in verdicts else "eligible" if "eligible" in verdicts else "no evidence"
-    )
-    findings = [finding for finding in findings if finding.verdict != "eligible" or status == "eligible"]
-    return MilOpPlan(
-        repr(op), op.operation.op_type, status, book.flops(op, op.op, op.results and op.result.numel), findings
-    )
+    """On the book's own device."""
+    return _plan(book, op, _claims(book, op))
 
 
-def judge_function(book: Rulebook, saved: SavedFunction, method: str, number: int) -> DelegateEligibility:
-    program = MilProgram(book.environment, saved.function, saved.weight_file, saved.flexibility)
-    computing = [op for op in saved.function.operations if op.outputs and not op.op_type.startswith("const")]
-    judged = {op: judge_op(book, MilOp(program, op)) for op in computing}
-    inner = {op: plan for op, plan in judged.items() if not _is_edge_cast(op, saved.function)}
-    edge_casts = [plan for op, plan in judged.items() if op not in inner]
-    hand_overs = min(_hand_overs(inner, first) for first in ("eligible", "not eligible"))
-    return DelegateEligibility(method, number, f"iOS{saved.ios}", list(inner.values()), edge_casts, hand_overs)
+def _claims(book: Rulebook, op: MilOp) -> list[Claim]:
+    return [
+        Claim(finding_of(firing), **dict(spec.devices_of(firing.branch.name)), overrules=spec.overrules)
+        for firing in book.judge("mil", op, op.op)
+        for spec in [firing.rule.rule.spec]
+    ]
+
+
+def _plan(book: Rulebook, op: MilOp, claims: list[Claim]) -> MilOpPlan:
+    status, findings = weigh(claims)
+    flops = book.flops(op, op.op, op.results and op.result.numel)
+    return MilOpPlan(repr(op), op.operation.op_type, status, flops, findings)
+
+
+def _judge_function(book: Rulebook, saved: SavedFunction, method: str, number: int) -> DelegateEligibility:
+    """For all devices at once; `predict` then picks one."""
+    function = saved.function
+    program = MilProgram(
+        book.environment, function, saved.weight_file, saved.flexibility, saved.compute_units, _default_sizes(saved)
+    )
+    judged = DelegateEligibility(method, number, f"iOS{saved.ios}", [], [], 0, saved.compute_units)
+    judged.basis = Basis(saved.ios, Charges(**dict(book.charges)), [])
+    for operation in function.operations:
+        if operation.outputs and not operation.op_type.startswith("const"):
+            op = MilOp(program, operation)
+            claims = _claims(book, op)
+            plan = _plan(book, op, claims)
+            (judged.edge_casts if _is_edge_cast(operation, function) else judged.ops).append(plan)
+            judged.basis.ops.append(_basis(book, op, plan.flops, claims))
+    return judged
+
+
+def _default_sizes(saved: SavedFunction) -> dict[Any, int]:
+    """Each dynamic size of an input, at the shape that the model is loaded with."""
+    shapes = [(var.shape, saved.default_shapes.get(name, ())) for name, var in saved.function.inputs.items()]
+    pairs = (pair for declared, default in shapes if default for pair in zip(declared, default, strict=False))
+    return {symbol: max(size, 1) for symbol, size in pairs if types.symbolic.is_symbolic(symbol)}
 
 
 def _is_edge_cast(op: Any, function: Any) -> bool:
     return op.op_type == "cast" and (op.x.op is None or op.outputs[0] in function.outputs)
 
 
-def _hand_overs(ops: Mapping[Any, MilOpPlan], first: str) -> int:
-    """The devices take turns, and each op runs in the earliest turn that it can. One without evidence goes along."""
-    turns: dict[Any, int] = {}
-    for op, plan in ops.items():
-        turn = max((turns.get(var.op, 0) for var in op.get_flattened_inputs()), default=0)
-        turns[op] = turn + (plan.status != "no evidence" and (plan.status == first) != (turn % 2 == 0))
-    return max(turns.values(), default=0)
+def _basis(book: Rulebook, op: MilOp, flops: int, claims: list[Claim]) -> OpBasis:
+    reads = [repr(value.producer) for value in op.inputs if value.producer and not value.constant]
+    shape = [-1 if isinstance(size, Size) else size for size in op.result.shape] if op.results else []
+    limited = claims if any(claim.chip or claim.os for claim in claims) else []
+    return OpBasis(repr(op), reads, book.microseconds(op, op.op, flops), shape, _condition(op), limited)
 
 
-def judge_saved(methods: Mapping[str, list[SavedFunction]], settings: Settings) -> Eligibility:
-    """Each model is judged for the target that it was saved for."""
+def _condition(op: MilOp) -> str:
+    """Dtypes come first, so that a later test never meets an absent argument."""
+    tensors = op.inputs + op.results
+    tests = [f"[t.dtype for t in inputs + results] == {[t.dtype for t in tensors]}"]
+    shapes = [[-1 if isinstance(size, Size) else size for size in t.shape] for t in tensors]
+    tests.append(f"[[n if static(n) else -1 for n in t.shape] for t in inputs + results] == {shapes}")
+    tests.append(f"[t.constant for t in inputs] == {[t.constant for t in op.inputs]}")
+    for name in op.parameter_names:
+        given = op.argument(name)
+        if isinstance(given, str):
+            tests.append(f"argument(node, {name!r}) == {str(given)!r}")
+        elif isinstance(given, MilValue) and _is_attribute(given):
+            tests.append(f"argument(node, {name!r}).values == {given.values}")
+    return " and ".join(tests)
+
+
+def _is_attribute(value: MilValue) -> bool:
+    return value.known and value.dtype in ("int32", "uint32", "bool") and value.numel <= _LONGEST_ATTRIBUTE
+
+
+def _judge_all(methods: Mapping[str, list[SavedFunction]], settings: Settings) -> Eligibility:
+    books = {ios: settings.book_for_saved(ios) for ios in {saved.ios for each in methods.values() for saved in each}}
     return Eligibility(
         [
-            judge_function(settings.book_for_saved(saved.ios), saved, method, number)
+            _judge_function(books[saved.ios], saved, method, number)
             for method, functions in methods.items()
             for number, saved in enumerate(functions)
         ]
     )
 
 
+def judge_saved(methods: Mapping[str, list[SavedFunction]], settings: Settings) -> Eligibility:
+    """Each model is judged for the target that it was saved for."""
+    return predict(_judge_all(methods, settings), settings.device)
+
+
 def judge_lowered(modules: list[Any], plan: Plan, settings: Settings) -> Eligibility:
     """As `judge_saved`, with each op traced to the node of the plan that it came from."""
     functions = [read_lowered(module) for module in modules]
-    result, planned = judge_saved({plan.method: functions}, settings), {node.name: node for node in plan.nodes}
+    result, planned = _judge_all({plan.method: functions}, settings), {node.name: node for node in plan.nodes}
     for module, saved, delegate in zip(modules, functions, result.delegates, strict=True):
         finder = NodeFinder(fx for fx in module.original_module.graph.nodes if fx.name in planned)
         for op in delegate.ops + delegate.edge_casts:
             if name := finder.find(op.name, saved.handles.get(op.name, [])):
                 op.node, op.source = name, planned[name].source
-    return result
+    return predict(result, settings.device)

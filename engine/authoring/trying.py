@@ -104,7 +104,8 @@ class ExampleRun:
         options["ignore"] = [*options.get("ignore", []), NO_KERNEL, *MEASURED, *storing]
         options |= {"chip": self.example.chip, "os": self.example.spec.os}
         trial = PARTITIONING in self._points
-        return kind(self._rules, compile_specs=specs.specs_for(self.example.precision), trial=trial, **options)
+        given = specs.specs_for(self.example.precision, self.example.spec.compute_units)
+        return kind(self._rules, compile_specs=given, trial=trial, **options)
 
     def _book(self, **options: Any) -> Rulebook:
         return self._partitioner(**options).settings.book(self.example.ios)
@@ -167,7 +168,8 @@ class ExampleRun:
         if self.example.is_mil:
             book, function = self._book(), self.example.build_mil()
             dynamic = any(given.dynamic for given in self.example.inputs.values())
-            program = MilProgram(book.environment, function, (), "range" if dynamic else "fixed")
+            flexibility = "range" if dynamic else "fixed"
+            program = MilProgram(book.environment, function, (), flexibility, self.example.spec.compute_units)
             computing = [op for op in function.operations if not op.op_type.startswith("const")]
             return [finding for op in computing for finding in judge_op(book, MilOp(program, op)).findings]
         lowering = self._lowering()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,9 @@ class MilProgram:
     # The constants that the saved model keeps in its weight file.
     weight_file: Collection[str] = ()
     flexibility: str = "fixed"
+    compute_units: str | None = None
+    # What its inputs' dynamic sizes are taken to be in estimates.
+    default_sizes: Mapping[Any, int] = field(default_factory=dict)
 
     @functools.cached_property
     def limits(self) -> dict[Any, float]:
@@ -79,7 +82,9 @@ class MilValue(Shaped):
         self._shape = [int(n) if isinstance(n, int | np.integer) else self._size(n) for n in var.shape]
 
     def _size(self, symbol: Any) -> Size:
-        return Size(1, self.program.limits.get(symbol, math.inf), 1, symbol)
+        defaults = self.program.default_sizes  # A size that an op works out has a new symbol.
+        example = defaults.get(symbol) or max(defaults.values(), default=1)
+        return Size(1, self.program.limits.get(symbol, math.inf), example, symbol)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, MilValue) and other.var is self.var
@@ -172,6 +177,11 @@ class MilOp(Declared):
     def flexibility(self) -> str:
         """The model's input shapes: `'fixed'`, `'enumerated'` or `'range'`."""
         return self.program.flexibility
+
+    @fact("str")
+    def compute_units(self) -> str:
+        """Where the saved model may run: `'all'`, `'cpu_and_ne'`, `'cpu_and_gpu'` or `'cpu_only'`."""
+        return self.program.compute_units or "all"
 
     @fact("list[any]")
     def args(self) -> list[Any]:

@@ -20,7 +20,7 @@ from engine.facts.nodes import CALL_NAMES, TARGET_NAMES, Call, Value
 from engine.facts.tensors import Number
 from engine.patterns.syntax import Dialect
 from engine.replacements.functions import ATEN_NAMESPACE, REPLACE_FUNCTIONS
-from engine.rules.compiling import compile_entry, compile_rule
+from engine.rules.compiling import compile_entry, compile_rule, compile_time
 from engine.rules.files import Cost, Rule, Transparency
 from engine.rules.format import Scope
 from engine.rules.ruleset import RuleSet
@@ -124,4 +124,6 @@ def check_rules(rules: RuleSet) -> RuleSet:
     entries: list[Cost | Transparency] = [*rules.costs, *rules.transparent]
     for entry in entries:
         compile_entry(entry, rules, LANGUAGE)
+    for time in rules.times:
+        compile_time(time, rules, LANGUAGE)
     return rules

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import coremltools as ct
 from executorch.backends.apple.coreml import executorchcoreml
 
 from engine.coreml import internals
+from engine.coreml.specs import compute_units_of
 from engine.errors import EngineError, first_line
 from engine.rules.versions import TARGETS
 
@@ -37,6 +38,8 @@ class SavedFunction:
     # By input: the only shapes that it takes, if they are enumerated, and the one at which the model is loaded.
     enumerated: dict[str, list[list[int]]] = field(default_factory=dict)
     default_shapes: dict[str, list[int]] = field(default_factory=dict)
+    # A package does not say; the app chooses when it loads one.
+    compute_units: str | None = None
 
 
 def read_package(path: Path) -> dict[str, SavedFunction]:
@@ -90,7 +93,8 @@ def shared_data(store: Any) -> Callable[[str], bytes]:
 
 
 def read_lowered(module: Any) -> SavedFunction:
-    return read_delegate(module.processed_bytes, shared_data(module.named_data_store_output))
+    saved = read_delegate(module.processed_bytes, shared_data(module.named_data_store_output))
+    return replace(saved, compute_units=compute_units_of(module.compile_specs))
 
 
 def coreml_delegates(program: Any) -> Iterator[Any]:
@@ -112,7 +116,12 @@ def read_file(path: Path) -> dict[str, list[SavedFunction]]:
         shared, inline = shared_data(pte.named_data), pte.program.backend_delegate_data
         return {
             plan.name: [
-                read_delegate(bytes(inline[d.processed.index].data), shared) for d in plan.delegates if d.id == BACKEND
+                replace(
+                    read_delegate(bytes(inline[d.processed.index].data), shared),
+                    compute_units=compute_units_of(d.compile_specs),
+                )
+                for d in plan.delegates
+                if d.id == BACKEND
             ]
             for plan in pte.program.execution_plan
         }

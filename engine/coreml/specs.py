@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import coremltools as ct
@@ -58,6 +59,12 @@ def precision_of(specs: Sequence[Any]) -> str:
 
 def allows_neural_engine(specs: Sequence[Any]) -> bool:
     return CoreMLBackend.compute_unit_from_compile_specs(specs) in (ct.ComputeUnit.ALL, ct.ComputeUnit.CPU_AND_NE)
+
+
+def compute_units_of(specs: Sequence[Any]) -> str:
+    # A spec that was read from a file holds a list of bytes.
+    given = [replace(spec, value=bytes(spec.value)) for spec in specs]
+    return CoreMLBackend.compute_unit_from_compile_specs(given).name.lower()
 
 
 def passes_in(specs: Sequence[Any]) -> list[str]:

@@ -16,7 +16,7 @@ from engine.process import collector_paused
 from engine.rules.devices import OLDEST, Device
 from engine.rules.document import Document
 from engine.rules.files import RuleFile
-from engine.rules.loading import Rules, read_rules, with_bundled
+from engine.rules.loading import Rules, read_rules, with_bundled, with_times
 from engine.rules.rulebook import Rulebook
 from engine.rules.ruleset import RuleSet, check_ids
 from engine.rules.versions import TARGETS
@@ -63,9 +63,9 @@ class Settings:
         return self._books[ios]
 
     def book_for_saved(self, ios: int) -> Rulebook:
-        """For a finished model, whose own target holds whatever the pack's is."""
-        rules = self.rules_at(self.target or ios)
-        environment = replace(internals.environment(ios, self.precision), device=self.device)
+        """For a finished model, whose own target holds whatever the pack's is. It has every device's rules."""
+        rules = with_times(self.rules_at(self.target or ios))
+        environment = replace(internals.environment(ios, self.precision), device=None)
         return Rulebook(rules, LANGUAGE, environment, ignore=self.ignore)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import keyword
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Protocol, get_args
 
 from engine.conditions.compiler import Expression, compile_condition, compile_expression, compile_template
 from engine.conditions.vocabulary import Entry, Vocabulary
@@ -13,9 +13,10 @@ from engine.errors import RuleError, near_matches
 from engine.patterns.syntax import Dialect, Spelling, compile_pattern
 from engine.rules.compiled import Branch, CompiledRule, ForOps
 from engine.rules.definitions import Definitions, Lets
-from engine.rules.files import Cost, Placed, Rule, Transparency
-from engine.rules.format import ANY_OP, PARTITIONING, SAVING, Case, RuleSpec, Scope
+from engine.rules.files import Cost, Placed, Rule, Time, Transparency
+from engine.rules.format import ANY_OP, PARTITIONING, SAVING, Backend, Case, RuleSpec, Scope
 from engine.rules.ruleset import RuleSet
+from engine.rules.timing import CompiledTime
 
 
 class Language(Protocol):
@@ -64,6 +65,20 @@ def compile_entry(entry: Cost | Transparency, rules: RuleSet, language: Language
         else:
             expression = entry.spec.when and compile_condition(entry.source(entry.spec.when, "when"), words, lets)  # type: ignore[assignment]
         entry.compiled[definitions.visible] = ForOps(ops, expression or None)
+    return entry.compiled[definitions.visible]
+
+
+def compile_time(entry: Time, rules: RuleSet, language: Language) -> CompiledTime:
+    definitions, spec = Definitions(rules.definitions, entry.bundled), entry.spec
+    if definitions.visible not in entry.compiled:
+        ops = _Resolver(entry, language, definitions).ops(spec.ops, "mil", "ops")
+        words = language.conditions("mil", ops or ())
+        words = replace(words, names={**words.names, "flops": Entry("number")})
+        lets = Lets(definitions, words)
+        when = compile_condition(entry.source(spec.when, "when"), words, lets) if spec.when else None
+        given = {backend: text for backend in get_args(Backend) if (text := getattr(spec, backend))}
+        times = {key: compile_expression(entry.source(text, key), words, lets) for key, text in given.items()}
+        entry.compiled[definitions.visible] = CompiledTime(entry, ops, when, times)
     return entry.compiled[definitions.visible]
 
 

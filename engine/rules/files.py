@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from engine.conditions.syntax import Source
 from engine.errors import Location, RuleError, near_matches
 from engine.rules.document import Document, KeyPath
-from engine.rules.format import FORMAT, CostSpec, FileSpec, LookThrough, RuleSpec
+from engine.rules.format import FORMAT, CostSpec, FileSpec, LookThrough, RuleSpec, TimeSpec
 
 
 @dataclass(eq=False)
@@ -55,6 +55,12 @@ class Cost(Placed):
 
 
 @dataclass(eq=False)
+class Time(Placed):
+    spec: TimeSpec
+    bundled: bool = False
+
+
+@dataclass(eq=False)
 class Transparency(Placed):
     spec: LookThrough
     bundled: bool = False
@@ -78,6 +84,7 @@ class RuleFile:
         self.document, self.spec = document, _validate(document)
         self.rules = [Rule(document, ("rules", i), spec, bundled) for i, spec in enumerate(self.spec.rules)]
         self.costs = [Cost(document, ("costs", i), spec, bundled) for i, spec in enumerate(self.spec.costs)]
+        self.times = [Time(document, ("times", i), spec, bundled) for i, spec in enumerate(self.spec.times)]
         listed = enumerate(self.spec.look_through)
         self.transparent = [Transparency(document, ("look_through", i), spec, bundled) for i, spec in listed]
         named: dict[str, Any] = {"groups": self.spec.groups, "let": self.spec.let, "patterns": self.spec.patterns}

@@ -21,6 +21,8 @@ Verdict = Literal["cpu", "decompose", "repair", "float32", "warn", "not_ane", "e
 Scope = Literal["node", "boundary", "partition", "state", "mil"]
 Grade = Literal["reproduced", "measured", "documented", "reported"]
 Precision = Literal["fp16", "fp32"]
+# What Core ML runs an op on: the Neural Engine, or one of two implementations on the CPU.
+Backend = Literal["ane", "bnns", "classic_cpu"]
 
 _VERDICTS_BY_SCOPE = {
     "node": ("cpu", "decompose", "repair", "float32", "warn", "not_ane"),
@@ -125,6 +127,7 @@ class Example(Spec):
     precision: Precision | None = None
     chip: Chip | None = Field(None, description="By default, the oldest that the rule and the case apply to.")
     os: Os | None = None
+    compute_units: Literal["all", "cpu_and_ne", "cpu_and_gpu", "cpu_only"] = "all"
     methods: int = Field(1, ge=1, le=2, description="2 lowers the call as two methods of one program.")
 
     @property
@@ -177,6 +180,7 @@ class RuleSpec(Spec):
     cases: dict[str, Case] = {}
     unless_converted: bool = Field(False, description="Quiet when another rule's convert builds the op by itself.")
     verdict: Verdict
+    overrules: Names = Field([], description="In the scope mil: the rules whose findings give way where this fires.")
     reason: Text | None = Field(None, description="Shown when the rule fires; {expressions} are filled in.")
     help: Text | None = None
     convert: Code | None = Field(None, description="Builds the op from mil.*; optional unless the verdict is repair.")
@@ -214,6 +218,8 @@ class RuleSpec(Spec):
             raise ValueError(f"a {self.scope} rule takes no ops or modules")
         if any(matches) and self.scope not in ("node", "mil"):
             raise ValueError("only a node rule or a mil rule can have a `match`")
+        if self.overrules and (self.scope != "mil" or self.is_guard):
+            raise ValueError("`overrules` goes with `scope: mil`, and not with `before`")
         if self.through and not any(matches):
             raise ValueError("`through` goes with `match`")
         for example in self.examples:
@@ -286,6 +292,33 @@ class CostSpec(Spec):
     flops: Code
 
 
+class TimeSpec(Spec):
+    """An estimate of a MIL op's time on each backend, in microseconds. The expressions may name `flops`."""
+
+    ops: Names
+    when: Code | None = None
+    ane: Code
+    bnns: Code | None = Field(None, description="A CPU backend that is left out does not take the op.")
+    classic_cpu: Code | None = None
+
+    @model_validator(mode="after")
+    def _check_cpu(self) -> TimeSpec:
+        if self.bnns is None and self.classic_cpu is None:
+            raise ValueError("missing key 'bnns' or 'classic_cpu'; every op has a time on the CPU")
+        return self
+
+
+Microseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class ChargesSpec(Spec):
+    """What Core ML adds to the ops' times when it picks their backends, in microseconds."""
+
+    launch: dict[Backend, Microseconds] = Field(description="For each run of ops on this backend.")
+    switch: Microseconds = Field(description="For each change of backend.")
+    finish: dict[Backend, Microseconds] = Field(description="If the last op is on this backend.")
+
+
 class LookThrough(Spec):
     """Ops that only pass their one computed operand on, so that every `match` looks through them."""
 
@@ -318,3 +351,5 @@ class FileSpec(Spec):
     look_through: list[LookThrough] = []
     rules: list[RuleSpec] = []
     costs: list[CostSpec] = []
+    times: list[TimeSpec] = []
+    charges: ChargesSpec | None = None

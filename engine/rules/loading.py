@@ -47,6 +47,11 @@ def with_bundled(rules: RuleSet, target: int) -> RuleSet:
     return rules if rules.is_pack else read_rules(BUNDLED / f"ios{target}.yaml").then(rules)
 
 
+def with_times(rules: RuleSet) -> RuleSet:
+    """Every pack stands on the bundled estimates of time, whatever it includes."""
+    return read_rules(BUNDLED / "ane" / "times.yaml").then(rules)
+
+
 def split_by_target(sources: Sequence[str]) -> dict[str, RuleSet]:
     """One rule set for each pack, with the other files laid over each. With one pack or none, one set."""
     loaded = {source: read_rules(source) for source in sources}

@@ -13,10 +13,11 @@ from engine.conditions.values import UNKNOWN, Size, Truth, all_of, truth
 from engine.errors import LimitError, first_line
 from engine.patterns.matching import Match, Matched, Matcher
 from engine.rules.compiled import Branch, CompiledRule
-from engine.rules.compiling import Language, compile_entry, compile_rule
+from engine.rules.compiling import Language, compile_entry, compile_rule, compile_time
 from engine.rules.definitions import Definitions
-from engine.rules.format import Scope, Verdict
+from engine.rules.format import Backend, ChargesSpec, Scope, Verdict
 from engine.rules.ruleset import RuleSet
+from engine.rules.timing import estimate
 from engine.rules.versions import Environment
 
 # How the reason begins when the fault is the rule's own.
@@ -58,6 +59,7 @@ class Rulebook:
         self.order = {rule: position for position, rule in enumerate(self.compiled)}
         costs = [compile_entry(cost, rules, language) for cost in rules.costs]
         self._costs = {op: cost.expression for cost in costs if cost.expression for op in cost.ops}
+        self._times, self._files = [compile_time(time, rules, language) for time in rules.times], rules.files
         self._transparent = [compile_entry(entry, rules, language) for entry in rules.transparent]
         self._definitions, self._language = Definitions(rules.definitions, for_bundled=False), language
         self._index: dict[tuple[Scope, str], list[CompiledRule]] = {}
@@ -113,6 +115,13 @@ class Rulebook:
         except (ArithmeticError, LookupError, TypeError):
             count = elements
         return int(count.example if isinstance(count, Size) else count if isinstance(count, int | float) else 0)
+
+    def microseconds(self, subject: Any, op: str, flops: int) -> dict[Backend, float]:
+        return estimate(self._times, subject, op, flops)
+
+    @property
+    def charges(self) -> ChargesSpec:
+        return next(file.spec.charges for file in reversed(self._files) if file.spec.charges)
 
     def apply(self, rule: CompiledRule, subject: Any, op: str, point: str | None = None) -> list[Firing]:
         try:

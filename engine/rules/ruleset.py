@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from engine.errors import EngineError, near_matches
-from engine.rules.files import Cost, Definition, Rule, RuleFile, Transparency
+from engine.rules.files import Cost, Definition, Rule, RuleFile, Time, Transparency
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,10 @@ class RuleSet:
     is_pack: bool = False
     definitions: tuple[Definition, ...] = ()
     transparent: tuple[Transparency, ...] = ()
+
+    @property
+    def times(self) -> list[Time]:
+        return [time for file in self.files for time in file.times]
 
     def __iter__(self) -> Iterator[Rule]:
         return iter(self.rules.values())

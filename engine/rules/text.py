@@ -35,6 +35,7 @@ def example_text(example: Example) -> str:
     ]
     setting = [f"iOS{example.target}"] * bool(example.target) + [example.precision or ""] * bool(example.precision)
     setting += filter(None, [example.chip, example.os and f"OS {example.os}"])
+    setting += [example.compute_units] * (example.compute_units != "all")
     return example.call + (f"  with {', '.join(inputs + setting)}" if inputs or setting else "")
 
 
@@ -48,6 +49,7 @@ def rule_fields(rule: Rule) -> list[tuple[str, str, bool]]:
         ("ops", ", ".join(spec.ops) + excepted, True),
         ("modules", ", ".join(spec.modules), True),
         ("applies", str(spec.applies), False),
+        ("overrules", ", ".join(spec.overrules), True),
         ("before", ", ".join(spec.before), True),
         *(("match", text, True) for text in spec.match),
         ("through", ", ".join(spec.through), True),

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Gathers by the type of their index.
-format: 1
+format: 2
 rules:
   - id: ane-gather-signed-index
     summary: a gather is not eligible when its index is signed
@@ -9,13 +9,15 @@ rules:
     ops: [mil.gather]
     when: indices.dtype == 'int32' or indices.dtype == 'int16' and not indices.constant
     verdict: not_ane
-    reason: its index is {indices.dtype}, and on an M5 Pro only uint16 was eligible
+    reason: its index is {indices.dtype}, which an M4 and an M5 Pro refused; uint16 was eligible
     help: Look embeddings up before the model. One gather at the start costs a single hand-over.
     evidence:
       - grade: measured
         source: https://github.com/FluidInference/mobius/blob/80e8c3b6b024b94a326de4ae754c5abfeec7ec6e/models/computer-use/cua-s1-forms/coreml/reports/ane-fallback.json
       - grade: measured
         source: https://github.com/FluidInference/mobius/blob/d3bb7d90c8f9d2b8f87bfaf77aff9bdfc5817b73/models/computer-use/gliclass-edge-apps/coreml/reports/coreml-L512-fallback.json
+      - grade: measured
+        source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso/gather_dyn.mil
     examples:
       - {call: "mil.gather(x=x, indices=i)", x: "f16[8,2]", i: "i16[3]"}
       - {call: "mil.gather(x=x, indices=i)", x: "f16[8,2]", i: "u16[3]", fires: false}
@@ -34,7 +36,7 @@ rules:
       - {call: "mil.gather(x=x, indices=i)", x: "f16[8,2]", i: "i16[3]", fires: false}
 
   - id: ane-gather-short-index
-    summary: a gather with a constant index of at most 9 entries was eligible in one report
+    summary: a gather with a constant index of at most 9 entries was eligible on one iPhone 15 Pro
     scope: mil
     ops: [mil.gather]
     when: indices.dtype == 'uint16' and indices.constant and indices.numel <= 9
@@ -45,3 +47,38 @@ rules:
     examples:
       - {call: "aten.index(x, [None, i])", x: "f32[2,20]", i: "const i64[9]"}
       - {call: "aten.index(x, [None, i])", x: "f32[2,20]", i: "const i64[10]", fires: false}
+
+  - id: ane-gather-stored-index
+    summary: an M4 took gathers whose 16 and 32 constant indices were in the weight file
+    scope: mil
+    ops: [mil.gather]
+    applies: {chip: ">=M4", os: ">=27"}
+    when: indices.dtype == 'uint16' and indices.constant and indices.numel > 9
+    verdict: eligible
+    evidence:
+      - grade: measured
+        source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso/gather_w.mil
+        note: An M4 with macOS 27.0.1.
+      - grade: measured
+        source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso/gather_c.mil
+    examples:
+      - {call: "mil.gather(x=x, indices=i)", x: "f16[8,2]", i: "const u16[16]"}
+      - {call: "mil.gather(x=x, indices=i)", x: "f16[8,2]", i: "const u16[16]", chip: A17 Pro, fires: false}
+      - {call: "mil.gather(x=x, indices=i)", x: "f16[8,2]", i: "const u16[16]", os: macOS 15, fires: false}
+
+  - id: ane-gather-by-element
+    summary: an M4 took gather_nd and gather_along_axis with a 16-bit index
+    scope: mil
+    ops: [mil.gather_nd, mil.gather_along_axis]
+    applies: {chip: ">=M4"}
+    when: x.dtype == 'float16' and indices.dtype in ['int16', 'uint16']
+    verdict: eligible
+    evidence:
+      - grade: measured
+        source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso/gather_nd.mil
+        note: An M4 with macOS 27.0.1.
+      - grade: measured
+        source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso/gather_along_axis.mil
+    examples:
+      - {call: "mil.gather_along_axis(x=x, indices=i)", x: "f16[8]", i: "i16[3]"}
+      - {call: "mil.gather_along_axis(x=x, indices=i)", x: "f16[8]", i: "i32[3]", fires: false}

@@ -35,11 +35,11 @@ def test_a_run_becomes_a_slice_and_an_overlong_index_is_left():
 
 
 def test_ops_are_traced_to_their_nodes_and_edge_casts_stand_apart():
-    result = eligibility(lower(export(lambda s, x: x.relu().cumsum(1).sigmoid().erf(), values(1, 8))))
+    result = eligibility(lower(export(lambda s, x: x.relu().cumsum(1).sigmoid().cos(), values(1, 8))))
     found = [(op.node, op.status) for op in result.ops]
     statuses = ["eligible", "not eligible", "eligible", "no evidence"]
     assert found == list(
-        zip([f"aten_{op}_default" for op in ("relu", "cumsum", "sigmoid", "erf")], statuses, strict=True)
+        zip([f"aten_{op}_default" for op in ("relu", "cumsum", "sigmoid", "cos")], statuses, strict=True)
     )
     assert (result.summary()["hand_overs"], result.summary()["edge_casts"]) == (2, 1)
 

@@ -25,10 +25,11 @@ def test_a_long_gather_stays_and_is_flagged(entries, pack, fires):
     ] * fires
 
 
-def test_advice_on_a_dynamic_size_says_so():
+def test_advice_on_a_dynamic_size_says_so(rule_file):
+    rules = rule_file("rules: [{id: long, summary: s, ops: [aten.index], when: result.numel > 9, verdict: not_ane}]")
     program = export(lambda s, x, i: x[i], values(20, 2), torch.arange(4), dynamic=(None, {0: Dim("n", min=2, max=16)}))
     before = dict(program.range_constraints)
-    assert "depends on size" in lower(program).findings("not_ane")[0].reason
+    assert "depends on size" in lower(program, rules).findings("not_ane")[0].reason
     assert program.range_constraints == before
 
 

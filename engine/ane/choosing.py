@@ -1,0 +1,52 @@
+"""Core ML's choice of backends: the shortest path through the ops, taken in the order of the file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from engine.ane.eligibility import Charges
+from engine.rules.format import Backend
+
+# Times are summed as whole picoseconds, so that paths of equal cost tie exactly.
+_TICKS = 1_000_000
+
+
+class Path(NamedTuple):
+    microseconds: float
+    backends: list[Backend]
+
+
+def shortest_path(ops: Sequence[Mapping[Backend, float]], charges: Charges) -> Path:
+    """Each op gives its time on the backends that take it. Of equal paths, the one that switches least and last."""
+    switch = round(charges.switch * _TICKS)
+    # By the backend of the latest op: the cost and the number of switches of the best path that ends there.
+    best: dict[Backend | None, tuple[int, int]] = {None: (0, 0)}
+    came_from: list[dict[Backend | None, Backend | None]] = []
+    for times in ops:
+        reached: dict[Backend | None, tuple[int, int]] = {}
+        came_from.append({})
+        for backend, time in times.items():
+            launch = round(charges.launch.get(backend, 0) * _TICKS)
+            ways = {
+                before: (cost + launch + switch * bool(before), switches + bool(before))
+                for before, (cost, switches) in best.items()
+                if before != backend
+            }
+            if backend in best:
+                ways[backend] = best[backend]
+            came_from[-1][backend] = before = min(ways, key=ways.__getitem__)
+            reached[backend] = ways[before][0] + round(time * _TICKS), ways[before][1]
+        best = reached
+    # Where the whole program ties, it stays off a backend that must be launched.
+    ends = {
+        end: (cost + round(charges.finish.get(end, 0) * _TICKS), switches, charges.launch.get(end, 0))
+        for end, (cost, switches) in best.items()
+        if end
+    }
+    if not ends:
+        return Path(0, [])
+    backends = [min(ends, key=ends.__getitem__)]
+    for step in reversed(came_from[1:]):
+        backends.append(step[backends[-1]] or backends[-1])
+    return Path(ends[backends[0]][0] / _TICKS, backends[::-1])

@@ -1,0 +1,85 @@
+"""From what the rules claim of each op to the prediction for one device. Imports no torch."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from engine.ane.choosing import Path, shortest_path
+from engine.ane.eligibility import Basis, Blocker, Claim, DelegateEligibility, Eligibility, MilOpPlan, Status
+from engine.errors import EngineError
+from engine.planning.records import Finding
+from engine.rules.devices import Device
+
+
+def weigh(claims: Sequence[Claim]) -> tuple[Status, list[Finding]]:
+    """An op's status, and the findings that bear on it."""
+    overruled = {rule for claim in claims for rule in claim.overrules}
+    findings = [claim.finding for claim in claims if claim.finding.rule not in overruled]
+    verdicts = {finding.verdict for finding in findings}
+    if "not_ane" in verdicts:
+        return "not eligible", [finding for finding in findings if finding.verdict != "eligible"]
+    return "eligible" if "eligible" in verdicts else "no evidence", findings
+
+
+def predict(result: Eligibility, device: Device, ranked: bool = True) -> Eligibility:
+    """The same program on another device. Without `ranked`, the cost of the ineligible ops is not worked out."""
+    return Eligibility([_predict(delegate, device, ranked) for delegate in result.delegates], device.chip, device.os)
+
+
+def _predict(delegate: DelegateEligibility, device: Device, ranked: bool) -> DelegateEligibility:
+    if (basis := delegate.basis) is None:
+        raise EngineError("this plan was saved by an earlier release, for no chip in particular; save it again")
+    ops = {op.name: replace(op) for op in delegate.ops + delegate.edge_casts}
+    for each in basis.ops:
+        if each.claims:
+            holding = [claim for claim in each.claims if device.within(claim.chip, claim.os, basis.ios)]
+            ops[each.name].status, ops[each.name].findings = weigh(holding)
+    barred = {name for name, op in ops.items() if _is_barred(op)}
+    for each, backend in zip(basis.ops, _path(basis, barred).backends, strict=True):
+        ops[each.name].device = "ane" if backend == "ane" else "cpu"
+    inner, edge_casts = ([ops[op.name] for op in listed] for listed in (delegate.ops, delegate.edge_casts))
+    hand_overs = min(_hand_overs(inner, basis, first) for first in ("eligible", "not eligible"))
+    judged = replace(delegate, ops=inner, edge_casts=edge_casts, hand_overs=hand_overs, blockers=[])
+    return replace(judged, blockers=_blockers(judged, basis)) if ranked and not delegate.bars_neural_engine else judged
+
+
+def _is_barred(op: MilOpPlan) -> bool:
+    """An op without evidence goes with its neighbours, unless a rule warns of it."""
+    return op.status == "not eligible" or (op.status == "no evidence" and bool(op.findings))
+
+
+def _path(basis: Basis, barred: Collection[str]) -> Path:
+    times = [
+        {backend: time for backend, time in op.microseconds.items() if backend != "ane" or op.name not in barred}
+        for op in basis.ops
+    ]
+    return shortest_path(times, basis.charges)
+
+
+def _hand_overs(ops: list[MilOpPlan], basis: Basis, first: str) -> int:
+    """The devices take turns, and each op runs in the earliest turn that it can. One without evidence goes along."""
+    reads, turns = {op.name: op.reads for op in basis.ops}, dict[str, int]()
+    for op in ops:
+        turn = max((turns.get(name, 0) for name in reads[op.name]), default=0)
+        turns[op.name] = turn + (op.status != "no evidence" and (op.status == first) != (turn % 2 == 0))
+    return max(turns.values(), default=0)
+
+
+def _blockers(delegate: DelegateEligibility, basis: Basis) -> list[Blocker]:
+    """Each cause is priced alone: of two that hold back the same ops, neither would save anything by going."""
+    causes: dict[tuple[str, tuple[str, ...]], list[MilOpPlan]] = defaultdict(list)
+    for op in delegate.ops:
+        if op.status == "not eligible":
+            rules = dict.fromkeys(finding.rule for finding in op.findings if finding.verdict == "not_ane")
+            causes[op.source or op.op, tuple(rules)].append(op)
+    at_edges = {op.name for op in delegate.edge_casts if _is_barred(op)}
+    ideal, slowest = _path(basis, at_edges).microseconds, {op.name: max(op.microseconds.values()) for op in basis.ops}
+    found = []
+    for (_, why), ops in causes.items():
+        main, names = max(ops, key=lambda op: slowest[op.name]), [op.name for op in ops]
+        added = round(_path(basis, at_edges.union(names)).microseconds - ideal, 3)
+        place = delegate.method, delegate.delegate
+        found.append(Blocker(*place, list(why), main.op, main.name, main.node, main.source, names, added))
+    return sorted(found, key=lambda blocker: (-blocker.microseconds, -slowest[blocker.name]))
