@@ -9,7 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from engine.api import explain, interpret, load_rules, verify
+    from engine.api import explain, interpret, load_rules, neural_engine, verify
     from engine.errors import EngineError, LoweringError, RuleError
     from engine.executorch.saving import to_executorch
     from engine.pipeline.integration import export_llm, with_rules
@@ -28,6 +28,7 @@ _HOMES = {
     "export_llm": "engine.pipeline.integration",
     "interpret": "engine.api",
     "load_rules": "engine.api",
+    "neural_engine": "engine.api",
     "to_executorch": "engine.executorch.saving",
     "verify": "engine.api",
     "with_rules": "engine.pipeline.integration",
@@ -43,6 +44,7 @@ __all__ = [
     "export_llm",
     "interpret",
     "load_rules",
+    "neural_engine",
     "to_executorch",
     "verify",
     "with_rules",

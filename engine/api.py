@@ -1,30 +1,41 @@
-"""The package's functions: load_rules, explain, verify and interpret."""
+"""The package's functions: load_rules, explain, verify, neural_engine and interpret."""
 
 from __future__ import annotations
 
 import operator
 import os
 from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from engine.ane.answer import NeuralEngineAnswer, answer_for
+from engine.ane.judging import judge_file
+from engine.ane.lines import take_lines
+from engine.ane.reports import read_report
 from engine.coreml import specs
 from engine.coreml.language import check_rules
 from engine.errors import EngineError
 from engine.executorch.samples import listed, read_samples
+from engine.executorch.settings import Settings
 from engine.explanation.text import describe_node, describe_pieces
 from engine.facts import ops
 from engine.pipeline.lowering import Lowering, stock_partitioner
 from engine.pipeline.models import as_methods, load_model
 from engine.pipeline.node_answers import answer_by_forecast, answer_by_lowering
 from engine.pipeline.partitioner import RulesPartitioner
+from engine.rules.devices import Device
 from engine.rules.loading import Rules, read_rules
 from engine.rules.ruleset import RuleSet
+from engine.saved_plan import read_saved_plan
 from engine.verification.result import Verification
 from engine.verification.shipped import open_file
 from engine.verification.tolerance import Tolerance
 from engine.verification.verifying import verify_shipped
+
+PathLike = str | os.PathLike[str]
+_PATHS = (str, os.PathLike)
 
 
 def load_rules(rules: Rules = "ios18") -> RuleSet:
@@ -104,16 +115,10 @@ def verify(
     lowered: a finished .pte or an edge program, to check in place of a new lowering.
     options: the keywords of RulesPartitioner. With `stock`, ExecuTorch's own partitioner is used at the rules' target.
     """
-    if isinstance(model, str | os.PathLike):
-        programs = load_model(model)
-    else:
-        programs = as_methods(model if example_inputs is None else (model, example_inputs))
-    calls = listed(samples)
+    programs, calls = _programs(model, example_inputs), listed(samples)
     read_samples(calls or [], programs)  # A mistake in them should not have to wait for the lowering.
     if lowered is not None:
-        chosen = {"rules": rules, "precision": precision, "stock": stock or None, **options}
-        if unused := [name for name, value in chosen.items() if value is not None]:
-            raise EngineError(f"{unused[0]} decides how to lower, and `lowered` is lowered already; leave it out")
+        _refuse_unused({"rules": rules, "precision": precision, "stock": stock or None, **options}, "`lowered`")
         return verify_shipped(programs, lowered, atol, rtol, calls)
     given = options.pop("compile_specs", None) or specs.specs_for(precision or "fp16")
     if precision and precision != specs.precision_of(given):
@@ -121,6 +126,54 @@ def verify(
     ours = RulesPartitioner(rules, compile_specs=given, samples=calls, **options)
     lowering = Lowering(programs, stock_partitioner(ours) if stock else ours)
     return lowering.verify(Tolerance(specs.precision_of(given), atol, rtol), calls)
+
+
+def neural_engine(
+    model: Any,
+    example_inputs: Any = None,
+    *,
+    rules: Rules = None,
+    chip: str | None = None,
+    os: str | None = None,
+    measured: PathLike | Iterable[PathLike] = (),
+    plan: PathLike | None = None,
+    **options: Any,
+) -> NeuralEngineAnswer:
+    """What `engine ane` says. It is a prediction: nothing runs on Apple hardware.
+
+    model: what `verify` takes, or the path of a .pte, an .mlpackage or a saved plan.
+    measured: the path of a device's analytics.mil or of Xcode's performance report, or several.
+    plan: the saved plan of a .pte, for its source lines.
+    options: the keywords of RulesPartitioner. A finished file takes only `ignore`.
+    """
+    device, suffix = Device.named(chip, os), Path(model).suffix.lower() if isinstance(model, _PATHS) else None
+    reports = [read_report(Path(path)) for path in ([measured] if isinstance(measured, _PATHS) else measured)]
+    if suffix in (".pte", ".mlpackage"):
+        settings = Settings(rules, ignore=options.pop("ignore", ()))
+        _refuse_unused(options, model)
+        judged = judge_file(Path(model), settings)
+        if plan:
+            take_lines(judged, read_saved_plan(Path(plan)).neural_engine(), str(plan))
+    elif plan:
+        raise EngineError("`plan` gives source lines to a .pte or an .mlpackage, and this model has its own")
+    elif suffix == ".json":
+        _refuse_unused({"rules": rules, **options}, model)
+        judged = read_saved_plan(Path(model)).neural_engine()
+    else:
+        partitioner = RulesPartitioner(rules, chip=chip, os=os, **options)
+        judged = Lowering(_programs(model, example_inputs), partitioner).answers("the model", {}).neural_engine()
+    return answer_for(judged, device, reports)
+
+
+def _programs(model: Any, example_inputs: Any) -> dict[str, Any]:
+    if isinstance(model, _PATHS):
+        return load_model(model)
+    return as_methods(model if example_inputs is None else (model, example_inputs))
+
+
+def _refuse_unused(chosen: dict[str, Any], lowered: Any) -> None:
+    if unused := [name for name, value in chosen.items() if value is not None]:
+        raise EngineError(f"{unused[0]} decides how to lower, and {lowered} is lowered already; leave it out")
 
 
 def interpret(pte: str | os.PathLike[str] | bytes) -> Callable[..., list[Any]]:

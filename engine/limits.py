@@ -1,4 +1,4 @@
-"""What a rule file may ask for. Each limit is far above real use; docs/rule-files.md lists them."""
+"""What a rule file or a report may ask for. Each limit is far above real use, and the docs list them."""
 
 FILE_BYTES = 1_000_000
 FILES = 500
@@ -15,3 +15,4 @@ EVALUATION_STEPS = 500_000
 INTEGER_BITS = 256
 EXAMPLE_ELEMENTS = 20_000_000
 TABLE_ELEMENTS = 4096 * 4096
+REPORT_BYTES = 200_000_000

@@ -14,7 +14,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from engine.ane.eligibility import Eligibility
-from engine.errors import EngineError
+from engine.errors import EngineError, LoweringError
 from engine.explanation.nodes import Explainer, NodeExplanation, select_nodes
 from engine.planning.plan import Plan
 from engine.planning.records import PLAN_FORMAT, NodePlan, QuietRule
@@ -50,6 +50,16 @@ class SavedPlan:
         judged = [method.eligibility for method in self.methods if method.eligibility]
         delegates = [delegate for each in judged for delegate in each.delegates]
         return dataclasses.replace(judged[0], delegates=delegates) if judged else None
+
+    def neural_engine(self) -> Eligibility:
+        """As `eligibility`, where there must be one."""
+        if result := self.eligibility():
+            summaries = [plan.summary for plan in self.plans]
+            outside = sum(each.flops - each.flops_in_coreml for each in summaries)
+            return dataclasses.replace(result, share_outside=outside / (sum(each.flops for each in summaries) or 1))
+        if self.failure:
+            raise LoweringError(self.failure)
+        raise EngineError(f"the plan of {self.model} holds no Neural Engine findings; save it with --plan")
 
     def explain(self, query: str) -> list[NodeExplanation]:
         selected = zip(self.methods, select_nodes(self.plans, query), strict=True)
@@ -123,5 +133,7 @@ def _method_from(path: Path, plan: Plan, extras: MethodExtras) -> MethodAnswers:
         if not earlier.issuperset(node.inputs) or any(n not in known for n in extras.quiet_by_node.get(node.name, ())):
             raise EngineError(f"{path}: node {node.name!r} refers to something that the plan lacks; save it again")
         earlier.add(node.name)
+    if extras.neural_engine and not all(delegate.is_whole for delegate in extras.neural_engine.delegates):
+        raise EngineError(f"{path}: its Neural Engine findings and their estimates do not agree; save it again")
     quiet = {name: [extras.quiet_rules[n] for n in extras.quiet_by_node.get(name, ())] for name in earlier}
     return MethodAnswers(plan, quiet, extras.neural_engine)

@@ -2,13 +2,15 @@
 
     python -m tools.check_observations observations.jsonl
 
-Each line is one op: {"mil_op", "dtype", "input_shapes", "params", "ane_supported", "via": "compute_plan"}. The op is
-rebuilt in MIL and judged. Where a row leaves out the dtype or the shapes, it gets float16 and small ones.
+Each line is one op: {"mil_op", "dtype", "input_shapes", "params", "ane_supported", "via", "chip", "os"}. Those via
+"compute_plan" are rebuilt in MIL, and judged for their own chip and OS or, without one, for the oldest chips. Where a
+row leaves out the dtype or the shapes, it gets float16 and small ones.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import math
 import sys
@@ -25,6 +27,7 @@ from engine.ane.judging import judge_op
 from engine.coreml import internals
 from engine.coreml.facts import MilOp, MilProgram, mil_ops
 from engine.executorch.settings import Settings
+from engine.rules.devices import Device
 
 Input = Callable[..., Any]
 # What each op needs besides its tensors.
@@ -106,13 +109,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("observations", type=Path)
     rows = map(json.loads, parser.parse_args().observations.read_text(encoding="utf-8").splitlines())
-    settings = Settings("ios18")
+    settings_for = functools.cache(lambda device: Settings("ios18", device=device))
     outcomes: Counter[str] = Counter()
     for row in rows:
         if row["via"] == "compute_plan" and row["ane_supported"] is not None and "caveat" not in row["params"]:
+            settings = settings_for(Device.named(row.get("chip"), row.get("os")))
             outcomes[outcome := compare(row, settings)] += 1
             if outcome != "agrees":
-                print(outcome, row["mil_op"], row["params"], sep="\t")
+                print(outcome, row["mil_op"], row.get("chip"), row["params"], sep="\t")
     print(dict(outcomes))
     return int(outcomes["contradicts"] > 0)
 

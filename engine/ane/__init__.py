@@ -1,1 +1,1 @@
-"""The Neural Engine: which ops of a converted program are eligible, and why."""
+"""The Neural Engine: which ops of a converted program are eligible, which go there, and why."""

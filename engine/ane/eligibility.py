@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from engine.planning.records import Finding
-from engine.rules.format import Backend
+from engine.rules.format import Backend, Chip, ChipRange, Microseconds, Os, OsRange
 
 Status = Literal["eligible", "not eligible", "no evidence"]
 STATUSES: tuple[Status, ...] = ("eligible", "not eligible", "no evidence")
@@ -46,8 +46,8 @@ class Claim:
     """A finding, with the ranges of chips and systems on which it holds."""
 
     finding: Finding
-    chip: str | None = None
-    os: str | None = None
+    chip: ChipRange | None = None
+    os: OsRange | None = None
     overrules: list[str] = field(default_factory=list)
 
 
@@ -58,7 +58,7 @@ class OpBasis:
     name: str
     # The ops whose results it reads.
     reads: list[str]
-    microseconds: dict[Backend, float]
+    microseconds: dict[Backend, Microseconds]
     # Its first result's sizes, with -1 for a dynamic one.
     shape: list[int]
     # An expression that holds for the ops of its type with the same operands and attributes.
@@ -71,9 +71,9 @@ class OpBasis:
 class Charges:
     """In microseconds: for each run of ops on a backend, for a change of backend, and for ending on one."""
 
-    launch: dict[Backend, float]
-    switch: float
-    finish: dict[Backend, float]
+    launch: dict[Backend, Microseconds]
+    switch: Microseconds
+    finish: dict[Backend, Microseconds]
 
 
 @dataclass(frozen=True)
@@ -116,6 +116,12 @@ class DelegateEligibility:
     basis: Basis | None = None
 
     @property
+    def is_whole(self) -> bool:
+        """Whether the basis, if there is one, is for these ops and gives each a time on the CPU."""
+        names = sorted(op.name for op in self.ops + self.edge_casts)
+        return self.basis is None or names == sorted(op.name for op in self.basis.ops if set(op.microseconds) - {"ane"})
+
+    @property
     def bars_neural_engine(self) -> bool:
         return self.compute_units in ("cpu_only", "cpu_and_gpu")
 
@@ -124,8 +130,10 @@ class DelegateEligibility:
 class Eligibility:
     delegates: list[DelegateEligibility]
     # The device that it is for. None is the oldest chips, and any OS.
-    chip: str | None = None
-    os: str | None = None
+    chip: Chip | None = None
+    os: Os | None = None
+    # Of the whole model's FLOPs, those that are in no delegate. None where the plan is not known.
+    share_outside: float | None = None
 
     @property
     def ops(self) -> list[MilOpPlan]:
@@ -154,6 +162,7 @@ class Eligibility:
             "hand_overs": sum(delegate.hand_overs for delegate in self.delegates),
             "edge_casts": sum(len(delegate.edge_casts) for delegate in self.delegates),
             "estimated_share": self.estimated_share,
+            "share_outside_coreml": self.share_outside,
         }
 
     def to_dict(self) -> dict[str, Any]:

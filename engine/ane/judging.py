@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from coremltools.converters.mil.mil import types
@@ -11,7 +13,7 @@ from engine.ane.eligibility import Basis, Charges, Claim, DelegateEligibility, E
 from engine.ane.predicting import predict, weigh
 from engine.conditions.values import Size
 from engine.coreml.facts import MilOp, MilProgram, MilValue
-from engine.coreml.packages import SavedFunction, read_lowered
+from engine.coreml.packages import SavedFunction, read_file, read_lowered
 from engine.coreml.tracing import NodeFinder
 from engine.executorch.settings import Settings
 from engine.planning.plan import Plan
@@ -111,6 +113,15 @@ def _judge_all(methods: Mapping[str, list[SavedFunction]], settings: Settings) -
 def judge_saved(methods: Mapping[str, list[SavedFunction]], settings: Settings) -> Eligibility:
     """Each model is judged for the target that it was saved for."""
     return predict(_judge_all(methods, settings), settings.device)
+
+
+def judge_file(path: Path, settings: Settings, compute_units: str | None = None) -> Eligibility:
+    """A .pte or an .mlpackage. `compute_units` are those that the app will load a package with."""
+    methods = {
+        method: [replace(saved, compute_units=saved.compute_units or compute_units) for saved in functions]
+        for method, functions in read_file(path).items()
+    }
+    return judge_saved(methods, settings)
 
 
 def judge_lowered(modules: list[Any], plan: Plan, settings: Settings) -> Eligibility:

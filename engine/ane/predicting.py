@@ -25,7 +25,8 @@ def weigh(claims: Sequence[Claim]) -> tuple[Status, list[Finding]]:
 
 def predict(result: Eligibility, device: Device, ranked: bool = True) -> Eligibility:
     """The same program on another device. Without `ranked`, the cost of the ineligible ops is not worked out."""
-    return Eligibility([_predict(delegate, device, ranked) for delegate in result.delegates], device.chip, device.os)
+    delegates = [_predict(delegate, device, ranked) for delegate in result.delegates]
+    return replace(result, delegates=delegates, chip=device.chip, os=device.os)
 
 
 def _predict(delegate: DelegateEligibility, device: Device, ranked: bool) -> DelegateEligibility:

@@ -1,55 +1,119 @@
-"""Neural Engine eligibility as text."""
+"""The Neural Engine prediction as text."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Sequence
 
-from engine.ane.eligibility import PREDICTION, STATUSES, Eligibility, MilOpPlan
+from engine.ane.chips import OtherChips
+from engine.ane.eligibility import PREDICTION, STATUSES, Blocker, Eligibility, MilOpPlan
+from engine.ane.measured_text import describe_measured, some_of, tally
 from engine.planning.records import Finding
+from engine.rules.devices import describe_chips
 from engine.text import counted, plain, share, table
 
-_LISTED_OPS = 4
+_LISTED_OPS, _LISTED_BLOCKERS = 4, 8
+_NOTABLE_SHARE = 0.001
+_GPU = "With the compute units `all`, Core ML may also use the GPU, which the estimate leaves out."
 
 
-def describe_eligibility(result: Eligibility, every_op: bool = False) -> str:
+def describe_eligibility(
+    result: Eligibility,
+    every_op: bool = False,
+    others: Sequence[OtherChips] = (),
+    measured: Sequence[str] = (),
+    notes: Sequence[str] = (),
+) -> str:
+    """`measured` is the text on the devices' reports."""
     if not result.delegates:
         return "Nothing here runs in Core ML, so nothing can reach the Neural Engine."
+    blocks = [_headline(result), _costliest(result), _other_chips(others), *measured, _statuses(result)]
+    blocks += _findings(result.ops)
+    if unknown := [op.op for op in result.ops if op.status == "no evidence"]:
+        blocks.append(f"no evidence: {tally(unknown)}")
+    if casts := [op.name for delegate in result.delegates for op in delegate.edge_casts]:
+        blocks.append(f"casts at the edges, not counted above: {some_of(casts)}")
+    if every_op:
+        blocks.append(table([_row(op) for op in result.ops]))
+    may_use_gpu = any(delegate.compute_units == "all" for delegate in result.delegates)
+    closing = "\n".join([*notes, *[_GPU] * may_use_gpu, PREDICTION])
+    return plain("\n\n".join(filter(None, [*blocks, closing])))
+
+
+def _headline(result: Eligibility) -> str:
+    lines = []
+    if result.estimated_share is not None:
+        device = f"an {result.chip}" if result.chip else "the oldest chips"
+        device += f" with OS {result.os}" * bool(result.os)
+        chosen = sum(op.device == "ane" for op in result.ops)
+        lines.append(
+            f"estimate for {device}: {share(result.estimated_share, 1)} of the work in Core ML goes to the Neural "
+            f"Engine ({chosen:,} of {counted(len(result.ops), 'op')})"
+        )
+    for d in result.delegates:
+        if d.bars_neural_engine:
+            remark = f"; its compute units are {d.compute_units}, which leaves out the Neural Engine"
+        else:
+            unused = all(op.device == "cpu" for op in d.ops) and any(op.status == "eligible" for op in d.ops)
+            remark = "; its eligible ops save less time than a switch to the Neural Engine costs" * unused
+        counts = f"{counted(len(d.ops), 'op')}, {counted(d.hand_overs, 'hand-over')}"
+        lines.append(f"  {d.method}, delegate {d.delegate} ({d.target}): {counts}{remark}")
+    if (result.share_outside or 0) >= _NOTABLE_SHARE:
+        lines.append(f"  outside Core ML, and not counted: {share(result.share_outside or 0, 1)} of the model's work")
+    return "\n".join(lines)
+
+
+def _costliest(result: Eligibility) -> str:
+    ranked, several = result.costliest, len(result.delegates) > 1
+
+    def row(blocker: Blocker) -> list[str]:
+        ops = blocker.op + f" and {counted(len(blocker.names) - 1, 'more op')}" * (len(blocker.names) > 1)
+        place = f" ({blocker.method}, delegate {blocker.delegate})" * several
+        time = f"{blocker.microseconds / 1000:,.3f} ms"
+        return [time.rjust(9), ops, ", ".join(blocker.rules), (blocker.source or blocker.name) + place]
+
+    rows = [row(blocker) for blocker in ranked[:_LISTED_BLOCKERS]]
+    lines = ["ineligible ops, by the estimated time that they add:", table(rows, "  ")]
+    lines += [f"  and {len(ranked) - _LISTED_BLOCKERS:,} more"] * (len(ranked) > _LISTED_BLOCKERS)
+    return "\n".join(lines) if ranked else ""
+
+
+def _other_chips(others: Sequence[OtherChips]) -> str:
+    rows = []
+    for other in others:
+        by_status = defaultdict(list)
+        for change in other.changes:
+            by_status[change.status].append(change.op)
+        changes = "; ".join(f"{status}: {tally(ops)}" for status, ops in by_status.items())
+        changes = changes or "only the casts at the edges have another status"
+        rows.append([describe_chips(other.chips), share(other.estimated_share or 0, 1), changes])
+    return f"where chips differ (--chip selects one):\n{table(rows, '  ')}" if rows else ""
+
+
+def _statuses(result: Eligibility) -> str:
     summary = result.summary()
     total_ops, total_flops = (sum(summary[measure].values()) for measure in ("ops", "flops"))
     rows = [
         [s, f"{summary['ops'][s]:,} ({share(summary['ops'][s], total_ops)})", share(summary["flops"][s], total_flops)]
         for s in STATUSES
     ]
-    places = [
-        f"{d.method}, delegate {d.delegate} ({d.target}): "
-        f"{counted(len(d.ops), 'op')}, {counted(d.hand_overs, 'hand-over')}"
-        for d in result.delegates
-    ]
-    blocks = ["\n".join(places), table([["", "MIL ops", "estimated FLOPs"], *rows]), *_findings(result.ops)]
-    if unknown := Counter(op.op for op in result.ops if op.status == "no evidence"):
-        blocks.append(f"no evidence: {', '.join(f'{op} ({count})' for op, count in unknown.most_common())}")
-    if casts := [op.name for delegate in result.delegates for op in delegate.edge_casts]:
-        more = f" and {len(casts) - _LISTED_OPS} more" * (len(casts) > _LISTED_OPS)
-        blocks.append(f"casts at the edges, not counted above: {', '.join(casts[:_LISTED_OPS])}{more}")
-    if every_op:
-        blocks.append(
-            table(
-                [
-                    [op.name, op.op, op.status, ", ".join(f.rule for f in op.findings), op.source or ""]
-                    for op in result.ops
-                ]
-            )
-        )
-    return plain("\n\n".join([*blocks, PREDICTION]))
+    return table([["", "MIL ops", "estimated FLOPs"], *rows])
+
+
+def _row(op: MilOpPlan) -> list[str]:
+    measured = f"measured: {describe_measured(op.measured)}" if op.measured else ""
+    rules = ", ".join(finding.rule for finding in op.findings)
+    return [op.name, op.op, op.status, op.device or "", rules, op.source or "", measured]
 
 
 def _findings(ops: list[MilOpPlan]) -> list[str]:
-    groups: dict[str, tuple[Finding, dict[str, MilOpPlan]]] = {}
+    groups: dict[tuple[str, str | None], tuple[Finding, dict[str, MilOpPlan]]] = {}
     for position, op in enumerate(ops):
         for finding in op.findings:
             if finding.verdict != "eligible":
                 # One node may become several ops, and is listed once.
-                groups.setdefault(finding.rule, (finding, {}))[1].setdefault(op.node or str(position), op)
+                members = groups.setdefault((finding.rule, finding.case), (finding, {}))[1]
+                members.setdefault(op.node or str(position), op)
     blocks = []
     for finding, members in sorted(
         groups.values(), key=lambda g: (g[0].verdict, -sum(op.flops for op in g[1].values()))

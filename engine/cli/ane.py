@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from engine.ane.answer import answer_for
 from engine.ane.eligibility import Eligibility
-from engine.ane.text import describe_eligibility
+from engine.ane.lines import take_lines
+from engine.ane.reports import read_report
 from engine.cli import console
-from engine.cli.choices import Choices, Step, with_choices
+from engine.cli.choices import Choices, Step, flag_of, is_saved_plan, with_choices
 from engine.cli.options import (
     MODEL_OR_PLAN_HELP,
     FailOn,
@@ -19,46 +22,73 @@ from engine.cli.options import (
     Verbose,
     ids,
 )
-from engine.errors import EngineError, LoweringError
+from engine.errors import EngineError
 from engine.rules.loading import read_rules
+from engine.saved_plan import read_saved_plan
+from engine.text import counted, plain
+
+_FOR_ANY_FILE = ("rules", "ignore", "precision", "trial", "chip", "os")
 
 
 @with_choices
 def ane(
     model: Annotated[str, typer.Argument(metavar="MODEL", help=f"{MODEL_OR_PLAN_HELP} Or a .pte or .mlpackage.")],
     choices: Choices,
+    measured: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A device's analytics.mil, or Xcode's .mlperf report. May be repeated."),
+    ] = None,
+    draft_rules: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a rule for each op that --measured says otherwise of.")
+    ] = None,
+    plan_file: Annotated[
+        Path | None,
+        typer.Option("--plan", metavar="FILE.json", help="The saved plan of a .pte, for its source lines."),
+    ] = None,
     fail_on: FailOn = None,
     every_op: Annotated[bool, typer.Option("--all", help="List every MIL op.")] = False,
     output_format: Format = OutputFormat.text,
     verbose: Verbose = False,
 ) -> None:
-    """Predict which ops are eligible for the Neural Engine."""
+    """Predict which ops are eligible for the Neural Engine, and which of them Core ML will send there."""
     with console.working(verbose) as step:
-        judge = _judge_file if Path(model).suffix in (".pte", ".mlpackage") else _judge_model
-        result = judge(model, choices, step)
-    console.show(output_format, lambda: describe_eligibility(result, every_op), result.to_dict)
-    found = {(f.verdict, f.rule) for op in result.ops for f in op.findings if f.verdict in (fail_on or ())}
-    console.finish([f"{verdict} by {rule}" for verdict, rule in sorted(found)])
+        device, reports = choices.device, [read_report(path) for path in measured or ()]
+        if draft_rules:
+            if not reports:
+                raise EngineError("--draft-rules drafts from a device's report; give one with --measured")
+            console.check_unwritten(draft_rules, model)
+        found = answer_for(_judge(model, choices, plan_file, step), device, reports)
+        if draft_rules and found.drafts:
+            console.write_text(draft_rules, found.draft_rules())
+    wrote = f"wrote {counted(len(found.drafts), 'draft')} to {draft_rules}" if found.drafts else "nothing was drafted"
+    ending = plain(f"\n\n{wrote}") if draft_rules else ""
+    console.show(output_format, lambda: found.describe(every_op, not draft_rules) + ending, found.to_dict)
+    failed = {(f.verdict, f.rule) for op in found.prediction.ops for f in op.findings if f.verdict in (fail_on or ())}
+    console.finish([f"{verdict} by {rule}" for verdict, rule in sorted(failed)])
 
 
-def _judge_model(model: str, choices: Choices, step: Step) -> Eligibility:
-    saved = choices.answers(model, step, explains=False)
-    if result := saved.eligibility():
+def _judge(model: str, choices: Choices, plan_file: Path | None, step: Step) -> Eligibility:
+    if Path(model).suffix in (".pte", ".mlpackage"):
+        planned = plan_file and read_saved_plan(plan_file).neural_engine()
+        result = _judge_file(model, choices, step)
+        if planned:
+            take_lines(result, planned, str(plan_file))
         return result
-    if saved.failure:
-        raise LoweringError(saved.failure)
-    raise EngineError(f"{model} holds no Neural Engine findings; save it with --plan")
+    if plan_file:
+        raise EngineError(f"--plan gives source lines to a .pte or an .mlpackage, and {model} has its own")
+    if is_saved_plan(model):  # It answers for any device.
+        choices = replace(choices, chip=None, os=None)
+    return choices.answers(model, step, explains=False).neural_engine()
 
 
 def _judge_file(model: str, choices: Choices, step: Step) -> Eligibility:
-    rules = read_rules(choices.rules)
-    if too_late := [
-        name for name in choices.given() if name not in ("rules", "ignore", "precision", "trial", "chip", "os")
-    ]:
-        raise EngineError(f"{model} is already converted; use --{too_late[0].replace('_', '-')} when lowering it")
+    rules, given = read_rules(choices.rules), choices.given()
+    # A package does not hold its compute units; the app chooses them.
+    units = given.pop("compute_units", None) if Path(model).suffix == ".mlpackage" else None
+    if too_late := [name for name in given if name not in _FOR_ANY_FILE]:
+        raise EngineError(f"{model} is already converted; use {flag_of(too_late[0])} when lowering it")
     step("reading the converted program")
-    from engine.ane.judging import judge_saved
-    from engine.coreml.packages import read_file
+    from engine.ane.judging import judge_file
     from engine.executorch.settings import Settings
 
-    return judge_saved(read_file(Path(model)), Settings(rules, ignore=ids(choices.ignore), device=choices.device))
+    return judge_file(Path(model), Settings(rules, ignore=ids(choices.ignore)), units and units.value)

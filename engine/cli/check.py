@@ -48,8 +48,8 @@ def check(
     with console.working(verbose) as step:
         before = read_saved_plan(baseline).plans if baseline else None
         console.check_all_writable([draft_rules, plan_file], model)
-        if draft_rules and draft_rules.is_file() and draft_rules.stat().st_size:
-            raise EngineError(f"{draft_rules} exists, and drafts would replace what it holds")
+        if draft_rules:
+            console.check_unwritten(draft_rules, model)
         by_pack = _answers(
             model, choices, step, bool(plan_file), "--baseline" if before else "--plan" * bool(plan_file)
         )

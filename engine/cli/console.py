@@ -127,6 +127,13 @@ def check_writable(path: Path, model: str = "") -> None:
         raise EngineError(f"cannot write {path}: {error.strerror}") from None
 
 
+def check_unwritten(path: Path, model: str) -> None:
+    """For drafts, which a user goes on to edit."""
+    check_writable(path, model)
+    if path.is_file() and path.stat().st_size:
+        raise EngineError(f"{path} exists, and drafts would replace what it holds")
+
+
 def write_text(path: Path, text: str) -> None:
     write_whole(path, lambda file: file.write(text.encode()))
 

@@ -48,6 +48,8 @@ class Settings:
 
         known = check_rules(self.rules_at(self.target or OLDEST_TARGET))
         check_ids("ignore", self.ignore, [*known.rules, NO_KERNEL, *MEASURED])
+        for rule in (rule for rule in known if rule.spec.overrules):
+            check_ids(f"{rule.place}: overrules", rule.spec.overrules, known.rules)
         for rule_id in [] if isinstance(self.fix, bool) else self.fix:
             check_ids("fix", [rule_id], [*known.rules, *MEASURED])
             if rule_id in known and not known[rule_id].spec.has_fix and known[rule_id].spec.verdict != "repair":

@@ -61,7 +61,7 @@ def _blocks(explanation: NodeExplanation) -> list[list[str]]:
         links[_LINKS_AT_EACH_END:-_LINKS_AT_EACH_END] = [f"  ... {len(links) - 2 * _LINKS_AT_EACH_END} more ..."]
     mil_ops = []
     for op in explanation.neural_engine:
-        mil_ops.append(f"  {op.op} `{op.name}`: {op.status}")
+        mil_ops.append(f"  {op.op} `{op.name}`: {op.status}{f', expected on {op.device}' * bool(op.device)}")
         mil_ops += [f"    {line}" for finding in op.findings for line in _describe_mil_finding(finding)]
     quiet = []
     for rule in explanation.checked:

@@ -308,7 +308,7 @@ class TimeSpec(Spec):
         return self
 
 
-Microseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Microseconds = Annotated[float, Field(ge=0, le=1e15)]
 
 
 class ChargesSpec(Spec):

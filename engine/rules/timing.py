@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +41,6 @@ def estimate(times: Sequence[CompiledTime], subject: Any, op: str, flops: int) -
 
 def _duration(value: Any) -> float:
     number = float(value.example if isinstance(value, Size) else value)
-    if not 0 <= number < math.inf:
+    if not 0 <= number <= 1e15:
         raise ValueError(f"{number} is no time")
     return round(number, 6)

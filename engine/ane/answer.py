@@ -1,0 +1,83 @@
+"""All that `engine ane` says of a model: the prediction, where chips differ, and what a device said. No torch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from engine.ane.chips import OtherChips, other_chips
+from engine.ane.comparing import Comparison, attach, compare
+from engine.ane.drafting import draft_rules
+from engine.ane.eligibility import Eligibility
+from engine.ane.measured_text import describe_comparison, describe_drafts
+from engine.ane.predicting import predict
+from engine.ane.reports import DeviceReport
+from engine.ane.text import describe_eligibility
+from engine.planning.drafting import rule_file_text
+from engine.rules.devices import OLDEST, Device
+
+
+@dataclass
+class NeuralEngineAnswer:
+    prediction: Eligibility
+    other_chips: list[OtherChips] = field(default_factory=list)
+    measured: list[Comparison] = field(default_factory=list)
+    drafts: list[dict[str, Any]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def draft_rules(self) -> str:
+        """Rules for the ops whose support a device reported otherwise, as the text of a rule file."""
+        return rule_file_text(self.drafts)
+
+    def to_dict(self) -> dict[str, Any]:
+        listed = {key: [dataclasses.asdict(each) for each in getattr(self, key)] for key in ("other_chips", "measured")}
+        return self.prediction.to_dict() | listed | {"drafts": self.drafts, "notes": self.notes}
+
+    def describe(self, every_op: bool = False, drafts: bool = True) -> str:
+        measured = [block for each in self.measured for block in describe_comparison(each, self.prediction)]
+        measured += [describe_drafts(self.drafts)] if drafts and self.drafts else []
+        return describe_eligibility(self.prediction, every_op, self.other_chips, measured, self.notes)
+
+    def __str__(self) -> str:
+        return self.describe()
+
+
+def answer_for(judged: Eligibility, asked: Device = OLDEST, reports: Sequence[DeviceReport] = ()) -> NeuralEngineAnswer:
+    """For the device that is asked for, or else the first report's, or else the one that it was judged for."""
+    if not judged.is_estimated and asked == OLDEST and not reports:
+        return NeuralEngineAnswer(judged, notes=["This plan holds no estimates of devices; save it again for those."])
+    device = _filled(asked, *(report.device for report in reports), Device(judged.chip, judged.os))
+    found = NeuralEngineAnswer(predict(judged, device))
+    found.other_chips = [] if device.chip else other_chips(found.prediction)
+    for report in reports:
+        _add_report(found, report, _filled(report.device, device))
+    found.drafts = list({draft["id"]: draft for draft in found.drafts}.values())
+    found.notes = list(dict.fromkeys(found.notes))
+    return found
+
+
+def _filled(*devices: Device) -> Device:
+    return Device(*(next(filter(None, (getattr(each, key) for each in devices)), None) for key in ("chip", "os")))
+
+
+def _add_report(found: NeuralEngineAnswer, report: DeviceReport, device: Device) -> None:
+    """`device` is the one that the report is from."""
+    if device.chip != found.prediction.chip:
+        found.notes.append(f"A report is from an {device.chip}, and the prediction is for an {found.prediction.chip}.")
+    for delegate, missing, ambiguous in attach(report, found.prediction):
+        found.measured.append(compare(dataclasses.replace(report, device=device), delegate, missing))
+        place = f"{delegate.method}, delegate {delegate.delegate}"
+        if ambiguous:
+            found.notes.append(f"A report fits several delegates alike, and is shown on the first: {place}.")
+        if not report.had_neural_engine or delegate.bars_neural_engine:
+            whose = "report's" if not report.had_neural_engine else "file's"
+            found.notes.append(f"No rule is drafted for {place}: the {whose} compute units bar the Neural Engine.")
+            continue
+        (on_its_device,) = predict(Eligibility([delegate]), device, ranked=False).delegates
+        drafts = list(draft_rules(on_its_device, report.kind, device))
+        found.drafts += [draft for draft in drafts if isinstance(draft, dict)]
+        found.notes += [why_not for why_not in drafts if isinstance(why_not, str)]
+    if found.drafts and not device.chip:
+        found.notes.append("The report does not name its chip. Give --chip, or the drafts will hold for every chip.")

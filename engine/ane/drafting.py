@@ -1,0 +1,61 @@
+"""Drafts a `measured` rule for each kind of op whose support a device reported otherwise than the rules."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from engine import limits
+from engine.ane.comparing import disagreement, every_op
+from engine.ane.eligibility import DelegateEligibility, MeasuredOp, MilOpPlan
+from engine.rules.devices import Device
+
+
+def draft_rules(delegate: DelegateEligibility, kind: str, device: Device) -> Iterator[dict[str, Any] | str]:
+    """A draft or, as text, why there can be none. `delegate` is predicted for the device that the report is from."""
+    conditions = {op.name: op.condition for op in delegate.basis.ops} if delegate.basis else {}
+    alike: dict[tuple[str, str], list[tuple[MilOpPlan, MeasuredOp]]] = defaultdict(list)
+    for op in every_op(delegate):
+        if op.measured:
+            alike[op.op, conditions[op.name]].append((op, op.measured))
+    for (_, condition), ops in alike.items():
+        wrong = [found for op, measured in ops if (found := disagreement(op, measured)) and found.about != "device"]
+        if not wrong:
+            continue
+        first = wrong[0]
+        if len({measured.supported for _, measured in ops}) > 1:
+            yield f"No rule is drafted for {first.name}: the device took some ops just like it, and refused others."
+        elif len(condition) > limits.EXPRESSION_CHARACTERS:
+            yield f"No rule is drafted for {first.name}: it has too many operands for one condition."
+        else:
+            objections = [f.rule for op, _ in ops for f in op.findings if f.verdict != "eligible"]
+            yield _draft(first.op, condition, first.measured, sorted(set(objections)), kind, device)
+
+
+def _draft(
+    op: str, condition: str, measured: MeasuredOp, objections: list[str], kind: str, device: Device
+) -> dict[str, Any]:
+    applies = {key: value for key, value in (("chip", device.chip), ("os", _major(device.os))) if value}
+    # Drafts from several reports may be loaded together, where a repeated id would replace a rule.
+    mark = hashlib.sha256(f"{condition}{applies}".encode()).hexdigest()[:6]
+    where = f"an {device.chip}" if device.chip else "one device, whose chip was not named"
+    # Core ML's words stand in the note, which is never read as a template.
+    note = f"On {where}{f' with OS {device.os}' if device.os else ''}. {measured.refusal or ''}".strip()
+    rule = {
+        "id": f"measured-{op.replace('_', '-')}-{mark}",
+        "summary": f"this {op} was {'supported' if measured.supported else 'not supported'} on {where}",
+        "scope": "mil",
+        "ops": [f"mil.{op}"],
+        "applies": applies,
+        "when": condition,
+        "verdict": "eligible" if measured.supported else "not_ane",
+        "overrules": objections if measured.supported else [],
+        "evidence": [{"grade": "measured", "source": kind, "note": note}],
+    }
+    return {key: value for key, value in rule.items() if value}
+
+
+def _major(os: str | None) -> str | None:
+    return os and os.partition(".")[0]
