@@ -103,6 +103,7 @@ class ExampleRun:
         storing = [r.id for r in read_rules(self._rules) if r.spec.replace == "stored()" and r.id != self.rule.id]
         options["ignore"] = [*options.get("ignore", []), NO_KERNEL, *MEASURED, *storing]
         options |= {"chip": self.example.chip, "os": self.example.spec.os}
+        options |= {"fix": [self.rule.id]} if self.rule.spec.needs_fix else {}
         trial = PARTITIONING in self._points
         given = specs.specs_for(self.example.precision, self.example.spec.compute_units)
         return kind(self._rules, compile_specs=given, trial=trial, **options)

@@ -77,13 +77,13 @@ class DelegateConversion:
     def _convert_once(
         self, program: Any, given: list[Any], watcher: Watcher, samples: Any = None, skip_load: bool = True
     ) -> tuple[Any, Outcome]:
-        passes = self.guarded(watcher, Fitting(self._book, self._choices, samples))
+        passes = self.guarded(watcher, Fitting(self._book, self._choices, samples), specs.compute_units_of(given))
         with heap_frozen():
             return internals.convert(program, given, passes.run_pipeline, skip_load), passes.outcome
 
-    def guarded(self, watcher: Watcher, narrowing: Narrowing | None = None) -> GuardedPasses:
+    def guarded(self, watcher: Watcher, narrowing: Narrowing | None = None, units: str | None = None) -> GuardedPasses:
         """Without the passes that have been found at fault."""
-        return GuardedPasses(self._book, watcher, self._left_out, self._explains, narrowing)
+        return GuardedPasses(self._book, watcher, self._left_out, self._explains, narrowing, units)
 
     def _convert_over_net(
         self, program: Any, attempt: Callable[[Watcher], Any], given: Any, around: Surroundings

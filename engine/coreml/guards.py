@@ -75,8 +75,9 @@ class GuardedPasses:
         left_out: Collection[str] = (),
         explains: bool = False,
         narrowing: Narrowing | None = None,
+        compute_units: str | None = None,
     ) -> None:
-        self.outcome = Outcome()
+        self.outcome, self._compute_units = Outcome(), compute_units
         self._book, self._watcher, self._explains = book, watcher, explains
         self._left_out, self._narrowing = set(left_out), narrowing or Narrowing()
         self._program: Any = None
@@ -133,7 +134,7 @@ class GuardedPasses:
     def _judge(self, point: str) -> Iterator[tuple[Any, Firing]]:
         rules = self._book.guards(point)
         for function in self._program.functions.values() if rules else ():
-            program = MilProgram(self._book.environment, function)
+            program = MilProgram(self._book.environment, function, compute_units=self._compute_units)
             for rule in rules:
                 for subject, op in _subjects(rule, program):
                     firings = self._book.apply(rule, subject, op, point)

@@ -24,6 +24,7 @@ _SHARED_BUFFERS = (
     "MemoryPlanningPass(share_mutable_buffers=True), as `engine lower` and engine.to_executorch() do, and if the app "
     "creates its Module with share_memory_arenas and loads every method before it runs one."
 )
+_STATE_NEEDS_SDK = "Core ML state needs ExecuTorch's runtime built with the Xcode 16 SDK or a later one."
 
 
 class ProgramStages:
@@ -58,6 +59,8 @@ class ProgramStages:
         method.plan_and_tag(program, caller.edge, self._samples.get(method) or own)
         method.add_notes(_unmatched_modules(method.request.settings.book(method.ios), self._modules))
         method.add_notes([_SHARED_BUFFERS] * bool(method.shared))
+        has_state = method.plan and any(state.partition is not None for state in method.plan.state)
+        method.add_notes([_STATE_NEEDS_SDK] * bool(has_state))
         # ExecuTorch converts all methods' first partitioners together, then their second ones.
         together = [other for other in self.methods if self._turn(other) == self._turn(method)]
         if all(other.plan for other in together):

@@ -179,6 +179,7 @@ class RuleSpec(Spec):
     when: Code | None = None
     cases: dict[str, Case] = {}
     unless_converted: bool = Field(False, description="Quiet when another rule's convert builds the op by itself.")
+    needs_fix: bool = Field(False, description="A rewrite for speed alone: without `fix`, the rule is off.")
     verdict: Verdict
     overrules: Names = Field([], description="In the scope mil: the rules whose findings give way where this fires.")
     reason: Text | None = Field(None, description="Shown when the rule fires; {expressions} are filled in.")
@@ -282,7 +283,7 @@ class RuleSpec(Spec):
         """Whether it carries a conversion that waits for `fix`."""
         parts: list[Case | RuleSpec] = [self, *self.cases.values()]
         waits = self.scale or self.widen or any(part.convert or part.replace or part.passes for part in parts)
-        return self.verdict != "repair" and bool(waits)
+        return self.needs_fix or (self.verdict != "repair" and bool(waits))
 
 
 class CostSpec(Spec):

@@ -47,7 +47,7 @@ rules:
     scope: mil
     before: saving
     ops: [mil.coreml_update_state]
-    when: value.shape[-1] % 32 != 0
+    when: value.shape[-1] % 32 != 0 and node.compute_units in ['all', 'cpu_and_ne']
     verdict: warn
     reason: its state has a last size of {value.shape[-1]}, and only multiples of 32 are reported to run on the Neural Engine
     help: Pad the buffer's last dim, pass take_over_mutable_buffer=False, or use the compute units cpu_and_gpu.
@@ -57,3 +57,4 @@ rules:
     examples:
       - {call: "aten.cos(aten.add_(s, x))", s: "state f32[2,30] = 0.0", x: "f32[30]", precision: fp16}
       - {call: "aten.cos(aten.add_(s, x))", s: "state f32[3,64] = 0.0", x: "f32[64]", precision: fp16, fires: false}
+      - {call: "aten.cos(aten.add_(s, x))", s: "state f32[30] = 0.0", x: "f32[30]", precision: fp16, compute_units: cpu_and_gpu, fires: false}

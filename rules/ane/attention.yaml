@@ -1,0 +1,78 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Forms of attention that others have timed as faster on a Neural Engine.
+format: 2
+groups:
+  VIEWS: [aten.view, aten._unsafe_view]
+patterns:
+  # Each head repeated in place, as transformers' repeat_kv and repeat_interleave do it.
+  REPEATED_KEYS: VIEWS(expand(unsqueeze(keys, 2 | -3), ...), _) | repeat_interleave(keys, _, 1 | -3)
+  REPEATED_VALUES: VIEWS(expand(unsqueeze(values, 2 | -3), ...), _) | repeat_interleave(values, _, 1 | -3)
+  MIL_SCORES: >-
+    mil.matmul(x=queries, y=keys, transpose_x=False, transpose_y=turned)
+    | mil.matmul(x=queries, y=keys, transpose_x=False, transpose_y=turned) * factor
+    | mil.matmul(x=queries, y=keys, transpose_x=False, transpose_y=turned) / divisor
+rules:
+  - id: attention-sliced-queries
+    summary: attention over 1,280 queries or more is faster, and needs less memory, a slice of the queries at a time
+    why: >-
+      coremltools has a pass for this, off by default, that takes only the fused op and only a mask of rank 2. Its author
+      timed a model on a Neural Engine at 87 ms in place of 132, with 45% less memory.
+    scope: mil
+    # It runs once, after fused-attention has taken the fused op apart.
+    before: common::update_output_dtypes
+    applies: {precision: fp16}
+    needs_fix: true
+    match: >-
+      mil.matmul(x=(weights := mil.softmax(x=MIL_SCORES | MIL_SCORES + mask, axis=along)), y=values, transpose_x=False)
+    through: [mil.identity, mil.cast]
+    let:
+      count: queries.shape[-2]
+      bounds: "[[count * i // 16, count * (i + 1) // 16] for i in range(16)]"
+      scores: "[mil.matmul(x=cut(queries, -2, a, b), y=keys, transpose_y=turned) for a, b in bounds]"
+      scaled: "[part * factor if factor is not None else part / divisor if divisor is not None else part for part in scores]"
+      is_one_row: mask.rank < 2 or static(mask.shape[-2]) and mask.shape[-2] == 1
+      masked: >-
+        scaled if mask is None
+        else [part + (mask if is_one_row else cut(mask, -2, ends[0], ends[1])) for part, ends in zip(scaled, bounds)]
+    when: >-
+      queries.rank > 1 and values.rank > 1 and static(count) and count >= 1280 and along.value in [-1, weights.rank - 1]
+      and all(t is None or t.numel == 1 for t in [factor, divisor]) and len(weights.users) == 1 and not weights.is_output
+    verdict: repair
+    reason: its {count} queries are taken in 16 slices
+    help: The timing is from coremltools' pull request 2418. No device has run this model so.
+    replace: mil.concat(values=[stock(x=mil.softmax(x=part, axis=-1)) for part in masked], axis=-2)
+    evidence: [{grade: measured, source: "https://github.com/apple/coremltools/pull/2418"}]
+    examples:
+      - {call: "aten.scaled_dot_product_attention(q, k, k, m)", q: "f32[1,2,1283,4]", k: "f32[1,2,3,4]", m: "f32[1,1,1283,3]"}
+      - {call: "mil.matmul(x=mil.softmax(x=mil.matmul(x=q, y=k)), y=k)", q: "f32[1279,4]", k: "f32[4,4]", fires: false}
+
+  - id: attention-shared-keys
+    summary: grouped-query attention is faster if the queries of a group are stacked, and the keys are not repeated
+    why: ExecuTorch's static Llama does so for iOS 26, and its author timed it 10 to 15% faster.
+    applies: {ios: ">=26", precision: fp16}
+    needs_fix: true
+    match:
+      - scaled_dot_product_attention(_, REPEATED_KEYS, REPEATED_VALUES, ...)
+      - scaled_dot_product_attention(_, keys, values, ...)
+    let:
+      heads: keys.shape[1]
+      group: query.shape[1] // heads
+      given: aten.tril(aten.ones([query.shape[2], keys.shape[2]], dtype='bool')) if is_causal else attn_mask
+      stacked: >-
+        given if given is None or given.rank < 2 or static(given.shape[-2]) and given.shape[-2] == 1
+        else aten.repeat(given, [1] * (given.rank - 2) + [group, 1])
+      mixed: >-
+        stock(reshape(query, [query.shape[0], heads, group * query.shape[2], query.shape[3]]), keys, values, stacked,
+        is_causal=False, enable_gqa=False)
+    when: >-
+      query.rank == keys.rank == values.rank == 4 and static([query.shape[1], heads]) and values.shape[1] == heads
+      and keys.shape[0] == query.shape[0] and keys.shape[2:] == key.shape[2:] and values.shape[2:] == value.shape[2:]
+      and group > 1 and (attn_mask is None or attn_mask.rank < 3 or attn_mask.shape[-3] == 1)
+    verdict: repair
+    reason: the {group} query heads of each key head are stacked, so that no key or value is repeated
+    help: The timing is from ExecuTorch's pull request 16144. No device has run this model so.
+    replace: reshape(mixed, result.shape)
+    evidence: [{grade: measured, source: "https://github.com/pytorch/executorch/pull/16144"}]
+    examples:
+      - {call: "aten.scaled_dot_product_attention(q, k, k, None, 0.0, True, enable_gqa=True)", q: "f32[1,4,3,8]", k: "f32[1,2,3,8]"}
+      - {call: "aten.scaled_dot_product_attention(q, q, q)", q: "f32[1,4,3,8]", fires: false}

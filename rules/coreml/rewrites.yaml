@@ -1,0 +1,53 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Ops that neither Core ML nor ExecuTorch can run, and that a few ordinary ops compute.
+format: 2
+rules:
+  - id: short-rewrite
+    summary: this op has no converter, and ExecuTorch cannot run it either, so it is written with others
+    ops: [aten.var_mean.correction, aten.std_mean.correction, aten.aminmax, aten.hypot, aten.adaptive_avg_pool3d,
+          aten._adaptive_avg_pool3d, aten.adaptive_max_pool1d, aten.adaptive_max_pool2d, aten.scatter_reduce.two]
+    let:
+      spread: aten.var(self, dim, correction=correction, keepdim=keepdim)
+      over: "[] if dim is None else [dim]"
+      # Divided by their peak, the sides can be squared in float16.
+      peak: aten.clamp(aten.maximum(abs(self), abs(other)), 1e-4 if precision == 'fp16' else 1e-30)
+      planes: aten.adaptive_avg_pool2d(reshape(self, [-1] + self.shape[-3:]), output_size[1:])
+      columns: reshape(planes, [-1, 1, self.shape[-3], output_size[1] * output_size[2]])
+      # For each pooled axis, where its windows start and stop.
+      ends: >-
+        [[[None, None]] if count == 1 else [[i * size // count, -(-(i + 1) * size // count)] for i in range(count)]
+        for size, count in zip(self.shape[-len(output_size):], output_size)]
+      across: aten.cat([aten.amax(aten.slice(self, -1, a, b), [-1], True) for a, b in ends[-1]], -1)
+    cases:
+      with-mean:
+        ops: [aten.var_mean.correction, aten.std_mean.correction]
+        replace: "[aten.sqrt(spread) if node.op == 'aten.std_mean' else spread, aten.mean(self, dim, keepdim)]"
+      extremes: {ops: [aten.aminmax], replace: "[aten.amin(self, over, keepdim), aten.amax(self, over, keepdim)]"}
+      hypot: {ops: [aten.hypot], replace: "aten.sqrt(aten.square(self / peak) + aten.square(other / peak)) * peak"}
+      volume-pool:
+        ops: [aten.adaptive_avg_pool3d, aten._adaptive_avg_pool3d]
+        when: static(self.shape[-4:] + output_size) and output_size != [1, 1, 1]
+        replace: reshape(aten.adaptive_avg_pool2d(columns, [output_size[0], columns.shape[-1]]), result.shape)
+      max-pool:
+        ops: [aten.adaptive_max_pool1d, aten.adaptive_max_pool2d]
+        when: static(output_size) and not used(1) and not has_dynamic_windows
+        replace: >-
+          [across if len(ends) == 1
+          else aten.cat([aten.amax(aten.slice(across, -2, a, b), [-2], True) for a, b in ends[0]], -2)]
+      scatter-sum:
+        ops: [aten.scatter_reduce.two]
+        when: reduce == 'sum' and include_self
+        replace: aten.scatter_add(self, dim, index, src)
+    verdict: repair
+    examples:
+      - call: >-
+          [aten.var_mean(x, [1], correction=0), aten.aminmax(x, dim=2), aten.hypot(x, aten.cos(x)),
+          aten.adaptive_avg_pool3d(x, [2, 1, 3]), aten.adaptive_max_pool2d(x, [1, 3])[0], aten.scatter_reduce(y, 0, i, y, 'sum')]
+        x: f32[2,3,2,4]
+        y: f32[3]
+        i: [0, 2, 2]
+        fires: [with-mean, extremes, hypot, volume-pool, max-pool, scatter-sum]
+      - call: aten.var(x, [1])
+        x: f32[2,3]
+        fires: false
+        near: [with-mean, extremes, hypot, volume-pool, max-pool, scatter-sum]

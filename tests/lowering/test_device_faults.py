@@ -1,0 +1,72 @@
+"""The forms that are reported to fail on a device are not in the saved model, or the plan says that they are."""
+
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional
+
+from tests.models import export, lower, values
+
+
+def ops_of(lowered, kind):
+    return [op for saved in lowered.saved() for op in saved.function.operations if op.op_type == kind]
+
+
+def test_no_converter_pass_or_rule_leaves_a_reported_form():
+    def body(s, counts, signal, image, q):
+        resized = functional.interpolate(image, (8, 8), mode="bilinear")
+        attended = functional.scaled_dot_product_attention(q, q, q, s.mask)
+        return counts @ s.matrix + s.matrix[0], s.conv(signal), resized, attended, counts % -3
+
+    inputs = torch.tensor([[1, 2], [-3, 4]], dtype=torch.int32), values(2, 16, 11), values(1, 2, 4, 5), values(1, 3, 4)
+    members = {"matrix": inputs[0] * 2, "mask": torch.full([3, 3], -torch.inf).triu(1)}
+    conv, dynamic = nn.Conv1d(16, 2, 3, dilation=2, groups=2), ({}, {}, {2: Dim("h", max=9)}, {})
+    lowered = lower(export(body, *inputs, dynamic=dynamic, conv=conv, **members))
+    assert (lowered.on_cpu, lowered.findings("warn")) == ([], [])
+    assert not {"linear", "resize_bilinear", "scaled_dot_product_attention", "mod"} & set(lowered.mil_ops())
+    assert [op.groups.val for op in ops_of(lowered, "conv")] == [1, 1]
+    (softmax,) = ops_of(lowered, "softmax")
+    assert softmax.x.op.y.val.min() == -40000
+
+
+def test_a_size_that_may_be_zero_is_declared_from_one():
+    lowered = lower(export(lambda s, x: x[:, 1].cos(), values(3, 4), dynamic=({0: Dim("n", max=100)},)))
+    assert list(lowered.saved()[0].default_shapes.values()) == [[1, 4]]
+
+
+def test_a_value_that_is_stored_and_returned_keeps_its_buffer_in_the_program():
+    def body(s, x):
+        merged = s.cache + x
+        s.cache[:] = merged
+        return merged
+
+    lowered = lower(export(body, values(2, 32), cache=torch.zeros(2, 32)))
+    assert (lowered.on_cpu, ops_of(lowered, "coreml_update_state")) == ([], [])
+
+
+def test_an_ordinary_encoder_gets_no_warning_and_its_masked_mean_one():
+    def body(s, x, padding):
+        return s.layer(x, src_key_padding_mask=padding)
+
+    def pooled(s, x, padding):
+        weight = (~padding).unsqueeze(-1)
+        return (body(s, x, padding) * weight).sum(1) / weight.float().sum(1)
+
+    layer, length = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), {1: Dim("n", min=2, max=9)}
+    inputs = values(2, 3, 8), torch.tensor([[False, False, True], [False, True, True]])
+    plans = [
+        lower(export(each, *inputs, dynamic=(length, length), layer=layer), right=False) for each in (body, pooled)
+    ]
+    assert [lowered.rules("warn") for lowered in plans] == [set(), {"masked-mean-dynamic"}]
+
+
+def test_under_fix_attention_repeats_no_keys_and_slices_its_queries():
+    def repeated(x):
+        return x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
+
+    def body(s, q, k):
+        return functional.scaled_dot_product_attention(q, repeated(k), repeated(k.cos()), scale=0.3)
+
+    program = export(body, values(1, 4, 640, 4), values(1, 2, 5, 4))
+    plain, fixed = (lower(program, "ios26", fix=fix).mil_ops() for fix in (False, True))
+    assert [(ops.count("tile"), ops.count("softmax")) for ops in (plain, fixed)] == [(2, 1), (0, 16)]
