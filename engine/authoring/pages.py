@@ -16,6 +16,7 @@ from engine.coreml.facts import WholeProgram
 from engine.coreml.helpers import HELPERS
 from engine.coreml.internals import environment
 from engine.coreml.language import GRAPH_OBJECTS, LANGUAGE, MIL_OBJECTS, SUBJECT_NAMES, for_installed_libraries
+from engine.coreml.splitting import SPANS, SPLITTING
 from engine.executorch import internals
 from engine.facts import ops, torch_internals
 from engine.facts.functions import CALL_FUNCTIONS, GRAPH_FUNCTIONS
@@ -169,6 +170,8 @@ def _language_page(rules: RuleSet) -> str:
         "Functions in convert": "Beside `mil.<op>(name=value, ...)`:\n\n" + _functions(STOCK_FUNCTIONS | HELPERS),
         "Functions in replace": "Beside `aten.<op>(...)` or, on MIL, `mil.<op>(...)` and the helpers above:\n\n"
         + _functions(REPLACE_FUNCTIONS),
+        "Functions that split a MIL op": "In a guard's `replace`; `spans` also in its conditions:\n\n"
+        + _functions(SPANS | SPLITTING),
         "Shared definitions": _table(
             ["name", "stands for"], ([f"`{d.name}`", _definition(d.value)] for d in rules.definitions)
         ),

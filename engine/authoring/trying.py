@@ -124,12 +124,9 @@ class ExampleRun:
     def _problem(self) -> str | None:
         spec, fires = self.rule.spec, self.example.spec.fires
         if spec.is_guard and self.example.is_mil:
-            findings, problem = run_guarded(self.example, self._book(), self._points)
-            return (
-                self._mismatch(findings)
-                or (problem and spec.verdict == "repair" and f"after the pass: {problem}")
-                or None
-            )
+            findings, problem = run_guarded(self.example, self._book(fix=[spec.id] * spec.has_fix), self._points)
+            repairs = spec.verdict == "repair" or spec.has_fix
+            return self._mismatch(findings) or (problem and repairs and f"after the pass: {problem}") or None
         if spec.scope == "mil" and not spec.is_guard:
             return self._mismatch(self._mil_findings())
         if spec.verdict in ("repair", "float32") and fires:

@@ -13,6 +13,7 @@ from engine.coreml import internals, passes, tensors  # noqa: F401 (passes regis
 from engine.coreml.conversion import STOCK_FUNCTIONS
 from engine.coreml.helpers import HELPERS
 from engine.coreml.replacing import STOCK_OP
+from engine.coreml.splitting import SPANS, SPLITTING
 from engine.facts import ops
 from engine.facts.edges import Buffer, Crossing, Partition
 from engine.facts.functions import CALL_FUNCTIONS, GRAPH_FUNCTIONS
@@ -79,7 +80,7 @@ class InstalledLanguage:
     def replacements(self, scope: Scope, op_names: Collection[str]) -> Vocabulary:
         words = self.conditions(scope, op_names)
         functions, namespaces = (
-            (HELPERS | {"stock": STOCK_OP}, {"mil": MIL_NAMESPACE})
+            (HELPERS | SPLITTING | {"stock": STOCK_OP}, {"mil": MIL_NAMESPACE})
             if scope == "mil"
             else (REPLACE_FUNCTIONS, {"aten": ATEN_NAMESPACE})
         )
@@ -89,7 +90,8 @@ class InstalledLanguage:
         return self._on_mil(mil.WholeProgram.facts)
 
     def _on_mil(self, names: Mapping[str, Entry]) -> Vocabulary:
-        return Vocabulary({**names, **TARGET_NAMES}, FUNCTIONS | GRAPH_FUNCTIONS, MIL_OBJECTS, check_op=self._check_op)
+        functions = FUNCTIONS | GRAPH_FUNCTIONS | SPANS
+        return Vocabulary({**names, **TARGET_NAMES}, functions, MIL_OBJECTS, check_op=self._check_op)
 
     def _check_op(self, name: str) -> str | None:
         try:

@@ -259,10 +259,11 @@ class RuleSpec(Spec):
         for branch in branches:
             if not (points := branch.before or self.before):
                 raise ValueError("a case lacks `before`, which another has")
-            allowed = ("cpu",) if PARTITIONING in points else ("repair", "warn")
+            allowed = ("cpu",) if PARTITIONING in points else ("repair", "warn", "not_ane")
             if self.verdict not in allowed or (PARTITIONING in points and (len(points) > 1 or self._repairs(branch))):
                 raise ValueError(
-                    f"before {PARTITIONING} the verdict is cpu alone; before a pass or {SAVING}, repair or warn"
+                    f"before {PARTITIONING} the verdict is cpu alone; "
+                    f"before a pass or {SAVING}, repair or warn, or not_ane"
                 )
             if SAVING in points and self.verdict == "repair" and not self._repairs(branch):
                 raise ValueError(f"before {SAVING} there is no pass to skip, so a repair needs replace or passes")

@@ -1,0 +1,147 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Fixes for the limits in extents.yaml. split_kernels.yaml says why they guard these passes.
+format: 2
+let:
+  # Of a linear, a convolution or a matmul: its second operand, and the axes of the two that it sums over.
+  factor: args[1]
+  summed_axis: >-
+    1 if node.op == 'mil.conv' else -2 if node.op == 'mil.matmul' and args[2].value and args[0].rank > 1 else -1
+  summed_axis_of_factor: >-
+    1 if node.op != 'mil.matmul' else -1 if args[3].value or args[1].rank == 1 else -2
+  # If another kind of op reads it too, as with a tied embedding, the file would hold both it and its parts.
+  factor_is_tied: factor.constant and any(user.op != node.op for user in factor.users)
+rules:
+  - id: split-long-axis
+    summary: an op has an axis that is too long for the Neural Engine, and its parts do not
+    why: >-
+      The parts are joined again. Where the whole axis is longer than 65,536, that and the cutting stay on the CPU, so
+      only ops that multiply and add are worth it.
+    scope: mil
+    before: common::expand_high_rank_reshape_and_transpose
+    ops: [mil.linear, mil.matmul, mil.conv, mil.silu]
+    applies: {precision: fp16}
+    let:
+      shape: result.shape
+      long_axes: "[d for d in range(len(shape)) if static(shape[d]) and 65536 < shape[d] <= 64 * 65536]"
+      outputs_axis: 1 if node.op == 'mil.conv' else len(shape) - 1
+      padded: >-
+        [x.shape[2 + d] + (sum(pad.values[2 * d:2 * d + 2]) if pad_type == 'custom' else 0) for d in range(x.rank - 2)]
+      # The window must leave most of each part to move in.
+      has_room: static(padded) and all(size * step < 4096 for size, step in zip(weight.shape[2:], dilations.values))
+      longest: "[2 + d for d in range(len(padded)) if padded[d] == max(padded)][0]"
+    when: weights_can_be_cut
+    cases:
+      outputs:
+        ops: [mil.linear, mil.conv]
+        when: outputs_axis in long_axes and (groups is None or groups.value == 1) and not factor_is_tied
+        reason: an M4 took axes up to 65,536 long, so its {shape[outputs_axis]} outputs are to be computed in parts
+        replace: >-
+          mil.concat(axis=outputs_axis, values=[stock(weight=part(weight, 0, a, b), bias=part(bias, 0, a, b))
+          for a, b in spans(shape[outputs_axis], 65536)])
+      columns:
+        ops: [mil.matmul]
+        when: y.rank > 1 and outputs_axis in long_axes and not factor_is_tied
+        reason: an M4 took axes up to 65,536 long, so its {shape[-1]} columns are to be computed in parts
+        replace: >-
+          mil.concat(axis=-1, values=[stock(y=part(y, -2 if transpose_y.value else -1, a, b))
+          for a, b in spans(shape[-1], 65536)])
+      rows:
+        ops: [mil.linear, mil.matmul]
+        when: x.rank > 1 and factor.rank > 1 and len(shape) - 2 in long_axes
+        reason: an M4 took axes up to 65,536 long, so its {shape[-2]} rows are to be computed in parts
+        replace: >-
+          mil.concat(axis=-2, values=[stock(x=part(x, -3 - summed_axis, a, b)) for a, b in spans(shape[-2], 65536)])
+      spatial:
+        ops: [mil.conv]
+        applies: {chip: ">=M4"}
+        when: has_room and 65536 < max(padded) <= 64 * 65536
+        reason: an M4 took axes up to 65,536 long, so this one of {max(padded)} is to be convolved in parts
+        replace: input_in_parts(longest, 65536)
+      spatial-before-m4:
+        ops: [mil.conv]
+        applies: {chip: "<M4"}
+        when: has_room and 16384 < max(padded) <= 64 * 16384
+        reason: an M2 took spatial axes up to 16,384 long, so this one of {max(padded)} is to be convolved in parts
+        replace: input_in_parts(longest, 16384)
+      activation:
+        ops: [mil.silu]
+        applies: {chip: "<M4"}
+        # One of the last passes makes more of these.
+        before: saving
+        when: len(shape) > 0 and static(shape[-1]) and 16384 < shape[-1] <= 65536
+        reason: an M3 Max took it up to 16,384 wide, so these {shape[-1]} are to be computed in parts
+        replace: mil.concat(axis=-1, values=[stock(x=part(x, -1, a, b)) for a, b in spans(shape[-1], 16384)])
+    verdict: not_ane
+    help: >-
+      fix=True computes it in those parts. The limits are from 751K's study of the M4, and from larql and mobius for
+      earlier chips.
+    evidence:
+      - grade: measured
+        source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/plan_iso_cpune.tsv
+        note: These three give the limits. No device has run the fix.
+      - grade: measured
+        source: https://github.com/chrishayuk/larql/blob/6ed97fc129f3fe61960e3969af2c5a265bfe51fd/bench/ane/ADJUDICATION-ANE2.md
+      - grade: measured
+        source: https://github.com/FluidInference/mobius/blob/eaf3610c076e9b225e13fba79a0ec4c3779ae9e6/models/tts/magpie/coreml/nanocodec_experiments/results/PHASE_A.md
+    examples:
+      - {call: "aten.linear(x, w, b)", x: "f32[1,2]", w: "const f32[65537,2]", b: "const f32[65537]", fires: outputs}
+      - {call: "aten.mm(x, y)", x: "f32[1,2]", y: "f32[2,65537]", fires: columns}
+      - {call: "aten.mm(aten.t(x), y)", x: "f32[2,65537]", y: "f32[2,1]", fires: rows}
+      - {call: "aten.conv1d(x, w, None, [2], [1])", x: "f32[1,1,65536]", w: "const f32[1,1,3]", fires: spatial}
+      - {call: "aten.conv1d(x, w, None, [1], [2], [2])", x: "f32[1,1,16384]", w: "const f32[1,1,3]", fires: spatial-before-m4}
+      - {call: "aten.mul(x, aten.sigmoid(x))", x: "f32[1,17408]", fires: activation}
+      - {call: "mil.linear(x=x, weight=w)", x: "f32[1,2]", w: "const f32[65536,2]", fires: false, near: outputs}
+      - {call: "mil.matmul(x=x, y=y)", x: "f32[1,2]", y: "f32[2,65536]", fires: false, near: columns}
+      - {call: "mil.matmul(x=x, y=y)", x: "f32[65536,2]", y: "f32[2,1]", fires: false, near: rows}
+      - {call: "mil.conv(x=x, weight=w)", x: "f32[1,1,65536]", w: "const f32[1,1,3]", chip: M4, fires: false, near: spatial}
+      - {call: "mil.conv(x=x, weight=w)", x: "f32[1,1,16384]", w: "const f32[1,1,3]", fires: false, near: spatial-before-m4}
+      - {call: "mil.silu(x=x)", x: "f32[1,16384]", fires: false, near: activation}
+
+  - id: split-summed-axis
+    summary: a product sums over an axis that is too long for the Neural Engine, and its parts do not
+    why: The parts' results are rounded to float16 before they are added, which costs about one more rounding.
+    scope: mil
+    before: common::fuse_stack_split
+    ops: [mil.linear, mil.matmul, mil.conv]
+    applies: {precision: fp16}
+    let:
+      size: factor.shape[summed_axis_of_factor]
+    when: static(size) and size <= 64 * 16384 and weights_can_be_cut and not factor_is_tied
+    cases:
+      matmul:
+        ops: [mil.matmul]
+        when: size > 32768
+        reason: an M4 summed up to 32,768 entries in a matmul, so these {size} are to be summed in parts
+        replace: >-
+          added([stock(x=part(x, summed_axis, a, b), y=part(y, summed_axis_of_factor, a, b))
+          for a, b in spans(size, 32768)])
+      layer:
+        ops: [mil.linear, mil.conv]
+        when: size > 65536 and (groups is None or groups.value == 1)
+        reason: an M4 took axes up to 65,536 long, so these {size} inputs are to be summed in parts
+        replace: >-
+          added([stock(x=part(x, summed_axis, a, b), weight=part(weight, 1, a, b), bias=None if a else bias)
+          for a, b in spans(size, 32768)])
+      linear-before-m4:
+        ops: [mil.linear]
+        applies: {chip: "<M4"}
+        when: size > 16384
+        reason: an M3 Max took inputs up to 16,384 wide, so these {size} are to be summed in parts
+        replace: >-
+          added([stock(x=part(x, -1, a, b), weight=part(weight, 1, a, b), bias=None if a else bias)
+          for a, b in spans(size, 16384)])
+    verdict: not_ane
+    help: fix=True adds up those parts. The limits are from 751K's study of the M4, and from larql for the M3 Max.
+    evidence:
+      - grade: measured
+        source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso/sw_matmul_k40000.mil
+        note: These two give the limits. No device has run the fix.
+      - grade: measured
+        source: https://github.com/chrishayuk/larql/blob/6ed97fc129f3fe61960e3969af2c5a265bfe51fd/bench/ane/ADJUDICATION-ANE2.md
+    examples:
+      - {call: "aten.mm(x, aten.t(y))", x: "f32[2,32769]", y: "f32[3,32769]", fires: matmul}
+      - {call: "aten.conv1d(x, w, b)", x: "f32[1,65537,2]", w: "const f32[2,65537,1]", b: "const f32[2]", fires: layer}
+      - {call: "aten.linear(x, w, b)", x: "f32[2,16512]", w: "const f32[2,16512]", b: "const f32[2]", fires: linear-before-m4}
+      - {call: "mil.matmul(x=x, y=y)", x: "f32[2,32768]", y: "f32[32768,2]", fires: false, near: matmul}
+      - {call: "mil.linear(x=x, weight=w)", x: "f32[1,65536]", w: "const f32[2,65536]", chip: M4, fires: false, near: layer}
+      - {call: "mil.linear(x=x, weight=w)", x: "f32[1,16384]", w: "const f32[2,16384]", fires: false, near: linear-before-m4}
