@@ -58,7 +58,7 @@ def precision_of(specs: Sequence[Any]) -> str:
 
 
 def allows_neural_engine(specs: Sequence[Any]) -> bool:
-    return CoreMLBackend.compute_unit_from_compile_specs(specs) in (ct.ComputeUnit.ALL, ct.ComputeUnit.CPU_AND_NE)
+    return compute_units_of(specs) in ("all", "cpu_and_ne")
 
 
 def compute_units_of(specs: Sequence[Any]) -> str:

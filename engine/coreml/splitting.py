@@ -32,7 +32,7 @@ def spans(size: int, most: int) -> list[list[int]]:
     return [[start, min(start + step, size)] for start in range(0, size, step)]
 
 
-def part(x: Wire | None, axis: int, start: int, stop: int | None) -> Wire | None:
+def part(x: Wire | None, axis: int, start: int, stop: int | None) -> Any:
     """As `cut`, but the part of a constant is a constant, and None stays None."""
     if x is None or (start == 0 and stop in (None, x.var.shape[axis])):
         return x
