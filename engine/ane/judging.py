@@ -14,7 +14,7 @@ from engine.ane.predicting import predict, weigh
 from engine.conditions.values import Size
 from engine.coreml.facts import MilOp, MilProgram, MilValue
 from engine.coreml.packages import SavedFunction, read_file, read_lowered
-from engine.coreml.tracing import NodeFinder
+from engine.coreml.tracing import NodeFinder, nodes_by_name
 from engine.executorch.settings import Settings
 from engine.planning.plan import Plan
 from engine.planning.verdicts import finding_of
@@ -129,8 +129,11 @@ def judge_lowered(modules: list[Any], plan: Plan, settings: Settings) -> Eligibi
     functions = [read_lowered(module) for module in modules]
     result, planned = _judge_all({plan.method: functions}, settings), {node.name: node for node in plan.nodes}
     for module, saved, delegate in zip(modules, functions, result.delegates, strict=True):
-        finder = NodeFinder(fx for fx in module.original_module.graph.nodes if fx.name in planned)
+        nodes = [fx for fx in module.original_module.graph.nodes if fx.name in planned]
+        finder = NodeFinder(nodes)
+        # ExecuTorch keeps no debug handles for methods that share their weights.
+        by_name = {} if saved.handles else nodes_by_name(saved.function, {fx.name for fx in nodes})
         for op in delegate.ops + delegate.edge_casts:
-            if name := finder.find(op.name, saved.handles.get(op.name, [])):
+            if name := finder.find(op.name, saved.handles.get(op.name, [])) or by_name.get(op.name):
                 op.node, op.source = name, planned[name].source
     return predict(result, settings.device)

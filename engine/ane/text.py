@@ -55,7 +55,7 @@ def _headline(result: Eligibility) -> str:
             remark = f"; its compute units are {d.compute_units}, which leaves out the Neural Engine"
         else:
             unused = all(op.device == "cpu" for op in d.ops) and any(op.status == "eligible" for op in d.ops)
-            remark = "; its eligible ops save less time than a switch to the Neural Engine costs" * unused
+            remark = "; too little is eligible in a row to repay a switch of device" * unused
         counts = f"{counted(len(d.ops), 'op')}, {counted(d.hand_overs, 'hand-over')}"
         lines.append(f"  {d.method}, delegate {d.delegate} ({d.target}): {counts}{remark}")
     if (result.share_outside or 0) >= _NOTABLE_SHARE:
@@ -72,9 +72,11 @@ def _costliest(result: Eligibility) -> str:
         time = f"{blocker.microseconds / 1000:,.3f} ms"
         return [time.rjust(9), ops, ", ".join(blocker.rules), (blocker.source or blocker.name) + place]
 
-    rows = [row(blocker) for blocker in ranked[:_LISTED_BLOCKERS]]
+    # In a model too small for the Neural Engine, none adds anything.
+    listed = _LISTED_BLOCKERS if ranked and ranked[0].microseconds else _LISTED_OPS
+    rows = [row(blocker) for blocker in ranked[:listed]]
     lines = ["ineligible ops, by the estimated time that they add:", table(rows, "  ")]
-    lines += [f"  and {len(ranked) - _LISTED_BLOCKERS:,} more"] * (len(ranked) > _LISTED_BLOCKERS)
+    lines += [f"  and {len(ranked) - listed:,} more"] * (len(ranked) > listed)
     return "\n".join(lines) if ranked else ""
 
 

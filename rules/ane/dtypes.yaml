@@ -17,7 +17,7 @@ rules:
         applies: {chip: "<M4"}
         when: is_half_cast
         reason: it casts to or from float32, which a chip of the M1's generation refused and an M4 took
-        help: Give the model float16 inputs and outputs.
+        help: Give the model float16 inputs and outputs, and keep no op in float32.
     verdict: not_ane
     help: Lower at fp16. At fp16, an op stays in float32 when one of its constants is beyond 65,504.
     evidence:

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Updates of Core ML state.
-format: 1
+format: 2
 rules:
   - id: ane-slice-update
     summary: slice_update is reported to reach the Neural Engine only when its result goes straight into state
@@ -18,12 +18,14 @@ rules:
 
   - id: ane-eligible-state
     summary: reading float16 state, updating a slice of it and writing it back is reported to run on the Neural Engine
+    why: The reported update is at a position that comes in as int32.
     scope: mil
     ops: [mil.read_state, mil.slice_update, mil.coreml_update_state]
     when: >-
       result.dtype == 'float16' and (node.op != 'mil.slice_update'
       or not result.is_output and all(user.op == 'mil.coreml_update_state' for user in result.users))
     verdict: eligible
+    overrules: [ane-int32]
     evidence:
       - grade: reported
         source: https://github.com/Anemll/Anemll/blob/facdc6261df037f3f94f80b579af1b6e4c6f9a81/tests/dev/MB_GRAPH_ISSUES.md
