@@ -126,7 +126,7 @@ def test_a_plan_without_estimates_still_loads_and_refuses_a_chip():
 @pytest.mark.parametrize(("chip", "stored", "fires"), [(None, True, True), ("M4", True, False), (None, False, False)])
 def test_the_long_gather_is_flagged_for_a_stored_index_on_early_chips(chip, stored, fires):
     index = torch.arange(12) % 5
-    program = export(lambda s, x, i: x[s.kept if stored else i], values(5, 2), index, kept=index)
+    program = export(lambda s, x, i: x[s.kept if stored else i], values(5, 2), index, kept=index.clone())
     (node,) = (node for node in program.graph.nodes if "index.Tensor" in str(node.target))
     found = engine.explain(node, "ios18", chip=chip, program=program).to_dict()["findings"]
     assert ("gather-long-index" in [finding["rule"] for finding in found]) is fires
