@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -82,16 +83,16 @@ def _basis(book: Rulebook, op: MilOp, flops: int, claims: list[Claim]) -> OpBasi
 def _condition(op: MilOp) -> str:
     """Dtypes come first, so that a later test never meets an absent argument."""
     tensors = op.inputs + op.results
-    tests = [f"[t.dtype for t in inputs + results] == {[t.dtype for t in tensors]}"]
+    tests = [f"[t.dtype for t in inputs + results] == {json.dumps([t.dtype for t in tensors])}"]
     shapes = [[-1 if isinstance(size, Size) else size for size in t.shape] for t in tensors]
     tests.append(f"[[n if static(n) else -1 for n in t.shape] for t in inputs + results] == {shapes}")
     tests.append(f"[t.constant for t in inputs] == {[t.constant for t in op.inputs]}")
     for name in op.parameter_names:
         given = op.argument(name)
         if isinstance(given, str):
-            tests.append(f"argument(node, {name!r}) == {str(given)!r}")
+            tests.append(f'argument(node, "{name}") == {json.dumps(given)}')
         elif isinstance(given, MilValue) and _is_attribute(given):
-            tests.append(f"argument(node, {name!r}).values == {given.values}")
+            tests.append(f'argument(node, "{name}").values == {given.values}')
     return " and ".join(tests)
 
 

@@ -177,4 +177,4 @@ def _read_xcode(path: Path, text: str) -> DeviceReport:
 def _reported(op: _Operation, usage: _Usage) -> ReportedOp:
     supported = any("neuralEngine" in each.deviceType for each in usage.supported)
     measured = MeasuredOp(supported, _processor(next(iter(usage.preferred.deviceType))))
-    return ReportedOp([op.outputs[0].name], op.operatorName.rpartition(".")[2], measured)
+    return ReportedOp([op.outputs[0].name.replace("\n", " ")], op.operatorName.rpartition(".")[2], measured)

@@ -14,7 +14,7 @@ rules:
       backend.coreml.compute_units. --ignore ane-compute-units shows what else would stand in the way.
     evidence:
       - grade: documented
-        source: coremltools' documentation of ComputeUnit
+        source: the class ComputeUnit in coremltools/__init__.py
     examples:
       - {call: "aten.relu(x)", x: "f32[4]", compute_units: cpu_only}
       - {call: "mil.relu(x=x)", x: "f16[4]", compute_units: cpu_and_gpu}

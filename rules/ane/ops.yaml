@@ -30,7 +30,7 @@ rules:
 
   - id: ane-eligible-op-m4
     summary: an M4's compute plan listed this op as supported on the Neural Engine
-    why: Earlier chips are taken to have it too, since no source says otherwise.
+    why: Earlier chips are taken to have it too, since no compute plan says otherwise.
     scope: mil
     ops: [mil.abs, mil.atan, mil.ceil, mil.clip, mil.erf, mil.exp, mil.exp2, mil.floor, mil.inverse, mil.log, mil.round,
           mil.sign, mil.sqrt, mil.square, mil.tanh, mil.maximum, mil.minimum, mil.pow, mil.real_div, mil.logical_and,
