@@ -21,6 +21,9 @@ class Entry:
     delegates_saved: int = 0
     # MIL ops that come of no known node, and so have no row.
     untraced: int = 0
+    # The estimated time that its ineligible ops add, and the row of those that add most.
+    microseconds: float = 0.0
+    costliest: str = ""
 
 
 def _rows_by_tag(rows: list[Row]) -> dict[Tag, list[Row]]:
@@ -43,12 +46,20 @@ def plan_entries(plans: list[Plan], rows: list[Row]) -> list[Entry]:
 
 
 def neural_engine_entries(eligibility: Eligibility, rows: list[Row]) -> list[Entry]:
-    """What is not eligible before what is only warned of, and then by the work that it concerns."""
+    """What is not eligible before what is only warned of, and then by its time and its work."""
     first, flops, untraced, tagged = dict[Tag, Finding](), Counter[Tag](), Counter[Tag](), _rows_by_tag(rows)
     for op in eligibility.ops:
         for tag, finding in objections(op).items():
             first.setdefault(tag, finding)
             flops[tag] += op.flops
             untraced[tag] += op.node is None
-    ranked = sorted(first, key=lambda tag: (tag.verdict != "not_ane", -flops[tag]))
-    return [Entry(tag, first[tag], len(tagged[tag]), untraced=untraced[tag]) for tag in ranked]
+    time, costliest = defaultdict[Tag, float](float), dict[Tag, str]()
+    names = {(row.method, row.node.name): row.name for row in rows}
+    for blocker in eligibility.costliest:
+        for tag in (Tag("not_ane", rule) for rule in blocker.rules):
+            time[tag] += blocker.microseconds
+            costliest.setdefault(tag, names.get((blocker.method, blocker.node or ""), ""))
+    return [
+        Entry(tag, first[tag], len(tagged[tag]), 0, untraced[tag], time[tag], costliest.get(tag, ""))
+        for tag in sorted(first, key=lambda tag: (tag.verdict != "not_ane", -time[tag], -flops[tag]))
+    ]

@@ -9,11 +9,12 @@ from typing import Any
 
 import jinja2
 
-from engine.ane.eligibility import PREDICTION
+from engine.ane.eligibility import PREDICTION, Eligibility
 from engine.planning.records import Summary
 from engine.report.findings import neural_engine_entries, plan_entries
 from engine.report.picture import Run, run_of
-from engine.report.rows import FLOAT16_MARKS, Row, rows_of
+from engine.report.rows import DEVICES, FLOAT16_MARKS, Row, rows_of
+from engine.rules.devices import CHIPS
 from engine.saved_plan import SavedPlan
 from engine.text import counted, share
 
@@ -36,7 +37,7 @@ def render_page(saved: SavedPlan) -> str:
         own = list(rows_of(method, several))
         rows += own
         runs.append(run_of(method.plan.method, own, numbers))
-    marks = Counter(mark for row in rows for mark in row.float16)
+    marks, devices = Counter(mark for row in rows for mark in row.float16), Counter(row.device for row in rows)
     return _TEMPLATES.get_template("report.html").render(
         title=saved.model,
         notes=list(dict.fromkeys(note for plan in plans for note in plan.notes)) + saved.notes,
@@ -47,11 +48,18 @@ def render_page(saved: SavedPlan) -> str:
         float16_marks=[(mark, words, marks[mark]) for mark, words in FLOAT16_MARKS.items() if marks[mark]],
         entries=plan_entries(plans, rows),
         ane=eligibility.summary() if eligibility and eligibility.ops else None,
+        estimated_for=_device_of(eligibility) if eligibility and eligibility.ops and eligibility.is_estimated else None,
+        devices=[(device, words, devices[device]) for device, words in DEVICES.items() if devices[device]],
         ane_nodes=Counter(row.eligibility for row in rows),
         ane_entries=neural_engine_entries(eligibility, rows) if eligibility else [],
         prediction=PREDICTION,
         data=_script_data(rows, runs),
     )
+
+
+def _device_of(estimate: Eligibility) -> str:
+    chip = f"an {estimate.chip}" if estimate.chip else f"the oldest chips ({CHIPS[0]})"
+    return chip + f" with OS {estimate.os}" * bool(estimate.os)
 
 
 def _script_data(rows: list[Row], runs: list[Run]) -> dict[str, Any]:
@@ -69,8 +77,9 @@ def _script_data(rows: list[Row], runs: list[Run]) -> dict[str, Any]:
             "findings": [[*tag, tag in row.inherited] for tag in row.findings],
             "float16": row.float16,
             "ane": row.eligibility,
+            "device": row.device,
             "text": [paragraphs.setdefault(part, len(paragraphs)) for part in row.explanation.split("\n\n")],
         }
         for row in rows
     ]
-    return {"rows": listed, "paragraphs": list(paragraphs)}
+    return {"rows": listed, "paragraphs": list(paragraphs), "devices": DEVICES}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,12 +49,20 @@ class Block:
 
     @property
     def float16(self) -> list[Span]:
-        return self._spans(lambda row: next(iter(row.float16), ""))
+        return self._spans([next(iter(row.float16), "") for row in self.rows])
 
-    def _spans(self, kind_of: Callable[[Row], str]) -> list[Span]:
+    @property
+    def devices(self) -> list[Span]:
+        """A node that left no op of its own, having been fused or folded away, goes with the one before it."""
+        own = [row.device for row in self.rows]
+        first = next(filter(None, own), "")
+        return self._spans(list(itertools.accumulate(own, lambda before, device: device or before, initial=first))[1:])
+
+    def _spans(self, kinds: list[str]) -> list[Span]:
+        """`kinds` has one for each row, which is empty where nothing is to be drawn."""
         spans, start, flops = [], 0.0, self.flops
-        for kind, run in itertools.groupby(self.rows, kind_of):
-            width = sum(row.node.flops / flops if flops else 1 / len(self.rows) for row in run)
+        for kind, run in itertools.groupby(zip(kinds, self.rows, strict=True), lambda pair: pair[0]):
+            width = sum(row.node.flops / flops if flops else 1 / len(self.rows) for _, row in run)
             spans += [Span(kind, start, width)] * bool(kind)
             start += width
         return spans

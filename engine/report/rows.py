@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,6 +13,8 @@ from engine.planning.causes import root_refusals
 from engine.planning.records import FLOAT16_RANGE, MEASURED, Finding, NodePlan
 from engine.saved_plan import MethodAnswers
 
+# The estimate does not tell Core ML's other devices apart.
+DEVICES = {"ane": "Neural Engine", "cpu": "CPU or GPU"}
 # The gravest first, with the words for each in the picture's key.
 FLOAT16_MARKS = {
     "spoiled": "at risk in float16",
@@ -29,6 +31,7 @@ class Tag(NamedTuple):
 
 @dataclass(frozen=True)
 class Row:
+    method: str
     node: NodePlan
     # Led by the method's, if there are several.
     name: str
@@ -44,6 +47,14 @@ class Row:
         """That of its worst MIL op."""
         statuses = {op.status for op in self.mil_ops}
         return next((status for status in ("not eligible", "no evidence", "eligible") if status in statuses), "")
+
+    @property
+    def device(self) -> str:
+        """Where most of its work in Core ML is expected. A plan of an earlier release does not say."""
+        work = Counter[str]()
+        for op in self.mil_ops:
+            work[op.device or ""] += op.flops
+        return max(work, key=work.__getitem__, default="")
 
     @property
     def float16(self) -> list[str]:
@@ -73,6 +84,7 @@ def rows_of(method: MethodAnswers, among_others: bool) -> Iterator[Row]:
         converted = {tag: finding for op in mil_ops[node.name] for tag, finding in objections(op).items()}
         causes = {Tag("cpu", finding.rule): finding for finding in roots[node.name]}
         yield Row(
+            plan.method,
             node,
             f"{plan.method}/{node.name}" if among_others else node.name,
             mil_ops[node.name],

@@ -1,5 +1,5 @@
 const byId = (id) => document.getElementById(id);
-const { rows, paragraphs } = JSON.parse(byId("data").textContent);
+const { rows, paragraphs, devices } = JSON.parse(byId("data").textContent);
 const body = document.querySelector("#nodes tbody");
 // The fields are the only filters there are, so none can be on without showing.
 const fields = [...document.querySelectorAll("#filters input, #filters select")];
@@ -20,6 +20,7 @@ function fits(row, wanted) {
     (!(wanted.verdict || wanted.rule) || findingsOf(row, wanted).length > 0) &&
     (!wanted.module || `${row.module}.`.startsWith(`${wanted.module}.`)) &&
     (!wanted.ane || row.ane === wanted.ane) &&
+    (!wanted.device || row.device === wanted.device) &&
     (!wanted.float16 || row.float16.includes(wanted.float16))
   );
 }
@@ -45,7 +46,10 @@ function lineFor(row) {
   }
   const where = element("td", "");
   for (const part of (row.module || row.source.split(/[/\\]/).pop()).split(/(?=\.)/)) where.append(part, element("wbr", ""));
-  line.append(element("td", row.name), where, place, verdicts, element("td", row.ane));
+  const device = element("td", "");
+  if (row.device) device.append(element("i", "", row.device), devices[row.device], " ");
+  if (row.device !== "ane" || row.ane !== "eligible") device.append(element("small", row.ane));
+  line.append(element("td", row.name), where, place, verdicts, device);
   return line;
 }
 
@@ -133,7 +137,7 @@ for (const link of document.querySelectorAll("#run button, .link")) {
   link.onclick = (event) => {
     const wasOn = link.ariaPressed === "true";
     setFilters(wasOn ? {} : link.dataset);
-    refresh();
+    refresh(rows.find((row) => row.name === link.dataset.node));
     if (!wasOn) reveal(byId("table"));
     // From the keyboard, the next key should act on the list that has just come into view.
     if (!wasOn && event.detail === 0) body.querySelector(".chosen")?.focus();
