@@ -77,7 +77,8 @@ class DelegateConversion:
     def _convert_once(
         self, program: Any, given: list[Any], watcher: Watcher, samples: Any = None, skip_load: bool = True
     ) -> tuple[Any, Outcome]:
-        passes = self.guarded(watcher, Fitting(self._book, self._choices, samples), specs.compute_units_of(given))
+        fitting = Fitting(self._book, self._choices, samples, specs.allows_neural_engine(given))
+        passes = self.guarded(watcher, fitting, specs.compute_units_of(given))
         with heap_frozen():
             return internals.convert(program, given, passes.run_pipeline, skip_load), passes.outcome
 

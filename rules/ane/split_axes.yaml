@@ -29,7 +29,7 @@ rules:
       # The window must leave most of each part to move in.
       has_room: static(padded) and all(size * step < 4096 for size, step in zip(weight.shape[2:], dilations.values))
       longest: "[2 + d for d in range(len(padded)) if padded[d] == max(padded)][0]"
-    when: weights_can_be_cut
+    when: worth_splitting
     cases:
       outputs:
         ops: [mil.linear, mil.conv]
@@ -106,7 +106,7 @@ rules:
     applies: {precision: fp16}
     let:
       size: factor.shape[summed_axis_of_factor]
-    when: static(size) and size <= 64 * 16384 and weights_can_be_cut and not factor_is_tied
+    when: static(size) and size <= 64 * 16384 and worth_splitting and not factor_is_tied
     cases:
       matmul:
         ops: [mil.matmul]

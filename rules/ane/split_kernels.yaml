@@ -3,8 +3,8 @@
 # before a pass of its own, so that the next one sees the parts: kernels, long axes, summed axes, weight streams.
 format: 2
 let:
-  # A part of a compressed weight would have to be cut out at run time.
-  weights_can_be_cut: all(t.known or not t.constant for t in inputs)
+  # The parts gain nothing on another device, and those of a compressed weight would be cut out at run time.
+  worth_splitting: node.compute_units in ['all', 'cpu_and_ne'] and all(t.known or not t.constant for t in inputs)
 rules:
   - id: split-conv-kernel
     summary: a convolution's kernel is too large for the Neural Engine, and its parts are not
@@ -16,7 +16,7 @@ rules:
     let:
       kernel: weight.shape[2:]
       parts: prod(-(-size // most) for size, most in zip(kernel[::-1], [15, 31]))
-    when: 1 < parts <= 64 and kernel != [16, 16] and all(step == 1 for step in strides.values) and weights_can_be_cut
+    when: 1 < parts <= 64 and kernel != [16, 16] and all(step == 1 for step in strides.values) and worth_splitting
     verdict: not_ane
     reason: an M4 took kernels up to 31 high and 15 wide, which makes {parts} parts of this one of {kernel}
     help: fix=True adds up the convolutions by those parts. The limits are from 751K's study of the M4.
@@ -30,6 +30,7 @@ rules:
       - {call: "mil.conv(x=x, weight=w, pad_type='same', dilations=[1, 2])", x: "f32[1,2,9,9]", w: "const f32[1,2,32,16]"}
       - {call: "mil.conv(x=x, weight=w)", x: "f32[1,1,32,20]", w: "const f32[1,1,31,15]", fires: false}
       - {call: "mil.conv(x=x, weight=w)", x: "f32[1,1,20,20]", w: "const f32[1,1,16,16]", fires: false}
+      - {call: "aten.conv1d(x, w)", x: "f32[1,1,20]", w: "const f32[1,1,16]", compute_units: cpu_only, fires: false}
 
   - id: split-pool-kernel
     summary: a max pool is too wide for the Neural Engine, and a chain of narrower ones is not
@@ -41,7 +42,7 @@ rules:
     let:
       width: kernel_sizes.values[-1]
     when: >-
-      8 < width <= 256 and (not static(x.shape[-1]) or width != x.shape[-1])
+      8 < width <= 256 and worth_splitting and (not static(x.shape[-1]) or width != x.shape[-1])
       and (static(x.shape[2:]) or pad_type in ['valid', 'custom'] and not ceil_mode.value)
     verdict: not_ane
     reason: an M4 took max pools up to 8 wide, so this one of {width} takes a chain of them

@@ -26,7 +26,7 @@ rules:
       parts: clear[0]
     when: >-
       factor.numel > 16384 and factor.known and (groups.value == 1 if node.op == 'mil.conv' else factor.rank == 2)
-      and size * entry > 1032192 and len(clear) > 0 and len(parts) > 1 and not factor_is_tied
+      and size * entry > 1032192 and worth_splitting and len(clear) > 0 and len(parts) > 1 and not factor_is_tied
     reason: >-
       each core of a Neural Engine reads {size * entry // 1024} KiB of its weight, which took an M4 up to twice as long
       as reading it in {len(parts)} parts

@@ -4,6 +4,7 @@ import pytest
 import torch
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import types
+from executorch.exir import to_edge_transform_and_lower
 from torch import nn
 from torch.nn import functional
 
@@ -80,7 +81,9 @@ def test_verify_and_the_plan_warn_and_name_the_line():
 
 @pytest.mark.parametrize("specs", [specs_for("fp32"), specs_for("fp16", "cpu_and_gpu")])
 def test_no_warning_where_the_neural_engine_is_out_of_the_question(specs):
-    assert engine.verify(summing([20000, 20000]), compile_specs=specs).warnings == []
+    program, partitioner = summing([20000, 20000]), engine.RulesPartitioner(compile_specs=specs)
+    edge = to_edge_transform_and_lower(program, partitioner=[partitioner])
+    assert engine.verify(program, lowered=edge).warnings == [] and "warn" not in str(partitioner.plan)
 
 
 def test_made_up_inputs_give_no_warning():

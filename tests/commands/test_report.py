@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 from engine.planning.records import Evidence, Finding
 from engine.report.page import render_page
 from engine.saved_plan import MethodAnswers, SavedPlan, read_saved_plan
-from tests.commands.support import POLICY, ROOT, run
+from tests.commands.support import POLICY, ROOT, run, run_json
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs chromium on PATH")
@@ -52,22 +52,32 @@ rules:
     help: Write it as a product.
     evidence: [{grade: reported, source: "https://example.org/a?b=<c>"}, {grade: reported, source: "javascript:0"}]
 """
+# The kernel in the middle is too wide for the Neural Engine.
+CONVOLUTIONS = """
+import torch
+def build():
+    layers = [torch.nn.Conv2d(64, 64, kernel) for kernel in (3, 3, (1, 16), 3, 3)]
+    return torch.nn.Sequential(*layers), (torch.randn(1, 64, 64, 64),)
+"""
 PHONE = {"width": 360, "height": 640}
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
+    """One for all tests, since a new one takes longer than most of them do."""
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+        page, problems = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_page(offline=True), []
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
+        yield page, problems
 
 
 @pytest.fixture
-def open_page(browser):
-    page, problems = browser.new_page(offline=True), []
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
+def open_page(tab):
+    page, problems = tab
+    problems.clear()
+    page.set_viewport_size({"width": 1280, "height": 720})
     yield lambda path: page.goto(path.as_uri()) and page
-    page.close()
     assert problems == []
 
 
@@ -257,6 +267,22 @@ def test_float16_fixes_are_marked_where_they_are(open_page, layers):
     assert scaled["width"] > 0.9 * last.bounding_box()["width"] and wide["x"] > scaled["x"] and wide["width"] >= 3
     page.click("[data-float16=rescaled]")
     assert names(page) == ["aten_linear_default_6"]
+
+
+def test_the_estimated_device_is_drawn_where_the_work_is(open_page, tmp_path):
+    (tmp_path / "model.py").write_text(CONVOLUTIONS)
+    model = f"{tmp_path}/model.py:build"
+    run("check", model, "--chip", "M4", "--plan", tmp_path / "plan.json")
+    run("report", tmp_path / "plan.json", "-o", tmp_path / "page.html")
+    estimate = run_json("ane", tmp_path / "plan.json")["summary"]["estimated_share"]
+    page = open_page(tmp_path / "page.html")
+    (whole,), chosen, (other,) = (widths(page, f"#run {part}") for part in (".devices", "i.ane", "i.cpu"))
+    assert len(chosen) == 2 and 0.5 < estimate < 0.9
+    assert (sum(chosen) / whole, other / whole) == pytest.approx((estimate, 1 - estimate), abs=0.01)
+    assert "estimated for an M4" in page.text_content("#device-key")
+    assert "adds about" in page.text_content("#neural-engine li:has([data-rule=ane-conv-kernel])")
+    page.click("[data-device=cpu]")
+    assert names(page) == ["aten_conv2d_default_2"]
 
 
 def test_a_phone(open_page, layers):

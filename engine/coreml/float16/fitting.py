@@ -52,9 +52,11 @@ class Choices:
 
 
 class Fitting(Narrowing):
-    def __init__(self, book: Rulebook, choices: Choices, samples: Callable[[], Samples] | None) -> None:
-        """Without `samples`, nothing is measured."""
-        self._book, self._choices, self._samples = book, choices, samples
+    def __init__(
+        self, book: Rulebook, choices: Choices, samples: Callable[[], Samples] | None, neural_engine: bool
+    ) -> None:
+        """Without `samples`, nothing is measured. Sums matter only if the delegate may use the `neural_engine`."""
+        self._book, self._choices, self._samples, self._neural_engine = book, choices, samples, neural_engine
         self._wide: set[Any] = set(choices.float32)
         self._probes: list[Probe] = []
 
@@ -95,7 +97,8 @@ class Fitting(Narrowing):
         return {result: self._choices.scales[handle][1] for handle, result in found.items()}
 
     def _measure(self, fixing: list[str]) -> Measurement:
-        sums = Sums(self._book.group, _CROWDED / _SUM_WEIGHT if FLOAT16_RANGE in fixing else SUM_LIMIT)
+        floor = _CROWDED / _SUM_WEIGHT if FLOAT16_RANGE in fixing else SUM_LIMIT
+        sums = Sums(self._book.group, floor if self._neural_engine else math.inf)
         carriers = self._algebra.preserving | self._book.group("MIL_MASK_CARRIERS")
         return Measurement(self._function, self._probes, carriers, sums)
 

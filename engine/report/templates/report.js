@@ -45,10 +45,11 @@ function lineFor(row) {
     verdicts.append(element("span", verdict, `tag ${verdict}`));
   }
   const where = element("td", "");
-  for (const part of (row.module || row.source.split(/[/\\]/).pop()).split(/(?=\.)/)) where.append(part, element("wbr", ""));
+  for (const part of row.module.split(/(?=\.)/)) where.append(part, element("wbr", ""));
+  if (!row.module) where.append(row.source.split(/[/\\]/).pop());
   const device = element("td", "");
   if (row.device) device.append(element("i", "", row.device), devices[row.device], " ");
-  if (row.device !== "ane" || row.ane !== "eligible") device.append(element("small", row.ane));
+  if (!row.device || row.ane !== "eligible") device.append(element("small", row.ane));
   line.append(element("td", row.name), where, place, verdicts, device);
   return line;
 }
