@@ -40,7 +40,9 @@ rules:
           and args[0].shape[2 + d] + sum(argument(node, 'pad').values[2 * d:2 * d + 2]) > 16384 for d in range(args[0].rank - 2))
         reason: a padded spatial axis is longer than 16,384, the limit on an M2
     verdict: not_ane
-    help: Split the long axis, or fold part of it into another.
+    help: >-
+      Split the long axis, or fold part of it into another. fix=True splits a matmul, linear, conv or silu whose weight
+      is neither compressed nor tied.
     evidence:
       - grade: measured
         source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/plan_iso_cpune.tsv
@@ -71,7 +73,7 @@ rules:
     when: static(inner) and inner > 32768
     verdict: not_ane
     reason: it sums over {inner} entries, and 32,768 was the limit on an M4
-    help: Split the summed axis, and add the products.
+    help: Split the summed axis, and add the products; fix=True does that by split-summed-axis.
     evidence:
       - grade: measured
         source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso/sw_matmul_k40000.mil

@@ -20,7 +20,7 @@ rules:
         when: len(kernel) > 1 and kernel[-2] > 31
         reason: its kernel is {kernel[-2]} high, and 31 was the limit on an M4
     verdict: not_ane
-    help: Split the kernel, and add the convolutions by its parts.
+    help: Split the kernel, and add the convolutions by its parts; fix=True does that by split-conv-kernel.
     evidence:
       - grade: measured
         source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/plan_iso_cpune.tsv
@@ -63,7 +63,7 @@ rules:
     when: width > 8 and width != x.shape[-1]
     verdict: not_ane
     reason: its kernel is {width} wide, and 8 was the limit on an M4
-    help: Pool several times with smaller kernels; two of 5 make one of 9.
+    help: Pool several times with smaller kernels, as two of 5 make one of 9; fix=True does that by split-pool-kernel.
     evidence:
       - grade: measured
         source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso/sw_maxpool_k1x9.mil
