@@ -101,7 +101,7 @@ class ExampleRun:
         # The net is off, so that the rules alone are judged. An app may link the kernel of an op that is refused.
         # Nor is the example's op to be computed away, or a fault of float16 to be mended by measuring.
         storing = [r.id for r in read_rules(self._rules) if r.spec.replace == "stored()" and r.id != self.rule.id]
-        options["ignore"] = [*options.get("ignore", []), NO_KERNEL, *MEASURED, *storing]
+        options["ignore"] = [*options.get("ignore", []), *self.example.spec.ignore, NO_KERNEL, *MEASURED, *storing]
         options |= {"chip": self.example.chip, "os": self.example.spec.os}
         options |= {"fix": [self.rule.id]} if self.rule.spec.needs_fix else {}
         trial = PARTITIONING in self._points

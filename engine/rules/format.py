@@ -128,6 +128,7 @@ class Example(Spec):
     chip: Chip | None = Field(None, description="By default, the oldest that the rule and the case apply to.")
     os: Os | None = None
     compute_units: Literal["all", "cpu_and_ne", "cpu_and_gpu", "cpu_only"] = "all"
+    ignore: Names = Field([], description="Rules that are off, since they would get to the call first.")
     methods: int = Field(1, ge=1, le=2, description="2 lowers the call as two methods of one program.")
 
     @property

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Complex numbers, which coremltools splits into two real tensors for a few ops.
+# Complex tensors that complex_pairs.yaml and fourier.yaml have left. coremltools takes them in a few ops.
 format: 2
 rules:
   - id: complex-edge
@@ -12,7 +12,7 @@ rules:
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.fft_rfft(x, 8, 0)", x: "f32[8]"}
-      - {call: "aten.fft_irfft(aten.fft_rfft(x, 8, 0))", x: "f32[8]", fires: false}
+      - {call: "aten.fft_irfft(aten.fft_rfft(x, 8, 0))", x: "f32[8]", ignore: fft-as-products, fires: false}
 
   - id: complex-operand
     summary: only abs and the FFTs convert with complex tensors
@@ -23,8 +23,8 @@ rules:
     help: Keep real and imaginary parts as two real tensors.
     evidence: [{grade: reproduced}]
     examples:
-      - {call: "aten.fft_irfft(aten._to_copy(x, dtype='complex64'))", x: "f32[4]"}
-      - {call: "aten.fft_irfft(aten.fft_rfft(x, 8, 0))", x: "f32[8]", fires: false}
+      - {call: "aten.fft_irfft(aten._to_copy(x, dtype='complex64'))", x: "f32[4]", ignore: fft-as-products}
+      - {call: "aten.fft_irfft(aten.fft_rfft(x, 8, 0))", x: "f32[8]", ignore: fft-as-products, fires: false}
 
   - id: fft-arguments
     summary: the FFT converters need a static float or complex input of the right kind, and no norm
@@ -36,5 +36,5 @@ rules:
     verdict: decompose
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/e18c13a1ded61496a2926b85d54748b1d2446e08"}]
     examples:
-      - {call: "aten.fft_irfft(x)", x: "f32[2,5]"}
-      - {call: "aten.fft_irfft(aten.fft_rfft(x))", x: "f32[2,8]", fires: false}
+      - {call: "aten.fft_irfft(x)", x: "f32[2,5]", ignore: fft-as-products}
+      - {call: "aten.fft_irfft(aten.fft_rfft(x))", x: "f32[2,8]", ignore: fft-as-products, fires: false}

@@ -12,7 +12,7 @@ rules:
     help: Write it with other ops, or give it a rule with a `convert:`.
     evidence: [{grade: reproduced}]
     examples:
-      - {call: "aten._cdist_forward(x, x, 2.0, None)", x: "f32[3,4]"}
+      - {call: "aten._pdist_forward(x, 2.0)", x: "f32[3,4]"}
       - {call: "aten.cos(x)", x: "f32[3,4]", fires: false}
 
   - id: control-flow-branch

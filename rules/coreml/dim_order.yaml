@@ -12,8 +12,9 @@ rules:
     when: asks_other_order
     verdict: cpu
     help: Export without channels_last. Core ML chooses its own layout.
+    evidence: [{grade: reproduced}]
     examples:
-      - {call: "aten.clone(aten.cos(x), memory_format='channels_last')", x: "f32[1,3,2,2]"}
+      - {call: "aten.sum(aten.clone(x, memory_format='channels_last'), [1, 2])", x: "f32[1,3,2,2]", ignore: inner-memory-format}
       - {call: "aten.cos(aten.clone(x, memory_format='contiguous_format'))", x: "f32[1,3,2,2]", fires: false}
 
   - id: inner-memory-format

@@ -12,7 +12,7 @@ rules:
     help: Index with the mask alone, or with its nonzero().
     evidence: [{grade: reproduced}]
     examples:
-      - {call: "aten.index(x, [m, i])", x: "f32[3,4]", m: [true, false, true], i: [1]}
+      - {call: "aten.sum(aten.index(x, [m, i]))", x: "f32[3,4]", m: [true, false, true], i: [1]}
       - {call: "aten.index(x, [i, i])", x: "f32[3,4]", i: [1], fires: false}
 
   - id: negative-index-narrowed

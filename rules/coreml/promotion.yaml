@@ -84,5 +84,5 @@ rules:
     help: Cast the input to float.
     evidence: [{grade: reproduced}]
     examples:
-      - {call: "aten.max_pool2d(x, [2, 2], [2, 2])", x: "i32[1,1,4,4]"}
+      - {call: "aten.max_pool2d(x, [2, 2], [2, 2])", x: "i32[1,1,4,4]", ignore: max-pool-by-slices}
       - {call: "aten.max_pool2d(x, [2, 2], [2, 2])", x: "f32[1,1,4,4]", fires: false}

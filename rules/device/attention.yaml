@@ -15,7 +15,7 @@ rules:
       # The queries are scaled first, so that the scores overflow no sooner than in the fused op.
       scores: mil.matmul(x=query * cast(query.shape[-1], 'float32') ** -0.5, y=key, transpose_y=True)
       kept: cast(attn_mask, 'float32')
-      bias: (kept - 1) * 40000 if attn_mask.dtype == 'bool' else attn_mask
+      bias: (1 - kept) * -40000 if attn_mask.dtype == 'bool' else attn_mask
       mixed: mil.matmul(x=mil.softmax(x=scores if attn_mask is None else scores + bias, axis=-1), y=value)
       # torch gives zeros for a query that sees no key.
       sees: mil.reduce_max(x=kept, axes=[-1], keep_dims=True)
