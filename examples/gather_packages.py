@@ -69,13 +69,17 @@ def index_storage(path: Path) -> list[str]:
     ]
 
 
+def write_variants(folder: Path, quantized: bool) -> None:
+    programs = {entries: export(entries, quantized) for entries in (9, 10)}
+    for name, (entries, pack, fix) in VARIANTS.items():
+        path = folder / f"gather-{name}{'-quantized' * quantized}.mlpackage"
+        write_package(programs[entries], pack, fix, path)
+        print(f"{path.name}: {', '.join(index_storage(path))}")
+
+
 def main(folder: Path) -> None:
-    for quantized in (False, True):
-        programs = {entries: export(entries, quantized) for entries in (9, 10)}
-        for name, (entries, pack, fix) in VARIANTS.items():
-            path = folder / f"gather-{name}{'-quantized' * quantized}.mlpackage"
-            write_package(programs[entries], pack, fix, path)
-            print(f"{path.name}: {', '.join(index_storage(path))}")
+    write_variants(folder, quantized=False)
+    write_variants(folder, quantized=True)
 
 
 if __name__ == "__main__":

@@ -61,7 +61,9 @@ def origins_marked(graph: torch.fx.Graph) -> Iterator[dict[Any, str]]:
     try:
         for fx, meta in metas.items():
             fx.meta = dict(meta)
-            _mark(fx, _ORIGIN, marks[fx])
+            # torch gives a buffer's input the marks of an op of the same name, and raises if it has others.
+            if fx.op != "placeholder":
+                _mark(fx, _ORIGIN, marks[fx])
         yield marks
     finally:
         for fx, meta in metas.items():

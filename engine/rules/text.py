@@ -36,6 +36,7 @@ def example_text(example: Example) -> str:
     setting = [f"iOS{example.target}"] * bool(example.target) + [example.precision or ""] * bool(example.precision)
     setting += filter(None, [example.chip, example.os and f"OS {example.os}"])
     setting += [example.compute_units] * (example.compute_units != "all")
+    setting += [f"{rule} ignored" for rule in example.ignore]
     return example.call + (f"  with {', '.join(inputs + setting)}" if inputs or setting else "")
 
 

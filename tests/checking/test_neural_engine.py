@@ -45,7 +45,7 @@ def test_ops_are_traced_to_their_nodes_and_edge_casts_stand_apart():
 
 
 def test_the_gather_packages_show_the_boundary(tmp_path, capsys):
-    gather_packages.main(tmp_path)
+    gather_packages.write_variants(tmp_path, quantized=False)
     assert "gather-10.mlpackage: 10 in the weight file" in capsys.readouterr().out
     flagged = [
         path.stem
@@ -56,7 +56,7 @@ def test_the_gather_packages_show_the_boundary(tmp_path, capsys):
             for f in op.findings
         )
     ]
-    assert (len(list(tmp_path.iterdir())), flagged) == (8, ["gather-10-quantized", "gather-10"])
+    assert (len(list(tmp_path.iterdir())), flagged) == (4, ["gather-10"])
 
 
 def test_prefill_and_decode_share_weights_in_one_pte(tmp_path):

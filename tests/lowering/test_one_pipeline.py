@@ -33,6 +33,12 @@ def test_explain_says_what_the_lowering_does():
     assert [node.meta.keys() for node in program.graph.nodes] == [meta.keys() for meta in before]
 
 
+def test_explain_answers_for_an_op_that_is_named_like_a_buffer():
+    program = export(lambda s, x: x[:, s.index], values(2, 70), index=torch.arange(4) ** 2)
+    (node,) = (node for node in program.graph.nodes if node.name == "index")
+    assert "runs in Core ML" in engine.explain(node, "ios18", program=program)
+
+
 @pytest.mark.parametrize("as_given", [lambda p: p, lambda p: to_edge(p).exported_program()])
 def test_explain_follows_a_node_to_its_pieces_and_a_changed_rule(as_given, rule_file):
     program = as_given(export(lambda s, x: x.triu().asinh(), values(4, 4)))

@@ -59,10 +59,8 @@ def test_attention_survives_a_mix_of_verdicts(rule_file):
         return s.second(s.first(first))
 
     program = export(body, values(1, 4, 2, 8), first=nn.Linear(16, 4), second=nn.Linear(4, 3))
-    assert (
-        "scaled_dot_product_attention"
-        in lower(program, ["ios18", rule_file(MINE % ("'*'", "modules: [second]"))]).mil_ops()
-    )
+    lowered = lower(program, ["ios18", rule_file(MINE % ("'*'", "modules: [second]"))], "fp32")
+    assert "scaled_dot_product_attention" in lowered.mil_ops()
 
 
 def test_a_user_can_supply_a_missing_converter_without_registering_it(rule_file):
@@ -104,7 +102,7 @@ def test_the_stock_partitioner_and_the_program_are_left_as_they_were():
 
 def test_to_backend_on_an_edge_program_sees_real_weights():
     program = export(
-        lambda s, x: s.total.add_(functional.gelu(x, approximate="tanh")) * 2, values(4), total=torch.zeros(4)
+        lambda s, x: s.total.add_(functional.gelu(x, approximate="tanh")) * 2, values(32), total=torch.zeros(32)
     )
     partitioner = RulesPartitioner("ios18")
     lowered = to_edge(program).to_backend(partitioner).exported_program()

@@ -86,7 +86,7 @@ def test_losing_the_float16_pass_is_a_warning(monkeypatch):
 def test_a_crash_that_no_omission_cures_is_a_lowering_error(monkeypatch):
     break_pass(monkeypatch, "common::lower_complex_dialect_ops", crash)
     with pytest.raises(LoweringError, match=r"(?s)cannot convert.*lower_complex_dialect_ops crashed"):
-        lower(export(lambda s, x: torch.fft.irfft(torch.fft.rfft(x)), values(2, 8)))
+        lower(export(lambda s, x: torch.fft.irfft(torch.fft.rfft(x)), values(2, 8)), ignore=["fft-as-products"])
 
 
 def test_the_plan_says_where_the_program_could_not_be_run():

@@ -70,6 +70,6 @@ def test_state_can_be_declined():
 @pytest.mark.parametrize("initial", [0.0, 5.0])
 def test_a_nonzero_initial_value_is_warned_of(initial):
     lowered = lower(
-        export(lambda s, x: s.total.add_(x) * 2, values(4), total=torch.full((4,), initial)), right=not initial
+        export(lambda s, x: s.total.add_(x) * 2, values(32), total=torch.full((32,), initial)), right=not initial
     )
     assert lowered.rules("warn") == ({"state-initial-value"} if initial else set())
