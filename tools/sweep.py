@@ -2,6 +2,7 @@
 
     python -m tools.sweep samples --seed 3 --target 15 --constants --no-trial
     python -m tools.sweep samples --dynamic
+    python -m tools.sweep samples --stock
     python -m tools.sweep chains --per-op 20
     python -m tools.sweep programs --seed 1000 --count 300
 
@@ -12,6 +13,7 @@ it without Core ML and has its kernels.
 from __future__ import annotations
 
 import argparse
+import operator
 import os
 import random
 import sys
@@ -25,9 +27,11 @@ from executorch.exir import to_edge_transform_and_lower
 
 from engine import RulesPartitioner
 from engine.coreml import specs
+from engine.coreml.packages import coreml_delegates
 from engine.errors import first_line
 from engine.executorch.refusals import require_kernels
 from engine.facts import torch_internals
+from engine.pipeline.lowering import stock_partitioner
 from engine.process import silence
 from engine.verification.tolerance import Tolerance
 from engine.verification.verifying import verify_lowered
@@ -92,6 +96,14 @@ def runs_on_cpu(program: Any, tolerance: Tolerance) -> bool:
         return False
 
 
+def placement(program: Any) -> str:
+    """How much of a lowered program is in Core ML."""
+    targets = {fx.target for fx in program.graph.nodes if fx.op == "call_function"} - {operator.getitem}
+    if not list(coreml_delegates(program)):
+        return "none"
+    return "all" if len(targets) == 1 else "part"
+
+
 def judge(model: Model, args: argparse.Namespace) -> tuple[str, str]:
     _, module, inputs = model
     tolerance = Tolerance("fp16" if any(tensor.dtype == torch.float16 for tensor in inputs) else args.precision)
@@ -99,29 +111,32 @@ def judge(model: Model, args: argparse.Namespace) -> tuple[str, str]:
         program = export(module, inputs, args.dynamic)
     except Exception:
         return "unfair", ""
-    partitioner = RulesPartitioner(
+    if not runs_on_cpu(program, tolerance):
+        return "unfair", ""
+    ours = RulesPartitioner(
         f"ios{args.target}", compile_specs=specs.specs_for(args.precision), trial=args.trial, fix=args.fix
     )
     try:
-        edge = to_edge_transform_and_lower(program, partitioner=[partitioner])
+        edge = to_edge_transform_and_lower(program, partitioner=[stock_partitioner(ours) if args.stock else ours])
+        share = placement(edge.exported_program())
         report = verify_lowered(program, edge.exported_program(), tolerance, thorough=False)
         if report.status == "failed":
             report = verify_lowered(program, edge.exported_program(), tolerance)
         edge.to_executorch()
     except Exception as error:
-        return ("crash", first_line(error, 200)) if runs_on_cpu(program, tolerance) else ("unfair", "")
-    findings = [finding for node in partitioner.plan.nodes for finding in node.findings]
+        return "crash", first_line(error, 200)
+    findings = [] if args.stock else [finding for node in ours.plan.nodes for finding in node.findings]
     if report.status == "failed":
         culprit = report.culprit
         if culprit and culprit.cause.startswith("float16"):
             return "float16", ""
         detail = f"{culprit.cause} at {culprit.op}: {culprit.detail}" if culprit else report.faults[0]
-        return ("wrong", detail) if runs_on_cpu(program, tolerance) else ("unfair", "")
+        return "wrong", detail
     if broken := [f"{f.rule}: {f.reason}" for f in findings if f.reason.startswith("the rule failed")]:
         return "rule failed", broken[0]
     if netted := [f"{f.draft['id']}: {f.reason}" for f in findings if f.draft]:
         return "caught by the net", netted[0]
-    return ("right", "") if report.passed else ("not checked", "")
+    return f"right, {share} in Core ML" if report.passed else "not checked", ""
 
 
 def main() -> int:
@@ -139,6 +154,7 @@ def main() -> int:
     parser.add_argument("--dynamic", action="store_true", help="every size that can be is dynamic")
     parser.add_argument("--trial", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--fix", action="store_true")
+    parser.add_argument("--stock", action="store_true", help="ExecuTorch's own partitioner, in place of the rules")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop early")
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -153,7 +169,7 @@ def main() -> int:
                 print(outcome, model[0], detail, sep="\t", flush=True)
             if time.monotonic() > deadline:
                 break
-    print(dict(outcomes))
+    print(dict(sorted(outcomes.items())))
     return int(any(outcomes[fault] for fault in FAULTS))
 
 
