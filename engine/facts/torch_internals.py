@@ -17,6 +17,7 @@ from engine.errors import private_names
 with private_names():
     from executorch.exir.dialects.edge._ops import EdgeOpOverload
     from executorch.exir.passes.dim_order_ops_registry import DimOrderOpsMap
+    from torch._dispatch.python import enable_python_dispatcher
     from torch._export import utils as export_utils
     from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket, _higher_order_ops
     from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
@@ -129,7 +130,7 @@ def on_sizes_of(tensors: list[Any]) -> Iterator[None]:
     if not dynamic:
         yield
         return
-    with dynamic[0].fake_mode as mode, mode.shape_env.suppress_guards():
+    with dynamic[0].fake_mode as mode, _unguarded(mode.shape_env):
         yield
 
 
@@ -137,7 +138,14 @@ def on_sizes_of(tensors: list[Any]) -> Iterator[None]:
 def like(example: Any) -> Iterator[None]:
     """Ops make stand-ins that go with this one, and add no guard."""
     sizes = example.fake_mode.shape_env
-    with example.fake_mode, torch.no_grad(), sizes.suppress_guards() if sizes else contextlib.nullcontext():
+    with example.fake_mode, torch.no_grad(), _unguarded(sizes) if sizes else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def _unguarded(sizes: Any) -> Iterator[None]:
+    # As in export. Without the Python dispatcher, some ops give the example's size for a dynamic one.
+    with sizes.suppress_guards(), enable_python_dispatcher():
         yield
 
 

@@ -106,7 +106,9 @@ class Interpreter:
         return self._run_block(block, outer | dict(zip(block.inputs, values, strict=True)), observe)
 
     def _run_op(self, op: Operation, live: dict[Var, Any], observe: Observer | None) -> None:
-        if not op.op_type.startswith("constexpr_"):
+        if _narrows_a_constant(op):
+            results = [widen_constant(op.outputs[0])]
+        elif not op.op_type.startswith("constexpr_"):
             results = self._compute(op, live, observe)
         elif op.outputs[0] in self._constants:
             results = [self._constants[var] for var in op.outputs]
@@ -187,6 +189,12 @@ class Interpreter:
             noise = torch.randn(value.shape, generator=self._generator) * (value != value.round())
             value = value * (1 + self._jitter * noise)
         return value if self._wide else round_to(value, var.dtype)
+
+
+def _narrows_a_constant(op: Operation) -> bool:
+    """coremltools notes on such a cast what is to be stored: an epsilon, for one, is kept from becoming 0."""
+    narrows = op.op_type == "cast" and (op.x.dtype, op.outputs[0].dtype) == (types.fp32, types.fp16)
+    return narrows and op.outputs[0].val is not None
 
 
 def _in_float16(value: Any) -> Any:

@@ -106,7 +106,10 @@ def _times(pair: _Pair, op: Any, factor: torch.Tensor, only_real: bool = False) 
 def _transform(pair: _Pair, weights: torch.Tensor, length: int, bins: int, inverse: bool, only_real: bool) -> _Pair:
     """Along the last axis, with each entry weighted. Those beyond the weights are dropped."""
     *batch, given = pair[0].meta.shape
-    weights = weights[: int(given)]
+    if isinstance(given, torch.SymInt):  # Padded and cut, it has the same size whatever it had.
+        given = len(weights)
+        pair = _each(_each(pair, _aten.constant_pad_nd.default, [0, given]), _aten.slice.Tensor, -1, 0, given)
+    weights = weights[:given]
     pair = _each(pair, _aten.slice.Tensor, -1, 0, len(weights)) if len(weights) < given else pair
 
     def turns(rows: int, columns: int) -> torch.Tensor:

@@ -17,6 +17,17 @@ rules:
       - {call: "aten.sum(aten.repeat(x, [0, 2]))", x: "f32[2,3]"}
       - {call: "aten.cat([c, x], 1)", c: "const f32[2,0]", x: "f32[2,3]", fires: false}
 
+  - id: empty-write
+    summary: a write to an empty slice changes nothing, and would split the delegate
+    ops: [aten.slice_scatter]
+    when: any(static(n) and n == 0 for n in src.shape) and all(not static(n) or n > 0 for n in self.shape)
+    verdict: repair
+    reason: it writes no element, so it is left out
+    replace: self
+    examples:
+      - {call: "aten.slice_scatter(x, aten.cos(aten.slice(x, 0, 2, 2)), 0, 2, 2)", x: "f32[4,3]"}
+      - {call: "aten.slice_scatter(x, aten.cos(aten.slice(x, 0, 2, 3)), 0, 2, 3)", x: "f32[4,3]", fires: false}
+
   - id: empty-tensor-edge
     summary: passing an empty tensor to a Core ML model is reported to crash
     scope: boundary

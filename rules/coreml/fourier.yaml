@@ -8,7 +8,7 @@ groups:
 rules:
   - id: fft-as-products
     summary: Core ML has no Fourier transform, so this one is a product with stored waves
-    why: Above 1,024 points it is two shorter transforms. Other axes may be dynamic, but not a transformed one.
+    why: Above 1,024 points it is two shorter transforms. Any axis may be dynamic, but not the number of points.
     ops: [FFTS_FROM_REAL, FFTS_TO_REAL, aten.fft_fft, aten.fft_fft2, aten.fft_fftn, aten.fft_ifft, aten.fft_ifft2,
           aten.fft_ifftn, aten._fft_r2c, aten._fft_c2r, aten._fft_c2c]
     let:
@@ -26,13 +26,13 @@ rules:
         normalization / 2 if normalization is not None
         else 0.5 if norm == 'ortho' else 1 if is_inverse != (norm == 'forward') else 0
     when: >-
-      len(axes) > 0 and static(lengths + [self.shape[d] for d in axes]) and is_read_in_parts
-      and all(factors(length)[-1] <= 4096 for length in lengths)
+      len(axes) > 0 and static(lengths) and is_read_in_parts and all(factors(length)[-1] <= 4096 for length in lengths)
     verdict: repair
     reason: its {lengths} points are transformed by matrix products, on real and imaginary parts
     replace: fourier(self, axes, lengths, is_inverse, power, result)
     examples:
       - {call: "aten.fft_irfftn(aten.fft_rfftn(x, [4, 7], [0, 2], 'ortho'), [5, 6], [0, 2], 'forward')", x: "f32[3,2..4,6]"}
+      - {call: "aten.fft_irfft(aten.fft_rfft(x, 8), 8)", x: "f32[2,5..12]"}
       - {call: "aten.fft_rfft(x)", x: "f32[2,8]", fires: false}
 
   - id: stft-as-convolution

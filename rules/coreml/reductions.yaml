@@ -77,6 +77,17 @@ rules:
       - {call: "aten.sum(aten.topk(x, 3, -1, True, False)[0])", x: "f32[9]"}
       - {call: "aten.topk(x, 3)[0]", x: "f32[9]", fires: false}
 
+  - id: cumsum-negative-dim
+    summary: MIL's cumsum takes no axis below -1
+    ops: [aten.cumsum, aten.logcumsumexp, aten._logcumsumexp]
+    when: dim < -1
+    verdict: repair
+    convert: stock(dim=dim + self.rank)
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.cumsum(x, -2)", x: "f32[2,3,4]"}
+      - {call: "aten.cumsum(x, -1)", x: "f32[2,3,4]", fires: false}
+
   - id: logcumsumexp-overflow
     summary: logcumsumexp is converted as log(cumsum(exp(x))), which overflows above 11 in float16 and 88 in float32
     ops: [aten.logcumsumexp, aten._logcumsumexp]

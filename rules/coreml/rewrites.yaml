@@ -4,10 +4,10 @@ format: 2
 rules:
   - id: short-rewrite
     summary: this op has no converter, and ExecuTorch cannot run it either, so it is written with others
-    ops: [aten.var_mean.correction, aten.std_mean.correction, aten.aminmax, aten.hypot, aten.adaptive_avg_pool3d,
-          aten._adaptive_avg_pool3d, aten.adaptive_max_pool1d, aten.adaptive_max_pool2d, aten.scatter_reduce.two]
+    ops: [aten.var_mean, aten.std_mean, aten.aminmax, aten.hypot, aten.adaptive_avg_pool3d, aten._adaptive_avg_pool3d,
+          aten.adaptive_max_pool1d, aten.adaptive_max_pool2d, aten.scatter_reduce.two]
     let:
-      spread: aten.var(self, dim, correction=correction, keepdim=keepdim)
+      spread: aten.var(self, dim, correction=correction if unbiased is None else int(unbiased), keepdim=keepdim == True)
       over: "[] if dim is None else [dim]"
       # Divided by their peak, the sides can be squared in float16.
       peak: aten.clamp(aten.maximum(abs(self), abs(other)), 1e-4 if precision == 'fp16' else 1e-30)
@@ -20,14 +20,17 @@ rules:
       across: aten.cat([aten.amax(aten.slice(self, -1, a, b), [-1], True) for a, b in ends[-1]], -1)
     cases:
       with-mean:
-        ops: [aten.var_mean.correction, aten.std_mean.correction]
-        replace: "[aten.sqrt(spread) if node.op == 'aten.std_mean' else spread, aten.mean(self, dim, keepdim)]"
+        ops: [aten.var_mean, aten.std_mean]
+        replace: "[aten.sqrt(spread) if node.op == 'aten.std_mean' else spread, aten.mean(self, dim, keepdim == True)]"
       extremes: {ops: [aten.aminmax], replace: "[aten.amin(self, over, keepdim), aten.amax(self, over, keepdim)]"}
       hypot: {ops: [aten.hypot], replace: "aten.sqrt(aten.square(self / peak) + aten.square(other / peak)) * peak"}
       volume-pool:
         ops: [aten.adaptive_avg_pool3d, aten._adaptive_avg_pool3d]
-        when: static(self.shape[-4:] + output_size) and output_size != [1, 1, 1]
-        replace: reshape(aten.adaptive_avg_pool2d(columns, [output_size[0], columns.shape[-1]]), result.shape)
+        # Left to itself, a global pool of a permuted tensor decomposes into a mean and an as_strided.
+        when: output_size == [1, 1, 1] or static(self.shape[-4:] + output_size)
+        replace: >-
+          aten.mean(self, [-3, -2, -1], True) if output_size == [1, 1, 1]
+          else reshape(aten.adaptive_avg_pool2d(columns, [output_size[0], columns.shape[-1]]), result.shape)
       max-pool:
         ops: [aten.adaptive_max_pool1d, aten.adaptive_max_pool2d]
         when: static(output_size) and not used(1) and not has_dynamic_windows
@@ -47,6 +50,8 @@ rules:
         y: f32[3]
         i: [0, 2, 2]
         fires: [with-mean, extremes, hypot, volume-pool, max-pool, scatter-sum]
+      - {call: "[aten.var_mean(x, [1], False, True), aten.std_mean(x, True)]", x: "f32[2,3]", fires: with-mean}
+      - {call: "aten.adaptive_avg_pool3d(aten.permute(x, [0, 4, 1, 2, 3]), [1, 1, 1])", x: "f32[2,2,3,4,5]", fires: volume-pool}
       - call: aten.var(x, [1])
         x: f32[2,3]
         fires: false

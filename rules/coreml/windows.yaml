@@ -15,6 +15,23 @@ rules:
       - {call: "aten.pixel_unshuffle(x, 2)", x: "f32[1,1,4,4]", target: 15}
       - {call: "aten.pixel_unshuffle(x, 2)", x: "f32[1,1,4,4]", fires: false}
 
+  - id: unfold-as-convolution
+    summary: the converter of im2col needs a static batch, and the op's own pieces have 6 dims
+    ops: [aten.im2col]
+    let:
+      area: prod(kernel_size)
+      # Each pixel of a window goes to its own channel.
+      picks: aten.view(aten.eye(area, dtype=self.dtype), [area, 1] + kernel_size)
+      planes: reshape(self, [-1, 1] + self.shape[-2:])
+    when: self.dtype in FLOATS and (self.rank != 4 or not static(self.shape[:2]))
+    verdict: repair
+    reason: the windows are picked by a convolution
+    replace: reshape(aten.conv2d(planes, picks, None, stride, padding, dilation), result.shape)
+    examples:
+      - {call: "aten.im2col(x, [3, 2], [1, 2], [1, 0], [2, 1])", x: "f32[2..4,2,5,6..9]"}
+      - {call: "aten.im2col(x, [2, 2], [1, 1], [0, 0], [1, 1])", x: "f32[2,4,4]"}
+      - {call: "aten.im2col(x, [2, 2], [1, 1], [0, 0], [1, 1])", x: "f32[1,2,4,4]", fires: false}
+
   - id: overlapping-fold
     summary: the converter of col2im needs a static batch of windows that tile the image
     ops: [aten.col2im]

@@ -164,3 +164,9 @@ def test_a_bfloat16_model_is_one_delegate_and_keeps_its_edges():
         torch.bfloat16
     }
     assert program.state_dict["fc.weight"].dtype == torch.bfloat16
+
+
+def test_an_epsilon_below_float16s_range_still_keeps_a_row_of_zeros_finite():
+    padded = functional.pad(values(2, 8), [0, 0, 0, 1])
+    lowered = lower(export(lambda s, x: s.norm(x), padded, norm=nn.LayerNorm(8, eps=1e-12)))
+    assert [finding for node in lowered.plan.nodes for finding in node.findings] == []

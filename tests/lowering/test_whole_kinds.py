@@ -42,6 +42,14 @@ def test_a_masked_spectrum_of_any_length_becomes_a_wave_again():
     assert_whole(export(body, values(2, 64), dynamic=(free(1, low=32),), window=torch.hann_window(16)))
 
 
+def test_what_follows_a_replacement_keeps_its_dynamic_sizes():
+    def body(s, x):
+        return torch.view_as_real(spectrum(s, x)).pow(2).sum(-1).add(1e-3).sqrt()
+
+    dynamic = (free(0) | free(1, low=32),)
+    assert_whole(export(body, values(2, 64), dynamic=dynamic, window=torch.hann_window(16)), "fp16")
+
+
 def test_the_options_of_stft_and_istft():
     def body(s, x):
         z = torch.stft(x, 16, 5, 12, s.window[2:14], center=False, normalized=True, onesided=False, return_complex=True)
