@@ -60,6 +60,7 @@ class DelegateConversion:
     def convert(self, program: Any, compile_specs: list[Any], skip_load: bool = True) -> Any:
         # The lowered program keeps its nodes, and must not keep the whole lowering alive through them.
         around, self._around = self._around, None
+        _declare_settled_sizes_static(program)
         if specs.is_enumerated(compile_specs):
             _declare_ids_as_int32(program)
         measures = around and (self._net or any(map(self._book.fixes, MEASURED)))
@@ -148,6 +149,12 @@ def _restore_weights(program: Any, weights: Mapping[str, torch.Tensor]) -> None:
         if original is not None and copy is not None and 0 not in copy.stride():
             with torch.inference_mode():
                 copy.copy_(original)
+
+
+def _declare_settled_sizes_static(program: Any) -> None:
+    """Where export has fixed a Dim.AUTO, ExecuTorch lists a range for the number. Each such size would be flexible."""
+    for size in [size for size in program.range_constraints if str(size).isdigit()]:
+        del program.range_constraints[size]
 
 
 def _declare_ids_as_int32(program: Any) -> None:

@@ -65,7 +65,9 @@ class Schedule:
         for method, program in self.programs.items():
             for shapes in other_shapes(program, self.enumerated[method]):
                 if not any(shapes.items() <= seen.items() for seen in self._shapes[method]):
-                    inputs = self._resized(method, self._varied(method, self._drawing.nudged), shapes)
+                    # Nudged last, since entries that are repeated would tie in a topk or an argmax.
+                    repeated = self._resized(method, self._latest[method], shapes)
+                    inputs = list(map(self._drawing.nudged, repeated, self._roles[method]))
                     yield from self._made(" ".join(map(str, shapes.values())), method, inputs)
         for method in self.programs if self._seeds else ():
             yield from self._seeded(method)

@@ -55,10 +55,11 @@ rules:
     ops: [aten.prelu]
     when: not weight.constant or self.rank < 2 or self.rank != 4 and weight.numel != 1 or not static(self.shape[1])
     verdict: repair
-    convert: where(self > 0, self, self * reshape(weight, [] if weight.numel == 1 else [-1] + [1] * (self.rank - 2)))
+    convert: where(self > 0, self, self * reshape(weight, [] if self.rank < 2 else [-1] + [1] * (self.rank - 2)))
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/40787293e8299ce559cbfe780b2c48d8cdd9d6eb"}]
     examples:
       - {call: "aten.prelu(x, w)", x: "f32[1,4,6]", w: "const f32[4]"}
+      - {call: "aten.prelu(x, w)", x: "f32[2,2..5]", w: "f32[2..5]"}
       - {call: "aten.prelu(x, w)", x: "f32[1,4,2,3]", w: "const f32[4]", fires: false}
 
   - id: hardswish-of-constant

@@ -69,6 +69,11 @@ def test_dynamic_models_are_run_at_several_sizes():
     assert [output.call for output in report.outputs] == ["example", "[2, 3]", "[7, 3]", "seeded 1", "seeded 2"]
 
 
+def test_a_larger_size_makes_no_ties_of_its_own():
+    program = export(lambda s, x: x.topk(3, 0)[1], values(10, 5), dynamic=({0: Dim("n", min=3, max=40)},))
+    assert engine.verify(program, precision="fp32").passed
+
+
 @pytest.mark.parametrize(
     ("body", "words"), [(lambda s, x: (y := x * 2, y.clone()), "twice"), (lambda s, x: (x * 8).to(torch.int8), "int8")]
 )

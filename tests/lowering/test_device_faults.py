@@ -34,6 +34,13 @@ def test_a_size_that_may_be_zero_is_declared_from_one():
     assert list(lowered.saved()[0].default_shapes.values()) == [[1, 4]]
 
 
+def test_a_size_that_export_has_fixed_is_static():
+    automatic = dict.fromkeys([0, 1], Dim.AUTO(max=20))
+    lowered = lower(export(lambda s, x: x.unbind(0), values(5, 4), dynamic=(automatic,)))
+    (given,) = lowered.saved()[0].function.inputs.values()
+    assert given.shape[0] == 5 and given.shape[1] != 4
+
+
 def test_a_value_that_is_stored_and_returned_keeps_its_buffer_in_the_program():
     def body(s, x):
         merged = s.cache + x
