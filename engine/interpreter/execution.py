@@ -17,6 +17,9 @@ __all__ = ["Inspector", "Interpreter", "InvalidProgram", "NotChecked", "Observer
 Observer = Callable[[Operation, list[torch.Tensor]], None]
 Inspector = Callable[[Operation, dict[str, Any], list[torch.Tensor]], None]
 
+_FLOAT16_TINY = 2.0**-24
+_FEW = 400
+
 
 class InvalidProgram(Exception):
     """The program contradicts its own declarations, or does something that MIL leaves undefined."""
@@ -154,9 +157,10 @@ class Interpreter:
 
     def _halved(self, var: Var, live: dict[Var, Any], keep: bool) -> Any:
         value = self._value(var, live, keep)
-        # coremltools keeps an epsilon from vanishing, or leaves it in float32.
-        is_tiny = var.val is not None and torch.is_tensor(value) and value.numel() == 1 and abs(float(value)) < 1e-7
-        return value if is_tiny else _in_float16(value)
+        if var.val is not None and torch.is_tensor(value) and value.is_floating_point() and value.numel() < _FEW:
+            # coremltools keeps a small constant, such as an epsilon, from vanishing.
+            value = torch.where(value.abs() < _FLOAT16_TINY, value.sign() * _FLOAT16_TINY, value)
+        return _in_float16(value)
 
     def _value(self, var: Var, live: dict[Var, Any], keep: bool = True) -> Any:
         if var in live:

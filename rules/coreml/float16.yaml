@@ -1,6 +1,9 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Models in float16, and float32 models computed in it.
 format: 2
+groups:
+  LOGARITHMS: [aten.log, aten.log2, aten.log10]
+  CLAMPS: [aten.clamp, aten.clip, aten.clamp_min]
 rules:
   - id: float16-operand
     summary: the converter mixes float32 constants with float16 operands
@@ -60,3 +63,29 @@ rules:
     examples:
       - {call: "aten.softmax(aten.add(x, m), -1)", x: "f32[2,4]", m: "const f32[2,1] = [0.0, -3.4e38]"}
       - {call: "aten.softmax(aten.add(x, m), -1)", x: "f32[2,4]", m: "const f32[2,1] = [0.0, -100.0]", fires: false}
+
+  - id: log-floor
+    summary: a floor below float16's smallest number is raised to it, and so is the log of silence
+    why: >-
+      coremltools keeps a tiny constant from vanishing by making it 6e-8. The log10 of a floor of 1e-10, as in a log-mel
+      front end, is then -7.2 and not -10. The floor's log fits float16, so it is stored and chosen where the value is 0.
+    applies: {precision: fp16}
+    let:
+      lowest: stored(stock(aten.scalar_tensor(floor.value)))
+    when: result.dtype == 'float32' and not x.constant and floor.constant and floor.rank == 0 and 0 < floor.value < 3e-8
+    cases:
+      clamped:
+        match: LOGARITHMS(CLAMPS(x, floor, ...) | maximum(x, floor) | maximum(floor, x))
+        replace: aten.where(aten.le(x, 0), lowest, stock())
+      added:
+        match: LOGARITHMS(x + floor)
+        replace: aten.where(aten.eq(x, 0), lowest, stock())
+    verdict: repair
+    reason: its floor of {floor.value} is below float16's range, so the floor's log is stored
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.log10(aten.clamp(x, 1e-10))", x: [0.0, -1.0, 0.5], fires: clamped}
+      - {call: "aten.log2(aten.maximum(x, c))", x: [0.0, 0.5], c: "const f32[] = 1.0e-12", fires: clamped}
+      - {call: "aten.log(aten.add(x, 1e-9))", x: [0.0, 0.5], fires: added}
+      - {call: "aten.log10(aten.clamp(x, 1e-5))", x: [0.0, 0.5], fires: false, near: clamped}
+      - {call: "aten.log(aten.add(x, 1e-5))", x: [0.0, 0.5], fires: false, near: added}

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from engine import EngineError, RuleError, load_rules
+from engine import EngineError, RuleError, load_rules, verify
 from tests.models import export, lower, values
 
 
@@ -170,3 +170,28 @@ def test_an_epsilon_below_float16s_range_still_keeps_a_row_of_zeros_finite():
     padded = functional.pad(values(2, 8), [0, 0, 0, 1])
     lowered = lower(export(lambda s, x: s.norm(x), padded, norm=nn.LayerNorm(8, eps=1e-12)))
     assert [finding for node in lowered.plan.nodes for finding in node.findings] == []
+
+
+SILENCE_AND_SOUND = torch.tensor([0.0, 0.0, 1e-3, 0.5, 30.0])
+
+
+@pytest.mark.parametrize(
+    "floored",
+    [
+        lambda x: x.clamp(min=1e-10).log10(),
+        lambda x: x.clamp_min(1e-12).log2(),
+        lambda x: torch.clip(x, 1e-10, 10.0).log(),
+        lambda x: torch.maximum(torch.tensor(1e-10), x).log10(),
+        lambda x: (1e-20 + x).log(),
+    ],
+)
+def test_the_log_of_silence_is_that_of_its_floor_even_if_the_example_is_loud(floored):
+    lowered = lower(export(lambda s, x: floored(x), SILENCE_AND_SOUND + 1))
+    assert (len(lowered.plan.partitions), lowered.on_cpu, wide_ops(lowered)) == (1, [], [])
+    assert verify(lowered.program, lowered=lowered.edge, samples=[(SILENCE_AND_SOUND,)]).passed
+
+
+def test_a_constant_that_float16_must_raise_is_measured_as_raised():
+    program = export(lambda s, x: x.clamp(min=1e-12) ** 0.05, SILENCE_AND_SOUND)
+    assert [finding.rule for finding in lower(program, right=False).findings("warn")] == ["float16-error"]
+    assert "pow" in wide_ops(lower(program, fix=True))
