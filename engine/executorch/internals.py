@@ -22,6 +22,7 @@ with private_names():
     from executorch.exir.dialects.edge.op.api import to_variant
     from executorch.exir.operator.util import _QUANT_PRIMITIVES
     from executorch.exir.tracer import _default_decomposition_table
+    from executorch.exir.verification import verifier as edge_verifier
     from executorch.exir.verification.verifier import EXIRATenDialectVerifier
     from executorch.runtime import Runtime
     from torch._export.verifier import SpecViolationError, Verifier
@@ -30,6 +31,7 @@ with private_names():
 # Namespaces whose kernels come with ExecuTorch. The out variants of some appear only when their library is loaded.
 _EXECUTORCHS_OWN = ("dim_order_ops", "quantized_decomposed", "executorch_prim", "prim", "prims")
 COPIES_LISTED_WEIGHTS = in_range(EXECUTORCH, ">=1.6")
+FORGETS_RANGES = in_range(EXECUTORCH, "<1.6")
 
 
 @functools.cache
@@ -96,6 +98,12 @@ def passes_edge_verifier(overload: Any) -> bool:
     except SpecViolationError:
         return overload.is_view
     return True
+
+
+def admit_min_and_max_of_sizes() -> None:
+    """ExecuTorch 1.5.1 has their kernels, but its edge verifier stops at them with a bare AssertionError."""
+    if in_range(EXECUTORCH, "<1.6"):
+        edge_verifier._EXECUTORCH_SYM_OPS = {*edge_verifier._EXECUTORCH_SYM_OPS, torch.sym_min, torch.sym_max}
 
 
 def checks_metadata(fx: Any) -> bool:

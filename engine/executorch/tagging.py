@@ -8,6 +8,7 @@ from typing import Any
 from engine.coreml import internals
 from engine.coreml.conversion import Conversion
 from engine.coreml.delegate import WEIGHT, DelegateConversion
+from engine.executorch.internals import FORGETS_RANGES
 from engine.facts import torch_internals
 from engine.facts.tensors import SYMBOLIC
 from engine.planning.layout import Layout
@@ -45,6 +46,14 @@ def tag_program(program: Any, layout: Layout, conversions: Sequence[DelegateConv
             decision.buffer.fx.meta["val"] = decision.buffer.meta.detach()
         if decision.partition is not None:
             decision.buffer.fx.meta[TAG] = tag_name(decision.partition)
+
+
+def restore_ranges(program: Any, exported: Any) -> None:
+    """ExecuTorch 1.5.1 raises the user's minimum of 1 to 2, and a delegate so declared refuses a call of size 1."""
+    for size, bounds in exported.range_constraints.items() if FORGETS_RANGES else ():
+        symbols = getattr(size, "free_symbols", None)
+        if symbols and symbols <= program.range_constraints.keys():
+            program.range_constraints[size] = bounds
 
 
 def _declare_sizes(program: Any, tensor: Any) -> None:

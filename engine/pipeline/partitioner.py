@@ -56,6 +56,7 @@ class RulesPartitioner(CoreMLPartitioner):
             lower_full_graph=lower_full_graph,
             take_over_constant_data=take_over_constant_data,
         )
+        internals.admit_min_and_max_of_sizes()
         self.trial, self.samples = trial, listed(samples)
         skipped, device = skip_ops_for_coreml_delegation or (), Device.named(chip, os)
         self.settings = Settings(rules, compile_specs or (), fix, ignore, skipped, device)

@@ -34,6 +34,12 @@ def test_a_size_that_may_be_zero_is_declared_from_one():
     assert list(lowered.saved()[0].default_shapes.values()) == [[1, 4]]
 
 
+def test_a_size_and_one_derived_from_it_are_declared_from_the_users_minimum():
+    n = Dim("n", min=1, max=9)
+    program = export(lambda s, x, y: (x.cos(), y.sin()), values(3, 4), values(6, 4), dynamic=({0: n}, {0: 2 * n}))
+    assert list(lower(program).saved()[0].default_shapes.values()) == [[1, 4], [2, 4]]
+
+
 def test_a_size_that_export_has_fixed_is_static():
     automatic = dict.fromkeys([0, 1], Dim.AUTO(max=20))
     lowered = lower(export(lambda s, x: x.unbind(0), values(5, 4), dynamic=(automatic,)))
