@@ -59,7 +59,7 @@ class ExampleRun:
     def __init__(self, rule: Rule, rules: RuleSet, position: int) -> None:
         """`rules` holds the rule, and is laid over the bundled pack of the example's target."""
         self.rule, self.example = rule, BuiltExample(rule, position)
-        self._rules: Any = [f"ios{self.example.ios}", replace(rules, target=None)]
+        self._rules = read_rules([f"ios{self.example.ios}", replace(rules, target=None)])
         self.applies = rule.spec.applies.fits_libraries(internals.environment(self.example.ios, self.example.precision))
 
     def outcome(self, status: Any, detail: str = "") -> Outcome:
@@ -100,7 +100,7 @@ class ExampleRun:
     def _partitioner(self, kind: type[RulesPartitioner] = RulesPartitioner, **options: Any) -> RulesPartitioner:
         # The net is off, so that the rules alone are judged. An app may link the kernel of an op that is refused.
         # Nor is the example's op to be computed away, or a fault of float16 to be mended by measuring.
-        storing = [r.id for r in read_rules(self._rules) if r.spec.replace == "stored()" and r.id != self.rule.id]
+        storing = [r.id for r in self._rules if r.spec.replace == "stored()" and r.id != self.rule.id]
         options["ignore"] = [*options.get("ignore", []), *self.example.spec.ignore, NO_KERNEL, *MEASURED, *storing]
         options |= {"chip": self.example.chip, "os": self.example.spec.os}
         options |= {"fix": [self.rule.id]} if self.rule.spec.needs_fix else {}

@@ -6,8 +6,10 @@ import contextlib
 import functools
 import gc
 import math
+import typing
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -151,15 +153,16 @@ def _unguarded(sizes: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def many_small_programs() -> Iterator[None]:
-    """Spares two costs that do not depend on the program: torch's rescans of every op, and full garbage collections."""
-    scan = export_utils._materialize_cpp_cia_ops
-    export_utils._materialize_cpp_cia_ops = functools.cache(scan)
+    """Spares costs that do not depend on the program: torch's rescans of every op, and full garbage collections."""
+    scan = functools.cache(export_utils._materialize_cpp_cia_ops)
+    # A decomposition builds this annotation for each of thousands of kernels. Only the one from typing is cached.
+    annotation = mock.patch("torch._ops.Callable", typing.Callable, create=True)
     gc.freeze()
     try:
-        yield
+        with mock.patch.object(export_utils, "_materialize_cpp_cia_ops", scan), annotation:
+            yield
     finally:
         gc.unfreeze()
-        export_utils._materialize_cpp_cia_ops = scan
 
 
 def overload_for(packet: Any, args: Any, kwargs: Any) -> Any:
