@@ -21,6 +21,7 @@ from engine.executorch.samples import listed, read_samples
 from engine.executorch.settings import Settings
 from engine.explanation.text import describe_node, describe_pieces
 from engine.facts import ops
+from engine.numerics.tolerance import Tolerance
 from engine.pipeline.lowering import Lowering, stock_partitioner
 from engine.pipeline.models import as_methods, load_model
 from engine.pipeline.node_answers import answer_by_forecast, answer_by_lowering
@@ -28,11 +29,10 @@ from engine.pipeline.partitioner import RulesPartitioner
 from engine.rules.devices import Device
 from engine.rules.loading import Rules, read_rules
 from engine.rules.ruleset import RuleSet
+from engine.runtime.loading import open_file
 from engine.saved_plan import read_saved_plan
 from engine.verification.result import Verification
-from engine.verification.shipped import open_file
-from engine.verification.tolerance import Tolerance
-from engine.verification.verifying import verify_shipped
+from engine.verification.verifier import verify_shipped
 
 PathLike = str | os.PathLike[str]
 _PATHS = (str, os.PathLike)

@@ -34,12 +34,9 @@ def collector_paused() -> Iterator[None]:
 
 @contextlib.contextmanager
 def heap_frozen() -> Iterator[None]:
-    """coremltools collects garbage after each conversion, which takes long if it must scan all of torch's objects."""
-    thaws = gc.get_freeze_count() == 0
-    if thaws:
-        gc.freeze()
+    """Keeps garbage collections from scanning the objects that exist already, such as all of torch's."""
+    gc.freeze()
     try:
         yield
     finally:
-        if thaws:
-            gc.unfreeze()
+        gc.unfreeze()

@@ -13,6 +13,7 @@ groups:
   # They return an operand of rank 0 as it is.
   REARRANGEMENTS: [aten.roll, aten.flip, aten.squeeze, aten.permute, aten.transpose, aten.t, aten.expand, aten.repeat,
                    aten.tile]
+  COMPARISONS: [aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne]
   MIL_CONVOLUTIONS: [mil.conv, mil.conv_transpose]
   MIL_SUMS: [mil.add, mil.sub]
   MIL_SCALINGS: [mil.mul, mil.real_div]

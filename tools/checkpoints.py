@@ -25,7 +25,7 @@ from executorch.exir import to_edge_transform_and_lower
 from engine import RulesPartitioner
 from engine.coreml import internals
 from engine.process import silence
-from engine.verification.edge import EdgeRunner
+from engine.runtime.edge import EdgeRunner
 from tools.measuring import measure
 from tools.published import CHECKPOINTS, Loaded
 

@@ -23,11 +23,11 @@ import torch
 from engine import RulesPartitioner
 from engine.interpreter import execution
 from engine.interpreter.kernels import KERNELS
+from engine.numerics.tolerance import Tolerance
 from engine.pipeline.lowering import Lowering
 from engine.process import silence
-from engine.verification.edge import EdgeRunner
-from engine.verification.tolerance import Tolerance
-from engine.verification.verifying import Verifier
+from engine.runtime.edge import EdgeRunner
+from engine.verification.verifier import Verifier
 
 CLEARLY = 10
 TEXT = "The ferry left the harbour an hour late, because fog had hidden the buoys since dawn."

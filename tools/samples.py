@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
-from engine.facts.tensors import Described
+from engine.facts.tensors import MetaTensor
 from engine.facts.torch_internals import tree_leaves, tree_map
 
 _DTYPES = [torch.float32] * 4 + [torch.int64, torch.int32, torch.bool, torch.float16]
@@ -36,7 +36,7 @@ class Sample:
 
     def __str__(self) -> str:
         args, kwargs = tree_map(
-            lambda leaf: Described(leaf) if isinstance(leaf, torch.Tensor) else leaf, (self.args, self.kwargs)
+            lambda leaf: MetaTensor(leaf) if isinstance(leaf, torch.Tensor) else leaf, (self.args, self.kwargs)
         )
         written = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
         return f"{getattr(self.op, 'full_name', self.op)}({', '.join(written)})"

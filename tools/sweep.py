@@ -31,10 +31,10 @@ from engine.coreml.packages import coreml_delegates
 from engine.errors import first_line
 from engine.executorch.refusals import require_kernels
 from engine.facts import torch_internals
+from engine.numerics.tolerance import Tolerance
 from engine.pipeline.lowering import stock_partitioner
 from engine.process import silence
-from engine.verification.tolerance import Tolerance
-from engine.verification.verifying import verify_lowered
+from engine.verification.verifier import verify_lowered
 from tools.chains import PATTERNS, Chain
 from tools.random_programs import Program, generate
 from tools.samples import Sample, samples

@@ -21,21 +21,21 @@ from coremltools.converters.mil.mil import Function, types
 from torch.export import graph_signature as gs
 
 from engine.coreml import internals, specs
-from engine.coreml.conversion import Conversion
-from engine.coreml.trial import check_conversion, convert_call
+from engine.coreml.conversion.expressions import Conversion
+from engine.coreml.conversion.trial import check_conversion, convert_call
 from engine.errors import first_line
 from engine.executorch.internals import decomposition_table, libraries
 from engine.executorch.settings import Settings
 from engine.facts import torch_internals
-from engine.facts.graph import Source
+from engine.facts.graph import GraphSource
 from engine.facts.tensors import dtype_name
 from engine.interpreter.execution import Interpreter, NotChecked
+from engine.numerics.tolerance import Tolerance
 from engine.planning.layout import Layout
 from engine.planning.planner import Options, lay_out
-from engine.planning.verdicts import Judge
+from engine.planning.verdicts import RuleEvaluator
 from engine.process import silence
 from engine.rules.rulebook import Rulebook
-from engine.verification.tolerance import Tolerance
 from tools.samples import Sample, samples
 
 
@@ -77,8 +77,8 @@ class Sweep(torch_internals.TorchDispatchMode):
         first = fx.call_function(operator.getitem, (node, 0)) if isinstance(wanted, list | tuple) and wanted else node
         fx.output([first])
         weights = {each.name: tensor for each, tensor in zip(inputs, tensors, strict=True)}
-        source = Source(fx, self.book.environment, libraries(), _signature(inputs, first), weights)
-        layout = lay_out(source, Judge(self.book), Options())
+        source = GraphSource(fx, self.book.environment, libraries(), _signature(inputs, first), weights)
+        layout = lay_out(source, RuleEvaluator(self.book), Options())
         inside = layout.decisions[node].inside
         outcome, detail = self._compare(layout, weights, wanted) if inside else ("refused", "")
         self.outcomes[outcome] += 1

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from engine.ane.eligibility import Eligibility, Status
 from engine.ane.predicting import predict
-from engine.rules.devices import CHIPS, Device
+from engine.rules.chips import CHIPS
+from engine.rules.devices import Device
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,14 @@ from engine.conditions.frame import Frame
 from engine.conditions.functions import FUNCTIONS
 from engine.conditions.vocabulary import Entry, Function, Namespace, Vocabulary
 from engine.coreml import internals
+from engine.coreml.conversion.tensors import MilTensor, unwrap
 from engine.coreml.language import MIL_NAMESPACE
-from engine.coreml.tensors import Wire, unwrap
 from engine.errors import LimitError, RuleError, first_line
 from engine.facts import ops, torch_internals
 from engine.facts.declaring import Declared, fact
-from engine.facts.tensors import SYMBOLIC, Described, dtype_name
-from engine.rules.devices import CHIPS, Device
+from engine.facts.tensors import SYMBOLIC, MetaTensor, dtype_name
+from engine.rules.chips import CHIPS
+from engine.rules.devices import Device
 from engine.rules.files import Rule
 from engine.rules.versions import TARGETS, in_range
 
@@ -157,7 +158,7 @@ class BuiltExample:
         except Exception as error:
             raise RuleError(self.where, f"the example does not export: {first_line(error)}") from error
         sizes = [
-            Described(meta).numel
+            MetaTensor(meta).numel
             for node in program.graph.nodes
             for meta in torch_internals.tree_leaves(node.meta.get("val"))
         ]
@@ -175,7 +176,9 @@ class BuiltExample:
             function = MilFunction(fed, opset_version=internals.opset(self.ios))
             with internals.building(function):
                 stored = {n: mb.const(val=v.tensor.numpy()[()].copy()) for n, v in self.inputs.items() if n not in fed}
-                results = self.call(Frame(_Names({name: Wire(v) for name, v in (function.inputs | stored).items()})))
+                results = self.call(
+                    Frame(_Names({name: MilTensor(v) for name, v in (function.inputs | stored).items()}))
+                )
                 function.set_outputs(torch_internals.tree_leaves(unwrap(results)))
         except RuleError:
             raise

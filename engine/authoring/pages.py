@@ -11,17 +11,17 @@ import torch
 from engine.authoring.examples import EXAMPLE_FUNCTIONS
 from engine.conditions.functions import CONSTANTS, FUNCTIONS
 from engine.conditions.vocabulary import Entry, Function
-from engine.coreml.conversion import STOCK_FUNCTIONS
+from engine.coreml.conversion.expressions import STOCK_FUNCTIONS
+from engine.coreml.conversion.helpers import HELPERS
 from engine.coreml.facts import WholeProgram
-from engine.coreml.helpers import HELPERS
 from engine.coreml.internals import environment
 from engine.coreml.language import GRAPH_OBJECTS, LANGUAGE, MIL_OBJECTS, SUBJECT_NAMES, for_installed_libraries
-from engine.coreml.splitting import SPANS, SPLITTING
+from engine.coreml.passes.splitting import SPANS, SPLITTING
 from engine.executorch import internals
 from engine.facts import ops, torch_internals
 from engine.facts.functions import CALL_FUNCTIONS, GRAPH_FUNCTIONS
-from engine.facts.nodes import CALL_NAMES, TARGET_NAMES
-from engine.replacements.functions import REPLACE_FUNCTIONS
+from engine.facts.nodes import CALL_NAMES, GRAPH_NAMES, TARGET_NAMES
+from engine.rewriting.building.functions import REPLACE_FUNCTIONS
 from engine.rules.compiled import CompiledRule
 from engine.rules.compiling import compile_rule
 from engine.rules.ruleset import RuleSet
@@ -162,6 +162,7 @@ def _language_page(rules: RuleSet) -> str:
     sections = {
         "Names in every scope": _entries(TARGET_NAMES | {name: entry for name, (_, entry) in CONSTANTS.items()}),
         "Names in the scopes node and mil": f"{arguments}\n\n{_entries(CALL_NAMES)}",
+        "Names in the scope node": _entries(GRAPH_NAMES),
         **{f"Names in the scope {scope}": _entries(names) for scope, names in SUBJECT_NAMES.items()},
         "Names in a guard on the whole program": _entries(WholeProgram.facts),
         **{f"Facts of a {kind}": _entries(facts) for kind, facts in (GRAPH_OBJECTS | MIL_OBJECTS).items()},

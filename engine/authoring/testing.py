@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from engine.authoring.schemas import check_against_schema
-from engine.authoring.trying import ExampleRun, Inconclusive, Outcome
+from engine.authoring.trying import ExampleRun, Inconclusive, RuleTestResult
 from engine.coreml.language import check_rules
 from engine.facts import torch_internals
 from engine.rules.files import Rule
 from engine.rules.ruleset import RuleSet, check_ids
 
 
-def run_rule_sets(loaded: list[RuleSet], only: list[str], audit: bool, step: Callable[[str], None]) -> list[Outcome]:
+def run_rule_sets(
+    loaded: list[RuleSet], only: list[str], audit: bool, step: Callable[[str], None]
+) -> list[RuleTestResult]:
     """Bundled rules that a user's file only includes are not tested again."""
     work = []
     for rules in map(check_rules, loaded):
@@ -20,7 +22,7 @@ def run_rule_sets(loaded: list[RuleSet], only: list[str], audit: bool, step: Cal
         work += [(rule, rules) for rule in [rule for rule in rules if not rule.bundled] or rules]
     check_ids("--rule", only, [rule.id for rule, _ in work])
     work = [(rule, rules) for rule, rules in work if not only or rule.id in only]
-    outcomes: list[Outcome] = []
+    outcomes: list[RuleTestResult] = []
     with torch_internals.many_small_programs():
         for number, (rule, rules) in enumerate(work, start=1):
             step(f"{rule.id} ({number} of {len(work)})")
@@ -28,28 +30,30 @@ def run_rule_sets(loaded: list[RuleSet], only: list[str], audit: bool, step: Cal
     return outcomes
 
 
-def check_rule(rule: Rule, rules: RuleSet) -> Iterator[Outcome]:
+def check_rule(rule: Rule, rules: RuleSet) -> Iterator[RuleTestResult]:
     if not rule.spec.examples:
-        yield Outcome(rule.id, rule.place, "failed" if rule.bundled else "note", "it has no examples")
+        yield RuleTestResult(rule.id, rule.place, "failed" if rule.bundled else "note", "it has no examples")
     elif rule.bundled and (gaps := coverage_gaps(rule)):
-        yield Outcome(rule.id, rule.place, "failed", f"it lacks {', '.join(gaps)}")
+        yield RuleTestResult(rule.id, rule.place, "failed", f"it lacks {', '.join(gaps)}")
     for position in range(len(rule.spec.examples)):
         yield ExampleRun(rule, rules, position).test()
 
 
-def audit_rule(rule: Rule, rules: RuleSet) -> Iterator[Outcome]:
+def audit_rule(rule: Rule, rules: RuleSet) -> Iterator[RuleTestResult]:
     """With the rule off, each firing example should still crash or give wrong values."""
     if not any(evidence.grade == "reproduced" for evidence in rule.spec.evidence):
         return
     runs = [ExampleRun(rule, rules, position) for position, example in enumerate(rule.spec.examples) if example.fires]
     outcomes = [_audit(run) for run in runs if run.applies]
     if outcomes and all(outcome.status == "note" for outcome in outcomes):
-        yield Outcome(rule.id, rule.place, "stale", "with the rule off, its examples lower and give the right values")
+        yield RuleTestResult(
+            rule.id, rule.place, "stale", "with the rule off, its examples lower and give the right values"
+        )
     else:
         yield from outcomes
 
 
-def _audit(run: ExampleRun) -> Outcome:
+def _audit(run: ExampleRun) -> RuleTestResult:
     try:
         fault = run.fault_without_rule()
     except Inconclusive as error:

@@ -12,10 +12,11 @@ from engine.ane.judging import judge_op
 from engine.authoring.examples import BuiltExample
 from engine.authoring.trying_guards import run_guarded
 from engine.coreml import internals, specs
-from engine.coreml.conversion import BrokenConversion
+from engine.coreml.conversion.expressions import BrokenConversion
 from engine.coreml.delegate import ConversionCrash
 from engine.coreml.facts import MilOp, MilProgram
 from engine.errors import EngineError, LibraryError, LimitError, first_line
+from engine.numerics.tolerance import Tolerance
 from engine.pipeline.lowering import Lowering
 from engine.pipeline.partitioner import RulesPartitioner
 from engine.planning.plan import Plan
@@ -25,14 +26,13 @@ from engine.rules.format import PARTITIONING
 from engine.rules.loading import read_rules
 from engine.rules.rulebook import RULE_FAILED, Rulebook
 from engine.rules.ruleset import RuleSet
-from engine.verification.tolerance import Tolerance
-from engine.verification.verifying import verify_lowered
+from engine.verification.verifier import verify_lowered
 
 _OUR_CODE = str(Path(__file__).parents[1])
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RuleTestResult:
     rule: str
     place: str
     status: Literal["passed", "failed", "stale", "note"]
@@ -62,10 +62,10 @@ class ExampleRun:
         self._rules = read_rules([f"ios{self.example.ios}", replace(rules, target=None)])
         self.applies = rule.spec.applies.fits_libraries(internals.environment(self.example.ios, self.example.precision))
 
-    def outcome(self, status: Any, detail: str = "") -> Outcome:
-        return Outcome(self.rule.id, f"{self.example.where.file}:{self.example.where.line}", status, detail)
+    def outcome(self, status: Any, detail: str = "") -> RuleTestResult:
+        return RuleTestResult(self.rule.id, f"{self.example.where.file}:{self.example.where.line}", status, detail)
 
-    def test(self) -> Outcome:
+    def test(self) -> RuleTestResult:
         if not self.applies:
             return self.outcome("note", f"skipped: the rule is for {self.rule.spec.applies}")
         try:

@@ -10,8 +10,9 @@ from coremltools.converters.mil.mil import Program
 from engine.authoring.examples import BuiltExample
 from engine.coreml import internals
 from engine.coreml.facts import MilOp, MilProgram
-from engine.coreml.guards import GuardedPasses, Watcher
-from engine.coreml.probing import Probe, difference, precision_of
+from engine.coreml.passes.guards import GuardedPasses, PassObserver
+from engine.coreml.passes.validation import changed_by_pass
+from engine.coreml.running import MilInputs, precision_of
 from engine.errors import EngineError, first_line
 from engine.planning.records import Finding
 from engine.planning.verdicts import finding_of
@@ -25,12 +26,13 @@ def run_guarded(example: BuiltExample, book: Rulebook, points: list[str]) -> tup
     if PARTITIONING in points:
         return _before_partitioning(function, book), None
     program.add_function("main", function)
-    probe = Probe.of(function, {name: given.tensor for name, given in example.inputs.items()})
-    before, passes = probe.run(function), GuardedPasses(book, Watcher())
+    inputs = MilInputs.of(function, {name: given.tensor for name, given in example.inputs.items()})
+    before, passes = inputs.run(function), GuardedPasses(book, PassObserver())
+    reruns = inputs.reruns(function, precision_of(function)).made_now()
     pipeline = ct.PassPipeline([point for point in points if point != SAVING], internals.LAST_PIPELINE)
     try:
         passes.run_pipeline(program, pipeline)
-        problem = difference(before, probe.run(function), precision_of(function))
+        problem = changed_by_pass(inputs.run(function), before, function, reruns)
     except EngineError:
         raise
     except Exception as error:

@@ -13,7 +13,7 @@ from engine.ane.eligibility import Eligibility
 from engine.ane.lines import take_lines
 from engine.ane.reports import read_report
 from engine.cli import console
-from engine.cli.choices import Choices, Step, flag_of, is_saved_plan, with_choices
+from engine.cli.lowering_options import LoweringOptions, Step, flag_of, is_saved_plan, with_choices
 from engine.cli.options import (
     MODEL_OR_PLAN_HELP,
     FailOn,
@@ -33,7 +33,7 @@ _FOR_ANY_FILE = ("rules", "ignore", "precision", "trial", "chip", "os")
 @with_choices
 def ane(
     model: Annotated[str, typer.Argument(metavar="MODEL", help=f"{MODEL_OR_PLAN_HELP} Or a .pte or .mlpackage.")],
-    choices: Choices,
+    choices: LoweringOptions,
     measured: Annotated[
         list[Path] | None,
         typer.Option(metavar="FILE", help="A device's analytics.mil, or Xcode's .mlperf report. May be repeated."),
@@ -67,7 +67,7 @@ def ane(
     console.finish([f"{verdict} by {rule}" for verdict, rule in sorted(failed)])
 
 
-def _judge(model: str, choices: Choices, plan_file: Path | None, step: Step) -> Eligibility:
+def _judge(model: str, choices: LoweringOptions, plan_file: Path | None, step: Step) -> Eligibility:
     if Path(model).suffix in (".pte", ".mlpackage"):
         planned = plan_file and read_saved_plan(plan_file).neural_engine()
         result = _judge_file(model, choices, step)
@@ -81,7 +81,7 @@ def _judge(model: str, choices: Choices, plan_file: Path | None, step: Step) -> 
     return choices.answers(model, step, explains=False).neural_engine()
 
 
-def _judge_file(model: str, choices: Choices, step: Step) -> Eligibility:
+def _judge_file(model: str, choices: LoweringOptions, step: Step) -> Eligibility:
     rules, given = read_rules(choices.rules), choices.given()
     # A package does not hold its compute units; the app chooses them.
     units = given.pop("compute_units", None) if Path(model).suffix == ".mlpackage" else None

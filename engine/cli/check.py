@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from engine.cli import console
-from engine.cli.choices import Choices, Step, is_saved_plan, with_choices
+from engine.cli.lowering_options import LoweringOptions, Step, is_saved_plan, with_choices
 from engine.cli.options import (
     FailOn,
     Format,
@@ -30,7 +30,7 @@ from engine.text import counted, plain
 @with_choices
 def check(
     model: ModelOrPlan,
-    choices: Choices,
+    choices: LoweringOptions,
     fail_on: FailOn = None,
     max_delegates: Annotated[int | None, typer.Option(min=0, help="Exit 1 if there are more delegates.")] = None,
     baseline: Annotated[
@@ -80,7 +80,7 @@ def check(
     console.finish(problems)
 
 
-def _answers(model: str, choices: Choices, step: Step, saves: bool, needs_one: str) -> dict[str, SavedPlan]:
+def _answers(model: str, choices: LoweringOptions, step: Step, saves: bool, needs_one: str) -> dict[str, SavedPlan]:
     """By pack. The whole lowering is run, so that `check` fails where `lower` would."""
     if is_saved_plan(model):
         return {"": choices.saved(model)}

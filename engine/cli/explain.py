@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from engine.cli import console, rule_commands
-from engine.cli.choices import Choices, with_choices
+from engine.cli.lowering_options import LoweringOptions, with_choices
 from engine.cli.options import (
     MODEL_OR_PLAN_HELP,
     Format,
@@ -20,7 +20,7 @@ from engine.explanation.text import describe_node
 @with_choices
 def explain(
     node: Annotated[str, typer.Argument(metavar="NODE", help="A node's name, an op, a module path or file.py:line.")],
-    choices: Choices,
+    choices: LoweringOptions,
     model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help=MODEL_OR_PLAN_HELP)] = None,
     output_format: Format = OutputFormat.text,
     verbose: Verbose = False,

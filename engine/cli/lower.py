@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from engine.cli import console
-from engine.cli.choices import Choices, with_choices
+from engine.cli.lowering_options import LoweringOptions, with_choices
 from engine.cli.options import (
     Atol,
     Format,
@@ -28,7 +28,7 @@ from engine.text import plain
 def lower(
     model: Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pte to write.")],
-    choices: Choices,
+    choices: LoweringOptions,
     verify: Annotated[
         bool, typer.Option("--verify", help="Compare with eager first, and write only if it passes.")
     ] = False,
@@ -43,7 +43,7 @@ def lower(
         console.check_all_writable([output, plan_file], model)
         rules = read_rules(choices.rules)
         lowering = choices.lowering(choices.load(model, step), rules, explains=bool(plan_file))
-        from engine.verification.tolerance import Tolerance
+        from engine.numerics.tolerance import Tolerance
 
         step("lowering and comparing with eager" if verify else "lowering")
         report = lowering.verify(Tolerance(choices.precision.value, atol, rtol), choices.calls) if verify else None

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from engine.cli import console
-from engine.cli.choices import Choices, with_choices
+from engine.cli.lowering_options import LoweringOptions, with_choices
 from engine.cli.options import (
     Format,
     ModelOrPlan,
@@ -24,7 +24,7 @@ from engine.text import plain
 def report(
     model: ModelOrPlan,
     output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")],
-    choices: Choices,
+    choices: LoweringOptions,
     output_format: Format = OutputFormat.text,
     verbose: Verbose = False,
 ) -> None:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from engine.cli import console
-from engine.cli.choices import Choices
+from engine.cli.lowering_options import LoweringOptions
 from engine.cli.options import Format, OutputFormat, Rules, Verbose, ids
 from engine.rules.loading import read_rules, with_bundled
 from engine.rules.ruleset import RuleSet
@@ -44,7 +44,7 @@ def rule(
     console.show(output_format, lambda: describe_rule(found), lambda: rule_to_dict(found))
 
 
-def explain_op(op: str, choices: Choices, output_format: str, verbose: bool) -> None:
+def explain_op(op: str, choices: LoweringOptions, output_format: str, verbose: bool) -> None:
     with console.working(verbose) as step:
         given, device = _with_pack(read_rules(choices.rules)), choices.device
         step("reading the op's schema")

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from engine.cli import console
-from engine.cli.choices import Choices, Step, flag_of, with_choices
+from engine.cli.lowering_options import LoweringOptions, Step, flag_of, with_choices
 from engine.cli.options import (
     Atol,
     Format,
@@ -25,7 +25,7 @@ from engine.verification.result import Verification
 @with_choices
 def verify(
     model: Model,
-    choices: Choices,
+    choices: LoweringOptions,
     stock: Annotated[bool, typer.Option("--stock", help="Verify what ExecuTorch's own partitioner makes.")] = False,
     lowered: Annotated[
         Path | None, typer.Option(metavar="FILE.pte", help="Verify this file, from any source, and lower nothing.")
@@ -42,7 +42,7 @@ def verify(
         else:
             rules = read_rules(choices.rules)
             lowering = choices.lowering(choices.load(model, step), rules, stock=stock)
-            from engine.verification.tolerance import Tolerance
+            from engine.numerics.tolerance import Tolerance
 
             step("lowering and comparing with eager")
             report = lowering.verify(Tolerance(choices.precision.value, atol, rtol), choices.calls)
@@ -52,7 +52,7 @@ def verify(
 
 
 def _of_file(
-    model: str, lowered: Path, choices: Choices, stock: bool, atol: float | None, rtol: float | None, step: Step
+    model: str, lowered: Path, choices: LoweringOptions, stock: bool, atol: float | None, rtol: float | None, step: Step
 ) -> Verification:
     # --shapes also says which sizes are dynamic when a module is exported.
     unused = [flag_of(name) for name in choices.given() if name not in ("samples", "shapes")] + ["--stock"] * stock
@@ -61,7 +61,7 @@ def _of_file(
     if not lowered.is_file():
         raise EngineError(f"{lowered}: {'is a folder' if lowered.is_dir() else 'no such file'}")
     programs = choices.load(model, step)
-    from engine.verification.verifying import verify_shipped
+    from engine.verification.verifier import verify_shipped
 
     step(f"comparing {lowered} with eager")
     return verify_shipped(programs, lowered, atol, rtol, choices.calls)

@@ -17,10 +17,11 @@ class OutOfSteps(Exception):
 class Frame:
     """Holds `let` values and loop variables, counts steps, and on request records what was read."""
 
-    __slots__ = ("seen", "slots", "steps", "subject")
+    __slots__ = ("rules", "seen", "slots", "steps", "subject")
 
-    def __init__(self, subject: Any, record: bool = False) -> None:
-        self.subject = subject
+    def __init__(self, subject: Any, record: bool = False, rules: Any = None) -> None:
+        """`rules` is the Rulebook, for a condition that asks what the other rules do."""
+        self.subject, self.rules = subject, rules
         self.slots: dict[object, Any] = {}
         self.steps = 0
         self.seen: dict[str, list[str]] | None = {} if record else None

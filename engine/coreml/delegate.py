@@ -9,18 +9,16 @@ from typing import Any
 
 import torch
 
+from engine import hooks
 from engine.coreml import internals, specs
-from engine.coreml.float16.fitting import Choices, Fitting
-from engine.coreml.guards import GuardedPasses, Narrowing, Outcome, Place, Watcher
-from engine.coreml.net import CarefulNet, Net, PassFault
-from engine.coreml.pass_drafts import draft_guard
+from engine.coreml.float16.fitting import Float16Fitter, Float16Overrides
+from engine.coreml.passes.drafts import draft_guard
+from engine.coreml.passes.guards import ConversionLog, Float16Hook, GuardedPasses, OpLocation, PassObserver
+from engine.coreml.passes.validation import PassFault, PassValidator, PerPassValidator
 from engine.errors import EngineError, LoweringError, first_line
 from engine.planning.records import MEASURED, PASS_CHANGES_VALUES, PASS_CRASH, Evidence, Finding
-from engine.process import heap_frozen
 from engine.rules.rulebook import Rulebook
 
-# The key in a weight's node.meta under which it carries its name in the whole program.
-WEIGHT = "coreml_rules_weight"
 _HELP = "No rule foresaw this. `engine check MODEL --draft-rules FILE` writes one for it."
 _MOST_LEFT_OUT = 12
 
@@ -30,7 +28,7 @@ class ConversionCrash(LoweringError):
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class DelegateContext:
     """What a delegate's conversion needs of the lowering around it."""
 
     # The program's own weights, by name. Passes write into the delegate's copies.
@@ -38,21 +36,21 @@ class Surroundings:
     # For the delegate's program, the values of its inputs and state in each sample call, by name.
     samples: Callable[[Any], list[dict[str, torch.Tensor]]]
     # A MIL op in the user's terms.
-    describe: Callable[[Place], str]
-    report: Callable[[Outcome], None]
-    choices: Choices = field(default_factory=Choices)
+    describe: Callable[[OpLocation], str]
+    report: Callable[[ConversionLog], None]
+    choices: Float16Overrides = field(default_factory=Float16Overrides)
 
 
 class DelegateConversion:
     """Travels to the backend in the metadata of the delegate's nodes."""
 
-    def __init__(self, book: Rulebook, around: Surroundings, net: bool, explains: bool = False) -> None:
+    def __init__(self, book: Rulebook, around: DelegateContext, net: bool, explains: bool = False) -> None:
         self._book, self._net, self._explains = book, net, explains
-        self._around: Surroundings | None = around
+        self._around: DelegateContext | None = around
         self._choices = around.choices
-        self._left_out: dict[str, tuple[Place, Finding]] = {}
+        self._left_out: dict[str, tuple[OpLocation, Finding]] = {}
         # Passes that change values, but without which nothing converts.
-        self._excused: dict[str, tuple[Place, Finding]] = {}
+        self._excused: dict[str, tuple[OpLocation, Finding]] = {}
 
     def __deepcopy__(self, memo: object) -> DelegateConversion:
         return self
@@ -69,28 +67,29 @@ class DelegateConversion:
         if around and samples and self._net:
             model, outcome = self._convert_over_net(program, attempt, lambda: next(iter(samples()), {}), around)
         else:
-            model, outcome = attempt(Watcher())
+            model, outcome = attempt(PassObserver())
         if around:
             around.report(outcome)
             specs.strike_passes(compile_specs, outcome.skipped)
         return model
 
     def _convert_once(
-        self, program: Any, given: list[Any], watcher: Watcher, samples: Any = None, skip_load: bool = True
-    ) -> tuple[Any, Outcome]:
-        fitting = Fitting(self._book, self._choices, samples, specs.allows_neural_engine(given))
+        self, program: Any, given: list[Any], watcher: PassObserver, samples: Any = None, skip_load: bool = True
+    ) -> tuple[Any, ConversionLog]:
+        fitting = Float16Fitter(self._book, self._choices, samples, specs.allows_neural_engine(given))
         passes = self.guarded(watcher, fitting, specs.compute_units_of(given))
-        with heap_frozen():
-            return internals.convert(program, given, passes.run_pipeline, skip_load), passes.outcome
+        return internals.convert(program, given, passes.run_pipeline, skip_load), passes.outcome
 
-    def guarded(self, watcher: Watcher, narrowing: Narrowing | None = None, units: str | None = None) -> GuardedPasses:
+    def guarded(
+        self, watcher: PassObserver, narrowing: Float16Hook | None = None, units: str | None = None
+    ) -> GuardedPasses:
         """Without the passes that have been found at fault."""
         return GuardedPasses(self._book, watcher, self._left_out, self._explains, narrowing, units)
 
     def _convert_over_net(
-        self, program: Any, attempt: Callable[[Watcher], Any], given: Any, around: Surroundings
+        self, program: Any, attempt: Callable[[PassObserver], Any], given: Any, around: DelegateContext
     ) -> Any:
-        net = Net(given)
+        net = PassValidator(given)
         while True:
             try:
                 model, outcome = attempt(net)
@@ -102,12 +101,12 @@ class DelegateConversion:
                     raise ConversionCrash(
                         f"{_MOST_LEFT_OUT} MIL passes fail on this model; the last: {fault}"
                     ) from None
-                self._left_out[fault.name] = Place.of(fault.op), _finding(fault, self._book)
+                self._left_out[fault.name] = OpLocation.of(fault.op), _finding(fault, self._book)
             except Exception as error:
-                if isinstance(net, CarefulNet) and not self._excuse_last():
+                if isinstance(net, PerPassValidator) and not self._excuse_last():
                     raise self._crash(error, around) from error
             _restore_weights(program, around.weights)
-            net = CarefulNet(given, self._excused)
+            net = PerPassValidator(given, self._excused)
         outcome.findings += [*self._left_out.values(), *self._excused.values()]
         outcome.notes += [f"its MIL passes were not checked, since {net.unchecked}"] if net.unchecked else []
         return model, outcome
@@ -123,9 +122,9 @@ class DelegateConversion:
                 return True
         return False
 
-    def _crash(self, error: Exception, around: Surroundings) -> ConversionCrash:
+    def _crash(self, error: Exception, around: DelegateContext) -> ConversionCrash:
         first = next(iter(self._left_out.values()), None)
-        place = first[0] if first else Place.of(internals.op_at_fault(error))
+        place = first[0] if first else OpLocation.of(internals.op_at_fault(error))
         lines = [f"coremltools cannot convert {around.describe(place)}: {first_line(error)}"]
         lines += [f"Before that, {finding.reason}." for _, finding in self._left_out.values()]
         return ConversionCrash("\n".join([*lines, "A rule with the verdict `cpu` keeps an op outside Core ML."]))
@@ -145,7 +144,7 @@ def _finding(fault: PassFault, book: Rulebook) -> Finding:
 def _restore_weights(program: Any, weights: Mapping[str, torch.Tensor]) -> None:
     own = {**program.constants, **program.state_dict}
     for spec, fx in zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
-        original, copy = weights.get(fx.meta.get(WEIGHT, "")), own.get(spec.target)
+        original, copy = weights.get(fx.meta.get(hooks.WEIGHT, "")), own.get(spec.target)
         if original is not None and copy is not None and 0 not in copy.stride():
             with torch.inference_mode():
                 copy.copy_(original)

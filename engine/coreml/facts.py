@@ -18,7 +18,7 @@ from engine.coreml import internals
 from engine.errors import near_matches
 from engine.facts.declaring import Declared, fact
 from engine.facts.nodes import CALL_NAMES, TARGET_NAMES
-from engine.facts.tensors import Shaped
+from engine.facts.tensors import TensorFacts
 from engine.rules.versions import Environment
 
 
@@ -73,7 +73,7 @@ class MilProgram:
         return {size.symbol: size.upper_bound for size in ranges if size.upper_bound > 0}
 
 
-class MilValue(Shaped):
+class MilValue(TensorFacts):
     kind = "mil value"
 
     def __init__(self, program: MilProgram, var: Any) -> None:

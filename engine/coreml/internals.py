@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
+import gc
 import traceback
 from collections.abc import Callable, Iterator
 from importlib import metadata
+from types import SimpleNamespace
 from typing import Any
 
 import coremltools as ct
 import numpy as np
 import torch
 
+from engine import hooks
 from engine.errors import private_names
 from engine.facts import torch_internals
+from engine.facts.program import weights_of
 from engine.facts.tensors import FLOAT16_MAX
 from engine.process import silence
 from engine.rules.versions import Environment
 
 with private_names():
+    from coremltools.converters import _converters_entry
     from coremltools.converters.mil import Builder as mb
     from coremltools.converters.mil.frontend.milproto.load import load as load_mil
     from coremltools.converters.mil.frontend.torch.converter import TorchConverter, TranscriptionContext
@@ -43,10 +49,6 @@ with private_names():
 
 __all__ = ["AbstractGraphPass", "deserialize_pte_binary", "load_mil", "register_pass"]
 
-# The key in node.meta under which a node carries its conversion to coremltools.
-CONVERSION = "coreml_rules_conversion"
-# And the key under which it carries what converts its whole delegate.
-DELEGATE = "coreml_rules_delegate"
 FLOAT16_PASS = "common::add_fp16_cast"
 # The passes that take an `op_selector`.
 SELECTIVE_PASSES = (FLOAT16_PASS, "common::add_int16_cast")
@@ -54,6 +56,7 @@ LAST_PIPELINE = "backend_mlprogram"
 _SCOPES = (ScopeSource.EXIR_STACK_TRACE, ScopeSource.EXIR_DEBUG_HANDLE)
 _pipeline_runner: contextvars.ContextVar[Callable[[Any, Any], None]] = contextvars.ContextVar("pipeline_runner")
 _CONVERTED_KIND = "coreml_rules::convert"
+_FEW_WEIGHTS = 10_000_000
 EXECUTORCH = metadata.version("executorch")
 
 
@@ -78,10 +81,14 @@ def hook_converter() -> None:
 
     No op is registered, and what has no mark takes the stock path, so the stock partitioner sees no change.
     """
-    InternalTorchIRNode.from_exir_node = staticmethod(_marked_node)
-    _TORCH_OPS_REGISTRY.get_func = lambda kind: _run_marked if kind == _CONVERTED_KIND else _stock_converter(kind)
-    CoreMLBackend._convert_to_mlmodel = staticmethod(_marked_delegate)
-    PassPipelineManager.apply_pipeline = staticmethod(_apply_pipeline)
+    hooks.patch(InternalTorchIRNode, "InternalTorchIRNode.from_exir_node", staticmethod(_marked_node))
+    hooks.patch(_TORCH_OPS_REGISTRY, "TorchOpsRegistry.get_func", _converter_for)
+    hooks.patch(CoreMLBackend, "CoreMLBackend._convert_to_mlmodel", staticmethod(_marked_delegate))
+    hooks.patch(PassPipelineManager, "PassPipelineManager.apply_pipeline", staticmethod(_apply_pipeline))
+
+
+def _converter_for(kind: str) -> Any:
+    return _run_marked if kind == _CONVERTED_KIND else _stock_converter(kind)
 
 
 def _marked_delegate(edge_program: Any, compile_specs: list[Any], skip_model_load: bool = True) -> Any:
@@ -91,7 +98,7 @@ def _marked_delegate(edge_program: Any, compile_specs: list[Any], skip_model_loa
 
 
 def delegate_of(program: Any) -> Any:
-    return next((node.meta[DELEGATE] for node in program.graph.nodes if DELEGATE in node.meta), None)
+    return next((node.meta[hooks.DELEGATE] for node in program.graph.nodes if hooks.DELEGATE in node.meta), None)
 
 
 def _apply_pipeline(prog: Any, pass_pipeline: Any) -> None:
@@ -101,8 +108,13 @@ def _apply_pipeline(prog: Any, pass_pipeline: Any) -> None:
 def convert(program: Any, specs: list[Any], run_pipeline: Callable[[Any, Any], None], skip_load: bool = True) -> Any:
     """ExecuTorch's conversion of a delegate, with every list of passes, the weight quantizer's too, run by us."""
     token = _pipeline_runner.set(run_pipeline)
+    # coremltools ends with a full garbage collection, which scans all of torch's objects.
+    # That pays only if it frees many weights.
+    is_small = sum(weight.numel() for weight in weights_of(program).values() if torch.is_tensor(weight)) < _FEW_WEIGHTS
+    collector = SimpleNamespace(collect=functools.partial(gc.collect, 1 if is_small else 2))
     try:
-        return _stock_conversion(program, specs, skip_load)
+        with hooks.patched(_converters_entry, "_converters_entry.gc", collector):
+            return _stock_conversion(program, specs, skip_load)
     finally:
         _pipeline_runner.reset(token)
         forget_scratch_names()
@@ -111,18 +123,13 @@ def convert(program: Any, specs: list[Any], run_pipeline: Callable[[Any, Any], N
 def run_pass(program: Any, name: str, options: Any = None, spared: Callable[[Any], bool] | None = None) -> None:
     graph_pass = PASS_REGISTRY[name]
     graph_pass.set_options(options)
-    # The passes are shared with the stock partitioner, so ours are attributes that last for this run only.
-    own: dict[str, Any] = {"fp16_overflow": _has_large_constant} if name == FLOAT16_PASS else {}
-    if spared:
-        own["op_selector"] = lambda op: not spared(op)
-    usual = dict(vars(graph_pass))
-    vars(graph_pass).update(own)
-    try:
+    # The passes are shared with the stock partitioner, so our changes last for this run only.
+    with contextlib.ExitStack() as stack:
+        if name == FLOAT16_PASS:
+            stack.enter_context(hooks.patched(graph_pass, "AbstractGraphPass.fp16_overflow", _has_large_constant))
+        if spared:
+            stack.enter_context(hooks.patched(graph_pass, "AbstractGraphPass.op_selector", lambda op: not spared(op)))
         graph_pass(program)
-    finally:
-        for key in own:
-            del vars(graph_pass)[key]
-        vars(graph_pass).update({key: usual[key] for key in own if key in usual})
 
 
 def narrows(operation: Any) -> bool:
@@ -171,14 +178,14 @@ def op_at_fault(error: BaseException) -> Any:
 
 
 def _marked_node(node: Any) -> Any:
-    if CONVERSION not in node.meta:
+    if hooks.CONVERSION not in node.meta:
         return _stock_node(node)
     inputs = [source.name for source in node.all_input_nodes]
     return InternalTorchIRNode(_CONVERTED_KIND, inputs, [node.name], name=node.name, attr={"fx": node}, meta=node.meta)
 
 
 def _run_marked(context: Any, node: Any) -> None:
-    result = node.meta[CONVERSION].build(node.attr["fx"], lambda source: context[source.name])
+    result = node.meta[hooks.CONVERSION].build(node.attr["fx"], lambda source: context[source.name])
     if result is not None:
         context.add(result, torch_name=node.name)
 

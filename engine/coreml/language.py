@@ -9,20 +9,22 @@ from dataclasses import replace
 from engine.conditions.functions import FUNCTIONS
 from engine.conditions.vocabulary import Entry, Namespace, Vocabulary, common_kind
 from engine.coreml import facts as mil
-from engine.coreml import internals, passes, tensors  # noqa: F401 (passes registers its own)
-from engine.coreml.conversion import STOCK_FUNCTIONS
-from engine.coreml.helpers import HELPERS
-from engine.coreml.replacing import STOCK_OP
-from engine.coreml.splitting import SPANS, SPLITTING
+from engine.coreml import internals
+from engine.coreml.conversion import tensors
+from engine.coreml.conversion.expressions import STOCK_FUNCTIONS
+from engine.coreml.conversion.helpers import HELPERS
+from engine.coreml.passes import custom  # noqa: F401 (it registers our passes)
+from engine.coreml.passes.replacing import STOCK_OP
+from engine.coreml.passes.splitting import SPANS, SPLITTING
 from engine.facts import ops
 from engine.facts.edges import Buffer, Crossing, Partition
 from engine.facts.functions import CALL_FUNCTIONS, GRAPH_FUNCTIONS
-from engine.facts.nodes import CALL_NAMES, TARGET_NAMES, Call, Value
+from engine.facts.nodes import CALL_NAMES, GRAPH_NAMES, TARGET_NAMES, Call, Value
 from engine.facts.tensors import Number
 from engine.patterns.syntax import Dialect
-from engine.replacements.functions import ATEN_NAMESPACE, REPLACE_FUNCTIONS
+from engine.rewriting.building.functions import ATEN_NAMESPACE, REPLACE_FUNCTIONS
 from engine.rules.compiling import compile_entry, compile_rule, compile_time
-from engine.rules.files import Cost, Rule, Transparency
+from engine.rules.files import Cost, LookThroughEntry, Rule
 from engine.rules.format import Scope
 from engine.rules.ruleset import RuleSet
 from engine.rules.versions import TARGETS
@@ -63,7 +65,10 @@ class InstalledLanguage:
             names |= {name: Entry(_MIL_KINDS.get(entry.kind, entry.kind)) for name, entry in CALL_NAMES.items()}
             return self._on_mil(names)
         if scope == "node":
-            names, functions = _arguments(op_names) | CALL_NAMES, FUNCTIONS | CALL_FUNCTIONS | GRAPH_FUNCTIONS
+            names, functions = (
+                _arguments(op_names) | CALL_NAMES | GRAPH_NAMES,
+                FUNCTIONS | CALL_FUNCTIONS | GRAPH_FUNCTIONS,
+            )
         else:
             names, functions = SUBJECT_NAMES[scope], FUNCTIONS | GRAPH_FUNCTIONS
         return Vocabulary(names | TARGET_NAMES, functions, GRAPH_OBJECTS, check_op=self._check_op, wrap_number=Number)
@@ -123,7 +128,7 @@ def check_rules(rules: RuleSet) -> RuleSet:
     """Compiles every rule, whatever it applies to, so that a mistake shows at load."""
     for rule in for_installed_libraries(rules):
         compile_rule(rule, rules, LANGUAGE)
-    entries: list[Cost | Transparency] = [*rules.costs, *rules.transparent]
+    entries: list[Cost | LookThroughEntry] = [*rules.costs, *rules.transparent]
     for entry in entries:
         compile_entry(entry, rules, LANGUAGE)
     for time in rules.times:

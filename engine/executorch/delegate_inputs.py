@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
-from engine.executorch.internals import weights_of
 from engine.executorch.samples import Sample
+from engine.facts.program import weights_of
 from engine.planning.layout import Layout
 
 

@@ -12,27 +12,28 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from engine.coreml.trial import Trial
-from engine.executorch import carried, internals
+from engine.coreml.conversion.trial import Trial
+from engine.executorch import internals
 from engine.executorch.preview import pieces_of
 from engine.facts import torch_internals
-from engine.facts.graph import Graph, Source
+from engine.facts.graph import Graph, GraphSource
 from engine.facts.nodes import Call
+from engine.planning import carried
 from engine.planning.layout import Layout
 from engine.planning.planner import Options, lay_out
 from engine.planning.records import Finding
-from engine.planning.verdicts import REFUSING, Judge, finding_of
+from engine.planning.verdicts import REFUSING, RuleEvaluator, finding_of
 
 _UNSEEN = Finding("", None, "cpu", "its pieces are not known yet")
 
 
 @dataclass(frozen=True)
 class Forecaster:
-    judge: Judge
+    judge: RuleEvaluator
     options: Options
     trial: bool
 
-    def lay_out(self, source: Source, trusted: Collection[Any] = (), outside: Collection[Any] = ()) -> Layout:
+    def lay_out(self, source: GraphSource, trusted: Collection[Any] = (), outside: Collection[Any] = ()) -> Layout:
         given = carried.findings_in(source.fx_graph) | {fx: [_UNSEEN] for fx in outside}
         with Trial(source.environment.ios, _worth_a_trial) as trial:
             options = replace(self.options, given=given, trusted=trusted, trial=trial if self.trial else None)
@@ -45,7 +46,7 @@ class _Pieces(NamedTuple):
 
 
 class Forecast:
-    def __init__(self, forecaster: Forecaster, source: Source) -> None:
+    def __init__(self, forecaster: Forecaster, source: GraphSource) -> None:
         self._forecaster, self.source = forecaster, source
         self._pieces: dict[Any, _Pieces] = {}
         never_whole = {c.fx for c in Graph(source).calls if _is_never_whole(c)}
@@ -115,7 +116,7 @@ class Forecast:
         if decision.signature not in self._pieces:
             pieces = _Pieces(all_convert=False, include_a_kept_op=True)  # The worst, if they cannot be seen.
             if (graph := pieces_of(decision.call, self._hoped_ops)) is not None:
-                layout = self._forecaster.lay_out(Source(graph, self.source.environment, self.source.support))
+                layout = self._forecaster.lay_out(GraphSource(graph, self.source.environment, self.source.support))
                 inside = [piece.inside for piece in layout.decisions.values()]
                 pieces = _Pieces(all(inside), any(piece.target in self._hoped_ops for piece in layout.decisions))
             self._pieces[decision.signature] = pieces
@@ -132,7 +133,7 @@ def _writes_in_place(call: Call) -> bool:
     return bool(overload) and overload.namespace == "aten" and torch_internals.schema(overload).is_mutable
 
 
-def _decomposed_for_themselves(layout: Layout, judge: Judge) -> dict[Any, list[Finding]]:
+def _decomposed_for_themselves(layout: Layout, judge: RuleEvaluator) -> dict[Any, list[Finding]]:
     found: dict[Any, list[Finding]] = {}
     for fx, decision in layout.decisions.items():
         if _writes_in_place(decision.call):

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
+from engine import hooks
 from engine.coreml.internals import EXECUTORCH, has_converter
 from engine.errors import LibraryError, private_names
 from engine.facts import torch_internals
-from engine.facts.graph import Source
+from engine.facts.graph import GraphSource
 from engine.process import silence
 from engine.rules.versions import Environment, in_range
 
@@ -30,8 +31,8 @@ with private_names():
 
 # Namespaces whose kernels come with ExecuTorch. The out variants of some appear only when their library is loaded.
 _EXECUTORCHS_OWN = ("dim_order_ops", "quantized_decomposed", "executorch_prim", "prim", "prims")
-COPIES_LISTED_WEIGHTS = in_range(EXECUTORCH, ">=1.6")
-FORGETS_RANGES = in_range(EXECUTORCH, "<1.6")
+_BEFORE_1_6 = in_range(EXECUTORCH, "<1.6")
+COPIES_LISTED_WEIGHTS = not _BEFORE_1_6
 
 
 @functools.cache
@@ -102,29 +103,23 @@ def passes_edge_verifier(overload: Any) -> bool:
 
 def admit_min_and_max_of_sizes() -> None:
     """ExecuTorch 1.5.1 has their kernels, but its edge verifier stops at them with a bare AssertionError."""
-    if in_range(EXECUTORCH, "<1.6"):
-        edge_verifier._EXECUTORCH_SYM_OPS = {*edge_verifier._EXECUTORCH_SYM_OPS, torch.sym_min, torch.sym_max}
+    if _BEFORE_1_6:
+        accepted = {*edge_verifier._EXECUTORCH_SYM_OPS, torch.sym_min, torch.sym_max}
+        hooks.patch(edge_verifier, "verifier._EXECUTORCH_SYM_OPS", accepted)
 
 
-def checks_metadata(fx: Any) -> bool:
-    """Export puts such a check before each cast, and ExecuTorch drops it."""
-    return fx.target is torch.ops.aten._assert_tensor_metadata.default
+def restore_ranges(program: Any, exported: Any) -> None:
+    """ExecuTorch 1.5.1 raises the user's minimum of 1 to 2, and a delegate so declared refuses a call of size 1."""
+    if not _BEFORE_1_6:
+        return
+    for size, bounds in exported.range_constraints.items():
+        symbols = getattr(size, "free_symbols", None)
+        if symbols and symbols <= program.range_constraints.keys():
+            program.range_constraints[size] = bounds
 
 
-def weights_of(program: Any) -> dict[str, Any]:
-    return {**program.constants, **program.state_dict}
-
-
-def own_weights(program: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its state dict and its constants, as dicts that the user's program does not share."""
-    program._state_dict, program._constants = dict(program.state_dict), dict(program.constants)
-    return program.state_dict, program.constants
-
-
-def source_of_program(program: Any, environment: Environment, real: Any = None) -> Source:
-    """`real` has the weights, if `program` is a copy without them."""
-    weights = {**program.constants, **(real or program).state_dict}
-    return Source(program.graph, environment, libraries(), program.graph_signature, weights)
+def source_of_program(program: Any, environment: Environment, real: Any = None) -> GraphSource:
+    return GraphSource.of(program, environment, libraries(), real)
 
 
 def program_of(graph: torch.fx.Graph, signature: Any) -> Any:

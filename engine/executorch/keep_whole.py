@@ -18,10 +18,10 @@ import torch
 
 from engine.executorch import internals
 from engine.executorch.forecast import Forecast, Forecaster, is_foreign
-from engine.executorch.rewriting import rewrite_sizes
 from engine.facts import torch_internals
 from engine.planning.layout import Layout
 from engine.process import collector_paused
+from engine.rewriting.rewriter import rewrite_sizes
 
 NodeFilter = Callable[[torch.fx.Node], bool]
 
@@ -39,7 +39,7 @@ def first_answer(program: Any, forecaster: Forecaster, may_change: bool) -> Answ
         return _answer(forecast, forecast.hopeful)
     # Only the real pieces can settle it, so a copy is decomposed as a dry run.
     dry_run = _forecast(internals.decompose_except(program, forecast.kept_ops(forecast.hopeful)), forecaster)
-    if may_change and dry_run.splits_a_size() and rewrite_sizes(program, forecaster.judge.book):
+    if may_change and dry_run.splits_a_size() and rewrite_sizes(program, forecaster.judge.book, internals.libraries()):
         # The dry run no longer describes the program, so the choice is left to the second answer.
         return _answer(forecast, forecast.hopeful, with_filter=True)
     return _answer(dry_run, dry_run.cautious)
@@ -61,7 +61,7 @@ def _forecast(program: Any, forecaster: Forecaster) -> Forecast:
 def _prepare(program: Any, forecaster: Forecaster) -> Forecast:
     """A forecast, after the changes to the program that it calls for."""
     forecast = _forecast(program, forecaster)
-    if forecast.splits_a_size() and rewrite_sizes(program, forecaster.judge.book):
+    if forecast.splits_a_size() and rewrite_sizes(program, forecaster.judge.book, internals.libraries()):
         forecast = _forecast(program, forecaster)
     forecast.hand_findings_to_pieces()
     return forecast

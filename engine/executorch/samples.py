@@ -10,6 +10,7 @@ import torch
 
 from engine.errors import EngineError, near_matches
 from engine.facts import torch_internals
+from engine.facts.program import user_inputs
 
 _FORMS = "a tuple of inputs, a dict of keywords, or (method, inputs)"
 
@@ -61,12 +62,6 @@ def _read(call: Any, label: str, programs: Mapping[str, Any]) -> Sample:
         if problem := _misfit(given, fx.meta.get("val")):
             raise EngineError(f"{label}: {fx.name} {problem}")
     return Sample(method, inputs)
-
-
-def user_inputs(program: Any) -> list[Any]:
-    """The placeholders that a call fills."""
-    pairs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
-    return [fx for spec, fx in pairs if spec.kind.name == "USER_INPUT"]
 
 
 def _in_order(keywords: Mapping[str, Any], label: str, program: Any) -> list[Any]:

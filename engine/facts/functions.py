@@ -105,6 +105,13 @@ CALL_FUNCTIONS = {
         "from_integers(value, ops)",
         "Whether it is a float that `ops` compute from nothing but constants and integers of run time.",
     ),
+    "converted_by_rule": Function(
+        lambda frame: frame.rules.builds(frame.subject.lookup("node")),
+        "bool",
+        "converted_by_rule()",
+        "In a condition: whether a rule's `convert` builds the call without coremltools' converter.",
+        takes_frame=True,
+    ),
     "written": Function(
         lambda frame, name: name in frame.subject.written,
         "bool",

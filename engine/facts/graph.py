@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
+from engine import hooks
 from engine.conditions.values import Size
 from engine.conditions.vocabulary import FLOAT_DTYPES, INT_DTYPES
 from engine.facts import ops, torch_internals
@@ -20,13 +21,11 @@ from engine.rules.versions import Environment
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 # How torch.export names the inputs of those kinds.
 _STORED_PREFIXES = ("p_", "b_", "c_")
-# In the custom metadata of a buffer that one method writes and another uses.
-SHARED_MARK = "coreml_rules_shared"
 _INT32 = range(-(2**31), 2**31)
 
 
 @dataclass(frozen=True)
-class Source:
+class GraphSource:
     """An FX graph with what is known of its inputs. Each reading of it is a Graph of its own."""
 
     fx_graph: torch.fx.Graph
@@ -35,11 +34,20 @@ class Source:
     signature: Any = None
     weights: Mapping[str, Any] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, program: Any, environment: Environment, support: Support, real: Any = None) -> GraphSource:
+        """`real` has the weights, if `program` is a copy without them."""
+        weights = {**program.constants, **(real or program).state_dict}
+        return cls(program.graph, environment, support, program.graph_signature, weights)
+
 
 class Graph:
-    def __init__(self, source: Source, constants: Container[Value] | None = None) -> None:
+    def __init__(
+        self, source: GraphSource, constants: Container[Value] | None = None, sizes_cross_edges: bool = False
+    ) -> None:
         """`constants` tells which values fold, which depends on the plan. By default, all that could."""
         self.environment, self.support = source.environment, source.support
+        self.sizes_cross_edges = sizes_cross_edges
         self.calls: list[Call] = []
         self.values: dict[Any, Value] = {}
         self.inputs: list[Value] = []
@@ -108,7 +116,7 @@ class Graph:
             for spec, value in zip(signature.input_specs, self.inputs, strict=True):
                 if spec.kind in _STORED:
                     data = weights.get(spec.target)
-                    value.shared = SHARED_MARK in value.fx.meta.get("custom", {})
+                    value.shared = hooks.SHARED_BUFFER in value.fx.meta.get("custom", {})
                     value.role, value.label = "input" if value.shared else "weight", spec.target
                     value.stored = None if data is None or torch_internals.is_fake(data) else data.detach()
                     buffers[spec.target] = value

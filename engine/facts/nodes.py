@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -12,7 +12,7 @@ from engine.conditions.values import Size, as_size
 from engine.conditions.vocabulary import Entry
 from engine.facts import ops, torch_internals
 from engine.facts.declaring import Declared, context_fact, fact
-from engine.facts.tensors import Described, dtype_name, plain_number
+from engine.facts.tensors import MetaTensor, dtype_name, plain_number
 from engine.rules.versions import Environment
 
 # Constant-only ops are run to learn their values, unless that would copy a weight.
@@ -28,6 +28,13 @@ CALL_NAMES = {
     "inputs": Entry("list[value]", "The tensors and sizes that it reads."),
     "result": Entry("value", "Its first result."),
     "results": Entry("list[value]", "All its results."),
+}
+
+
+GRAPH_NAMES = {
+    "sizes_cross_edges": Entry(
+        "bool", "For a `replace`: whether a dynamic size would reach a delegate's edge if the graph stayed as it is."
+    ),
 }
 
 
@@ -52,7 +59,7 @@ class Support(Protocol):
     def decomposes(self, target: Any) -> bool: ...
 
 
-class Surroundings(Protocol):
+class GraphContext(Protocol):
     """What a call or a value asks of the graph that it is in."""
 
     environment: Environment
@@ -61,6 +68,7 @@ class Surroundings(Protocol):
     writes: dict[Value, Value]
     constants: Container[Value]
     context_reads: int
+    sizes_cross_edges: bool
 
     def shared(self, form: Any) -> Any: ...
 
@@ -79,10 +87,10 @@ class Surroundings(Protocol):
     def strided(self) -> Container[Value]: ...
 
 
-class Value(Described):
+class Value(MetaTensor):
     """A tensor or a size in a graph."""
 
-    def __init__(self, graph: Surroundings, fx: Any, meta: Any, made_by: Call | None = None) -> None:
+    def __init__(self, graph: GraphContext, fx: Any, meta: Any, made_by: Call | None = None) -> None:
         super().__init__(meta)
         self.graph, self.fx, self.made_by = graph, fx, made_by
         self.readers: list[Call] = []
@@ -200,7 +208,7 @@ class Call(Declared):
 
     kind = "node"
 
-    def __init__(self, graph: Surroundings, fx: Any, position: int, branch: str) -> None:
+    def __init__(self, graph: GraphContext, fx: Any, position: int, branch: str) -> None:
         self.graph, self.fx, self.position, self.branch = graph, fx, position, branch
         self.target_name = ops.name_of(fx.target)
         self.reads = list(dict.fromkeys(filter(None, map(graph.values.get, fx.all_input_nodes))))
@@ -249,6 +257,8 @@ class Call(Declared):
     def lookup(self, name: str) -> Any:
         if name in CALL_NAMES:
             return self if name == "node" else getattr(self, name)
+        if name in GRAPH_NAMES:
+            return getattr(self.graph, name)
         if name in TARGET_NAMES:
             return getattr(self.graph.environment, name)
         return self.argument(name)
@@ -272,11 +282,6 @@ class Call(Declared):
             # Even a size that export has pinned to one value reaches the converter as a tensor.
             return as_size(plain_number(value.meta)) if value and value.is_size else value
         return [self._seen(item) for item in argument] if isinstance(argument, list | tuple) else literal(argument)
-
-    def reads_size_in(self, arguments: Iterable[str]) -> bool:
-        """Whether one of these arguments holds a dynamic size."""
-        leaves = torch_internals.tree_leaves([self.written.get(name) for name in arguments])
-        return any(value.is_size and any(value.fx is leaf for leaf in leaves) for value in self.reads)
 
     def is_used(self, position: int) -> bool:
         self.graph.context_reads += 1

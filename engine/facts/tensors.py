@@ -39,7 +39,7 @@ def plain_number(number: Any) -> Any:
     return torch_internals.size_of(number) if isinstance(number, SYMBOLIC) else number
 
 
-class Shaped(Declared):
+class TensorFacts(Declared):
     """What every kind of tensor answers."""
 
     kind = "value"
@@ -110,7 +110,7 @@ class Shaped(Declared):
         return f"{short_dtype(self._dtype)}[{','.join(map(str, self._shape))}]"
 
 
-class Number(Shaped):
+class Number(TensorFacts):
     """A plain number where a tensor could stand."""
 
     def __init__(self, number: Any) -> None:
@@ -131,7 +131,7 @@ class Number(Shaped):
         return None
 
 
-class Described(Shaped):
+class MetaTensor(TensorFacts):
     """A value as export describes it in a node's metadata."""
 
     def __init__(self, meta: Any) -> None:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import math
 import typing
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 
+from engine import hooks
 from engine.conditions.values import UNKNOWN, Size
 from engine.errors import private_names
+from engine.process import heap_frozen
 
 with private_names():
     from executorch.exir.dialects.edge._ops import EdgeOpOverload
@@ -155,14 +155,13 @@ def _unguarded(sizes: Any) -> Iterator[None]:
 def many_small_programs() -> Iterator[None]:
     """Spares costs that do not depend on the program: torch's rescans of every op, and full garbage collections."""
     scan = functools.cache(export_utils._materialize_cpp_cia_ops)
-    # A decomposition builds this annotation for each of thousands of kernels. Only the one from typing is cached.
-    annotation = mock.patch("torch._ops.Callable", typing.Callable, create=True)
-    gc.freeze()
-    try:
-        with mock.patch.object(export_utils, "_materialize_cpp_cia_ops", scan), annotation:
-            yield
-    finally:
-        gc.unfreeze()
+    with (
+        heap_frozen(),
+        hooks.patched(export_utils, "export_utils._materialize_cpp_cia_ops", scan),
+        # A decomposition builds this annotation for each of thousands of kernels. Only the one from typing is cached.
+        hooks.patched(torch._ops, "torch._ops.Callable", typing.Callable),
+    ):
+        yield
 
 
 def overload_for(packet: Any, args: Any, kwargs: Any) -> Any:
@@ -180,3 +179,9 @@ def names_strides(target: Any) -> bool:
     """Whether an op addresses its operand's memory itself, as as_strided does."""
     overload = overload_of(target)
     return bool(overload) and any(argument.name == "storage_offset" for argument in overload._schema.arguments)
+
+
+def own_weights(program: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The program's state dict and constants, as dicts that the user's program does not share."""
+    program._state_dict, program._constants = dict(program.state_dict), dict(program.constants)
+    return program.state_dict, program.constants

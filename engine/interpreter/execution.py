@@ -11,6 +11,7 @@ from coremltools.converters.mil.mil import Block, Function, Operation, Var, type
 from engine.interpreter.kernels import KERNELS
 from engine.interpreter.kernels.registry import Unsupported
 from engine.interpreter.kernels.values import StateSlot, TensorList, fits, round_to, widen_constant
+from engine.numerics.perturbation import Perturbation
 
 __all__ = ["Inspector", "Interpreter", "InvalidProgram", "NotChecked", "Observer"]
 
@@ -51,20 +52,19 @@ class Interpreter:
         function: Function,
         *,
         wide: bool = False,
-        jitter: float = 0.0,
+        perturbation: Perturbation | None = None,
         keep_constants: bool = True,
         halves: Callable[[Operation], bool] | None = None,
     ) -> None:
         """wide: what is computed at run time is not rounded to float16, so that only its meaning counts.
-        jitter: each such float moves by about this share of itself, to show how much rounding can matter.
+        perturbation: moves every float constant, input and result, to show how much rounding can matter.
         keep_constants: whether weights stay widened from run to run, which takes as much memory again.
         halves: the ops to run as if they had been narrowed to float16.
         """
-        self._function, self._wide, self._jitter, self._keeps_constants = function, wide, jitter, keep_constants
-        self._halves = halves
+        self._function, self._wide, self._keeps_constants = function, wide, keep_constants
+        self._halves, self._perturbation = halves, perturbation
         # Is shown each op with its kernel's arguments, and its results before they are rounded.
         self.inspector: Inspector | None = None
-        self._generator = torch.Generator().manual_seed(0)
         self._schedules: dict[Block, list[_Step]] = {}
         self._constants: dict[Var, Any] = {}
         self.state: dict[str, torch.Tensor] = {}
@@ -173,6 +173,8 @@ class Interpreter:
             value = widen_constant(var)
         except Unsupported as error:
             raise NotChecked("const", str(error)) from error
+        if self._perturbation:
+            value = self._perturbation.stored(value)
         if keep and self._keeps_constants:
             self._constants[var] = value
         return value
@@ -185,14 +187,9 @@ class Interpreter:
         return self._stored(result, var)
 
     def _stored(self, value: torch.Tensor, var: Var) -> torch.Tensor:
-        if not (self._wide or self._jitter) or not types.is_float(var.dtype) or var.val is not None:
-            return round_to(value, var.dtype)
-        value = value.float()
-        if self._jitter:
-            # Whole numbers stay whole, as they do under rounding.
-            noise = torch.randn(value.shape, generator=self._generator) * (value != value.round())
-            value = value * (1 + self._jitter * noise)
-        return value if self._wide else round_to(value, var.dtype)
+        is_wide = self._wide and types.is_float(var.dtype) and var.val is None
+        value = value.float() if is_wide else round_to(value, var.dtype)
+        return self._perturbation(value) if self._perturbation else value
 
 
 def _narrows_a_constant(op: Operation) -> bool:

@@ -69,7 +69,7 @@ class Dialect:
 
 
 @dataclass(frozen=True)
-class Spelling:
+class PatternForm:
     text: str
     pattern: Pattern
     names: frozenset[str]
@@ -77,11 +77,11 @@ class Spelling:
     roots: frozenset[str]
 
 
-def compile_pattern(source: Source, dialect: Dialect) -> Spelling:
+def compile_pattern(source: Source, dialect: Dialect) -> PatternForm:
     reader = _Reader(source, dialect)
     tree = parse(source)
     pattern = reader.read(tree)
-    return Spelling(" ".join(source.text.split()), pattern, frozenset(reader.names), reader.roots(pattern, tree))
+    return PatternForm(" ".join(source.text.split()), pattern, frozenset(reader.names), reader.roots(pattern, tree))
 
 
 @dataclass

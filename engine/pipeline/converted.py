@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
-from engine.coreml.float16.fitting import Choices
-from engine.coreml.guards import Outcome, Place
+from engine.coreml.float16.fitting import Float16Overrides
+from engine.coreml.passes.guards import ConversionLog, OpLocation
 from engine.coreml.tracing import NodeFinder
 from engine.facts.edges import Partition
 from engine.planning.layout import Layout
@@ -14,11 +14,11 @@ from engine.planning.plan import Plan
 from engine.planning.records import MEASURED, Finding, NodePlan, QuietRule
 
 
-def node_at(place: Place, finder: NodeFinder) -> str | None:
+def node_at(place: OpLocation, finder: NodeFinder) -> str | None:
     return finder.find(place.name, [place.handle])
 
 
-def with_outcome(plan: Plan, number: int, outcome: Outcome, finder: NodeFinder) -> Plan:
+def with_outcome(plan: Plan, number: int, outcome: ConversionLog, finder: NodeFinder) -> Plan:
     """What cannot be traced to a node is told of the delegate's last."""
     partition = plan.partitions[number]
     found: dict[str, dict[object, Finding]] = defaultdict(dict)
@@ -60,7 +60,7 @@ def _with_whole_draft(finding: Finding, node: NodePlan) -> Finding:
     return replace(finding, draft=head | finding.draft)
 
 
-def choices_in(layout: Layout, partition: Partition, shares_weights: bool) -> Choices:
+def choices_in(layout: Layout, partition: Partition, shares_weights: bool) -> Float16Overrides:
     """What the rules say of float16 for one delegate."""
     float32, scales = set[int](), dict[int, tuple[str, float]]()
     for decision in map(layout.of, partition.calls):
@@ -69,11 +69,12 @@ def choices_in(layout: Layout, partition: Partition, shares_weights: bool) -> Ch
                 float32.add(handle)
             for scale in (firing.rule.rule.spec.scale for firing in decision.firings if firing.applied):
                 scales |= {handle: (decision.call.fx.name, scale)} if scale else {}
-    return Choices(float32, scales, shares_weights)
+    returned = {value.fx.name for value in partition.leaving if value.returned}
+    return Float16Overrides(float32, scales, shares_weights, returned)
 
 
 def with_quiet_guards(
-    quiet: dict[str, list[QuietRule]], outcome: Outcome, finder: NodeFinder
+    quiet: dict[str, list[QuietRule]], outcome: ConversionLog, finder: NodeFinder
 ) -> dict[str, list[QuietRule]]:
     fired = {(node_at(place, finder), finding.rule) for place, finding in outcome.findings}
     added: dict[str | None, dict[str, QuietRule]] = defaultdict(dict)
@@ -83,7 +84,7 @@ def with_quiet_guards(
     return {node: [*rules, *added[node].values()] for node, rules in quiet.items()}
 
 
-def describe_place(plan: Plan, number: int, place: Place, finder: NodeFinder) -> str:
+def describe_place(plan: Plan, number: int, place: OpLocation, finder: NodeFinder) -> str:
     name = node_at(place, finder)
     if node := next((node for node in plan.nodes if node.name == name), None):
         return f"{node.name} ({node.op})" + (f" at {node.source}" if node.source else "")

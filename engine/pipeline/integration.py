@@ -9,6 +9,7 @@ from typing import Any
 
 from executorch.backends.apple.coreml import partition
 
+from engine import hooks
 from engine.errors import EngineError
 from engine.pipeline.partitioner import RulesPartitioner
 from engine.rules.loading import Rules
@@ -69,8 +70,5 @@ def _in_place_of_stock(rules: Rules, options: dict[str, Any]) -> Iterator[list[R
         made.append(RulesPartitioner(rules, **keywords | options))
         return made[-1]
 
-    partition.CoreMLPartitioner = make
-    try:
+    with hooks.patched(partition, "partition.CoreMLPartitioner", make):
         yield made
-    finally:
-        partition.CoreMLPartitioner = _STOCK

@@ -15,14 +15,14 @@ from engine.coreml import specs
 from engine.coreml.packages import coreml_delegates
 from engine.errors import EngineError, LibraryError, LoweringError, first_line
 from engine.executorch.saving import to_executorch
+from engine.numerics.tolerance import Tolerance
 from engine.pipeline.partitioner import RulesPartitioner, stages_of
 from engine.planning.plan import Plan
+from engine.runtime.edge import EdgeRunner
+from engine.runtime.pte import PteRunner
 from engine.saved_plan import MethodAnswers, SavedPlan
-from engine.verification.edge import EdgeRunner
-from engine.verification.pte import PteRunner
 from engine.verification.result import Verification
-from engine.verification.tolerance import Tolerance
-from engine.verification.verifying import verify_methods
+from engine.verification.verifier import verify_methods
 
 
 class Lowering:

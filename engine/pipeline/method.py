@@ -12,25 +12,26 @@ from dataclasses import replace
 from typing import Any
 
 from engine.coreml import specs
-from engine.coreml.delegate import DelegateConversion, Surroundings
-from engine.coreml.float16.fitting import Choices
-from engine.coreml.guards import Outcome, Place
+from engine.coreml.conversion.trial import Trial
+from engine.coreml.delegate import DelegateContext, DelegateConversion
+from engine.coreml.float16.fitting import Float16Overrides
+from engine.coreml.passes.guards import ConversionLog, OpLocation
 from engine.coreml.tracing import NodeFinder
-from engine.coreml.trial import Trial
-from engine.executorch import carried, internals, keep_whole, refusals, tagging
+from engine.executorch import internals, keep_whole, refusals, tagging
 from engine.executorch.delegate_inputs import DelegateInputs
 from engine.executorch.forecast import Forecaster
-from engine.executorch.rewriting import rewrite
 from engine.executorch.samples import Sample
 from engine.facts.edges import Partition
 from engine.pipeline.converted import choices_in, describe_place, with_outcome, with_quiet_guards
 from engine.pipeline.request import Request
+from engine.planning import carried
 from engine.planning.plan import Plan
 from engine.planning.planner import lay_out
 from engine.planning.recording import quiet_rules, record_plan
 from engine.planning.records import QuietRule
-from engine.planning.verdicts import Judge
+from engine.planning.verdicts import RuleEvaluator
 from engine.process import collector_paused
+from engine.rewriting.rewriter import rewrite
 
 
 class MethodStages:
@@ -51,12 +52,12 @@ class MethodStages:
         if self._answered is None or self._answered[0]() is not program:
             if may_change:
                 carried.mark_shared(program, self.shared)
-            forecaster = Forecaster(Judge(self._book), self.request.options, self.request.trial)
+            forecaster = Forecaster(RuleEvaluator(self._book), self.request.options, self.request.trial)
             if self._answered is not None:
                 answer = keep_whole.second_answer(program, forecaster)
             else:
                 if may_change:
-                    rewrite(program, self._book)
+                    rewrite(program, self._book, internals.libraries())
                 answer = keep_whole.first_answer(program, forecaster, may_change)
             self._answered = weakref.ref(program), answer
         return self._answered[1]
@@ -69,7 +70,7 @@ class MethodStages:
         source = internals.source_of_program(program, self._book.environment, edge[self.name])
         with Trial(self.ios) as trial:
             options = replace(request.options, trial=trial if request.trial else None, given=given)
-            layout = lay_out(source, Judge(self._book), options)
+            layout = lay_out(source, RuleEvaluator(self._book), options)
         self.plan = plan = refusals.with_missing_kernels(record_plan(layout, self.name), layout)
         if request.explains:
             self.quiet = {d.call.label: quiet_rules(layout, d) for d in layout.decisions.values()}
@@ -88,20 +89,20 @@ class MethodStages:
         ]
 
     def _conversion(
-        self, number: int, partition: Partition, weights: Any, inputs: DelegateInputs, choices: Choices
+        self, number: int, partition: Partition, weights: Any, inputs: DelegateInputs, choices: Float16Overrides
     ) -> DelegateConversion:
         finder = NodeFinder(call.fx for call in partition.calls)
 
-        def describe(place: Place) -> str:
+        def describe(place: OpLocation) -> str:
             assert self.plan is not None
             return describe_place(self.plan, number, place, finder)
 
-        def report(outcome: Outcome) -> None:
+        def report(outcome: ConversionLog) -> None:
             assert self.plan is not None
             self.plan = with_outcome(self.plan, number, outcome, finder)
             self.quiet = with_quiet_guards(self.quiet, outcome, finder)
 
-        around = Surroundings(weights, inputs.of, describe, report, choices)
+        around = DelegateContext(weights, inputs.of, describe, report, choices)
         return DelegateConversion(self._book, around, self.request.trial, self.request.explains)
 
     def add_notes(self, notes: list[str]) -> None:

@@ -7,18 +7,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.errors import EngineError
-from engine.executorch import carried, internals
+from engine.executorch import internals
 from engine.executorch.forecast import Forecast, Forecaster
 from engine.explanation.nodes import Explainer, NodeExplanation
 from engine.facts import ops
-from engine.facts.graph import Source
+from engine.facts.graph import GraphSource
+from engine.facts.program import weights_of
 from engine.pipeline.lowering import Lowering
 from engine.pipeline.partitioner import RulesPartitioner, explaining, stages_of
 from engine.pipeline.selftest import check_libraries
 from engine.pipeline.target import lowest_target
+from engine.planning import carried
 from engine.planning.planner import Options
 from engine.planning.recording import quiet_rules, record_plan
-from engine.planning.verdicts import Judge
+from engine.planning.verdicts import RuleEvaluator
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def answer_by_lowering(node: Any, program: Any, partitioner: RulesPartitioner) -
 
 def _question(program: Any, partitioner: RulesPartitioner) -> Any:
     """All that the answers depend on. A tensor's version counts its writes."""
-    settings, weights = partitioner.settings, internals.weights_of(program).values()
+    settings, weights = partitioner.settings, weights_of(program).values()
     rules = [(rule.id, rule.document.text) for rule in settings.given]
     nodes = [(id(fx), fx.format_node()) for fx in program.graph.nodes]
     versions = [(id(w), None if getattr(w, "is_inference", lambda: True)() else w._version) for w in weights]
@@ -73,8 +75,8 @@ def answer_by_forecast(node: Any, partitioner: RulesPartitioner) -> NodeAnswer:
     """A graph without its weights cannot be lowered, so this is the forecast that a lowering begins with."""
     check_libraries()
     book = partitioner.settings.book(partitioner.settings.target or lowest_target(node.graph, None))
-    source = Source(node.graph, book.environment, internals.libraries())
-    forecast = Forecast(Forecaster(Judge(book), Options(), trial=True), source)
+    source = GraphSource(node.graph, book.environment, internals.libraries())
+    forecast = Forecast(Forecaster(RuleEvaluator(book), Options(), trial=True), source)
     layout, plan = forecast.hopeful, record_plan(forecast.hopeful)
     decision = layout.decisions[node]
     planned = plan.nodes[decision.call.position]

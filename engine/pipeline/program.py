@@ -8,8 +8,7 @@ from typing import Any
 
 from engine.coreml import specs
 from engine.errors import near_matches
-from engine.executorch import tagging
-from engine.executorch.internals import Caller
+from engine.executorch.internals import Caller, restore_ranges
 from engine.executorch.samples import examples_of, read_samples
 from engine.executorch.settings import Settings
 from engine.facts.writes import shared_buffers
@@ -57,7 +56,7 @@ class ProgramStages:
 
     def plan_and_tag(self, method: MethodStages, program: Any, caller: Caller) -> None:
         own = examples_of({method.name: caller.exported[method.name]})
-        tagging.restore_ranges(program, caller.exported[method.name])
+        restore_ranges(program, caller.exported[method.name])
         method.plan_and_tag(program, caller.edge, self._samples.get(method) or own)
         method.add_notes(_unmatched_modules(method.request.settings.book(method.ios), self._modules))
         method.add_notes([_SHARED_BUFFERS] * bool(method.shared))

@@ -25,16 +25,16 @@ from torch.export.graph_signature import (
 
 from engine.coreml import internals as coreml_internals
 from engine.coreml import specs
-from engine.coreml.delegate import DelegateConversion, Surroundings
+from engine.coreml.conversion.trial import Trial
+from engine.coreml.delegate import DelegateContext, DelegateConversion
 from engine.coreml.language import LANGUAGE
 from engine.coreml.packages import read_delegate
-from engine.coreml.trial import Trial
 from engine.errors import LibraryError, first_line
 from engine.executorch import internals, tagging
 from engine.facts import torch_internals
 from engine.planning.planner import Options, lay_out
-from engine.planning.verdicts import Judge
-from engine.process import heap_frozen, silence
+from engine.planning.verdicts import RuleEvaluator
+from engine.process import silence
 from engine.rules.document import Document
 from engine.rules.files import RuleFile
 from engine.rules.rulebook import Rulebook
@@ -61,7 +61,7 @@ _EXPECTED = ["cos", "exp", "tan", "identity"]
 @functools.cache
 def check_libraries() -> None:
     try:
-        with silence(), heap_frozen(), contextlib.redirect_stderr(io.StringIO()):
+        with silence(), contextlib.redirect_stderr(io.StringIO()):
             problem = _problem()
     except Exception as error:
         raise LibraryError(f"a test conversion raised {first_line(error)}") from error
@@ -75,12 +75,14 @@ def _problem() -> str | None:
     rules = RuleSet({rule.id: rule for rule in file.rules})
     book, program = Rulebook(rules, LANGUAGE, coreml_internals.environment(_IOS, "fp32")), _program()
     with Trial(_IOS) as trial:
-        layout = lay_out(internals.source_of_program(program, book.environment), Judge(book), Options(trial=trial))
+        layout = lay_out(
+            internals.source_of_program(program, book.environment), RuleEvaluator(book), Options(trial=trial)
+        )
     for decision in layout.decisions.values():
         if not decision.inside:
             why = [finding.reason for finding in decision.findings] or ["it seems to have no converter or no kernel"]
             return f"{decision.call.target_name} was refused in a test conversion ({why[0]})"
-    alone = Surroundings({}, lambda program: [], str, lambda outcome: None)
+    alone = DelegateContext({}, lambda program: [], str, lambda outcome: None)
     tagging.tag_program(program, layout, [DelegateConversion(book, alone, net=False)])
     given = [*specs.specs_for("fp32"), CoreMLBackend.generate_pass_pipeline_compile_spec([])]
     converted = CoreMLBackend.preprocess(program, specs.delegate_specs(given, _IOS, [], []))

@@ -10,7 +10,7 @@ import yaml
 
 from engine.planning.records import PlanRecord
 from engine.rules.format import FORMAT
-from engine.rules.loading import DATA
+from engine.rules.paths import DATA
 
 
 def drafted_rules(plans: Iterable[PlanRecord]) -> list[dict[str, Any]]:

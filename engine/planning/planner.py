@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from engine.facts.edges import Crossing, Partition
-from engine.facts.graph import Graph, Source
+from engine.facts.graph import Graph, GraphSource
 from engine.facts.nodes import Call, Value
 from engine.planning.cut import assign_stages
 from engine.planning.layout import Decision, Layout
 from engine.planning.records import Finding
 from engine.planning.state import decide_state, users_of_state
-from engine.planning.verdicts import REFUSING, Judge, finding_of
+from engine.planning.verdicts import REFUSING, RuleEvaluator, finding_of
 from engine.rules.rulebook import Firing
 
 
@@ -32,14 +32,14 @@ class Options:
     trusted: Container[Any] = ()
 
 
-def lay_out(source: Source, judge: Judge, options: Options) -> Layout:
+def lay_out(source: GraphSource, judge: RuleEvaluator, options: Options) -> Layout:
     return _Planner(source, judge, options).run()
 
 
 class _Planner:
     """Nodes only ever move out of Core ML, and values only ever stop being constants, so the loop ends."""
 
-    def __init__(self, source: Source, judge: Judge, options: Options) -> None:
+    def __init__(self, source: GraphSource, judge: RuleEvaluator, options: Options) -> None:
         # Which values fold follows from where their calls land, so the planner reads the graph through its own set.
         self.constants: set[Value] = set()
         self.graph, self.book, self.options = Graph(source, self.constants), judge.book, options

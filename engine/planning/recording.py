@@ -100,9 +100,8 @@ def _findings_of(decision: Decision, finding: Callable[[Firing], Finding]) -> li
     own, earlier = [], {found.rule for found in decision.findings}
     for firing in decision.firings:
         needs_replacing = firing.branch.replace and not firing.branch.convert
-        if firing.applied and (firing.rule.rewrite or needs_replacing or firing.rule.rule.spec.widen):
-            can_wait = firing.branch.precomputes or decision.call.reads_size_in(firing.rule.rewrite)
-            if decision.inside and firing.rule.rule.id not in earlier and not can_wait:
+        if firing.applied and (needs_replacing or firing.rule.rule.spec.widen):
+            if decision.inside and firing.rule.rule.id not in earlier and not firing.branch.precomputes:
                 own.append(
                     replace(finding(firing), verdict="warn", reason=f"{firing.rule.rule.spec.summary}, and {_TOO_LATE}")
                 )

@@ -35,7 +35,7 @@ def _is_overdue(firing: Firing) -> bool:
     return firing.applied and spec.verdict == "cpu" and bool(firing.branch.replace or spec.widen)
 
 
-class Judge:
+class RuleEvaluator:
     def __init__(self, book: Rulebook) -> None:
         self.book = book
         # By signature: what fired on it alone, and the rules that must see each subject.
@@ -47,8 +47,6 @@ class Judge:
             firings = [
                 replace(f, verdict=f.rule.rule.spec.verdict, applied=False) if _is_overdue(f) else f for f in firings
             ]
-        if firings and any(firing.applied and firing.branch.replaces_converter for firing in firings):
-            return [firing for firing in firings if not firing.rule.rule.spec.unless_converted]
         return firings
 
     def crossing(self, crossing: Crossing, signature: Any) -> list[Firing]:

@@ -13,7 +13,7 @@ from engine.report.rows import Row, Tag, objections
 
 
 @dataclass(frozen=True)
-class Entry:
+class FindingEntry:
     tag: Tag
     # The first that is no side effect.
     finding: Finding
@@ -34,18 +34,20 @@ def _rows_by_tag(rows: list[Row]) -> dict[Tag, list[Row]]:
     return found
 
 
-def plan_entries(plans: list[Plan], rows: list[Row]) -> list[Entry]:
+def plan_entries(plans: list[Plan], rows: list[Row]) -> list[FindingEntry]:
     """The costliest first, and one for all methods."""
     saved, tagged = Counter[Tag](), _rows_by_tag(rows)
     for cause in (cause for plan in plans for cause in causes(plan)):
         saved[Tag(cause.verdict, cause.rule)] += cause.delegates_saved
     return [
-        Entry(tag, min(tagged[tag], key=lambda row: tag in row.inherited).findings[tag], len(tagged[tag]), delegates)
+        FindingEntry(
+            tag, min(tagged[tag], key=lambda row: tag in row.inherited).findings[tag], len(tagged[tag]), delegates
+        )
         for tag, delegates in saved.most_common()
     ]
 
 
-def neural_engine_entries(eligibility: Eligibility, rows: list[Row]) -> list[Entry]:
+def neural_engine_entries(eligibility: Eligibility, rows: list[Row]) -> list[FindingEntry]:
     """What is not eligible before what is only warned of, and then by its time and its work."""
     first, flops, untraced, tagged = dict[Tag, Finding](), Counter[Tag](), Counter[Tag](), _rows_by_tag(rows)
     for op in eligibility.ops:
@@ -60,6 +62,6 @@ def neural_engine_entries(eligibility: Eligibility, rows: list[Row]) -> list[Ent
             time[tag] += blocker.microseconds
             costliest.setdefault(tag, names.get((blocker.method, blocker.node or ""), ""))
     return [
-        Entry(tag, first[tag], len(tagged[tag]), 0, untraced[tag], time[tag], costliest.get(tag, ""))
+        FindingEntry(tag, first[tag], len(tagged[tag]), 0, untraced[tag], time[tag], costliest.get(tag, ""))
         for tag in sorted(first, key=lambda tag: (tag.verdict != "not_ane", -time[tag], -flops[tag]))
     ]

@@ -14,7 +14,7 @@ from engine.planning.records import Summary
 from engine.report.findings import neural_engine_entries, plan_entries
 from engine.report.picture import Run, run_of
 from engine.report.rows import DEVICES, FLOAT16_MARKS, Row, rows_of
-from engine.rules.devices import CHIPS
+from engine.rules.chips import CHIPS
 from engine.saved_plan import SavedPlan
 from engine.text import counted, share
 

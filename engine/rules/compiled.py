@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import fnmatch
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from engine.conditions.compiler import Expression
 from engine.conditions.frame import Frame
-from engine.patterns.syntax import Spelling
+from engine.patterns.syntax import PatternForm
 from engine.rules.files import Rule
 from engine.rules.format import Passes, Scope
 
@@ -26,7 +26,7 @@ class Branch:
     convert: Expression | None
     passes: Passes | None
     replace: Expression | None = None
-    match: tuple[Spelling, ...] = ()
+    match: tuple[PatternForm, ...] = ()
     # For a guard: the points of the conversion at which it is judged.
     before: frozenset[str] = frozenset()
 
@@ -50,7 +50,6 @@ class CompiledRule:
     except_ops: frozenset[str]
     when: Expression | None
     branches: tuple[Branch, ...]
-    rewrite: Mapping[str, Expression]
     # The ops that its patterns look through, and every name that one of them binds.
     through: frozenset[str] = frozenset()
     bound: frozenset[str] = frozenset()
@@ -61,7 +60,7 @@ class CompiledRule:
 
     @functools.cached_property
     def changes_graph(self) -> bool:
-        return bool(self.rewrite) or any(branch.replace for branch in self.branches)
+        return any(branch.replace for branch in self.branches)
 
     @functools.cached_property
     def points(self) -> frozenset[str]:

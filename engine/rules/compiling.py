@@ -10,10 +10,10 @@ from typing import Protocol, get_args
 from engine.conditions.compiler import Expression, compile_condition, compile_expression, compile_template
 from engine.conditions.vocabulary import Entry, Vocabulary
 from engine.errors import RuleError, near_matches
-from engine.patterns.syntax import Dialect, Spelling, compile_pattern
+from engine.patterns.syntax import Dialect, PatternForm, compile_pattern
 from engine.rules.compiled import Branch, CompiledRule, ForOps
 from engine.rules.definitions import Definitions, Lets
-from engine.rules.files import Cost, Placed, Rule, Time, Transparency
+from engine.rules.files import Cost, FileEntry, LookThroughEntry, Rule, Time
 from engine.rules.format import ANY_OP, PARTITIONING, SAVING, Backend, Case, RuleSpec, Scope
 from engine.rules.ruleset import RuleSet
 from engine.rules.timing import CompiledTime
@@ -43,7 +43,7 @@ class Language(Protocol):
 
 def compile_rule(rule: Rule, rules: RuleSet, language: Language) -> list[CompiledRule]:
     """The rule itself and, if it has a `converted:` part, a second one of scope mil. `rules` has the definitions."""
-    definitions = Definitions(rules.definitions, rule.bundled)
+    definitions = rules.definitions_for(rule.bundled)
     if definitions.visible not in rule.compiled:
         compiler = _RuleCompiler(rule, language, definitions)
         rule.compiled[definitions.visible] = [
@@ -53,8 +53,8 @@ def compile_rule(rule: Rule, rules: RuleSet, language: Language) -> list[Compile
     return rule.compiled[definitions.visible]
 
 
-def compile_entry(entry: Cost | Transparency, rules: RuleSet, language: Language) -> ForOps:
-    definitions = Definitions(rules.definitions, entry.bundled)
+def compile_entry(entry: Cost | LookThroughEntry, rules: RuleSet, language: Language) -> ForOps:
+    definitions = rules.definitions_for(entry.bundled)
     if definitions.visible not in entry.compiled:
         resolver = _Resolver(entry, language, definitions)
         ops = resolver.ops(entry.spec.ops, None, "ops") or frozenset()
@@ -69,7 +69,7 @@ def compile_entry(entry: Cost | Transparency, rules: RuleSet, language: Language
 
 
 def compile_time(entry: Time, rules: RuleSet, language: Language) -> CompiledTime:
-    definitions, spec = Definitions(rules.definitions, entry.bundled), entry.spec
+    definitions, spec = rules.definitions_for(entry.bundled), entry.spec
     if definitions.visible not in entry.compiled:
         ops = _Resolver(entry, language, definitions).ops(spec.ops, "mil", "ops")
         words = language.conditions("mil", ops or ())
@@ -83,7 +83,7 @@ def compile_time(entry: Time, rules: RuleSet, language: Language) -> CompiledTim
 
 
 class _Resolver:
-    def __init__(self, owner: Placed, language: Language, definitions: Definitions) -> None:
+    def __init__(self, owner: FileEntry, language: Language, definitions: Definitions) -> None:
         self.owner, self.language, self.definitions = owner, language, definitions
 
     def op(self, name: str, scope: Scope | None) -> frozenset[str]:
@@ -139,19 +139,11 @@ class _RuleCompiler:
             if not name.isidentifier() or keyword.iskeyword(name) or name in self.words.names:
                 raise RuleError(rule.where("let", name, key=True), f"{name!r} is taken or is not a name")
             self.lets.define(name, compile_expression(rule.source(text, "let", name), self.let_words, self.lets))
-        for name in spec.rewrite:
-            if name not in self.words.names:
-                problem = f"unknown argument {name!r}{near_matches(name, self.words.names)}"
-                raise RuleError(rule.where("rewrite", name, key=True), problem)
-        rewrite = {
-            name: compile_expression(rule.source(text, "rewrite", name), self.words, self.lets)
-            for name, text in spec.rewrite.items()
-        }
         whole = self._branch(None, spec, None)
         branches = tuple(self._branch(name, case, whole) for name, case in spec.cases.items()) or (whole,)
         excepted, through = (self._ops(getattr(spec, key), key) or frozenset() for key in ("except_ops", "through"))
         when = self._condition(spec.when, "when")
-        return CompiledRule(rule, spec.scope, self.ops, excepted, when, branches, rewrite, through, self.bound)
+        return CompiledRule(rule, spec.scope, self.ops, excepted, when, branches, through, self.bound)
 
     def converted(self) -> CompiledRule:
         rule, spec = self.rule, self.spec.converted
@@ -162,12 +154,12 @@ class _RuleCompiler:
         when = compile_condition(rule.source(spec.when, "converted", "when"), words, lets) if spec.when else None
         reason = compile_template(rule.source(spec.reason, "converted", "reason"), words, lets)
         branch = Branch(None, None, None, reason, rule.spec.help, None, None)
-        return CompiledRule(rule, "mil", ops, frozenset(), when, (branch,), {})
+        return CompiledRule(rule, "mil", ops, frozenset(), when, (branch,))
 
     def _with_bound(self, words: Vocabulary) -> Vocabulary:
         return replace(words, names={**words.names, **dict.fromkeys(self.bound, Entry("any"))})
 
-    def _patterns(self, name: str | None, part: Case | RuleSpec) -> tuple[Spelling, ...]:
+    def _patterns(self, name: str | None, part: Case | RuleSpec) -> tuple[PatternForm, ...]:
         if not part.match:
             return ()
         path, scope = ("cases", name) if name else (), self.spec.scope

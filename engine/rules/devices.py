@@ -10,24 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.errors import EngineError, near_matches
+from engine.rules.chips import CHIPS, PRODUCTS
 
-# In the order of their release, which is what a range such as "<M4" means.
-CHIPS = ("A12", "A13", "A14", "M1", "A15", "M2", "A16", "A17", "M3", "M4", "A18", "A19", "M5", "M6")
-_PRODUCTS = {
-    "A12": "iPhone XS, iPhone XS Max, iPhone XR, iPad 8, iPad Air 3, iPad mini 5",
-    "A13": "iPhone 11, iPhone 11 Pro, iPhone 11 Pro Max, iPhone SE 2, iPad 9",
-    "A14": "iPhone 12, iPhone 12 mini, iPhone 12 Pro, iPhone 12 Pro Max, iPad 10, iPad Air 4",
-    "M1": "iPad Air 5",
-    "A15": "iPhone 13, iPhone 13 mini, iPhone 13 Pro, iPhone 13 Pro Max, iPhone 14, iPhone 14 Plus, iPhone SE 3, "
-    "iPad mini 6",
-    "A16": "iPhone 14 Pro, iPhone 14 Pro Max, iPhone 15, iPhone 15 Plus",
-    "A17": "iPhone 15 Pro, iPhone 15 Pro Max, iPad mini 7",
-    "A18": "iPhone 16, iPhone 16e, iPhone 16 Plus, iPhone 16 Pro, iPhone 16 Pro Max",
-    "A19": "iPhone 17, iPhone 17 Pro, iPhone 17 Pro Max, iPhone Air",
-}
-PRODUCTS = {product: chip for chip, products in _PRODUCTS.items() for product in products.split(", ")}
-
-_CHIP = re.compile(r"(?<![a-z0-9])([am]\d{1,2})(?:[xz]|pro|max|ultra)?(?![a-z0-9])", re.IGNORECASE)
+_FAMILIES = "".join(sorted({chip[0] for chip in CHIPS}))
+_CHIP = re.compile(rf"(?<![a-z0-9])([{_FAMILIES}]\d{{1,2}})(?:[xz]|pro|max|ultra)?(?![a-z0-9])", re.IGNORECASE)
 _BOUND = re.compile(r"\s*(<=|>=|==|!=|<|>|)\s*(.*?)\s*", re.DOTALL)
 _OS = re.compile(r"(ios|ipados|macos|)[ _-]?(\d{1,2})((?:\.\d{1,2}){0,2})", re.IGNORECASE)
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {

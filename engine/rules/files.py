@@ -10,12 +10,13 @@ from pydantic import BaseModel, ValidationError
 
 from engine.conditions.syntax import Source
 from engine.errors import Location, RuleError, near_matches
+from engine.rules import deprecated
 from engine.rules.document import Document, KeyPath
 from engine.rules.format import FORMAT, CostSpec, FileSpec, LookThrough, RuleSpec, TimeSpec
 
 
 @dataclass(eq=False)
-class Placed:
+class FileEntry:
     """Something that stands at `path` in a file."""
 
     document: Document
@@ -35,7 +36,7 @@ class Placed:
 
 
 @dataclass(eq=False)
-class Rule(Placed):
+class Rule(FileEntry):
     spec: RuleSpec
     bundled: bool = False
 
@@ -49,25 +50,25 @@ class Rule(Placed):
 
 
 @dataclass(eq=False)
-class Cost(Placed):
+class Cost(FileEntry):
     spec: CostSpec
     bundled: bool = False
 
 
 @dataclass(eq=False)
-class Time(Placed):
+class Time(FileEntry):
     spec: TimeSpec
     bundled: bool = False
 
 
 @dataclass(eq=False)
-class Transparency(Placed):
+class LookThroughEntry(FileEntry):
     spec: LookThrough
     bundled: bool = False
 
 
 @dataclass(eq=False)
-class Definition(Placed):
+class Definition(FileEntry):
     """A group of ops, a shared `let`, or a part of patterns."""
 
     name: str
@@ -86,7 +87,7 @@ class RuleFile:
         self.costs = [Cost(document, ("costs", i), spec, bundled) for i, spec in enumerate(self.spec.costs)]
         self.times = [Time(document, ("times", i), spec, bundled) for i, spec in enumerate(self.spec.times)]
         listed = enumerate(self.spec.look_through)
-        self.transparent = [Transparency(document, ("look_through", i), spec, bundled) for i, spec in listed]
+        self.transparent = [LookThroughEntry(document, ("look_through", i), spec, bundled) for i, spec in listed]
         named: dict[str, Any] = {"groups": self.spec.groups, "let": self.spec.let, "patterns": self.spec.patterns}
         self.definitions = [
             Definition(document, (key, name), name, value, bundled)
@@ -113,7 +114,7 @@ def _explain(document: Document, error: Any) -> RuleError:
     path, kind = tuple(step for step in error["loc"] if step != "[key]"), error["type"]
     key = next((step for step in reversed(path) if isinstance(step, str)), "")
     if kind == "extra_forbidden":
-        known = list(_model_at(path[:-1]).model_fields)
+        known = [name for name in _model_at(path[:-1]).model_fields if name not in deprecated.KEYS]
         hint = near_matches(key, known) or f"; the keys here are {', '.join(known)}"
         return RuleError(document.where(path, key=True), f"unknown key {key!r}{hint}")
     if kind == "missing":

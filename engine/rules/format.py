@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
 from engine import limits
-from engine.rules import devices, versions
+from engine.rules import deprecated, devices, versions
 
 FORMAT = 2
 ANY_OP = "*"
@@ -24,6 +24,7 @@ Precision = Literal["fp16", "fp32"]
 # What Core ML runs an op on: the Neural Engine, or one of two implementations on the CPU.
 Backend = Literal["ane", "bnns", "classic_cpu"]
 
+_OLD: dict[str, Any] = {"deprecated": True}
 _VERDICTS_BY_SCOPE = {
     "node": ("cpu", "decompose", "repair", "float32", "warn", "not_ane"),
     "boundary": ("cpu", "repair", "warn", "not_ane"),
@@ -103,7 +104,7 @@ class Applies(OnDevices):
         return all(versions.may_have_fault(name, getattr(environment, name), getattr(self, name)) for name in libraries)
 
 
-class Evidence(Spec):
+class EvidenceSpec(Spec):
     grade: Grade
     source: str | None = Field(None, description="An address, or a description where there is none.")
     note: str | None = None
@@ -179,7 +180,6 @@ class RuleSpec(Spec):
     let: dict[str, Code] = Field({}, max_length=limits.LET_NAMES)
     when: Code | None = None
     cases: dict[str, Case] = {}
-    unless_converted: bool = Field(False, description="Quiet when another rule's convert builds the op by itself.")
     needs_fix: bool = Field(False, description="A rewrite for speed alone: without `fix`, the rule is off.")
     verdict: Verdict
     overrules: Names = Field([], description="In the scope mil: the rules whose findings give way where this fires.")
@@ -188,16 +188,19 @@ class RuleSpec(Spec):
     convert: Code | None = Field(None, description="Builds the op from mil.*; optional unless the verdict is repair.")
     replace: Code | None = Field(None, description="Other ops to stand in the graph for the result.")
     passes: Passes | None = None
-    rewrite: dict[str, Code] = Field({}, description="New values for the call's arguments, set before partitioning.")
     scale: PowerOfTwo | None = Field(None, description="In float16, the result is held at this multiple of itself.")
     widen: Literal["bfloat16"] | None = Field(None, description="The whole method computes this dtype as float32.")
     converted: Converted | None = None
-    evidence: list[Evidence] = []
+    evidence: list[EvidenceSpec] = []
     examples: list[Example] = []
+    # Always empty once loaded: deprecated.py translates them.
+    rewrite: dict[str, Code] = Field({}, description="Write replace: stock(name=value).", json_schema_extra=_OLD)
+    unless_converted: bool = Field(False, description="Test converted_by_rule() in `when`.", json_schema_extra=_OLD)
 
     @model_validator(mode="before")
     @classmethod
-    def _expand_short_cases(cls, data: Any) -> Any:
+    def _expand(cls, data: Any) -> Any:
+        data = deprecated.translate(data) if isinstance(data, dict) else data
         if isinstance(data, dict) and isinstance(data.get("cases"), dict):
             cases = {name: c if isinstance(c, dict) else {"when": c} for name, c in data["cases"].items()}
             return {**data, "cases": cases}
@@ -232,7 +235,7 @@ class RuleSpec(Spec):
 
     @property
     def _changes_call(self) -> bool:
-        return bool(self.rewrite or self.scale or self.widen)
+        return bool(self.scale or self.widen)
 
     def _repairs(self, branch: Case | RuleSpec) -> bool:
         return any(part.convert or part.replace or part.passes for part in (self, branch)) or self._changes_call
@@ -240,7 +243,7 @@ class RuleSpec(Spec):
     def _check_repairs(self, branches: list[Case | RuleSpec]) -> None:
         parts = [self, *branches]
         if self.verdict == "repair" and not all(map(self._repairs, branches)):
-            raise ValueError("a repair needs convert, replace, passes or rewrite")
+            raise ValueError("a repair needs convert, replace or passes")
         if any(map(self._repairs, branches)) and (self.scope in ("state", "mil") or self.verdict == "decompose"):
             raise ValueError(
                 "repairs do not go with scope state, with scope mil unless it has `before`, or with decompose"
@@ -248,7 +251,7 @@ class RuleSpec(Spec):
         if self.scope == "partition" and any(part.convert for part in parts):
             raise ValueError("a partition rule repairs with passes, not with convert")
         if self.scope != "node" and (self._changes_call or any(part.replace for part in parts)):
-            raise ValueError("only a node rule can have rewrite, replace, scale or widen")
+            raise ValueError("only a node rule can have replace, scale or widen")
         if any(part.passes and part.passes.spare for part in parts):
             raise ValueError("`spare` goes with `before`")
 

@@ -12,16 +12,13 @@ from engine import limits
 from engine.errors import EngineError, LimitError, Location, RuleError, near_matches
 from engine.rules.document import Document
 from engine.rules.files import Definition, Rule, RuleFile
+from engine.rules.paths import BUNDLED, DATA
 from engine.rules.ruleset import RuleSet
 from engine.rules.versions import TARGETS, parse_target
 
 RuleSource = str | os.PathLike[str] | RuleSet
 Rules = RuleSource | Sequence[RuleSource] | None
 
-# A wheel carries rules/ and schema/ inside the package; a checkout has them beside it.
-_PACKAGE = Path(__file__).resolve().parents[1]
-DATA = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
-BUNDLED = DATA / "rules"
 PACKS = [f"ios{target}" for target in TARGETS]
 
 
@@ -38,8 +35,9 @@ def read_rules(rules: Rules) -> RuleSet:
 
 def bundled_definitions() -> RuleSet:
     """Every file may use them, whatever it includes."""
-    file = _read(BUNDLED / "definitions.yaml")
-    return RuleSet(definitions=tuple(file.definitions), transparent=tuple(file.transparent))
+    files = [_read(BUNDLED / name) for name in ("definitions.yaml", "roles.yaml")]
+    definitions = tuple(each for file in files for each in file.definitions)
+    return RuleSet(definitions=definitions, transparent=tuple(each for file in files for each in file.transparent))
 
 
 def with_bundled(rules: RuleSet, target: int) -> RuleSet:

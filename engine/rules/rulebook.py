@@ -14,7 +14,6 @@ from engine.errors import LimitError, first_line
 from engine.patterns.matching import Match, Matched, Matcher
 from engine.rules.compiled import Branch, CompiledRule
 from engine.rules.compiling import Language, compile_entry, compile_rule, compile_time
-from engine.rules.definitions import Definitions
 from engine.rules.format import Backend, ChargesSpec, Scope, Verdict
 from engine.rules.ruleset import RuleSet
 from engine.rules.timing import estimate
@@ -62,11 +61,11 @@ class Rulebook:
         self._costs = {op: cost.expression for cost in costs if cost.expression for op in cost.ops}
         self._times, self._files = [compile_time(time, rules, language) for time in rules.times], rules.files
         self._transparent = [compile_entry(entry, rules, language) for entry in rules.transparent]
-        self._definitions, self._language = Definitions(rules.definitions, for_bundled=False), language
+        self._definitions, self._language = rules.definitions_for(bundled=False), language
         self._index: dict[tuple[Scope, str], list[CompiledRule]] = {}
 
     def rules_for(self, scope: Scope, op: str = "") -> list[CompiledRule]:
-        """But for the guards."""
+        """The rules for this op, without the guards on passes."""
         if (scope, op) not in self._index:
             self._index[scope, op] = [r for r in self.compiled if r.scope == scope and r.covers(op) and not r.points]
         return self._index[scope, op]
@@ -86,6 +85,13 @@ class Rulebook:
         rules = self.rules_for(scope, op)
         return [firing for rule in rules if rule.covers_module(module) for firing in self.apply(rule, subject, op)]
 
+    def builds(self, call: Any) -> bool:
+        """Whether a rule's `convert` builds this call by itself, without coremltools' converter."""
+        op = str(call.op)
+        rules = [rule for rule in self.rules_for("node", op) if any(b.replaces_converter for b in rule.branches)]
+        rules = [rule for rule in rules if not rule.rule.spec.modules or rule.covers_module(call.module)]
+        return any(f.applied and f.branch.replaces_converter for rule in rules for f in self.apply(rule, call, op))
+
     def why_quiet(
         self, rule: CompiledRule, subject: Any, op: str, point: str | None = None
     ) -> tuple[str, dict[str, str]]:
@@ -99,7 +105,7 @@ class Rulebook:
             return f"it matches {' or '.join(spellings)}" if ended else "", ended
         tests, values = [], dict[str, str]()
         for branch, match in found:
-            frame = Frame(_subject(rule, subject, match), record=True)
+            frame = Frame(_subject(rule, subject, match), record=True, rules=self)
             with contextlib.suppress(Exception):  # It has said so as a finding.
                 if rule.when and truth(rule.when(frame)) is False:
                     return rule.when.source.text, _values(frame, match)
@@ -128,7 +134,7 @@ class Rulebook:
         try:
             if rule.has_patterns:
                 return [f for branch in _branches(rule, op, point) for f in self._first_match(rule, branch, subject)]
-            frame = Frame(subject)
+            frame = Frame(subject, rules=self)
             gate = truth(rule.when(frame)) if rule.when else True
             if gate is False:
                 return []
@@ -155,7 +161,7 @@ class Rulebook:
 
     def _first_match(self, rule: CompiledRule, branch: Branch, subject: Any) -> list[Firing]:
         for match in _matches(self._matcher(rule, subject), branch, subject):
-            frame = Frame(_subject(rule, subject, match))
+            frame = Frame(_subject(rule, subject, match), rules=self)
             holds = all_of(when(frame) for when in (rule.when, branch.when) if when)
             if _fires(branch, holds):
                 return [self._fire(rule, branch, frame.subject, holds, match)]
@@ -163,7 +169,7 @@ class Rulebook:
 
     def _fire(self, rule: CompiledRule, branch: Branch, subject: Any, holds: Truth, match: Match = _NO_MATCH) -> Firing:
         # Evaluated again with recording on, which keeps the common, quiet case cheap.
-        frame, spec = Frame(subject, record=True), rule.rule.spec
+        frame, spec = Frame(subject, record=True, rules=self), rule.rule.spec
         for condition in (rule.when, branch.when):
             if condition:
                 condition(frame)
@@ -171,7 +177,7 @@ class Rulebook:
         if holds is UNKNOWN:
             unseen = "data that is not known at export" if "unknown" in values.values() else "size"
             reason += f" (depends on {unseen})"
-        repairs = branch.convert or branch.replace or branch.passes or rule.rewrite or spec.scale or spec.widen
+        repairs = branch.convert or branch.replace or branch.passes or spec.scale or spec.widen
         applied = spec.verdict == "repair" or bool(repairs and self.fixes(spec.id))
         return Firing(rule, branch, "repair" if applied else spec.verdict, reason, values, applied, match)
 
@@ -183,7 +189,7 @@ def _with_cases_in_force(rule: CompiledRule, environment: Environment) -> Compil
 
 
 def _fires(branch: Branch, holds: Truth) -> bool:
-    """Firing is the safe side of a doubt, unless it puts other ops in the graph."""
+    """An unknown condition counts as true, except for rewrites."""
     return holds is True or (holds is UNKNOWN and not branch.replace)
 
 

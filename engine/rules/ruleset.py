@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from engine.errors import EngineError, near_matches
-from engine.rules.files import Cost, Definition, Rule, RuleFile, Time, Transparency
+from engine.rules.definitions import Definitions
+from engine.rules.files import Cost, Definition, LookThroughEntry, Rule, RuleFile, Time
 
 
 @dataclass(frozen=True)
@@ -20,11 +22,15 @@ class RuleSet:
     # A pack has a target and includes, and stands alone. Other rules are laid over the bundled ones.
     is_pack: bool = False
     definitions: tuple[Definition, ...] = ()
-    transparent: tuple[Transparency, ...] = ()
+    transparent: tuple[LookThroughEntry, ...] = ()
 
     @property
     def times(self) -> list[Time]:
         return [time for file in self.files for time in file.times]
+
+    def definitions_for(self, bundled: bool) -> Definitions:
+        """Those that a bundled rule, or a user's, can name."""
+        return _visible(self.definitions, bundled)
 
     def __iter__(self) -> Iterator[Rule]:
         return iter(self.rules.values())
@@ -64,6 +70,11 @@ class RuleSet:
             tuple(dict.fromkeys(self.definitions + later.definitions)),
             tuple(dict.fromkeys(self.transparent + later.transparent)),
         )
+
+
+@functools.lru_cache(maxsize=32)
+def _visible(definitions: tuple[Definition, ...], bundled: bool) -> Definitions:
+    return Definitions(definitions, bundled)
 
 
 def check_ids(option: str, given: Iterable[str], known: Iterable[str]) -> None:

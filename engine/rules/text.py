@@ -71,7 +71,6 @@ def rule_fields(rule: Rule) -> list[tuple[str, str, bool]]:
             (f"{label}replace", part.replace, True),
             (f"{label}passes", passes or None, True),
         ]
-    fields += [(f"rewrite {name}", text, True) for name, text in spec.rewrite.items()]
     fields += [("scale", f"{spec.scale:g}" if spec.scale else None, True), ("widen", spec.widen, True)]
     if spec.converted:
         fields.append(("once converted", f"{', '.join(spec.converted.ops)} when {spec.converted.when}", True))

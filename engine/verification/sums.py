@@ -8,20 +8,20 @@ from typing import Any
 from torch import Tensor
 
 from engine.coreml import specs
-from engine.coreml.float16.sums import SUM_LIMIT, Sums
+from engine.coreml.float16.sums import SumTracker
 from engine.coreml.language import LANGUAGE
-from engine.rules.definitions import Definitions
+from engine.rules.chips import ACCUMULATOR
 from engine.rules.loading import bundled_definitions
-from engine.verification.delegates import SavedDelegate
-from engine.verification.float16 import blame_op
+from engine.runtime.delegates import SavedDelegate
+from engine.verification.diagnosis.float16 import blame_op
 from engine.verification.result import SumWarning
 
 
-class SumWatch:
+class SumWarnings:
     def __init__(self, delegates: list[SavedDelegate]) -> None:
         # A finished file comes with no rules.
-        groups = Definitions(bundled_definitions().definitions, for_bundled=True)
-        self._sums = Sums(lambda name: groups.resolve(name, LANGUAGE.resolve), SUM_LIMIT)
+        groups = bundled_definitions().definitions_for(bundled=True)
+        self._sums = SumTracker(lambda name: groups.resolve(name, LANGUAGE.resolve), ACCUMULATOR.limit)
         allowed = [delegate for delegate in delegates if specs.allows_neural_engine(delegate.compile_specs)]
         self._delegates = {delegate.saved.function: delegate for delegate in allowed}
         self._warned: set[Any] = set()
@@ -36,7 +36,7 @@ class SumWatch:
             if op not in self._warned:
                 self._warned.add(op)
                 at = blame_op(self._delegates[op.enclosing_block], op, "float16 range", "")
-                certain = reach.surely >= SUM_LIMIT
+                certain = reach.surely >= ACCUMULATOR.limit
                 peak = reach.surely if certain else reach.at_most
                 yield SumWarning(call, at.node, at.op, at.source, peak, certain, str(reach))
 

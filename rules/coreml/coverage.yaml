@@ -1,12 +1,11 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Ops that coremltools lacks, or registers but cannot convert.
-format: 1
+format: 2
 rules:
   - id: no-converter
     summary: coremltools has no converter for this op
     ops: ["*"]
-    when: not node.has_converter
-    unless_converted: true
+    when: not node.has_converter and not converted_by_rule()
     verdict: cpu
     reason: coremltools has no converter for {node.op}
     help: Write it with other ops, or give it a rule with a `convert:`.

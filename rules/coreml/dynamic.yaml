@@ -19,17 +19,17 @@ rules:
     summary: a view or an expand can take its dynamic size from its operand, so that no size has to reach it
     why: >-
       Export computes each size once, for all its users. If they end up in several delegates, the size and all of
-      them would run on the CPU. The call is rewritten only then.
+      them would run on the CPU. The call is rewritten only then, since a converter can infer more from a named size.
     ops: [aten.view.default, aten._unsafe_view, aten.expand.default]
     let:
       dynamic: "[d for d in range(result.rank) if not static(result.shape[d])]"
     when: >-
-      not static(size) and (all(d - result.rank >= -self.rank and not static(self.shape[d - result.rank]) for d in dynamic)
+      sizes_cross_edges and not static(size)
+      and (all(d - result.rank >= -self.rank and not static(self.shape[d - result.rank]) for d in dynamic)
       if node.op == 'aten.expand' else len(dynamic) == 1)
     verdict: repair
     reason: the dynamic size is written as -1
-    rewrite:
-      size: "[n if static(n) else -1 for n in result.shape]"
+    replace: stock(size=[n if static(n) else -1 for n in result.shape])
     examples:
       - {call: "aten.view(aten.asinh(aten.view(x, [x.shape[0], 2, 2])), [x.shape[0], 4])", x: "f32[2..9,4]"}
       - {call: "aten.view(aten.sinh(aten.view(x, [x.shape[0], 2, 2])), [x.shape[0], 4])", x: "f32[2..9,4]", fires: false}

@@ -9,7 +9,6 @@ groups:
                aten.maximum, aten.clamp, aten.where.self, aten.sum]
   # A step in what these read is a whole step, or a whole turn, in what they make.
   ROUNDINGS: [aten.floor, aten.ceil, aten.round, aten.trunc, aten.floor_divide, aten.remainder, aten.div.Tensor_mode]
-  COMPARISONS: [aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne]
   WAVES: [aten.sin, aten.cos]
   ON_POSITIONS: [MOVES, ARITHMETIC, ROUNDINGS, COMPARISONS, WAVES, aten.arange, aten.scalar_tensor, aten.full, aten.log,
                  aten.pow, aten.matmul, aten.mm, aten.bmm, aten.outer, aten.einsum]

@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from engine import RulesPartitioner
 from engine.ane.judging import judge_lowered
-from engine.coreml.guards import GuardedPasses, Watcher
 from engine.coreml.packages import coreml_delegates
-from engine.coreml.splitting import spans
+from engine.coreml.passes.guards import GuardedPasses, PassObserver
+from engine.coreml.passes.splitting import spans
 from engine.interpreter.execution import Interpreter
 from tests.models import export, lower, values
 
@@ -61,7 +61,7 @@ def test_a_chain_of_pools_has_every_window_right():
         program = mb.program([mb.TensorSpec(tuple(given.shape))])(pooling(width, options))
         function = program.functions["main"]
         (wanted,) = Interpreter(function).run({"x": given})
-        GuardedPasses(book, Watcher()).run_pipeline(program, ct.PassPipeline([point]))
+        GuardedPasses(book, PassObserver()).run_pipeline(program, ct.PassPipeline([point]))
         assert max(op.kernel_sizes.val[0] for op in function.operations if op.op_type == "max_pool") <= 8
         assert torch.equal(Interpreter(function).run({"x": given})[0], wanted), (width, options, given.shape)
 

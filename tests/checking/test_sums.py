@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import engine
-from engine.coreml.float16.sums import Sums
+from engine.coreml.float16.sums import SumTracker
 from engine.coreml.specs import specs_for
 from engine.interpreter.execution import Interpreter
 from tests.models import export, lower, values
@@ -21,7 +21,7 @@ def reach_of(build, *inputs, floor=32768):
     specs = [mb.TensorSpec(tuple(each.shape), types.fp32) for each in inputs]
     function = mb.program(specs)(build).functions["main"]
     interpreter = Interpreter(function)
-    interpreter.inspector = sums = Sums(lambda name: GROUPS.get(name, ()), floor)
+    interpreter.inspector = sums = SumTracker(lambda name: GROUPS.get(name, ()), floor)
     interpreter.run(dict(zip(function.inputs, inputs, strict=True)))
     return next(iter(sums.reached.values()), None)
 

@@ -4,8 +4,8 @@ from executorch.exir import EdgeCompileConfig, to_edge
 from torch.export import Dim
 
 import engine
-from engine.verification.tolerance import Tolerance
-from engine.verification.verifying import verify_lowered
+from engine.numerics.tolerance import Tolerance
+from engine.verification.verifier import verify_lowered
 from tests.models import Model, export, values
 
 

@@ -11,8 +11,8 @@ from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
 
 import engine
 from engine.coreml import internals
-from engine.verification.inputs import Drawing
-from engine.verification.roles import roles_of
+from engine.numerics.inputs import InputGenerator
+from engine.numerics.roles import roles_of
 from tests.models import export, lower, values
 from tools import plant_faults
 
@@ -87,7 +87,7 @@ def test_seeded_inputs_stay_valid():
 
     inputs = torch.zeros(1, 40).long(), torch.ones(1, 40).bool(), torch.tensor([2, 0, 1]), values(3).abs()
     program = export(body, *inputs, table=nn.Embedding(7, 2))
-    ids, mask, rows, _ = map(Drawing().unlike, inputs, roles_of(program))
+    ids, mask, rows, _ = map(InputGenerator().unlike, inputs, roles_of(program))
     assert (set(ids.flatten().tolist()), sorted(rows.tolist())) == (set(range(7)), [0, 1, 2])
     assert mask[0, 0] and not mask[0, -1]
     report = engine.verify(program, rules="ios18")

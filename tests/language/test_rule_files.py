@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from engine import EngineError, RuleError, load_rules
 from engine.authoring.schemas import check_against_schema
 from engine.errors import LimitError
-from engine.rules.loading import BUNDLED, PACKS, read_rules
+from engine.rules.loading import PACKS, read_rules
+from engine.rules.paths import BUNDLED
 
 RULE = """\
 rules:

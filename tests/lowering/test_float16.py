@@ -47,7 +47,7 @@ def test_fix_rescales_the_stream_and_keeps_every_op_in_float16():
     lowered = lower(residual(), fix=True)
     assert (len(lowered.plan.partitions), wide_ops(lowered), lowered.findings("warn")) == (1, [], [])
     (finding,) = (f for f in lowered.findings("repair") if f.rule == "float16-range")
-    assert "it peaks at" in finding.reason and finding.draft["scale"] <= 1 / 16
+    assert "its running sum reaches" in finding.reason and finding.draft["scale"] <= 1 / 16
 
 
 def test_a_model_that_fits_is_left_alone():

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from engine import load_rules
 from engine.authoring.testing import run_rule_sets
-from engine.coreml import trial
+from engine.coreml.conversion import trial
 from engine.pipeline.selftest import check_libraries
 from engine.planning.drafting import drafted_rules, rule_file_text
 from tests.models import export, lower, values

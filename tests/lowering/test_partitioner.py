@@ -18,8 +18,8 @@ from engine.coreml import specs
 from engine.coreml.packages import coreml_delegates, read_lowered
 from engine.errors import LimitError
 from engine.executorch import internals
-from engine.verification.tolerance import Tolerance
-from engine.verification.verifying import verify_lowered
+from engine.numerics.tolerance import Tolerance
+from engine.verification.verifier import verify_lowered
 from tests.models import export, lower, values
 
 MINE = "rules: [{id: mine, summary: s, ops: [%s], verdict: cpu, reason: 'because {result.shape}', %s}]"

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import engine
-from engine.rules.devices import CHIPS, Device, describe_chips
+from engine.rules.chips import CHIPS
+from engine.rules.devices import Device, describe_chips
 from tests.commands.support import ROOT, run, run_json
 from tests.models import export, values
 

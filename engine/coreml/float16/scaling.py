@@ -25,7 +25,7 @@ _SMALL_CONSTANT = 4096
 
 
 @dataclass(frozen=True)
-class Algebra:
+class ScaleAlgebra:
     """How ops treat a scale, from the groups of the rules."""
 
     # All float operands and the result share one scale.
@@ -37,7 +37,7 @@ class Algebra:
     norms: frozenset[str]
 
     @classmethod
-    def of(cls, book: Rulebook) -> Algebra:
+    def of(cls, book: Rulebook) -> ScaleAlgebra:
         return cls(*(book.group(f"MIL_SCALE_{name}") for name in ("PRESERVING", "PRODUCTS", "QUOTIENTS", "NORMS")))
 
 
@@ -59,8 +59,8 @@ def _is_stored(variable: Any) -> bool:
     return variable.val is not None or (variable.op is not None and variable.op.op_type.startswith("constexpr_"))
 
 
-class Streams:
-    def __init__(self, function: Any, algebra: Algebra) -> None:
+class ScaleGroups:
+    def __init__(self, function: Any, algebra: ScaleAlgebra) -> None:
         self._leader: dict[Any, Any] = {}
         # The ops whose operands and results are one stream. A lookup in a table starts one, and is not in it.
         self.joining: set[Any] = set()
@@ -82,9 +82,9 @@ class Streams:
         return variable
 
 
-def rescale(function: Any, wanted: Mapping[Any, float], algebra: Algebra, keeps_weights: bool) -> None:
+def rescale(function: Any, wanted: Mapping[Any, float], algebra: ScaleAlgebra, keeps_weights: bool) -> None:
     """`wanted` has a scale for some computed values. With `keeps_weights`, which methods share, no weight changes."""
-    streams, scales = Streams(function, algebra), dict[Any, float]()
+    streams, scales = ScaleGroups(function, algebra), dict[Any, float]()
     for variable, scale in wanted.items():
         scales[streams.of(variable)] = min(scale, scales.get(streams.of(variable), 1.0))
     held = {v: scales[streams.of(v)] for op in function.operations for v in op.outputs if streams.of(v) in scales}
@@ -93,7 +93,7 @@ def rescale(function: Any, wanted: Mapping[Any, float], algebra: Algebra, keeps_
 
 class _Rescaler:
     def __init__(
-        self, function: Any, algebra: Algebra, streams: Streams, held: dict[Any, float], keeps_weights: bool
+        self, function: Any, algebra: ScaleAlgebra, streams: ScaleGroups, held: dict[Any, float], keeps_weights: bool
     ) -> None:
         self._function, self._algebra, self._streams = function, algebra, streams
         self._held, self._keeps_weights = held, keeps_weights

@@ -15,37 +15,34 @@ import torch
 from torch import Tensor
 
 from engine.interpreter.kernels import KERNELS
+from engine.rules.chips import ACCUMULATOR
 
-SUM_LIMIT = 32768.0
-SUM_SOURCE = (
-    "https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/"
-    "60d79c2bffbcbf7f2a8cde0938d20e4dfb1e675e/notes/numerics.md"
-)
 # The summed axis is followed in this many steps, each of which runs the op twice.
 _STEPS = 32
 
 
 @dataclass(frozen=True)
-class Reach:
+class SumPeak:
     # Of the bias and the finished sum: reached in any order.
     surely: float
     # Of the running sum, with the products of each step in their worst order.
     at_most: float
 
     def __str__(self) -> str:
-        limit = f"on the Neural Engine of an M4 or an M6 a sum is infinite from {SUM_LIMIT:,.0f}"
-        if self.surely >= SUM_LIMIT:
+        chips = " or an ".join(ACCUMULATOR.measured_on)
+        limit = f"on the Neural Engine of an {chips} a sum is infinite from {ACCUMULATOR.limit:,.0f}"
+        if self.surely >= ACCUMULATOR.limit:
             return f"its sum reaches {self.surely:,.0f}, and {limit}"
         return f"its sum ends within {self.surely:,.0f} but may reach {self.at_most:,.0f} on the way, and {limit}"
 
 
-class Sums:
+class SumTracker:
     """Is shown ops as the interpreter runs them, and keeps those whose sums reach a floor."""
 
     def __init__(self, group: Callable[[str], frozenset[str]], floor: float) -> None:
         self._axes = dict.fromkeys(group("MIL_SUMS_OVER_CHANNELS"), 1) | dict.fromkeys(group("MIL_SUMS_OVER_ROWS"), -1)
         self._from_integers, self._floor = group("MIL_FROM_INTEGERS"), floor
-        self.reached: dict[Any, Reach] = {}
+        self.reached: dict[Any, SumPeak] = {}
 
     def __call__(self, op: Any, arguments: Mapping[str, Any], results: list[Tensor]) -> None:
         axis = self._axes.get(f"mil.{op.op_type}")
@@ -56,7 +53,7 @@ class Sums:
             return
         if (reach := product.reach(results[0], axis, self._floor)) and reach.at_most >= self._floor:
             earlier = self.reached.get(op, reach)
-            self.reached[op] = Reach(max(reach.surely, earlier.surely), max(reach.at_most, earlier.at_most))
+            self.reached[op] = SumPeak(max(reach.surely, earlier.surely), max(reach.at_most, earlier.at_most))
 
 
 class _Product:
@@ -73,7 +70,7 @@ class _Product:
         changed = {self._names[0]: list(factors)} if self._is_pair else dict(zip(self._names, factors, strict=True))
         return self._kernel({**self._arguments, **changed})[0]
 
-    def reach(self, result: Tensor, axis: int, floor: float) -> Reach | None:
+    def reach(self, result: Tensor, axis: int, floor: float) -> SumPeak | None:
         """None if no order of the products reaches the floor. The cheapest way to know that comes first."""
         x, y = self._factors
         # A partial sum is the result less some of the products.
@@ -95,7 +92,7 @@ class _Product:
             part = torch.zeros_like(x).index_copy_(axis, positions, x.index_select(axis, positions))
             highest, running = farthest(running, part)
             at_most = max(at_most, highest)
-        return Reach(surely, at_most)
+        return SumPeak(surely, at_most)
 
 
 def _most_summed(x: Tensor, y: Tensor, axis: int) -> float:

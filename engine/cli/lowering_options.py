@@ -1,0 +1,154 @@
+"""The options that decide a lowering, which every command on a model takes alike."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from engine.cli import options
+from engine.errors import EngineError, first_line
+from engine.rules.devices import Device
+from engine.rules.loading import read_rules
+from engine.rules.ruleset import RuleSet
+from engine.saved_plan import SavedPlan, read_saved_plan
+
+Step = Callable[[str], None]
+_SHAPES = re.compile(r"\s*(\w+)\s*=((?:\s*\d{1,9}(?:\s*[xX]\s*\d{1,9})*\s*(?:,|$))+)")
+
+
+@dataclass(frozen=True)
+class LoweringOptions:
+    rules: options.Rules = None
+    precision: options.Precision = options.ComputePrecision.fp16
+    fix: options.Fix = False
+    fix_rule: options.FixRule = None
+    ignore: options.Ignore = None
+    trial: options.Trial = True
+    compute_units: options.ComputeUnits = options.Units.all
+    shapes: options.Shapes = None
+    fallback: options.Fallback = None
+    samples: options.Samples = None
+    chip: options.Chip = None
+    os: options.Os = None
+
+    @property
+    def device(self) -> Device:
+        return Device.named(self.chip, self.os)
+
+    @functools.cached_property
+    def calls(self) -> list[Any] | None:
+        """What the function of --samples returns. It is called once."""
+        if self.samples is None:
+            return None
+        from engine.executorch.samples import listed
+        from engine.pipeline.user_code import call_function, names_a_function
+
+        if not names_a_function(self.samples):
+            raise EngineError(f"--samples is written file.py:function or package.module:function, not {self.samples!r}")
+        if (made := call_function(self.samples)) is None:
+            raise EngineError(f"--samples: {self.samples} returns nothing; it must return a list of calls")
+        try:
+            return listed(made)
+        except EngineError:
+            raise
+        except Exception as error:  # A generator runs only now.
+            raise EngineError(f"--samples: {self.samples} fails: {first_line(error)}") from error
+
+    def given(self) -> dict[str, Any]:
+        values = vars(self) | vars(self.device)  # A chip has many names.
+        return {f.name: values[f.name] for f in fields(self) if values[f.name] not in (f.default, [])}
+
+    def load(self, model: str, step: Step) -> dict[str, Any]:
+        if is_saved_plan(model):
+            raise EngineError(f"{model} is a saved plan, which holds no model; name the model itself")
+        shapes, _ = self._shapes(), self.device  # Both are checked before the model's code runs.
+        step(f"loading {model}")
+        from engine.executorch.samples import read_samples
+        from engine.pipeline.models import load_model
+
+        programs = load_model(model, shapes)
+        read_samples(self.calls or [], programs)  # A mistake in them should not have to wait for the lowering.
+        return programs
+
+    def lowering(self, programs: dict[str, Any], rules: RuleSet, explains: bool = False, stock: bool = False) -> Any:
+        from engine.coreml.specs import specs_for
+        from engine.pipeline.lowering import Lowering, fallback_partitioner, stock_partitioner
+        from engine.pipeline.partitioner import RulesPartitioner, explaining
+        from engine.pipeline.shapes import shape_specs
+
+        partitioners = {}
+        for method, enumerated in shape_specs(programs, self._shapes()).items():
+            ours = RulesPartitioner(
+                rules,
+                fix=self.fix or options.ids(self.fix_rule),
+                ignore=options.ids(self.ignore),
+                trial=self.trial,
+                samples=self.calls,
+                chip=self.chip,
+                os=self.os,
+                compile_specs=specs_for(self.precision.value, self.compute_units.value) + enumerated,
+                lower_full_graph=bool(enumerated),  # ExecuTorch takes enumerated shapes for a whole model only.
+            )
+            partitioners[method] = stock_partitioner(ours) if stock else explaining(ours) if explains else ours
+        return Lowering(programs, partitioners, [fallback_partitioner()] if self.fallback else [])
+
+    def answers(self, model: str, step: Step, explains: bool = True) -> SavedPlan:
+        """From a saved plan, or else from a lowering."""
+        if is_saved_plan(model):
+            return self.saved(model)
+        rules = read_rules(self.rules)
+        lowering = self.lowering(self.load(model, step), rules, explains)
+        step("lowering")
+        return lowering.answers(model, self.given())
+
+    def saved(self, model: str) -> SavedPlan:
+        saved = read_saved_plan(Path(model))
+        for name, value in self.given().items():
+            if saved.options.get(name) != value:
+                flag = flag_of(name)
+                raise EngineError(f"{model} was not planned with this {flag}; leave it out, or name the model itself")
+        return saved
+
+    def _shapes(self) -> dict[str, list[list[int]]]:
+        found = {}
+        for text in self.shapes or ():
+            if not (match := _SHAPES.fullmatch(text)):
+                raise EngineError(f"--shapes is written INPUT=1x16,1x64, not {text!r}")
+            listed = [tuple(map(int, shape.lower().split("x"))) for shape in match[2].split(",") if shape.strip()]
+            if len(set(listed)) < 2 or any(0 in shape for shape in listed):
+                raise EngineError(f"--shapes: {match[1]} needs two or more different shapes, with no size of 0")
+            found[match[1]] = [list(shape) for shape in listed]
+        return found
+
+
+def flag_of(choice: str) -> str:
+    return "--no-trial" if choice == "trial" else f"--{choice.replace('_', '-')}"
+
+
+def is_saved_plan(model: str) -> bool:
+    return Path(model).suffix.lower() == ".json"
+
+
+def with_choices(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer a command's `choices` parameter as the options that it holds."""
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(choices=LoweringOptions(**{f.name: given.pop(f.name) for f in fields(LoweringOptions)}), **given)
+
+    hints = typing.get_type_hints(command, include_extras=True) | typing.get_type_hints(
+        LoweringOptions, include_extras=True
+    )
+    own, shared = inspect.signature(command).parameters, inspect.signature(LoweringOptions).parameters
+    listed = [
+        each for name, parameter in own.items() for each in (shared.values() if name == "choices" else [parameter])
+    ]
+    run.__annotations__ = {p.name: hints[p.name] for p in listed}
+    run.__signature__ = inspect.Signature([p.replace(annotation=hints[p.name]) for p in listed])  # type: ignore[attr-defined]
+    return run

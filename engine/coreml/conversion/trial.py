@@ -1,0 +1,209 @@
+"""The net under the rules: converts each distinct call once, on stand-ins, before anything is committed."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil.mil import get_new_symbol, types
+
+from engine.conditions.vocabulary import COMPLEX_DTYPES
+from engine.coreml import facts as mil
+from engine.coreml import internals
+from engine.coreml.conversion.drafts import draft_rule
+from engine.coreml.conversion.expressions import BrokenConversion, Conversion
+from engine.coreml.conversion.tensors import working_dtype
+from engine.errors import LimitError, first_line
+from engine.facts.nodes import Call, Value
+from engine.facts.tensors import MOST_LISTED_VALUES
+from engine.planning.layout import Decision, Layout
+from engine.planning.records import TRIAL, Evidence, Finding
+from engine.planning.verdicts import finding_of
+from engine.rules.format import PARTITIONING
+from engine.rules.rulebook import RULE_FAILED, Rulebook
+
+_HELP = "No rule foresaw this. `engine check MODEL --draft-rules FILE` writes one for it."
+_NARROWED = {"int64": "int32", "float64": "float32"}
+_MIL_DTYPES = ("bool", "int8", "uint8", "int16", "int32", "float16", "float32")
+
+
+class Rejected(Exception):
+    """The converter ran, but what it built cannot be right."""
+
+
+class Refused(Exception):
+    """A rule fired on an op that the converter built."""
+
+
+class Trial:
+    """Results are passed from call to call, so each converter sees the shapes and dtypes that it really would."""
+
+    def __init__(self, ios: int, wanted: Callable[[Call], bool] = lambda call: True) -> None:
+        self._function, self._wanted = internals.scratch_function(ios), wanted
+        self._outcomes: dict[Any, list[Any] | Finding] = {}
+        self._stand_ins: dict[Any, Any] = {}
+        self._symbols: dict[Any, Any] = {}
+
+    def __enter__(self) -> Trial:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        internals.forget_scratch_names()
+
+    def __call__(self, layout: Layout) -> dict[Call, Finding]:
+        failures = {}
+        with internals.building(self._function), np.errstate(all="ignore"):
+            for partition in layout.partitions:
+                variables: dict[Value, Any] = {}
+                for decision in map(layout.of, partition.calls):
+                    if decision.trusted or not self._wanted(decision.call):
+                        continue
+                    outcome = self._try(layout.book, decision, variables)
+                    if isinstance(outcome, Finding):
+                        failures[decision.call] = outcome
+                    else:
+                        variables.update(zip(decision.call.makes, outcome, strict=False))
+        return failures
+
+    def _try(self, book: Rulebook, decision: Decision, variables: dict[Value, Any]) -> list[Any] | Finding:
+        call = decision.call
+        operands = {value: variables.get(value) or self._stand_in(value) for value in call.reads}
+        if not all(operands.values()):
+            return []  # It reads what MIL cannot hold, from a call that is itself in doubt.
+        conversion = Conversion.of(decision.firings, call.graph.environment)
+        used = tuple(bool(value.readers or value.returned) for value in call.makes)
+        key = decision.signature, conversion, used, *map(_describe, operands.values())
+        if key in self._outcomes:
+            return self._outcomes[key]
+        results = _attempt(book, call, conversion, operands)
+        if isinstance(results, Exception):
+            self._outcomes[key] = _finding(book, call, conversion, operands, results)
+            return self._outcomes[key]
+        # A new symbol belongs to one call alone: sharing it would make two sizes look equal.
+        known = {size for operand in operands.values() for size in operand.shape}
+        if all(
+            isinstance(size, int | np.integer) or size in known for result in results if result for size in result.shape
+        ):
+            self._outcomes[key] = results
+        return results
+
+    def _stand_in(self, value: Value) -> Any:
+        name = _NARROWED.get(value.dtype, value.dtype)
+        if name not in _MIL_DTYPES:
+            return None
+        small = value.folds and value.numel <= (1 if "float" in name else MOST_LISTED_VALUES)
+        data = value.data() if small else None
+        key = value.form, value.folds, None if data is None else str(data.flatten().tolist())
+        if key not in self._stand_ins:
+            if data is not None:
+                self._stand_ins[key] = mb.const(val=data.numpy())
+            elif value.folds:
+                # One element with no stride stands for a whole weight.
+                self._stand_ins[key] = mb.const(val=np.broadcast_to(np.array("float" in name, name), value.shape))
+            else:
+                shape = [size if isinstance(size, int) else self._symbol(size.symbol) for size in value.shape]
+                dtype = types.string_to_builtin(name.replace("float", "fp"))
+                self._stand_ins[key] = internals.free_variable(self._function, dtype, shape)
+        return self._stand_ins[key]
+
+    def _symbol(self, size: Any) -> Any:
+        return self._symbols.get(size) or self._symbols.setdefault(size, get_new_symbol())
+
+
+def _describe(variable: Any) -> Any:
+    known = variable.sym_val
+    telling = known is not None and np.size(known) <= (1 if types.is_float(variable.dtype) else 16)
+    return (
+        variable.dtype,
+        variable.shape,
+        mil.is_constant(variable),
+        variable.val is None,
+        str(known) if telling else None,
+    )
+
+
+def convert_call(call: Call, conversion: Conversion | None, variable_of: Callable[[Any], Any]) -> list[Any]:
+    fx = call.fx
+    if conversion:
+        result = conversion.build(fx, variable_of)
+    else:
+        args, kwargs = torch.fx.map_arg((fx.args, fx.kwargs), variable_of)
+        result = internals.run_stock_converter(fx.target, args, kwargs, fx.name)
+    return list(result) if isinstance(result, list | tuple) else [result]
+
+
+def check_conversion(book: Rulebook, call: Call, results: list[Any], operands: list[Any]) -> None:
+    _check_results(call, results)
+    _check_ops(book, results, operands)
+
+
+def _check_results(call: Call, results: list[Any]) -> None:
+    used = [call.is_used(position) for position in range(len(call.makes))]
+    for position, value in enumerate(call.makes):
+        result = results[position] if position < len(results) else None
+        if result is None and used[position]:
+            raise Rejected(f"the converter does not produce result {position}")
+        if result is None or not used[position]:
+            continue
+        pairs = zip(result.shape, value.shape, strict=False)
+        static = [pair for pair in pairs if all(isinstance(size, int | np.integer) for size in pair)]
+        if result.rank != value.rank or not all(operator.eq(*pair) for pair in static):
+            shape = [int(size) if isinstance(size, int | np.integer) else "?" for size in result.shape]
+            raise Rejected(f"the converter gives shape {shape} where torch gives {value.shape}")
+        if value.dtype not in COMPLEX_DTYPES and working_dtype(mil.dtype_of(result)) != working_dtype(value.dtype):
+            raise Rejected(f"the converter gives {mil.dtype_of(result)} where torch gives {value.dtype}")
+
+
+def _check_ops(book: Rulebook, results: list[Any], operands: list[Any]) -> None:
+    """The rules know what coremltools would reject only after all its passes."""
+    seen, pending = {id(operand) for operand in operands}, [result for result in results if result]
+    rules = book.guards(PARTITIONING)
+    while pending:
+        variable = pending.pop()
+        if id(variable) in seen or variable.op is None or mil.is_constant(variable):
+            continue
+        seen.add(id(variable))
+        op = mil.MilOp(mil.MilProgram(book.environment, variable.op.enclosing_block), variable.op)
+        for rule in (rule for rule in rules if rule.covers(op.op)):
+            for firing in book.apply(rule, op, op.op, PARTITIONING):
+                raise Refused(firing)
+        pending += variable.op.get_flattened_inputs()
+
+
+def _attempt(
+    book: Rulebook, call: Call, conversion: Conversion | None, operands: dict[Value, Any]
+) -> list[Any] | Exception:
+    try:
+        results = convert_call(call, conversion, lambda fx: operands[call.graph.values[fx]])
+        check_conversion(book, call, results, list(operands.values()))
+    except LimitError:
+        raise
+    except Exception as error:
+        return error
+    return results
+
+
+def _finding(
+    book: Rulebook, call: Call, conversion: Conversion | None, operands: dict[Value, Any], error: Exception
+) -> Finding:
+    """Blames a rule if its `convert:` raised, or if the stock converter has no part in the failure."""
+    verdict: Any = "decompose" if call.decomposes else "cpu"
+    if isinstance(error, Refused):
+        return replace(finding_of(error.args[0]), verdict=verdict)
+    problem = str(error) if isinstance(error, Rejected) else first_line(error)
+    if isinstance(error, BrokenConversion):
+        rule, problem = error.rule, error.problem
+    elif conversion and (
+        conversion.replaces_converter or not isinstance(_attempt(book, call, None, operands), Exception)
+    ):
+        rule = min((rule for rule, _ in reversed(conversion.steps)), key=lambda rule: rule.bundled)
+    else:
+        reason, draft = f"the trial conversion failed: {problem}", draft_rule(call, verdict, problem)
+        return Finding(TRIAL, None, verdict, reason, _HELP, [Evidence("reproduced")], draft=draft)
+    reason = f"{RULE_FAILED} in its `convert:` ({problem})"
+    return Finding(rule.id, None, verdict, reason, f"Correct the rule at {rule.place}.", place=rule.place)

@@ -1,0 +1,68 @@
+"""Puts what a MIL rule's `replace:` builds in the place of an op."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from coremltools.converters.mil import Builder as mb
+
+from engine.conditions.frame import Frame
+from engine.conditions.vocabulary import Function
+from engine.coreml import internals
+from engine.coreml.conversion.tensors import MilTensor, call, cast_exactly, wrap
+from engine.coreml.facts import MilOp, MilValue, dtype_of
+from engine.rules.rulebook import Firing
+
+
+@dataclass(frozen=True)
+class _Building:
+    """The op, with its operands as tensors to build on."""
+
+    op: MilOp
+
+    def lookup(self, name: str) -> Any:
+        found = self.op.lookup(name)
+        return found if name in ("result", "results") else _as_wire(found)
+
+
+def _stock(frame: Frame, **changes: Any) -> Any:
+    operation = frame.subject.op.operation
+    arguments = {name: wrap(given) for name, given in operation.inputs.items()}
+    return call(operation.op_type, **arguments | changes)
+
+
+STOCK_OP = Function(
+    _stock,
+    "any",
+    "stock(name=value)",
+    "The op itself, with arguments replaced.",
+    takes_frame=True,
+    names_arguments=True,
+)
+
+
+def _as_wire(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_as_wire(item) for item in value]
+    return MilTensor(value.var) if isinstance(value, MilValue) else value
+
+
+def replace_op(op: MilOp, firing: Firing) -> None:
+    """What is built before a failure is dead code, which a later pass removes."""
+    operation, block = op.operation, op.operation.enclosing_block
+    assert firing.branch.replace is not None
+    with internals.building(block, like=operation), mb.set_before_op(operation):
+        built = firing.branch.replace(Frame(firing.subject(_Building(op), _as_wire)))
+        if not isinstance(built, MilTensor) or len(operation.outputs) != 1:
+            raise TypeError("it must give one tensor, for an op that gives one")
+        (old,) = operation.outputs
+        new = cast_exactly(built, dtype_of(old)).var
+        if [n if type(n) is int else None for n in new.shape] != [n if type(n) is int else None for n in old.shape]:
+            raise ValueError(f"it gives shape {list(new.shape)} for {list(old.shape)}")
+        if old in block.outputs:
+            new = mb.identity(x=new)  # An output hands its name on, and an input must keep its own.
+        block.replace_uses_of_var_after_op(
+            anchor_op=operation, old_var=old, new_var=new, force_replace=True, no_check_var_types=True
+        )
+        block.remove_ops([operation])

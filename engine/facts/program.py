@@ -1,0 +1,28 @@
+"""The parts of an exported program: its weights, its inputs and its outputs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+
+
+def weights_of(program: Any) -> dict[str, Any]:
+    return {**program.constants, **program.state_dict}
+
+
+def user_inputs(program: Any) -> list[Any]:
+    """The placeholders that a call fills."""
+    pairs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
+    return [fx for spec, fx in pairs if spec.kind == InputKind.USER_INPUT]
+
+
+def returned_nodes(program: Any) -> list[Any]:
+    outputs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
+    return [node for spec, node in outputs if spec.kind == OutputKind.USER_OUTPUT]
+
+
+def checks_metadata(fx: Any) -> bool:
+    """Export puts such a check before each cast, and ExecuTorch drops it."""
+    return fx.target is torch.ops.aten._assert_tensor_metadata.default

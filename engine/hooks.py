@@ -1,0 +1,67 @@
+"""Every way in which we reach into torch, ExecuTorch and coremltools: patched names, and keys in `node.meta`.
+
+A patch is made only through `patch` or `patched`, which refuse a name that is not listed here. Private names that we
+only read are in `facts/torch_internals.py`, `coreml/internals.py` and `executorch/internals.py`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+# Keys in node.meta. ExecuTorch copies them from the tagged program into each delegate's own.
+# ExecuTorch's key for the delegate that takes the node.
+DELEGATION_TAG = "delegation_tag"
+# On an op: the `convert:` expressions that build it in MIL.
+CONVERSION = "coreml_rules_conversion"
+# On a delegate's first op: the object that converts the whole delegate.
+DELEGATE = "coreml_rules_delegate"
+# On a weight: its name in the whole program.
+WEIGHT = "coreml_rules_weight"
+
+# Keys in node.meta["custom"], the only part of the metadata that survives decomposition. Their values are strings.
+# On an op: the findings that were made before it was decomposed, as JSON.
+FINDINGS = "coreml_rules"
+# On an op: the node of the user's graph that it came from.
+ORIGIN = "coreml_rules_origin"
+# On a buffer: one method writes it, and another uses it.
+SHARED_BUFFER = "coreml_rules_shared"
+
+PATCHES = {
+    # For the rest of the process. What has none of the keys above takes the stock path.
+    "InternalTorchIRNode.from_exir_node": "Gives a node with CONVERSION an op kind of our own.",
+    "TorchOpsRegistry.get_func": "Finds our converter for that op kind. No op's name is registered.",
+    "CoreMLBackend._convert_to_mlmodel": "Hands a delegate with DELEGATE to our conversion.",
+    "PassPipelineManager.apply_pipeline": "Lets that conversion run the MIL passes.",
+    "verifier._EXECUTORCH_SYM_OPS": "Lets ExecuTorch 1.5.1 accept the minimum and maximum of sizes.",
+    # For the length of one call.
+    "AbstractGraphPass.op_selector": "Has a MIL pass leave single ops as they are.",
+    "AbstractGraphPass.fp16_overflow": "Looks for constants beyond float16 without copying every weight.",
+    "_converters_entry.gc": "Spares the conversion of a small delegate a full garbage collection.",
+    "partition.CoreMLPartitioner": "Has export_llm, which takes no partitioner, make ours.",
+    "export_utils._materialize_cpp_cia_ops": "Scans torch's ops once, and not for each of many small programs.",
+    "torch._ops.Callable": "Gives decomposition the annotation that is cached, for many small programs.",
+}
+
+
+def patch(owner: Any, name: str, value: Any) -> None:
+    """`name` is a key of PATCHES, whose last part is the attribute of `owner`."""
+    if name not in PATCHES:
+        raise LookupError(f"{name} is not listed in engine/hooks.py")
+    setattr(owner, name.rpartition(".")[2], value)
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """As `patch`, and undone on exit."""
+    attribute = name.rpartition(".")[2]
+    own = [vars(owner)[attribute]] if attribute in vars(owner) else []
+    patch(owner, name, value)
+    try:
+        yield
+    finally:
+        if own:
+            setattr(owner, attribute, own[0])
+        else:
+            delattr(owner, attribute)

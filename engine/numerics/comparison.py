@@ -1,0 +1,230 @@
+"""The one comparison of results with their reference. `verify`, the pass check and the float16 measurement all use it.
+
+An error is accepted if rounding explains it: the reference is run again with exaggerated rounding, and each element may
+be off by about as much as that moves it. At float16 the signal must also stand far enough above the noise.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from engine.numerics import thresholds
+from engine.numerics.perturbation import Perturbation, perturbations
+from engine.numerics.statistics import as_rows, distance
+from engine.numerics.tolerance import Difference, ElementErrors, Tolerance, plain_difference
+
+# The results of one run, by any key.
+Results = Mapping[Any, Any]
+# Fewer elements than this are too few to give up on early.
+_MANY_ELEMENTS = 64
+
+
+class Reruns(Protocol):
+    """Further runs, which a comparison asks for only when an error is not negligible."""
+
+    def perturbed(self, strong: bool = False) -> Iterator[Results]:
+        """The reference under one perturbation after another."""
+
+    def unrounded(self) -> Results:
+        """The program under test, with nothing that it computes rounded to float16. Empty if that cannot be run."""
+
+
+class CachedReruns:
+    """For a reference without state, which may be compared with many results. Each run is made once."""
+
+    def __init__(
+        self, run: Callable[[Perturbation], Results | None], precision: str, unrounded: Callable[[], Results] = dict
+    ) -> None:
+        """`run` gives None where the perturbed values make the reference fail."""
+        self._run, self._precision, self.unrounded = run, precision, unrounded
+        self._results: dict[int, Results | None] = {}
+
+    def perturbed(self, strong: bool = False) -> Iterator[Results]:
+        for perturbation in perturbations(self._precision, strong):
+            if perturbation.number not in self._results:
+                self._results[perturbation.number] = self._run(perturbation)
+            if results := self._results[perturbation.number]:
+                yield results
+
+    def made_now(self) -> CachedReruns:
+        """Makes every run, for a reference that is about to be changed."""
+        for strong in (False, True):
+            list(self.perturbed(strong))
+        return self
+
+
+class ErrorBound:
+    """How far each element of one result may be off, by the perturbed runs so far."""
+
+    def __init__(self, errors: ElementErrors) -> None:
+        self.errors, self.runs = errors, 0
+        self._farthest, self._squares = torch.zeros_like(errors.error), torch.zeros_like(errors.error)
+        # For each element, how many runs ended where the result did.
+        self._agreeing = torch.zeros_like(errors.error, dtype=torch.uint8)
+        self.allowed = errors.negligible
+
+    def add(self, perturbed: Any) -> None:
+        errors, perturbed = self.errors, torch.as_tensor(perturbed)
+        if perturbed.shape != errors.want.shape:
+            return
+        moved = distance(perturbed, errors.want).nan_to_num(0, 0)
+        self.runs += 1
+        self._farthest = torch.maximum(self._farthest, moved)
+        self._squares += moved.square()
+        near = thresholds.SAME_SIDE_OF_TIE * errors.error.nan_to_num(0, 0)
+        self._agreeing += distance(perturbed, errors.got) <= near
+        if errors.discrete:
+            self.allowed = thresholds.INDEX_SLACK * self._farthest
+        else:
+            pooled = errors.scales.pooled(self._squares / self.runs)
+            self.allowed = errors.negligible + thresholds.FLOAT_SLACK * torch.maximum(self._farthest, pooled)
+
+    @property
+    def holds(self) -> bool:
+        return bool((self.errors.error <= self.allowed).all())
+
+    @property
+    def clearly_exceeded(self) -> bool:
+        """Whether further runs cannot change the answer."""
+        error = self.errors.error
+        if error.isinf().any():
+            return True
+        enough = error.numel() >= _MANY_ELEMENTS and self.runs >= thresholds.RUNS_BEFORE_GIVING_UP
+        return enough and float((error > 2 * self.allowed).double().mean()) > thresholds.CLEARLY_WRONG_SHARE
+
+    @property
+    def ties(self) -> Tensor:
+        """The elements that are on the other side of a threshold or a tie that the reference is near."""
+        if self.errors.discrete:
+            return (self.errors.error > 0) & (self.errors.error <= self.allowed)
+        return (self._agreeing >= 2) & (self.errors.error > self.errors.tolerable)
+
+    @property
+    def snr_db(self) -> float:
+        """Without the ties, and without the steps of the format that the result is stored in."""
+        if self.errors.discrete:
+            return math.inf
+        beyond = (self.errors.error - self.errors.storage).clamp(min=0)
+        return self.errors.scales.decibels(beyond.masked_fill(self.ties, 0))
+
+
+class Comparison:
+    """Each result in `got` against the one of the same key in `want`."""
+
+    def __init__(
+        self,
+        got: Results,
+        want: Results,
+        tolerance: Tolerance,
+        reruns: Reruns,
+        min_snr_db: float | None = None,
+        generated: bool = False,
+        quantized: bool = False,
+    ) -> None:
+        """min_snr_db: the signal to noise that each float result must have.
+        generated: the inputs are not the user's, so an explicit tolerance is widened by what rounding explains.
+        quantized: the reference lacks the quantized weights, so only the signal to noise is judged.
+        """
+        self._want, self._tolerance, self._reruns = want, tolerance, reruns
+        self._min_snr_db, self._generated, self._quantized = min_snr_db, generated, quantized
+        decided = {key: plain_difference(value, want[key], tolerance.reference) for key, value in got.items()}
+        self._bounds = {
+            key: ErrorBound(ElementErrors(got[key], want[key], tolerance)) for key in got if not decided[key]
+        }
+        self._tighten()
+        self.differences = {key: known or self._difference(key) for key, known in decided.items()}
+        self.missed = [key for key, difference in self.differences.items() if not difference.passed]
+
+    @property
+    def problem(self) -> str | None:
+        """That of the first result that is wrong."""
+        return self.differences[self.missed[0]].problem if self.missed else None
+
+    @property
+    def snr_db(self) -> float:
+        """Of the worst float result, as it is held against `min_snr_db`."""
+        return min((bound.snr_db for bound in self._bounds.values()), default=math.inf)
+
+    @cached_property
+    def only_float16(self) -> bool:
+        """Whether there are mismatches, and all of them go when nothing is rounded to float16."""
+        return bool(self.missed) and all(map(self._is_right_unrounded, self.missed))
+
+    def _uses_reruns(self, errors: ElementErrors) -> bool:
+        return errors.discrete or (self._generated if self._tolerance.explicit else not self._quantized)
+
+    def _tighten(self) -> None:
+        """Adds perturbed runs for as long as one may still change a verdict."""
+        keys = [key for key, bound in self._bounds.items() if self._uses_reruns(bound.errors)]
+        self._add_runs(keys, self._reruns.perturbed())
+        self._add_runs([key for key in keys if self._bounds[key].errors.discrete], self._reruns.perturbed(strong=True))
+
+    def _add_runs(self, keys: list[Any], runs: Iterator[Results]) -> None:
+        while keys := [key for key in keys if not (self._is_accepted(key) or self._bounds[key].clearly_exceeded)]:
+            if (results := next(runs, None)) is None:
+                return
+            for key in keys:
+                self._bounds[key].add(results[key])
+
+    def _is_accepted(self, key: Any) -> bool:
+        bound = self._bounds[key]
+        # A first perturbed run explains most results, and is cheaper than an unrounded run and then one.
+        holds = bound.holds or (bound.runs > 0 and self._is_rounding(key))
+        return holds and self._is_clear_of_noise(bound)
+
+    def _is_clear_of_noise(self, bound: ErrorBound) -> bool:
+        return self._min_snr_db is None or bound.snr_db >= self._min_snr_db
+
+    def _is_rounding(self, key: Any) -> bool:
+        """The converted ops round more often than the reference's, so a larger error may still be rounding alone."""
+        bound = self._bounds[key]
+        if bound.errors.discrete or self._tolerance.explicit:
+            return False
+        within = bool((bound.errors.error <= bound.allowed + bound.errors.tolerable).all())
+        return within and self._is_right_unrounded(key)
+
+    def _difference(self, key: Any) -> Difference:
+        bound = self._bounds[key]
+        errors, allowed = bound.errors, bound.allowed
+        if self._tolerance.explicit and not errors.discrete:
+            return errors.within(torch.maximum(errors.asked, allowed) if self._generated else errors.asked)
+        if self._quantized and not errors.discrete:
+            allowed = torch.full_like(errors.error, float(errors.error.nan_to_num(0, 0).max()))
+        elif not (errors.discrete or bound.holds) and self._is_right_unrounded(key):
+            allowed = allowed + errors.tolerable
+        difference = dataclasses.replace(errors.within(allowed), near_ties=int(bound.ties.sum()))
+        if difference.passed and not self._is_clear_of_noise(bound):
+            worst = errors.within(errors.negligible)
+            problem = f"{worst.problem}, and the signal is less than {self._min_snr_db} dB above the noise"
+            return dataclasses.replace(worst, passed=False, problem=problem)
+        return difference
+
+    def _is_right_unrounded(self, key: Any) -> bool:
+        if self._tolerance.precision != "fp16" or key not in self._unrounded:
+            return False
+        got, want, bound = self._unrounded[key], self._want[key], self._bounds.get(key)
+        if decided := plain_difference(got, want, self._tolerance.reference):
+            return decided.passed
+        errors = ElementErrors(got, want, self._tolerance, bound.errors.scales if bound else None)
+        if self._quantized and not (errors.discrete or self._tolerance.explicit):
+            return ErrorBound(errors).snr_db >= thresholds.MIN_SNR_DB
+        allowed = bound.allowed if bound else errors.negligible
+        return bool((errors.error <= (allowed if self._uses_reruns(errors) else errors.asked)).all())
+
+    @cached_property
+    def _unrounded(self) -> Results:
+        return self._reruns.unrounded()
+
+
+def proves_nothing(value: Any) -> bool:
+    """NaN equals NaN here, so a result of nothing else would pass whatever computed it."""
+    if isinstance(value, Tensor):
+        return value.numel() > 0 and bool(as_rows(value).isnan().all())
+    return isinstance(value, float) and math.isnan(value)

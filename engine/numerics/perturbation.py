@@ -1,0 +1,101 @@
+"""Exaggerated rounding. How far it moves the reference shows how far a right result may be from it."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.facts import torch_internals
+from engine.numerics import thresholds
+
+# The low bits of a float32 that each format lacks. Float32 is given some too, for the order of its sums.
+_LOST_BITS = {"fp32": 3, "fp16": 13, torch.float16: 13, torch.bfloat16: 16}
+NARROW = (torch.float16, torch.bfloat16)
+_SMALLEST_FLOAT16 = 2.0**-24
+_CHUNK = 1 << 16
+
+
+class Perturbation:
+    """Moves a value by up to `gain` rounding errors. Numbers 2n and 2n + 1 move it in opposite directions.
+
+    As under real rounding, equal values stay equal, and whole numbers and those that the format holds stay as they are.
+    """
+
+    def __init__(self, precision: str, number: int, gain: float) -> None:
+        self.number, self._bits, self._gain = number, _LOST_BITS[precision], -gain if number % 2 else gain
+        self._multiplier = random.Random(number // 2).getrandbits(30) | 1 << 30 | 1
+
+    def __call__(self, value: Any, dtype: torch.dtype | None = None) -> Any:
+        """`dtype` is the one that the value is about to be stored in."""
+        # A subclass, such as a quantized weight, is perturbed once an op has unpacked it.
+        if type(value) not in (Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+            return value
+        if value.is_complex():
+            return torch.view_as_complex(self(torch.view_as_real(value.resolve_conj())).contiguous())
+        if value.dtype not in (torch.float32, torch.float64):
+            return value
+        bits, flat = max(self._bits, _LOST_BITS.get(dtype, 0)), value.detach().float().reshape(-1)
+        moved = torch.empty_like(flat)
+        for start in range(0, len(flat), _CHUNK):  # In pieces that fit the processor's cache.
+            moved[start : start + _CHUNK] = self._moved(flat[start : start + _CHUNK].contiguous(), bits)
+        # The strides are kept, since a view that follows may need them.
+        return torch.empty_like(value, dtype=dtype).copy_(moved.view(value.shape))
+
+    def stored(self, value: Any) -> Any:
+        """A weight or an input. coremltools stores one that is too small for float16 as the smallest that it has."""
+        moved = self(value)
+        if self._bits == _LOST_BITS["fp16"] and moved is not value and moved.dtype == torch.float32:
+            for part in moved.view(-1).split(_CHUNK) if moved.is_contiguous() else [moved]:
+                if (tiny := (part.abs() < _SMALLEST_FLOAT16) & part.bool()).any():
+                    part.copy_(torch.where(tiny, part.sign() * abs(self._gain) * _SMALLEST_FLOAT16, part))
+        return moved
+
+    def call(self, node: Any, args: Any, kwargs: Any) -> Any:
+        """One op, with its result perturbed."""
+        overload = torch_internals.overload_of(node.target)
+        if overload is None:
+            return node.target(*args, **kwargs)
+        schema, declared = torch_internals.schema(overload), getattr(node.meta.get("val"), "dtype", None)
+        if torch.Tag.pointwise in overload.tags:
+            args = [self._number(argument) for argument in args]
+        if schema.is_mutable:
+            result = overload(*args, **kwargs)
+            return result.copy_(self(result)) if isinstance(result, Tensor) else result
+        casts = schema.name in ("aten::to", "aten::type_as") and args[0].dtype != declared
+        if overload.is_view and not casts:
+            return overload(*args, **kwargs)
+        if declared in NARROW:
+            wide_args, wide_kwargs = torch_internals.tree_map(_widened, (args, kwargs))
+            with contextlib.suppress(RuntimeError, AssertionError):  # The op may insist on its dtypes.
+                return self(overload(*wide_args, **wide_kwargs), declared).to(declared)
+        return torch_internals.tree_map(self, overload(*args, **kwargs))
+
+    def _number(self, value: Any) -> Any:
+        return float(self(torch.tensor(value))) if isinstance(value, float) and abs(value) < 2**24 else value
+
+    def _moved(self, values: Tensor, bits: int) -> Tensor:
+        pattern, lost = values.view(torch.int32), (1 << bits) - 1
+        inexact = (pattern & lost).bool()
+        if not inexact.any():
+            return values
+        # A hash of the value is the noise, uniform between -2**31 and 2**31.
+        noise = ((pattern & 0x7FFFFFFF) * self._multiplier).float()
+        moved = torch.addcmul(values, values, noise.mul_(self._gain * 2.0 ** (bits - 24 - 31)))
+        rounded = moved.view(torch.int32).add_(1 << bits - 1).bitwise_and_(~lost).view(torch.float32)
+        return torch.where(inexact & (values.frac().abs() > 0), rounded, values)
+
+
+def perturbations(precision: str, strong: bool = False) -> list[Perturbation]:
+    """Those that a comparison tries, in order. They are seeded, so a verdict never changes from run to run."""
+    gains = enumerate(thresholds.STRONG_GAINS, len(thresholds.GAINS)) if strong else enumerate(thresholds.GAINS)
+    return [Perturbation(precision, number, gain) for number, gain in gains]
+
+
+def _widened(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        return argument.float() if argument.dtype in NARROW else argument
+    return torch.float32 if isinstance(argument, torch.dtype) and argument in NARROW else argument

@@ -1,0 +1,112 @@
+"""What a graph shows of its inputs and outputs: which are ids, positions or indices, and which look like logits."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from engine.facts import ops, torch_internals
+from engine.facts.program import user_inputs
+from engine.rules.loading import bundled_definitions
+
+_STEPS_BEHIND_LOGITS = 4
+# What the schemas call the arguments that say where an op writes.
+_POSITION_ARGUMENTS = ("indices", "index", "start", "end")
+
+
+@dataclass(frozen=True)
+class InputRole:
+    name: str
+    # It says where a cache is written.
+    is_position: bool = False
+    # The rows of the smallest embedding that it looks up.
+    vocabulary: int | None = None
+    # It reaches an op that may give its values a meaning, as an index or a size.
+    is_constrained: bool = False
+
+
+def roles_of(program: Any) -> list[InputRole]:
+    return [_role(node) for node in user_inputs(program)]
+
+
+def looks_like_logits(node: Any) -> bool:
+    """Scores along the last axis, from a product or a softmax, perhaps scaled or reshaped since."""
+    for _ in range(_STEPS_BEHIND_LOGITS):
+        if not isinstance(node, torch.fx.Node) or not (_keeps_values(node) or _is_pointwise(node)):
+            break
+        node = node.all_input_nodes[0]
+    return isinstance(node, torch.fx.Node) and _is(node, "SCORE_MAKERS")
+
+
+def _role(node: Any) -> InputRole:
+    if not _is_integral(node):
+        return InputRole(node.name)
+    uses = list(_uses(node, _is_integral))
+    direct = [user for source, user in _uses(node, _keeps_values) if _is(user, "TABLE_LOOKUPS")]
+    tables = [size for user in direct if type(size := user.args[0].meta["val"].shape[0]) is int]
+    constrained = any(not (_keeps_values(user) or _is_pointwise(user)) for _, user in uses)
+    return InputRole(node.name, any(_places(*use) for use in uses), min(tables, default=None), constrained)
+
+
+def _uses(start: Any, passes_on: Any) -> Iterator[tuple[Any, Any]]:
+    """Pairs of a value that comes from `start`, and a node that reads it."""
+    pending, seen = [start], {start}
+    while pending:
+        source = pending.pop()
+        for user in source.users:
+            if user.op == "call_function" and not _is(user, "SHAPE_READERS"):
+                yield source, user
+                if user not in seen and passes_on(user):
+                    seen.add(user)
+                    pending.append(user)
+
+
+def _places(source: Any, user: Any) -> bool:
+    """Whether `user` writes at `source`, or compares it with a range to make the mask of such a write."""
+    first = user.args[0] if user.args else None
+    if _is(user, "COMPARISONS"):
+        return any(_is(_origin(other), "RANGES") for other in user.all_input_nodes if other is not source)
+    if first is source or not isinstance(first, torch.fx.Node):
+        return False
+    if _is(user, "INDEXED_WRITES"):
+        given = ops.bind(ops.name_of(user.target), user.args, user.kwargs)
+        index = [given.get(name) for name in _POSITION_ARGUMENTS]
+        return source in torch_internals.tree_leaves(index) and _origin(first).op == "placeholder"
+    return _is(user, "PART_VIEWS") and any(_is(reader, "OVERWRITES") for reader in user.users)
+
+
+def _origin(node: Any) -> Any:
+    while node.op == "call_function" and (_keeps_values(node) or _is(node, "INDEXED_WRITES")):
+        node = node.all_input_nodes[0]
+    return node
+
+
+@functools.cache
+def _group(name: str) -> frozenset[str]:
+    """From rules/roles.yaml. A finished file is verified without rules, so these are always the bundled ones."""
+    return bundled_definitions().definitions_for(bundled=True).resolve(name, ops.resolve)
+
+
+def _is(node: Any, group: str) -> bool:
+    return node.op == "call_function" and ops.name_of(node.target) in _group(group)
+
+
+def _is_integral(node: Any) -> bool:
+    value = node.meta.get("val")
+    if isinstance(value, torch.Tensor):
+        return not (value.is_floating_point() or value.is_complex() or value.dtype == torch.bool)
+    return isinstance(value, torch.SymInt)
+
+
+def _keeps_values(node: Any) -> bool:
+    overload = torch_internals.overload_of(node.target)
+    return overload is not None and (overload.is_view or _is(node, "VALUE_COPIES"))
+
+
+def _is_pointwise(node: Any) -> bool:
+    overload = torch_internals.overload_of(node.target)
+    return overload is not None and torch.Tag.pointwise in overload.tags and bool(node.all_input_nodes)

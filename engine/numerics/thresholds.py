@@ -1,0 +1,55 @@
+"""Every number that decides whether a result is right, or a value too large for float16."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+# Signal to noise at float16, in dB. Below the first, `verify` fails and the plan warns.
+MIN_SNR_DB = 30
+# With quantized weights, on generated inputs, which may be unlike any that the weights were quantized for.
+MIN_SNR_DB_GENERATED = 20
+# Below the first, `fix` keeps ops in float32, until the results reach the second.
+FIX_BELOW_DB, FIX_TARGET_DB = 35, 41
+
+
+@dataclass(frozen=True)
+class ErrorLimits:
+    """The error that an element may have, as the sum of shares of several scales."""
+
+    # A few steps of the number format: a share of the element, and an absolute amount for those near zero.
+    storage: float
+    storage_floor: float
+    # An error that needs no explanation adds shares of the element's signal, of the quiet values around it, and of 1.
+    signal: float
+    quiet: float
+    unit: float
+    # An error that is known to be rounding adds a share of the values around it, and an absolute amount.
+    rounding: float
+    rounding_floor: float
+
+
+LIMITS_16_BITS = ErrorLimits(2**-9, 2**-22, signal=0, quiet=1e-2, unit=2e-6, rounding=5e-2, rounding_floor=2e-5)
+LIMITS_32_BITS = ErrorLimits(2**-20, 1e-7, signal=1e-4, quiet=4e-4, unit=1e-6, rounding=1e-4, rounding_floor=0)
+BFLOAT16_STORAGE = 2**-6
+
+# How many rounding errors each perturbed run moves a value by. Only bools and integers are given the strong ones.
+GAINS = (4.0,) * 16
+STRONG_GAINS = (16.0,) * 8
+# A float may be this many times as far off as the perturbed runs. Tied indices can be far apart, so they get more.
+FLOAT_SLACK, INDEX_SLACK = 1.25, 4
+# A perturbed run that ends this near to a result, as a share of its error, has crossed the same threshold.
+SAME_SIDE_OF_TIE = 0.1
+# After this many runs, a result is wrong for certain if this share of it is at twice its bound.
+RUNS_BEFORE_GIVING_UP, CLEARLY_WRONG_SHARE = 4, 0.5
+
+# Errors in multiples of a negligible one, for finding a cause. Rounding the weights does not reach the first, and a
+# buffer that reaches the second holds other values.
+GROSS_ERROR, STALE_BUFFER_ERROR = 30.0, 50.0
+
+# Other inputs may give larger values, so `fix` scales a peak above the first down to below the second.
+RESCALE_ABOVE, RESCALE_TO = 16384.0, 8192.0
+SMALLEST_SCALE = 2.0**-12
+# A constant this far below zero stands for "never", as in an attention mask, so its size is no peak.
+MASK_CONSTANT = -16384.0
+# An input that holds only zeros and values below this is an additive mask.
+MASK_INPUT = -1e3

@@ -1,0 +1,72 @@
+"""Carries findings from an op to its pieces, through node metadata that survives decomposition."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from engine import hooks
+from engine.facts import ops
+from engine.planning.records import Evidence, Finding
+
+
+def _mark(fx: Any, key: str, text: str) -> None:
+    # A new dict, since the old one may be the user's.
+    fx.meta["custom"] = {**fx.meta.get("custom", {}), key: text}
+
+
+def attach(fx: Any, findings: Iterable[Finding], op: str | None = None) -> None:
+    """`op` is the op that they were found on, if that is not the node's."""
+    earlier = json.loads(fx.meta.get("custom", {}).get(hooks.FINDINGS, "[]"))
+    stored = [dataclasses.asdict(finding) | {"decomposed_from": op or ops.name_of(fx.target)} for finding in findings]
+    if added := [finding for finding in stored if finding not in earlier]:
+        _mark(fx, hooks.FINDINGS, json.dumps(earlier + added))
+
+
+def _nodes(graph: torch.fx.Graph) -> list[Any]:
+    """Those in the branches of control flow too."""
+    modules = graph.owning_module.modules() if graph.owning_module else ()
+    graphs = dict.fromkeys([graph, *(m.graph for m in modules if isinstance(m, torch.fx.GraphModule))])
+    return [fx for each in graphs for fx in each.nodes]
+
+
+def findings_in(graph: torch.fx.Graph) -> dict[Any, list[Finding]]:
+    return {
+        fx: [Finding(**f | {"evidence": [Evidence(**e) for e in f["evidence"]]}) for f in json.loads(text)]
+        for fx in _nodes(graph)
+        if (text := fx.meta.get("custom", {}).get(hooks.FINDINGS))
+    }
+
+
+def mark_shared(program: Any, buffers: Collection[str]) -> None:
+    """Marks the buffers that another method uses too. Such a one is no constant, even where it is only read."""
+    targets = program.graph_signature.inputs_to_buffers
+    for fx in program.graph.find_nodes(op="placeholder") if buffers else ():
+        if targets.get(fx.name) in buffers:
+            _mark(fx, hooks.SHARED_BUFFER, "yes")
+
+
+@contextlib.contextmanager
+def origins_marked(graph: torch.fx.Graph) -> Iterator[dict[Any, str]]:
+    """Gives each node a mark that all that comes of it will have, and then leaves the user's graph as it was."""
+    metas = {fx: fx.meta for fx in _nodes(graph)}
+    marks = {fx: str(number) for number, fx in enumerate(metas)}
+    try:
+        for fx, meta in metas.items():
+            fx.meta = dict(meta)
+            # torch gives a buffer's input the marks of an op of the same name, and raises if it has others.
+            if fx.op != "placeholder":
+                _mark(fx, hooks.ORIGIN, marks[fx])
+        yield marks
+    finally:
+        for fx, meta in metas.items():
+            fx.meta = meta
+
+
+def origin_of(fx: Any) -> str | None:
+    return fx.meta.get("custom", {}).get(hooks.ORIGIN)

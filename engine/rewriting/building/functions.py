@@ -1,0 +1,105 @@
+"""The functions that a node rule's `replace:` may call, beside `aten.<op>(...)`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from engine.conditions.frame import Frame
+from engine.conditions.vocabulary import Function, Namespace
+from engine.facts import ops
+from engine.rewriting.building import axes, fourier
+
+
+def _call_aten(frame: Frame, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    op = functools.reduce(getattr, name.split("."), torch.ops.aten)
+    return frame.subject.add(op, args, {key.removesuffix("_"): value for key, value in kwargs.items()})
+
+
+def stock(frame: Frame, *args: Any, **changes: Any) -> Any:
+    """The call itself, with the given arguments replaced."""
+    call = frame.subject.call
+    changes = dict(zip(call.parameter_names, args, strict=False)) | changes
+    return frame.subject.add(
+        call.fx.target, *ops.with_arguments(call.target_name, call.fx.args, call.fx.kwargs, changes)
+    )
+
+
+def stock_on(frame: Frame, operands: list[Any]) -> Any:
+    """The call itself, with these in the place of its `inputs`."""
+    call = frame.subject.call
+    new = dict(zip(call.reads, operands, strict=True))
+    given = torch.fx.map_arg((call.fx.args, call.fx.kwargs), lambda fx: new[call.graph.values[fx]])
+    return frame.subject.add(call.fx.target, *given)
+
+
+def axis_by_axis(frame: Frame, x: Any, dims: list[int], arguments: list[list[Any]]) -> Any:
+    """The call's op once for each of `dims`, with its own `arguments`, on `x` as `around` that dim gives it."""
+    op = frame.subject.call.fx.target
+    steps = [lambda part, args=args: part.apply(op, *args) for args in arguments]
+    return axes.axis_by_axis(x, list(zip(dims, steps, strict=True)))
+
+
+def pieces(frame: Frame) -> Any:
+    """The ops that torch composes the call of, so that other rules can replace them."""
+    fx = frame.subject.call.fx
+    return frame.subject.add(fx.target, fx.args, fx.kwargs, in_pieces=True)
+
+
+def stored(frame: Frame, x: Any = None) -> Any:
+    """A constant, computed now and stored. Without `x`, it is the call's result."""
+    tracer = frame.subject
+    known, last = tracer.call.graph.values, tracer.call.fx if x is None else x.fx
+    needed, walk = [last], torch.fx.Interpreter(last.graph.owning_module)
+    for fx in needed:
+        needed += [source for source in fx.all_input_nodes if source not in needed]
+    with torch.no_grad():
+        for fx in sorted(needed):
+            if fx.op == "placeholder" and (fx not in known or not known[fx].folds or known[fx].stored is None):
+                raise ValueError("the result does not come of stored tensors alone")
+            walk.env[fx] = known[fx].stored if fx.op == "placeholder" else walk.run_node(fx)
+    return tracer.constant(walk.env[last])
+
+
+def waves(frame: Frame, length: int, count: int) -> Any:
+    """The cosines and the sines of the first `count` frequencies over `length` samples, each `[count, length]`."""
+    return fourier.waves(frame.subject, length, count)
+
+
+def _on_call(run: Callable[..., Any], parameters: str, **options: bool) -> tuple[str, Function]:
+    doc = " ".join((run.__doc__ or "").split())
+    return run.__name__, Function(run, "any", f"{run.__name__}({parameters})", doc, takes_frame=True, **options)
+
+
+def _helper(run: Callable[..., Any], parameters: str) -> tuple[str, Function]:
+    """A value that a function over the graph has found is an operand like any other."""
+
+    @functools.wraps(run)
+    def on_operands(frame: Frame, first: Any, *args: Any) -> Any:
+        return run(frame.subject.seen(first), *args)
+
+    return _on_call(on_operands, parameters)
+
+
+ATEN_NAMESPACE = Namespace(functools.partial(ops.callable_ops, "aten"), _call_aten)
+REPLACE_FUNCTIONS = dict(
+    [
+        _on_call(stock, "first, ..., name=value", names_arguments=True),
+        _on_call(stock_on, "operands"),
+        _on_call(stored, "x"),
+        _on_call(pieces, ""),
+        _helper(axes.reshape, "x, shape"),
+        _helper(axes.broadcast, "x, shape"),
+        _helper(axes.around, "x, dims"),
+        _helper(axes.permuted, "x, order"),
+        _helper(axes.aligned, "operands, last"),
+        _on_call(axis_by_axis, "x, dims, arguments"),
+        _helper(fourier.real, "x"),
+        _helper(fourier.imag, "x"),
+        _helper(fourier.fourier, "x, axes, lengths, inverse, power, like"),
+        _on_call(waves, "length, count"),
+    ]
+)

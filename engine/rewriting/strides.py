@@ -1,0 +1,80 @@
+"""Keeps a graph's record of strides true where a replacement lays its result out in another order."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from engine import hooks
+from engine.facts import torch_internals
+from engine.facts.program import weights_of
+from engine.rewriting import weights
+from engine.rewriting.building.builder import insert_before
+
+_aten = torch.ops.aten
+
+
+class Strides:
+    def __init__(self) -> None:
+        # For each node whose strides have changed, its stand-in from before.
+        self._former: dict[Any, Any] = {}
+
+    def update(self, fx: Any, example: Any) -> None:
+        if _layout(example) != _layout(fx.meta["val"]):
+            self._former.setdefault(fx, fx.meta["val"])
+        fx.meta["val"] = example
+
+    def pass_on(self, graph: torch.fx.Graph) -> None:
+        """An op that counts on the former strides, as a view may, is given a copy that has them."""
+        for fx in list(graph.nodes) if self._former else ():
+            changed = [source for source in fx.all_input_nodes if source in self._former]
+            if not changed or not _layout(fx.meta.get("val")) or fx.meta.get("unbacked_bindings"):
+                continue
+            if (example := _recomputed(fx)) is None:
+                for source in changed:
+                    fx.replace_input_with(source, _in_order_of(self._former[source], source, fx))
+            elif _layout(example) != _layout(fx.meta["val"]):
+                self.update(fx, example)
+
+
+def store_buffers_plainly(program: Any) -> None:
+    """A buffer that the model writes gets the default dim order, which is the one that its new value will have."""
+    signature, strides = program.graph_signature, Strides()
+    for fx in program.graph.find_nodes(op="placeholder"):
+        name = signature.inputs_to_buffers.get(fx.name)
+        is_written = name in signature.buffers_to_mutate.values() or hooks.SHARED_BUFFER in fx.meta.get("custom", {})
+        if is_written and torch_internals.has_odd_strides(example := fx.meta["val"]):
+            weights.store(program, name, weights_of(program)[name].detach().contiguous())
+            with torch_internals.like(example):
+                strides.update(fx, example.contiguous())
+    strides.pass_on(program.graph)
+
+
+def _layout(example: Any) -> list[tuple[str, bool]]:
+    tensors = filter(torch.is_tensor, torch_internals.tree_leaves(example))
+    return [(str(tensor.stride()), tensor.is_conj()) for tensor in tensors]
+
+
+def _recomputed(fx: Any) -> Any:
+    if torch_internals.is_higher_order(fx.target) or torch_internals.names_strides(fx.target):
+        return None
+    args, kwargs = torch.fx.map_arg((fx.args, fx.kwargs), lambda source: source.meta["val"])
+    try:
+        with torch_internals.like(next(filter(torch.is_tensor, torch_internals.tree_leaves(fx.meta["val"])))):
+            return fx.target(*args, **kwargs)
+    except (RuntimeError, ValueError):
+        return None
+
+
+def _in_order_of(former: Any, source: Any, reader: Any) -> Any:
+    order = torch_internals.dims_by_stride(former)
+    steps: list[tuple[Any, list[Any], dict[str, Any]]] = [
+        (_aten.permute.default, [order], {}),
+        (_aten.clone.default, [], {"memory_format": torch.contiguous_format}),
+        (_aten.permute.default, [[order.index(dim) for dim in range(len(order))]], {}),
+    ]
+    for op, args, kwargs in steps[1:2] if order == sorted(order) else steps:
+        with torch_internals.like(former):
+            source = insert_before(reader, op, [source, *args], kwargs, op(source.meta["val"], *args, **kwargs))
+    return source

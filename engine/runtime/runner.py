@@ -1,0 +1,98 @@
+"""What it takes to run a lowered program, whether it is an edge program or a file."""
+
+from __future__ import annotations
+
+import abc
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch import Tensor
+
+from engine.facts import torch_internals
+from engine.interpreter.execution import Inspector
+from engine.runtime.delegates import DelegateCall, LoadedDelegate, SavedDelegate
+
+
+@dataclass(frozen=True)
+class BufferValue:
+    """A buffer that the program writes, or a Core ML state. A file need not name its buffers."""
+
+    name: str | None
+    value: Tensor
+    in_coreml: bool = False
+
+
+class Runner(abc.ABC):
+    """Keeps buffers and state from call to call. Core ML is interpreted, and ops outside it run in torch."""
+
+    # By method, and then by whatever the program calls a delegate.
+    delegates: dict[str, dict[Any, SavedDelegate]]
+
+    def restart(self, wide: bool = False) -> Self:
+        """With `wide`, the delegates do not round what they compute to float16."""
+        self._loaded = {
+            method: {key: LoadedDelegate(delegate, wide) for key, delegate in own.items()}
+            for method, own in self.delegates.items()
+        }
+        # Of the latest call.
+        self.delegate_calls: list[DelegateCall] = []
+        # For each op and set of dtypes that ran outside Core ML: a node, and the arguments that it had.
+        self.cpu_calls: dict[Any, tuple[Any, Any, Any]] = {}
+        self._reset_buffers()
+        return self
+
+    def widened(self) -> Self:
+        return copy.copy(self).restart(wide=True)
+
+    def __call__(self, method: str, inputs: list[Any]) -> list[Any]:
+        """The outputs. An input that the program writes is changed in `inputs`."""
+        self.delegate_calls = []
+        return self._run(method, inputs)
+
+    def inspect(self, inspector: Inspector | None) -> None:
+        """It sees the ops of the calls that follow."""
+        for loaded in (loaded for own in self._loaded.values() for loaded in own.values()):
+            loaded.interpreter.inspector = inspector
+
+    def held(self, method: str) -> list[BufferValue]:
+        states = (item for loaded in self._loaded[method].values() for item in loaded.interpreter.state.items())
+        return [*self._buffers(method), *(BufferValue(name, value, True) for name, value in states)]
+
+    def enumerated(self, method: str) -> dict[int, list[list[int]]]:
+        """By position, the only shapes that an input may have."""
+        return {
+            position: delegate.saved.enumerated[name]
+            for delegate, positions in self._fed_inputs(method)
+            for name, position in zip(delegate.saved.inputs, positions, strict=False)
+            if position is not None and name in delegate.saved.enumerated
+        }
+
+    def note_cpu_call(self, node: Any, args: Any, kwargs: Any) -> None:
+        leaves = torch_internals.tree_leaves((args, kwargs))
+        kinds = [(getattr(leaf, "dtype", type(leaf)), getattr(leaf, "ndim", 0)) for leaf in leaves]
+        if (key := (node.target, *kinds)) not in self.cpu_calls:
+            own = torch_internals.tree_map(lambda a: a.clone() if isinstance(a, Tensor) else a, (args, kwargs))
+            self.cpu_calls[key] = (node, *own)
+
+    def call_coreml(self, method: str, key: Any, args: Sequence[Any]) -> list[Tensor]:
+        return self._loaded[method][key](args, self.delegate_calls)
+
+    @abc.abstractmethod
+    def keeps_bfloat16(self, method: str) -> bool:
+        """Whether any value but the method's inputs and outputs has that dtype."""
+
+    @abc.abstractmethod
+    def _run(self, method: str, inputs: list[Any]) -> list[Any]: ...
+
+    @abc.abstractmethod
+    def _reset_buffers(self) -> None: ...
+
+    @abc.abstractmethod
+    def _buffers(self, method: str) -> list[BufferValue]:
+        """Copies."""
+
+    @abc.abstractmethod
+    def _fed_inputs(self, method: str) -> Iterator[tuple[SavedDelegate, list[int | None]]]:
+        """Each delegate, and which of the method's inputs each of its arguments is."""

@@ -1,0 +1,1 @@
+"""The calls that a program is verified on, and eager's results for them."""

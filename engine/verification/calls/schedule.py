@@ -1,0 +1,158 @@
+"""The calls that a program is verified on, in order, each with what eager makes of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from engine.errors import EngineError, first_line
+from engine.executorch.samples import Sample, examples_of
+from engine.numerics.eager import identical
+from engine.numerics.inputs import InputGenerator, is_ordinary, resized
+from engine.numerics.roles import InputRole, roles_of
+from engine.verification.calls.eager import Eager, EagerResult, ValueKey
+from engine.verification.calls.shapes import Shapes, other_shapes, outside_its_range
+
+STATEFUL_CALLS = 3
+
+
+@dataclass(frozen=True)
+class MethodCall:
+    label: str
+    method: str
+    inputs: list[Any]
+    wanted: EagerResult
+    # Its values are ours, and may be unlike any that the model will meet.
+    seeded: bool = False
+
+
+class CallSchedule:
+    """The samples or the examples, later steps if there is state, other sizes, and seeded values."""
+
+    def __init__(
+        self,
+        programs: Mapping[str, Any],
+        samples: Sequence[Sample],
+        enumerated: Mapping[str, Mapping[int, list[list[int]]]],
+        notes: list[str],
+        seeds: bool,
+    ) -> None:
+        self.programs, self.samples, self.enumerated, self.notes = programs, samples, enumerated, notes
+        self.eager, self._seeds, self._drawing = Eager(programs), seeds, InputGenerator()
+        self._roles = {method: roles_of(program) for method, program in programs.items()}
+        # By method: its latest inputs as the model left them, the shapes it has had, and its extreme nodes.
+        self._latest: dict[str, list[Any]] = {}
+        self._shapes: dict[str, list[Shapes]] = {method: [] for method in programs}
+        self._extreme: dict[str, set[Any]] = {method: set() for method in programs}
+        self._next_position = 0
+        self.stateful = False
+
+    def calls(self, holds_state: bool) -> Iterator[MethodCall]:
+        """`holds_state` is whether the lowered program does, since an example may leave a buffer as it was."""
+        self.stateful = holds_state
+        for number, sample in enumerate(self.samples, start=1):
+            if problem := outside_its_range(self.programs[sample.method], sample.inputs):
+                raise EngineError(f"samples[{number - 1}]: {problem}")
+            yield self._given(f"sample {number}", sample.method, sample.inputs)
+        unsampled = {method: program for method, program in self.programs.items() if method not in self._latest}
+        for example in examples_of(unsampled):
+            yield self._given("example", example.method, self._fitted(example))
+        if missing := [method for method in unsampled if method not in self._latest]:
+            which = f"method {missing[0]!r}" if len(self.programs) > 1 else "the program"
+            raise EngineError(f"{which} was saved without example inputs, so give samples to verify it on")
+        for number in range(2, STATEFUL_CALLS + 1) if self.stateful else ():
+            for method in unsampled:
+                yield from self._made(f"call {number}", method, self._varied(method, self._step))
+        for method, program in self.programs.items():
+            for shapes in other_shapes(program, self.enumerated[method]):
+                if not any(shapes.items() <= seen.items() for seen in self._shapes[method]):
+                    # Nudged last, since entries that are repeated would tie in a topk or an argmax.
+                    repeated = self._resized(method, self._latest[method], shapes)
+                    inputs = list(map(self._drawing.nudged, repeated, self._roles[method]))
+                    yield from self._made(" ".join(map(str, shapes.values())), method, inputs)
+        for method in self.programs if self._seeds else ():
+            yield from self._seeded(method)
+
+    def _given(self, label: str, method: str, inputs: list[Any]) -> MethodCall:
+        try:
+            wanted = self.eager(method, inputs, watch=self._seeds)
+        except Exception as error:
+            which = "its own example inputs" if label == "example" else label
+            raise EngineError(f"the model fails on {which}: {first_line(error)}") from None
+        call = self._record(label, method, inputs, wanted)
+        self._latest[method] = [wanted.values[ValueKey("input", position)] for position in range(len(inputs))]
+        self._extreme[method] |= wanted.extreme
+        return call
+
+    def _made(self, label: str, method: str, inputs: list[Any], seeded: bool = False) -> Iterator[MethodCall]:
+        """At the next free position or, if the cache is full, at the example's."""
+        problem = ""
+        for attempt in self._positioned(method, inputs):
+            try:
+                wanted = self.eager(method, attempt, watch=seeded)
+            except Exception as error:
+                problem = first_line(error, 100)
+                continue
+            if wanted.extreme - self._extreme[method]:  # Outside the model's domain, as the log of a negative number.
+                self.eager.undo()
+                return
+            yield self._record(label, method, attempt, wanted, seeded)
+            return
+        if not seeded:
+            label = self._label(label, method)
+            self.notes.append(f"{label} was skipped, since the model itself fails on it: {problem}")
+
+    def _seeded(self, method: str) -> Iterator[MethodCall]:
+        made, drawing = 0, self._drawing
+        for draw in (drawing.alike, drawing.unlike, drawing.alike):
+            inputs = self._varied(method, draw)
+            if made < 2 and not all(map(identical, inputs, self._latest[method])):
+                for call in self._made(f"seeded {made + 1}", method, inputs, seeded=True):
+                    made += 1
+                    yield call
+        if not made and any(map(is_ordinary, self._latest[method])):
+            which = f" for {method}" * (len(self.programs) > 1)
+            self.notes.append(f"no other valid inputs were found{which}, so give samples to check more values")
+
+    def _record(
+        self, label: str, method: str, inputs: list[Any], wanted: EagerResult, seeded: bool = False
+    ) -> MethodCall:
+        self._shapes[method].append({n: list(value.shape) for n, value in enumerate(inputs) if hasattr(value, "shape")})
+        for position, (value, role) in enumerate(zip(inputs, self._roles[method], strict=True)):
+            if role.is_position and is_ordinary(value):
+                self._next_position = max(self._next_position, int(value.max()) + 1)
+            if not identical(left := wanted.values[ValueKey("input", position)], value):
+                self.stateful = True
+                if method in self._latest and self._latest[method][position].shape == left.shape:
+                    self._latest[method][position] = left  # A cache that is passed in goes on from here.
+        self.stateful |= bool(wanted.changed)
+        return MethodCall(self._label(label, method), method, inputs, wanted, seeded)
+
+    def _label(self, label: str, method: str) -> str:
+        return f"{method}: {label}" if len(self.programs) > 1 else label
+
+    def _step(self, value: Any, role: InputRole) -> Any:
+        """Another token, so that the rows of a cache differ."""
+        return (self._drawing.alike if role.vocabulary else self._drawing.nudged)(value, role)
+
+    def _varied(self, method: str, draw: Callable[[Any, InputRole], Any]) -> list[Any]:
+        return [draw(value, role) for value, role in zip(self._latest[method], self._roles[method], strict=True)]
+
+    def _positioned(self, method: str, inputs: list[Any]) -> Iterator[list[Any]]:
+        moves = [role.is_position and is_ordinary(v) for v, role in zip(inputs, self._roles[method], strict=True)]
+        if self.stateful and any(moves):
+            step = self._next_position - min(int(v.min()) for v, moved in zip(inputs, moves, strict=True) if moved)
+            yield [value + step if moved else value for value, moved in zip(inputs, moves, strict=True)]
+        yield inputs
+
+    def _resized(self, method: str, inputs: list[Any], shapes: Shapes) -> list[Any]:
+        roles = self._roles[method]
+        return [resized(value, shapes[n], roles[n]) if n in shapes else value for n, value in enumerate(inputs)]
+
+    def _fitted(self, example: Sample) -> list[Any]:
+        """An example need not have one of the enumerated shapes, and a device takes no other."""
+        enumerated = self.enumerated[example.method]
+        if all(list(example.inputs[position].shape) in listed for position, listed in enumerated.items()):
+            return example.inputs
+        return self._resized(example.method, example.inputs, {n: listed[0] for n, listed in enumerated.items()})

@@ -1,0 +1,78 @@
+"""Names the cause of a miss: state that a method never got, float16, quantization, a converter or a MIL pass."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from engine.errors import EngineError, first_line
+from engine.interpreter.execution import NotChecked
+from engine.numerics.thresholds import GROSS_ERROR, STALE_BUFFER_ERROR
+from engine.numerics.tolerance import Tolerance, relative_error
+from engine.process import collector_paused, silence
+from engine.runtime.delegates import DelegateCall
+from engine.runtime.runner import BufferValue
+from engine.verification.buffers import match_buffers
+from engine.verification.calls.schedule import MethodCall
+from engine.verification.diagnosis.float16 import find_damage
+from engine.verification.diagnosis.reconversion import DelegateDiagnosis
+from engine.verification.result import Culprit
+
+_QUANTIZED = "the backend's quantizer changed the weights; use more bits or smaller blocks, or accept it with --atol"
+
+
+def stale_state(
+    program: Any, call: MethodCall, held: Sequence[BufferValue], writers: Mapping[str, str]
+) -> Culprit | None:
+    """`held` is what the method had before the call, and `writers` names the method that last wrote each buffer."""
+    before, signature = call.wanted.before, program.graph_signature
+    found = match_buffers(program, before, held)
+    read = {signature.inputs_to_buffers.get(n.name) for n in program.graph.find_nodes(op="placeholder") if n.users}
+    for name, want in before.items():
+        writer, own = writers.get(name), found.get(name)
+        if name not in read or writer == call.method:
+            continue
+        if own and relative_error(own.value, want, Tolerance("fp16")) < STALE_BUFFER_ERROR:
+            continue
+        if writer:
+            why = "each delegate has its own Core ML state" if own and own.in_coreml else "the file does not share it"
+            detail = f"{call.method} does not see what {writer} wrote to `{name}`, since {why}"
+            return Culprit("state between methods", detail)
+        if own and not own.value.any():
+            why = "Core ML state starts at zero" if own.in_coreml else "the file holds no initial value for it"
+            return Culprit("initial state", f"`{name}` is not zero in PyTorch, but {why}")
+    return None
+
+
+def float16_culprit(calls: Sequence[DelegateCall]) -> Culprit:
+    found = [damage for call in calls if (damage := find_damage(call))]
+    if found:
+        return max(found, key=lambda damage: damage.growth).culprit
+    return Culprit("float16 rounding", "no op is off by itself, but their errors add up; try --precision fp32")
+
+
+def meaning_culprit(calls: Sequence[DelegateCall], tolerance: Tolerance, miss: float) -> Culprit:
+    """For a miss that stays when nothing is rounded. `miss` is its relative error."""
+    if any(call.delegate.program is None for call in calls):
+        if any(call.delegate.quantized for call in calls):
+            return Culprit("quantization", f"{_QUANTIZED}. A file alone cannot tell that from a fault beside it")
+        detail = "it is not the rounding of what the delegates compute; a file keeps no graph, so to find the node, "
+        return Culprit("unknown", detail + "verify the model without --lowered, or pass the edge program")
+    try:
+        with silence(), collector_paused():
+            worst = max(
+                (DelegateDiagnosis(call, tolerance) for call in calls), key=lambda each: each.error, default=None
+            )
+            if worst and worst.error > 1:
+                culprit = worst.culprit()
+                if culprit is None and worst.call.delegate.quantized:
+                    return Culprit("quantization", f"right until {_QUANTIZED}")
+                # Float16 weights put every delegate a little off, which explains no large miss.
+                if worst.error >= min(GROSS_ERROR, miss / 10) or (culprit and not culprit.cause.startswith("float16")):
+                    return culprit or Culprit("unknown", "a delegate is wrong as saved, but right when converted again")
+    except EngineError:
+        raise
+    except (NotChecked, RuntimeError, ValueError, IndexError) as error:  # The miss is worth more than its cause.
+        return Culprit("unknown", f"the search for it failed: {first_line(error)}")
+    detail = "no delegate is off by itself: the ops around them differ from the model's, or amplify small errors"
+    return Culprit("outside Core ML", detail)

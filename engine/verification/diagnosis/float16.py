@@ -1,0 +1,116 @@
+"""Finds where float16 spoils a delegate: its saved program runs with and without rounding, and is watched op by op."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.facts import ops
+from engine.facts.tensors import FLOAT16_MAX
+from engine.interpreter.execution import InvalidProgram
+from engine.planning.recording import source_of
+from engine.runtime.delegates import DelegateCall, SavedDelegate
+from engine.verification.result import Cause, Culprit
+
+# What passes add to the name of a value that they rebuild.
+RENAMING = re.compile(r"^_inversed_|(_cast_(fp16|u?int16)|_to_(fp16|fp32))+$")
+_KEPT_OF_EACH = 4096
+_SMALLEST_NORMAL = torch.finfo(torch.float16).tiny
+# A value that is off by less than this share has only been rounded.
+_HARMLESS = 2**-9
+# Some small values underflow in any large model. They matter where the next op multiplies the error by this.
+_SUDDEN = 8
+
+
+@dataclass(frozen=True)
+class Damage:
+    # For an op, how many times it multiplies the error that it is given. Infinite if it leaves float16's range.
+    growth: float
+    culprit: Culprit
+
+
+def find_damage(call: DelegateCall) -> Damage | None:
+    # By variable, without rounding: its largest value, and a part of it.
+    exact: dict[Any, tuple[float, Tensor]] = {}
+    # By variable: its relative error, and the op at which some of its values underflowed.
+    errors: dict[Any, float] = {}
+    underflows: dict[Any, Any] = {}
+    found: list[tuple[float, Cause, Any, str]] = []
+
+    def remember(op: Any, results: list[Tensor]) -> None:
+        exact.update({var: (_peak(value), _part(value)) for var, value in zip(op.outputs, results, strict=True)})
+
+    def compare(op: Any, results: list[Tensor]) -> None:
+        given = op.get_flattened_inputs()
+        before = max([_HARMLESS, *(errors.get(var, 0) for var in given)])
+        for var, value in zip(op.outputs, results, strict=True):
+            if var not in exact or (got := _part(value)).shape != (want := exact[var][1]).shape:
+                continue
+            errors[var] = error = _relative_error(got, want)
+            tiny = (want != 0) & (want.abs() < _SMALLEST_NORMAL) & ((got - want).abs() > 0.05 * want.abs())
+            earlier = next((underflows[source] for source in given if source in underflows), None)
+            if tiny.any():
+                underflows[var] = earlier or op
+            broken = math.isfinite(exact[var][0]) and not math.isfinite(_peak(value))
+            growth = math.inf if broken else error / before
+            if broken and exact[var][0] > FLOAT16_MAX:
+                detail = f"MIL's {op.op_type} passes {FLOAT16_MAX:,.0f} and overflows float16"
+                found.append((growth, "float16 range", op, detail))
+            elif (earlier and growth > _SUDDEN) or tiny.sum() > len(tiny) / 2:
+                small = earlier or op
+                found.append((growth, "float16 range", small, f"MIL's {small.op_type} underflows float16"))
+            elif growth > 1:
+                outcome = "gives no finite number" if broken else f"is off by {error:.1%}"
+                detail = f"right in float32, but in float16 MIL's {op.op_type} {outcome}"
+                found.append((growth, "float16 rounding", op, detail))
+
+    for wide, observe in ((True, remember), (False, compare)):
+        with contextlib.suppress(InvalidProgram):
+            call.interpret(wide=wide, observe=observe)
+    if not found:
+        return None
+    growth, cause, op, detail = max(found, key=lambda each: each[0])
+    return Damage(growth, blame_op(call.delegate, op, cause, detail))
+
+
+def blame_op(delegate: SavedDelegate, op: Any, cause: Cause, detail: str) -> Culprit:
+    """At the node that the op came from or, failing that, the first that uses it."""
+    if delegate.program is None:
+        return Culprit(cause, detail, op.name, f"mil.{op.op_type}")
+    nodes = [node for node in delegate.program.graph.nodes if node.op == "call_function"]
+    named, handled = {node.name: node for node in nodes}, {node.meta.get("debug_handle"): node for node in nodes}
+    pending, seen = deque(op.outputs), set(op.outputs)
+    while pending:
+        var = pending.popleft()
+        handles = [handled[handle] for handle in delegate.saved.handles.get(var.name, ()) if handle in handled]
+        if node := named.get(RENAMING.sub("", var.name)) or next(iter(handles), None):
+            return blame(cause, node, detail)
+        later = [result for user in var.child_ops for result in user.outputs if result not in seen]
+        seen.update(later)
+        pending += later
+    return Culprit(cause, detail, op.name, f"mil.{op.op_type}")
+
+
+def blame(cause: Cause, node: Any, detail: str, pass_name: str | None = None) -> Culprit:
+    return Culprit(cause, detail, node.name, ops.name_of(node.target), *source_of(node), pass_name)
+
+
+def _peak(value: Tensor) -> float:
+    return float(value.abs().max()) if value.is_floating_point() and value.numel() else 0.0
+
+
+def _part(value: Tensor) -> Tensor:
+    return value.flatten()[:: value.numel() // _KEPT_OF_EACH | 1].to(torch.float64, copy=True)
+
+
+def _relative_error(got: Tensor, want: Tensor) -> float:
+    finite = want.isfinite() & got.isfinite()
+    error = float((got - want)[finite].norm())
+    return min(error / max(float(want[finite].norm()), 1e-30), 1.0)

@@ -1,0 +1,94 @@
+"""Second runs of the calls so far, made only when a result is in doubt."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from engine.errors import first_line
+from engine.numerics.eager import cloned
+from engine.numerics.perturbation import perturbations
+from engine.runtime.delegates import EdgeFault
+from engine.runtime.runner import Runner
+from engine.verification.buffers import match_buffers
+from engine.verification.calls.eager import Eager, ValueKey
+from engine.verification.calls.schedule import MethodCall
+
+Values = dict[ValueKey, Any]
+
+
+class Replay:
+    """A runner with its own state, which catches up with the calls that it has missed."""
+
+    def __init__(self, run: Callable[[str, list[Any]], Any]) -> None:
+        self._run, self._done = run, 0
+        self._latest: Any = None
+        self.problem: str | None = None
+
+    def latest(self, history: list[tuple[str, list[Any]]], stateful: bool) -> Any:
+        """None if it fails."""
+        for method, inputs in history[self._done if stateful else max(self._done, len(history) - 1) :]:
+            try:
+                self._latest = self._run(method, inputs)
+            except Exception as error:  # A perturbed value may become an index that is out of range.
+                self._latest, self.problem = None, first_line(error, 100)
+        self._done = len(history)
+        return self._latest
+
+
+class ProgramReruns:
+    def __init__(self, programs: Mapping[str, Any], runner: Runner, precision: str) -> None:
+        self.programs, self._runner, self._precision = programs, runner, precision
+        self._history: list[tuple[str, list[Any]]] = []
+        self._stateful = False
+        # Why the latest draw failed, if it did.
+        self.problem: str | None = None
+        # They depend on the calls alone, and not on the lowered program.
+        self.draws: dict[int, Replay] = {}
+        self._wide: tuple[Runner, Replay] | None = None
+
+    def add(self, call: MethodCall, stateful: bool) -> None:
+        self._history.append((call.method, call.inputs))
+        self._latest, self._stateful = call, stateful
+
+    def perturbed(self, strong: bool = False) -> Iterator[Values]:
+        """Eager's values of the latest call, under one perturbation after another."""
+        for perturbation in perturbations(self._precision, strong):
+            if perturbation.number not in self.draws:
+                self.draws[perturbation.number] = Replay(Eager(self.programs, perturbation))
+            replay = self.draws[perturbation.number]
+            result = replay.latest(self._history, self._stateful)
+            self.problem = None if result else replay.problem
+            if result:
+                yield result.values
+
+    def unrounded(self) -> Values:
+        """The lowered program's values of the latest call, if nothing that it computes were rounded to float16."""
+        call = self._latest
+        if self._wide is None:
+            runner = self._runner.widened()
+            self._wide = runner, Replay(partial(run_lowered, runner))
+        runner, replay = self._wide
+        result = replay.latest(self._history, self._stateful)
+        return placed(runner, self.programs[call.method], call, *result) if result else {}
+
+
+def run_lowered(runner: Runner, method: str, inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+    """The outputs, and the inputs as the call left them."""
+    own = [cloned(value) for value in inputs]
+    return runner(method, own), own
+
+
+def placed(runner: Runner, program: Any, call: MethodCall, outputs: list[Any], inputs: list[Any]) -> Values:
+    """A lowered call's values, at the places that eager's have."""
+    wanted = call.wanted.values
+    count = sum(place.kind == "output" for place in wanted)
+    # A file returns the inputs that it writes too, before the outputs.
+    if not count <= len(outputs) <= count + len(inputs):
+        raise EdgeFault(f"the lowered program returns {len(outputs)} values, and the model {count}")
+    values = {ValueKey("output", n): value for n, value in enumerate(outputs[len(outputs) - count :])}
+    values |= {ValueKey("input", n): value for n, value in enumerate(inputs)}
+    buffers = {place.key: value for place, value in wanted.items() if place.kind == "buffer"}
+    held = match_buffers(program, buffers, runner.held(call.method))
+    return values | {ValueKey("buffer", name): each.value for name, each in held.items()}

@@ -1,0 +1,260 @@
+"""A whole lowered program against eager."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from engine.coreml import specs
+from engine.errors import EngineError, first_line
+from engine.executorch.samples import Sample, read_samples
+from engine.facts.program import returned_nodes, user_inputs
+from engine.interpreter.execution import InvalidProgram, NotChecked
+from engine.numerics import thresholds
+from engine.numerics.comparison import Comparison, proves_nothing
+from engine.numerics.eager import identical
+from engine.numerics.perturbation import NARROW
+from engine.numerics.roles import looks_like_logits
+from engine.numerics.statistics import top1_agreement
+from engine.numerics.tolerance import Difference, Tolerance, relative_error
+from engine.runtime.delegates import EdgeFault, EmptyResult
+from engine.runtime.edge import EdgeRunner
+from engine.runtime.loading import runner_for
+from engine.runtime.portable import check_portable
+from engine.runtime.runner import BufferValue, Runner
+from engine.verification.calls.eager import ValueKey
+from engine.verification.calls.reference import float32_reference
+from engine.verification.calls.schedule import CallSchedule, MethodCall
+from engine.verification.diagnosis.culprit import float16_culprit, meaning_culprit, stale_state
+from engine.verification.reruns import ProgramReruns, Values, placed, run_lowered
+from engine.verification.result import Culprit, OutputCheck, Verification
+from engine.verification.sums import SumWarnings
+
+
+def verify_lowered(program: Any, lowered: Any, tolerance: Tolerance, thorough: bool = True) -> Verification:
+    """`lowered` is the edge program made from `program`.
+
+    Without `thorough` there are no seeded inputs, no search for a culprit and no trial of the portable kernels.
+    """
+    return verify_methods({"forward": program}, lambda: EdgeRunner({"forward": lowered}), tolerance, None, thorough)
+
+
+def verify_shipped(
+    programs: Mapping[str, Any], lowered: Any, atol: float | None, rtol: float | None, samples: list[Any] | None
+) -> Verification:
+    """A finished lowering, at the precision that its own compile specs give."""
+    read = read_samples(samples or [], programs)
+    try:
+        runner = runner_for(lowered, programs)
+    except NotChecked as error:
+        return Verification("fp16", 0, not_checked=[str(error)])
+    delegates = [delegate for method in programs for delegate in runner.delegates[method].values()]
+    precisions = {specs.precision_of(delegate.compile_specs) for delegate in delegates}
+    tolerance = Tolerance("fp16" if "fp16" in precisions else "fp32", atol, rtol)
+    report = Verifier(programs, runner, tolerance, read).run()
+    if others := [method for method in runner.delegates if method not in programs and runner.delegates[method]]:
+        report.notes.append(f"the model has no {', '.join(others)}, so that part of the lowered program was not run")
+    return report
+
+
+def verify_methods(
+    programs: Mapping[str, Any],
+    load: Callable[[], Runner],
+    tolerance: Tolerance,
+    samples: list[Any] | None,
+    thorough: bool = True,
+) -> Verification:
+    read = read_samples(samples or [], programs)
+    try:
+        runner = load()
+    except NotChecked as error:
+        return Verification(tolerance.precision, 0, not_checked=[str(error)])
+    except EngineError:
+        raise
+    except ValueError as error:  # coremltools rejects what it saved.
+        return Verification(tolerance.precision, 0, faults=[f"a saved delegate is no valid MIL: {first_line(error)}"])
+    return Verifier(programs, runner, tolerance, read, thorough).run()
+
+
+class Verifier:
+    """Stops at the first call that misses, since the state of later ones would be wrong too."""
+
+    def __init__(
+        self,
+        programs: Mapping[str, Any],
+        runner: Runner,
+        tolerance: Tolerance,
+        samples: Sequence[Sample] = (),
+        thorough: bool = True,
+    ) -> None:
+        references = {method: float32_reference(program, runner, method) for method, program in programs.items()}
+        self._widened = {method for method, reference in references.items() if reference}
+        programs = {method: references[method] or program for method, program in programs.items()}
+        self.programs, self.runner, self.tolerance, self.thorough = programs, runner, tolerance, thorough
+        delegates = [delegate for method in programs for delegate in runner.delegates[method].values()]
+        self.report = Verification(tolerance.precision, len(delegates))
+        enumerated = {method: runner.enumerated(method) for method in programs}
+        self.schedule = CallSchedule(programs, samples, enumerated, self.report.notes, seeds=thorough)
+        self.replays = ProgramReruns(programs, runner, tolerance.precision)
+        self._quantized = any(delegate.quantized for delegate in delegates)
+        self._sums = SumWarnings(delegates)
+        # Whether a delegate contradicted its own declarations, which has a culprit as a wrong value has.
+        self._invalid = False
+        # The method that last wrote each of eager's buffers.
+        self._writers: dict[Any, str] = {}
+        # By method and output, whether any call has given more than NaN.
+        self._proven: dict[tuple[str, int], bool] = {}
+
+    def run(self) -> Verification:
+        report = self.report
+        self._read_delegates()
+        holds_state = any(self.runner.held(method) for method in self.programs)
+        if all(map(self._check, self.schedule.calls(holds_state))):
+            for (method, position), proven in self._proven.items():
+                if not proven:
+                    output = self._of(method, f"output {position}")
+                    report.not_checked.append(f"{output} is NaN in eager on every call, which proves nothing")
+        if self.thorough:
+            faults, untried = check_portable(self.runner.cpu_calls.values())
+            report.faults += faults
+            report.not_checked += untried
+        report.notes[:] = dict.fromkeys(report.notes)
+        return report
+
+    def _of(self, method: str, text: str) -> str:
+        return f"{method}: {text}" if len(self.programs) > 1 else text
+
+    def _read_delegates(self) -> None:
+        for method in self.programs:
+            for number, delegate in enumerate(self.runner.delegates[method].values()):
+                which = self._of(method, f"delegate {number}")
+                self.report.faults += [f"{which}: {fault}" for fault in delegate.faults()]
+                if empty := [name for name, shape in delegate.saved.default_shapes.items() if 0 in shape]:
+                    problem = f"the runtime warms it up at its default shape, where `{empty[0]}` is empty"
+                    self.report.notes.append(f"{which}: {problem}; give each Dim a min of at least 1")
+        if self._widened:
+            self.report.notes.append("the lowering widened the model's bfloat16, so eager ran in float32 too")
+        if self._quantized:
+            self.report.notes.append("the weights are quantized, and a fault smaller than that error would not show")
+
+    def _check(self, call: MethodCall) -> bool:
+        report = self.report
+        held = self.runner.held(call.method)
+        self.replays.add(call, self.schedule.stateful)
+        # Made-up values say nothing of how high a real sum runs.
+        self.runner.inspect(None if call.seeded else self._sums)
+        found = self._run(call)
+        report.warnings += self._sums.news(call.label)
+        if found is None:
+            if self.thorough and report.faults and self._invalid:
+                report.culprit = self._culprit(call, held, False, math.inf)
+            return False
+        comparison = Comparison(
+            found,
+            call.wanted.values,
+            self.tolerance,
+            self.replays,
+            self._min_snr_db(call),
+            call.seeded,
+            self._quantized,
+        )
+        # Generated inputs may be unlike any that the model will get, so float16's damage to them is only noted.
+        excused = call.seeded and comparison.only_float16
+        differences = comparison.differences
+        if excused:
+            differences = {key: dataclasses.replace(each, passed=True, problem="") for key, each in differences.items()}
+        report.outputs += self._rows(call, found, differences)
+        self._note(call, found, excused)
+        if missed := [place for place, difference in differences.items() if not difference.passed]:
+            if problem := self.replays.problem:
+                report.notes.append(
+                    f"the model fails when its values are rounded, so too little was allowed: {problem}"
+                )
+            if self.thorough:
+                miss = max(relative_error(found[place], call.wanted.values[place], self.tolerance) for place in missed)
+                report.culprit = self._culprit(call, held, comparison.only_float16, miss)
+            return False
+        self._writers |= {self.schedule.eager.slot(call.method, name): call.method for name in call.wanted.changed}
+        return True
+
+    def _min_snr_db(self, call: MethodCall) -> int | None:
+        if self._quantized:
+            return thresholds.MIN_SNR_DB_GENERATED if call.seeded else thresholds.MIN_SNR_DB
+        # A model that itself computes in 16 bits is no reference for precision.
+        coarse = call.method not in self._widened and _computes_in_16_bits(self.programs[call.method])
+        return thresholds.MIN_SNR_DB if self.tolerance.precision == "fp16" and not coarse and not call.seeded else None
+
+    def _run(self, call: MethodCall) -> Values | None:
+        """The outputs, the inputs that either side wrote, and the buffers. None if the call does not finish."""
+        try:
+            results = run_lowered(self.runner, call.method, call.inputs)
+            found = placed(self.runner, self.programs[call.method], call, *results)
+        except NotChecked as error:
+            (self.report.notes if call.seeded else self.report.not_checked).append(f"{call.label}: {error}")
+        except EmptyResult as error:
+            (self.report.notes if call.seeded else self.report.faults).append(f"{call.label}: {error}")
+        except (InvalidProgram, EdgeFault) as error:
+            self.report.faults.append(f"{call.label}: {error}")
+            self._invalid = isinstance(error, InvalidProgram)
+        except (RuntimeError, IndexError, ValueError) as error:
+            problem = f"an op outside Core ML fails on what it is given: {first_line(error)}"
+            self.report.faults.append(f"{call.label}: {problem}")
+        else:
+            for position, given in enumerate(call.inputs):
+                place = ValueKey("input", position)
+                if identical(found[place], given) and identical(call.wanted.values[place], given):
+                    del found[place]
+            return found
+        return None
+
+    def _rows(self, call: MethodCall, found: Values, differences: dict[ValueKey, Difference]) -> list[OutputCheck]:
+        """Of the buffers only the worst, since a language model has dozens."""
+        program, rows, buffers = self.programs[call.method], [], []
+        for place, difference in differences.items():
+            row = OutputCheck(call.label, place.key, **vars(difference), kind=place.kind)
+            if place.kind == "buffer":
+                position = program.graph_signature.buffers.index(place.key)
+                buffers.append(dataclasses.replace(row, output=position, name=place.key))
+            elif place.kind == "input":
+                rows.append(dataclasses.replace(row, name=user_inputs(program)[place.key].name))
+            else:
+                got, want = found[place], call.wanted.values[place]
+                scores = _are_scores(got, want) and looks_like_logits(returned_nodes(program)[place.key])
+                rows.append(dataclasses.replace(row, top1=top1_agreement(got, want) if scores else None))
+        return rows + sorted(buffers, key=lambda row: (row.passed, not row.error, row.snr_db or 0))[:1]
+
+    def _note(self, call: MethodCall, found: Values, excused: bool) -> None:
+        notes = self.report.notes
+        for place, want in call.wanted.values.items():
+            if place.kind == "output":
+                key, empty = (call.method, place.key), proves_nothing(want)
+                self._proven[key] = self._proven.get(key, False) or not empty
+                if empty and not call.seeded:
+                    notes.append(f"{call.label}: output {place.key} is all NaN in eager, so this call proves nothing")
+        for name in call.wanted.changed:
+            if ValueKey("buffer", name) not in found:
+                notes.append(self._of(call.method, f"the lowered program holds no `{name}`, so it was not compared"))
+        if excused:
+            problem = "the program's meaning is right, but float16 spoils these made-up inputs"
+            notes.append(f"{call.label}: {problem}; give samples to judge it on real ones")
+
+    def _culprit(self, call: MethodCall, held: list[BufferValue], only_float16: bool, miss: float) -> Culprit:
+        slots = {name: self.schedule.eager.slot(call.method, name) for name in call.wanted.before}
+        writers = {name: self._writers[slot] for name, slot in slots.items() if slot in self._writers}
+        if stale := stale_state(self.programs[call.method], call, held, writers):
+            return stale
+        calls = self.runner.delegate_calls
+        return float16_culprit(calls) if only_float16 else meaning_culprit(calls, self.tolerance, miss)
+
+
+def _computes_in_16_bits(program: Any) -> bool:
+    return any(getattr(node.meta.get("val"), "dtype", None) in NARROW for node in program.graph.nodes)
+
+
+def _are_scores(got: Any, want: Any) -> bool:
+    tensors = torch.is_tensor(got) and torch.is_tensor(want) and got.shape == want.shape
+    return tensors and want.is_floating_point() and want.dim() > 0 and want.shape[-1] > 1 and want.numel() > 0

@@ -1,0 +1,26 @@
+# Apple's chips with a Neural Engine. This is no rule file: it is what `chip` and `--chip` can name.
+
+# In the order of their release, which is what a range such as "<M4" means. Each lists the products that have it. A
+# product whose name holds its chip, such as "MacBook Air (M2)", needs no entry.
+chips:
+  A12: [iPhone XS, iPhone XS Max, iPhone XR, iPad 8, iPad Air 3, iPad mini 5]
+  A13: [iPhone 11, iPhone 11 Pro, iPhone 11 Pro Max, iPhone SE 2, iPad 9]
+  A14: [iPhone 12, iPhone 12 mini, iPhone 12 Pro, iPhone 12 Pro Max, iPad 10, iPad Air 4]
+  M1: [iPad Air 5]
+  A15: [iPhone 13, iPhone 13 mini, iPhone 13 Pro, iPhone 13 Pro Max, iPhone 14, iPhone 14 Plus, iPhone SE 3,
+        iPad mini 6]
+  M2: []
+  A16: [iPhone 14 Pro, iPhone 14 Pro Max, iPhone 15, iPhone 15 Plus]
+  A17: [iPhone 15 Pro, iPhone 15 Pro Max, iPad mini 7]
+  M3: []
+  M4: []
+  A18: [iPhone 16, iPhone 16e, iPhone 16 Plus, iPhone 16 Pro, iPhone 16 Pro Max]
+  A19: [iPhone 17, iPhone 17 Pro, iPhone 17 Pro Max, iPhone Air]
+  M5: []
+  M6: []
+
+# The sum inside a conv, a linear or a matmul is infinite for good once it reaches this limit.
+accumulator:
+  limit: 32768
+  measured_on: [M4, M6]
+  source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/60d79c2bffbcbf7f2a8cde0938d20e4dfb1e675e/notes/numerics.md
