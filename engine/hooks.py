@@ -41,7 +41,7 @@ PATCHES = {
     "_converters_entry.gc": "Spares the conversion of a small delegate a full garbage collection.",
     "partition.CoreMLPartitioner": "Has export_llm, which takes no partitioner, make ours.",
     "export_utils._materialize_cpp_cia_ops": "Scans torch's ops once, and not for each of many small programs.",
-    "torch._ops.Callable": "Gives decomposition the annotation that is cached, for many small programs.",
+    "exported_program._override_composite_implicit_decomp": "Sets a decomposition up from a cache, for the same.",
 }
 
 

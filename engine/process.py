@@ -30,13 +30,3 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-@contextlib.contextmanager
-def heap_frozen() -> Iterator[None]:
-    """Keeps garbage collections from scanning the objects that exist already, such as all of torch's."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()

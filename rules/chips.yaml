@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../schema/chips.schema.json
 # Apple's chips with a Neural Engine. This is no rule file: it is what `chip` and `--chip` can name.
 
 # In the order of their release, which is what a range such as "<M4" means. Each lists the products that have it. A

@@ -13,10 +13,10 @@ def _small_programs():
         return
     import torch
 
-    from engine.facts import torch_internals
+    from engine.authoring.export_cache import many_small_programs
 
     torch.set_num_threads(1)
-    with torch_internals.many_small_programs():
+    with many_small_programs():
         yield
 
 

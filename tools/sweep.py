@@ -26,11 +26,11 @@ import torch
 from executorch.exir import to_edge_transform_and_lower
 
 from engine import RulesPartitioner
+from engine.authoring.export_cache import many_small_programs
 from engine.coreml import specs
 from engine.coreml.packages import coreml_delegates
 from engine.errors import first_line
 from engine.executorch.refusals import require_kernels
-from engine.facts import torch_internals
 from engine.numerics.tolerance import Tolerance
 from engine.pipeline.lowering import stock_partitioner
 from engine.process import silence
@@ -161,7 +161,7 @@ def main() -> int:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Progress bars, and the graphs that export prints when it fails.
     outcomes: Counter[str] = Counter()
     deadline = time.monotonic() + args.seconds
-    with silence(), torch_internals.many_small_programs():
+    with silence(), many_small_programs():
         for model in models(args):
             outcome, detail = judge(model, args)
             outcomes[outcome] += 1

@@ -13,6 +13,7 @@ from engine.errors import RuleError
 from engine.planning.causes import Cause
 from engine.planning.plan import Plan
 from engine.planning.records import Summary
+from engine.rules.chips import ChipsFile
 from engine.rules.files import RuleFile
 from engine.rules.format import FileSpec
 from engine.saved_plan import About, MethodExtras
@@ -43,7 +44,7 @@ def plan_schema() -> dict[str, Any]:
 
 
 def schema_files() -> dict[str, str]:
-    schemas = {"rules": rules_schema(), "plan": plan_schema()}
+    schemas = {"rules": rules_schema(), "plan": plan_schema(), "chips": _DIALECT | ChipsFile.model_json_schema()}
     return {f"schema/{name}.schema.json": json.dumps(schema, indent=1) + "\n" for name, schema in schemas.items()}
 
 

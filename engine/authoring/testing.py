@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from engine.authoring.export_cache import many_small_programs
 from engine.authoring.schemas import check_against_schema
 from engine.authoring.trying import ExampleRun, Inconclusive, RuleTestResult
 from engine.coreml.language import check_rules
-from engine.facts import torch_internals
 from engine.rules.files import Rule
 from engine.rules.ruleset import RuleSet, check_ids
 
@@ -23,7 +23,7 @@ def run_rule_sets(
     check_ids("--rule", only, [rule.id for rule, _ in work])
     work = [(rule, rules) for rule, rules in work if not only or rule.id in only]
     outcomes: list[RuleTestResult] = []
-    with torch_internals.many_small_programs():
+    with many_small_programs():
         for number, (rule, rules) in enumerate(work, start=1):
             step(f"{rule.id} ({number} of {len(work)})")
             outcomes += [*check_rule(rule, rules), *(audit_rule(rule, rules) if audit else ())]

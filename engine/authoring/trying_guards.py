@@ -27,8 +27,9 @@ def run_guarded(example: BuiltExample, book: Rulebook, points: list[str]) -> tup
         return _before_partitioning(function, book), None
     program.add_function("main", function)
     inputs = MilInputs.of(function, {name: given.tensor for name, given in example.inputs.items()})
+    original = example.build_mil()
+    reruns = inputs.reruns(original, precision_of(function))
     before, passes = inputs.run(function), GuardedPasses(book, PassObserver())
-    reruns = inputs.reruns(function, precision_of(function)).made_now()
     pipeline = ct.PassPipeline([point for point in points if point != SAVING], internals.LAST_PIPELINE)
     try:
         passes.run_pipeline(program, pipeline)

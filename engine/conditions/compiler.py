@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -99,12 +100,12 @@ class _Compiler:
 
     def recorded(self, node: ast.expr, typed: Typed) -> Typed:
         """Notes the value for explanations. An object is left out, as its facts say more."""
-        run = typed.run
+        run, text = typed.run, functools.cache(lambda: ast.unparse(node))
 
         def read(frame: Frame) -> Any:
             value = run(frame)
             if frame.seen is not None and not isinstance(value, Facts):
-                frame.record(ast.unparse(node), value)
+                frame.record(text(), value)
             return value
 
         return Typed(read, typed.kind)

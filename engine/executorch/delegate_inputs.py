@@ -22,8 +22,7 @@ class DelegateInputs:
         # ExecuTorch renames what enters a delegate but not its ops, so a value is known by an op that reads it.
         self._names = {
             (reader.fx.name, reader.fx.all_input_nodes.index(value.fx)): value.fx.name
-            for partition in layout.partitions
-            for value in partition.entering
+            for value in {value for partition in layout.partitions for value in partition.entering}
             for reader in value.readers
             if value.fx in reader.fx.all_input_nodes
         }

@@ -25,6 +25,8 @@ class FullGraphError(LoweringError, NotImplementedError):
 def with_missing_kernels(plan: Plan, layout: Layout) -> Plan:
     """Only a warning so far, since a later partitioner may still take the op."""
     lacking = {d.call.label for d in layout.decisions.values() if not d.inside and not d.call.has_kernel}
+    if not lacking:
+        return plan
     nodes = [replace(n, findings=[*n.findings, _NO_KERNEL_FINDING]) if n.name in lacking else n for n in plan.nodes]
     return replace(plan, nodes=nodes)
 

@@ -44,6 +44,7 @@ class Settings:
         self.fix = fix if isinstance(fix, bool) else _names(fix)
         self.ignore, self.device = _names(ignore), device
         self._skipped = _skipping_rule(_names(skip_ops))
+        self._rules: dict[int, RuleSet] = {}
         self._books: dict[int, Rulebook] = {}
 
         known = check_rules(self.rules_at(self.target or OLDEST_TARGET))
@@ -56,7 +57,9 @@ class Settings:
                 raise EngineError(f"fix: rule {rule_id!r} has no optional conversion")
 
     def rules_at(self, ios: int) -> RuleSet:
-        return with_bundled(self.given, ios).then(self._skipped)
+        if ios not in self._rules:
+            self._rules[ios] = with_bundled(self.given, ios).then(self._skipped)
+        return self._rules[ios]
 
     def book(self, ios: int) -> Rulebook:
         if ios not in self._books:
@@ -71,7 +74,7 @@ class Settings:
         return Rulebook(rules, LANGUAGE, environment, ignore=self.ignore)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_books": {}}
+        return vars(self) | {"_rules": {}, "_books": {}}
 
 
 def _names(given: Collection[str] | None) -> list[str]:

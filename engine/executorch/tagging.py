@@ -12,6 +12,8 @@ from engine.facts import torch_internals
 from engine.facts.tensors import SYMBOLIC
 from engine.planning.layout import Layout
 
+_KEYS = {hooks.DELEGATION_TAG, hooks.CONVERSION, hooks.DELEGATE}
+
 
 def tag_name(partition: int) -> str:
     return f"tag{partition}"
@@ -20,13 +22,13 @@ def tag_name(partition: int) -> str:
 def tag_program(program: Any, layout: Layout, conversions: Sequence[DelegateConversion]) -> None:
     graph = layout.graph
     for node in program.graph.nodes:
-        for key in (hooks.DELEGATION_TAG, hooks.CONVERSION, hooks.DELEGATE):
-            node.meta.pop(key, None)
+        for key in _KEYS.intersection(node.meta):
+            del node.meta[key]
     for number, partition in enumerate(layout.partitions):
-        partition.calls[0].fx.meta[hooks.DELEGATE] = conversions[number]
+        partition.calls[0].fx.meta[hooks.DELEGATE], tag = conversions[number], tag_name(number)
         for call in partition.calls:
             for node in (call.fx, *call.getitems):
-                node.meta[hooks.DELEGATION_TAG] = tag_name(number)
+                node.meta[hooks.DELEGATION_TAG] = tag
             if (firings := layout.of(call).firings) and (conversion := Conversion.of(firings, graph.environment)):
                 call.fx.meta[hooks.CONVERSION] = conversion
         for value in partition.entering if graph.is_dynamic else ():

@@ -19,13 +19,24 @@ def fact(kind: str) -> Callable[[Callable[[Any], Any]], Any]:
     return declare
 
 
-def context_fact(kind: str) -> Callable[[Callable[[Any], Any]], Any]:
-    """A fact that may differ between equal calls. Reading it tells the graph not to share the verdict."""
+# What was asked of which call or value, and with which arguments. None in place of the function says that no other
+# place in a graph would give the same answer.
+ContextRead = tuple[Any, Callable[..., Any] | None, tuple[Any, ...]]
+
+
+def note_read(subject: Any, read: Callable[..., Any] | None, *args: Any) -> None:
+    """Logs that something was read which may differ between calls with one signature."""
+    if (log := subject.graph.context_log) is not None:
+        log[subject, read, args] = None
+
+
+def context_fact(kind: str, unique: bool = False) -> Callable[[Callable[[Any], Any]], Any]:
+    """A fact that may differ between calls with one signature. A `unique` one, such as a name, always does."""
 
     def declare(read: Callable[[Any], Any]) -> Any:
         @functools.wraps(read)
         def noted(self: Any) -> Any:
-            self.graph.context_reads += 1
+            note_read(self, None if unique else read)
             return read(self)
 
         return fact(kind)(noted)

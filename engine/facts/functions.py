@@ -47,8 +47,7 @@ def _holds(frame: Frame, value: Any, number: float, through: list[str]) -> bool:
 
 
 def _from_integers(value: Any, through: list[str]) -> bool:
-    value.graph.context_reads += 1
-    return value in value.graph.from_integers(tuple(through))
+    return value.is_from_integers(tuple(through))
 
 
 def _downstream(frame: Frame, node: Any, through: list[str]) -> list[Any]:

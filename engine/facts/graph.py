@@ -15,6 +15,7 @@ from engine import hooks
 from engine.conditions.values import Size
 from engine.conditions.vocabulary import FLOAT_DTYPES, INT_DTYPES
 from engine.facts import ops, torch_internals
+from engine.facts.declaring import ContextRead
 from engine.facts.nodes import Call, Support, Value
 from engine.rules.versions import Environment
 
@@ -53,11 +54,13 @@ class Graph:
         self.inputs: list[Value] = []
         # For each buffer that the model writes, its new value.
         self.writes: dict[Value, Value] = {}
-        self.context_reads = 0
-        self._forms: dict[Any, Any] = {}
+        # While a rule is evaluated for reuse: what it has read beyond its call's signature.
+        self.context_log: dict[ContextRead, None] | None = None
+        self._forms: dict[Any, str] = {}
         self._from_integers: dict[tuple[str, ...], set[Value]] = {}
         self._add(source.fx_graph, "")
         self._assign_roles(source.fx_graph, source.signature, source.weights)
+        self.new_states = set(self.writes.values())
         self.constants: Container[Value] = self._from_weights_alone() if constants is None else constants
 
     def _from_weights_alone(self) -> set[Value]:
@@ -102,9 +105,9 @@ class Graph:
             value.readers.append(call)
         return call
 
-    def shared(self, form: Any) -> Any:
-        """One object for all that are equal. Layers repeat, and fewer objects make garbage collection cheaper."""
-        return self._forms.setdefault(form, form)
+    def interned(self, form: Any) -> str:
+        """One string for all forms that are equal. Unlike a tuple, a string is hashed only once."""
+        return self._forms.get(form) or self._forms.setdefault(form, repr(form))
 
     def _assign_roles(self, fx_graph: torch.fx.Graph, signature: Any, weights: Mapping[str, Any]) -> None:
         returned = [self.values.get(fx) for fx in fx_graph.output_node().all_input_nodes]

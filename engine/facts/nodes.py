@@ -11,12 +11,13 @@ import torch
 from engine.conditions.values import Size, as_size
 from engine.conditions.vocabulary import Entry
 from engine.facts import ops, torch_internals
-from engine.facts.declaring import Declared, context_fact, fact
-from engine.facts.tensors import MetaTensor, dtype_name, plain_number
+from engine.facts.declaring import ContextRead, Declared, context_fact, fact, note_read
+from engine.facts.tensors import NUMBER_DTYPES, MetaTensor, dtype_name, plain_number
 from engine.rules.versions import Environment
 
 # Constant-only ops are run to learn their values, unless that would copy a weight.
 MOST_COMPUTED_ELEMENTS = 1 << 20
+_SEQUENCES = (list, tuple)
 
 TARGET_NAMES = {
     "ios": Entry("number", "The deployment target, such as 18."),
@@ -65,12 +66,12 @@ class GraphContext(Protocol):
     environment: Environment
     support: Support
     values: dict[Any, Value]
-    writes: dict[Value, Value]
+    new_states: set[Value]
     constants: Container[Value]
-    context_reads: int
+    context_log: dict[ContextRead, None] | None
     sizes_cross_edges: bool
 
-    def shared(self, form: Any) -> Any: ...
+    def interned(self, form: Any) -> str: ...
 
     def from_integers(self, through: tuple[str, ...]) -> Container[Value]: ...
 
@@ -98,16 +99,19 @@ class Value(MetaTensor):
         self.role, self.label = "computed", ""
         self.stored: Any = None
         self.returned = self.shared = False
-        sizes = tuple([size if type(size) is int else getattr(size, "symbol", size) for size in self._shape])
-        self.form = graph.shared((self._dtype, sizes, str(meta) if self.is_size else None))
+        sizes = tuple([size.symbol if type(size) is Size else size for size in self._shape])
+        self.form = graph.interned(
+            (self._dtype, sizes, str(meta) if type(meta) in NUMBER_DTYPES else None, made_by is None)
+        )
 
     @property
     def folds(self) -> bool:
         return self in self.graph.constants
 
     def data(self) -> Any:
-        self.graph.context_reads += 1
-        return self._data if self.folds or self.role == "state" else None
+        data = self._data if self.folds or self.role == "state" else None
+        note_read(self, Value.data if data is None or data.numel() == 1 else None)
+        return data
 
     @functools.cached_property
     def _data(self) -> Any:
@@ -130,12 +134,17 @@ class Value(MetaTensor):
         """Whether Core ML sees it as a constant: a weight, or computed from weights alone in the same delegate."""
         return self.folds
 
-    @context_fact("str")
+    @fact("bool")
+    def is_computed(self) -> bool:
+        """Whether a node computes it. If not, it is an input, a weight or a buffer."""
+        return self.made_by is not None
+
+    @context_fact("str", unique=True)
     def name(self) -> str:
         """Its name in the graph, or a weight's or a buffer's own."""
         return self.label or self.fx.name
 
-    @context_fact("number")
+    @context_fact("number", unique=True)
     def expression(self) -> int:
         """Equal for values that the same ops compute from the same inputs."""
         return self.graph.expressions[self]
@@ -173,6 +182,10 @@ class Value(MetaTensor):
         own = [value for value in stored if all(made.folds for reader in value.readers for made in reader.makes)]
         return sum(value.numel * value.meta.element_size() for value in own if torch.is_tensor(value.meta))
 
+    def is_from_integers(self, through: tuple[str, ...]) -> bool:
+        note_read(self, Value.is_from_integers, through)
+        return self in self.graph.from_integers(through)
+
     def ancestry(self) -> list[Value]:
         """Itself, and all that it is computed from."""
         found, seen = [self], {self}
@@ -190,7 +203,7 @@ class Value(MetaTensor):
     @context_fact("bool")
     def is_new_state(self) -> bool:
         """Whether the model writes it to a buffer."""
-        return self in self.graph.writes.values()
+        return self in self.graph.new_states
 
     @context_fact("node")
     def producer(self) -> Call | None:
@@ -210,25 +223,20 @@ class Call(Declared):
 
     def __init__(self, graph: GraphContext, fx: Any, position: int, branch: str) -> None:
         self.graph, self.fx, self.position, self.branch = graph, fx, position, branch
-        self.target_name = ops.name_of(fx.target)
+        self.target_name, self.label = ops.name_of(fx.target), f"{branch}.{fx.name}" if branch else fx.name
         self.reads = list(dict.fromkeys(filter(None, map(graph.values.get, fx.all_input_nodes))))
+        self.producers = list({value.made_by: None for value in self.reads if value.made_by})
         # The call as it is written, with each tensor given by its place in `reads`.
-        self.arguments = graph.shared((self._form(fx.args), self._form(list(fx.kwargs.items())) if fx.kwargs else ()))
+        self.arguments = graph.interned((self._form(fx.args), self._form(list(fx.kwargs.items())) if fx.kwargs else ()))
         self.makes: list[Value] = []
         self.getitems: list[Any] = []
+        self._call_form = ""
         stack = fx.meta.get("nn_module_stack")
         self.module_path = next(reversed(stack.values()))[0] if stack else ""
 
     def __repr__(self) -> str:
+        note_read(self, None)
         return self.label
-
-    @property
-    def label(self) -> str:
-        return f"{self.branch}.{self.fx.name}" if self.branch else self.fx.name
-
-    @property
-    def producers(self) -> list[Call]:
-        return list(dict.fromkeys(value.made_by for value in self.reads if value.made_by))
 
     @property
     def can_fold(self) -> bool:
@@ -237,15 +245,17 @@ class Call(Declared):
 
     def signature(self) -> tuple[Any, ...]:
         """Equal for two calls that no `fact` can tell apart."""
-        operands = [(value.form, value.folds) for value in self.reads]
-        results = [value.form for value in self.makes]
-        return self.graph.shared((self.target_name, bool(self.branch), self.arguments, *operands, *results))
+        if not self._call_form:
+            forms = tuple([value.form for value in self.reads]), tuple([value.form for value in self.makes])
+            self._call_form = self.graph.interned((self.target_name, bool(self.branch), self.arguments, forms))
+        constants = self.graph.constants
+        return self._call_form, *[value in constants for value in self.reads]
 
     def _form(self, argument: Any) -> Any:
         if isinstance(argument, torch.fx.Node):
             value = self.graph.values.get(argument)
             return value and f"%{self.reads.index(value)}"
-        if isinstance(argument, list | tuple):
+        if isinstance(argument, _SEQUENCES):
             return tuple([item if type(item) is int else self._form(item) for item in argument])
         # 1, 1.0 and True are equal, but do not convert alike.
         return argument if type(argument) is int else repr(argument)
@@ -284,7 +294,7 @@ class Call(Declared):
         return [self._seen(item) for item in argument] if isinstance(argument, list | tuple) else literal(argument)
 
     def is_used(self, position: int) -> bool:
-        self.graph.context_reads += 1
+        note_read(self, Call.is_used, position)
         return any(value.readers or value.returned for value in self.makes[position : position + 1])
 
     @fact("op")
@@ -292,7 +302,7 @@ class Call(Declared):
         """The overload. `aten.add.Tensor` also equals `'aten.add'`."""
         return ops.OpName(self.target_name)
 
-    @context_fact("str")
+    @context_fact("str", unique=True)
     def name(self) -> str:
         """Its name in the graph."""
         return self.label
@@ -302,7 +312,7 @@ class Call(Declared):
         """The first part of the op's name, such as `'aten'`."""
         return self.target_name.partition(".")[0]
 
-    @context_fact("str")
+    @context_fact("str", unique=True)
     def module(self) -> str:
         """The path of the module that called it, such as `'layers.0.mlp'`."""
         return self.module_path

@@ -14,7 +14,7 @@ from engine.facts import torch_internals
 from engine.facts.declaring import Declared, fact
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_NUMBER_DTYPES = {
+NUMBER_DTYPES = {
     **dict.fromkeys((bool, torch.SymBool), "bool"),
     **dict.fromkeys((int, torch.SymInt), "int64"),
     **dict.fromkeys((float, torch.SymFloat), "float32"),
@@ -100,7 +100,8 @@ class TensorFacts(Declared):
             return UNKNOWN
         if data.numel() == 1:
             return abs(number) if math.isfinite(number := data.item()) else 0
-        return data.float().nan_to_num(0, 0, 0).abs().max().item()
+        peak = data.float().abs().max().item()
+        return peak if math.isfinite(peak) else data.float().nan_to_num(0, 0, 0).abs().max().item()
 
     def _extreme(self, choose: Any, if_empty: float) -> Any:
         data = self.data()
@@ -115,7 +116,7 @@ class Number(TensorFacts):
 
     def __init__(self, number: Any) -> None:
         self.number = number
-        self._dtype, self._shape = _NUMBER_DTYPES[type(number.example if isinstance(number, Size) else number)], []
+        self._dtype, self._shape = NUMBER_DTYPES[type(number.example if isinstance(number, Size) else number)], []
 
     def data(self) -> Any:
         if isinstance(self.number, Size):
@@ -140,9 +141,9 @@ class MetaTensor(TensorFacts):
             self._dtype = dtype_name(meta.dtype)
             self._shape = [size if type(size) is int else plain_number(size) for size in meta.shape]
         else:
-            self._dtype, self._shape = _NUMBER_DTYPES.get(type(meta), "none"), []
+            self._dtype, self._shape = NUMBER_DTYPES.get(type(meta), "none"), []
 
     @fact("bool")
     def is_size(self) -> bool:
         """Whether it is a number computed from dynamic sizes or read out of a tensor, and not a tensor."""
-        return type(self.meta) in _NUMBER_DTYPES
+        return type(self.meta) in NUMBER_DTYPES

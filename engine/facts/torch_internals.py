@@ -5,22 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import typing
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from engine import hooks
 from engine.conditions.values import UNKNOWN, Size
 from engine.errors import private_names
-from engine.process import heap_frozen
 
 with private_names():
     from executorch.exir.dialects.edge._ops import EdgeOpOverload
     from executorch.exir.passes.dim_order_ops_registry import DimOrderOpsMap
     from torch._dispatch.python import enable_python_dispatcher
-    from torch._export import utils as export_utils
     from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket, _higher_order_ops
     from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
     from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
@@ -113,6 +109,9 @@ def _is_long(size: Any) -> bool:
 def has_odd_strides(meta: Any) -> bool:
     if not isinstance(meta, torch.Tensor) or meta.dim() < 2 or meta.layout != torch.strided:
         return False
+    strides = meta.stride()
+    if all(type(stride) is int for stride in strides) and 0 not in strides and list(strides) == sorted(strides)[::-1]:
+        return False
     # As ExecuTorch derives a dim order: by falling stride, whatever the sizes.
     spread = [stride for stride, size in zip(_strides(meta), meta.shape, strict=True) if _is_long(size)]
     return 0 in spread or spread != sorted(spread, reverse=True)
@@ -148,19 +147,6 @@ def like(example: Any) -> Iterator[None]:
 def _unguarded(sizes: Any) -> Iterator[None]:
     # As in export. Without the Python dispatcher, some ops give the example's size for a dynamic one.
     with sizes.suppress_guards(), enable_python_dispatcher():
-        yield
-
-
-@contextlib.contextmanager
-def many_small_programs() -> Iterator[None]:
-    """Spares costs that do not depend on the program: torch's rescans of every op, and full garbage collections."""
-    scan = functools.cache(export_utils._materialize_cpp_cia_ops)
-    with (
-        heap_frozen(),
-        hooks.patched(export_utils, "export_utils._materialize_cpp_cia_ops", scan),
-        # A decomposition builds this annotation for each of thousands of kernels. Only the one from typing is cached.
-        hooks.patched(torch._ops, "torch._ops.Callable", typing.Callable),
-    ):
         yield
 
 

@@ -174,7 +174,7 @@ class Interpreter:
         except Unsupported as error:
             raise NotChecked("const", str(error)) from error
         if self._perturbation:
-            value = self._perturbation.stored(value)
+            value = self._perturbation.weight(value)
         if keep and self._keeps_constants:
             self._constants[var] = value
         return value

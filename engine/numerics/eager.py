@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.export.graph_signature import InputKind, OutputKind
 
+from engine.facts.program import checks_metadata
 from engine.facts.tensors import FLOAT16_MAX
 from engine.numerics.perturbation import Perturbation
 
@@ -47,36 +48,60 @@ class EagerInterpreter(torch.fx.Interpreter):
         module: Any,
         perturbation: Perturbation | None = None,
         extreme: set[Any] | None = None,
+        *,
+        weights: Iterable[Any] = (),
+        widens: bool = False,
         keep_values: bool = False,
     ) -> None:
+        """perturbation: moves each op's result, and each of `weights`, which are placeholders that nothing writes.
+        extreme: collects the nodes that give a NaN, or a value too large for float16.
+        widens: computes in float32 where the graph says bfloat16. The caller widens the arguments.
+        """
         super().__init__(module, garbage_collect_values=not keep_values)
         self.perturbation, self.extreme, self.extra_traceback = perturbation, extreme, False
-        self._perturbed: set[Any] = set()
+        self._unperturbed, self._widens = set(weights), widens
 
     def run_node(self, node: Any) -> Any:
         if node.op != "call_function":
             return super().run_node(node)
+        if self._widens and checks_metadata(node):
+            return None
         if self.perturbation:
-            self._perturb_weights(node, self.perturbation)
+            # Each weight is perturbed when it is first read, so that no copy of all of them is ever held.
+            for source in self._unperturbed.intersection(node.all_input_nodes):
+                self._unperturbed.remove(source)
+                self.env[source] = self.perturbation.weight(self.env[source])
         args, kwargs = self.fetch_args_kwargs_from_env(node)
-        if node.target is torch.ops.higher_order.cond:
-            return EagerInterpreter(args[1] if args[0] else args[2], self.perturbation, self.extreme).run(*args[3])
-        if getattr(node.target, "__name__", "") == "wrap_with_set_grad_enabled":
-            return EagerInterpreter(args[1], self.perturbation, self.extreme).run(*args[2:])
-        result = self.perturbation.call(node, args, kwargs) if self.perturbation else node.target(*args, **kwargs)
+        if body := self._body(node, args):
+            return EagerInterpreter(body[0], self.perturbation, self.extreme, widens=self._widens).run(*body[1])
+        declared = getattr(node.meta.get("val"), "dtype", None)
+        if self._widens:
+            args, kwargs, declared = torch.fx.node.map_aggregate((args, kwargs, declared), widened)
+        if self.perturbation:
+            result = self.perturbation.call(node.target, args, kwargs, declared)
+        else:
+            result = node.target(*args, **kwargs)
         if self.extreme is not None and _is_extreme(result):
             self.extreme.add(node)
         return result
 
-    def _perturb_weights(self, node: Any, perturbation: Perturbation) -> None:
-        """Each as it is first read, so that no copy of all the weights is ever held."""
-        for source in node.all_input_nodes:
-            if source.op == "placeholder" and source not in self._perturbed:
-                self._perturbed.add(source)
-                value = self.env[source]
-                moved = perturbation.stored(value)
-                # Inputs and buffers come perturbed, and must stay the tensors that the caller reads back.
-                self.env[source] = value if identical(value, moved) else moved
+    def _body(self, node: Any, args: Any) -> tuple[Any, Any] | None:
+        """The graph that a higher-order op runs, and its arguments."""
+        name = getattr(node.target, "__name__", "")
+        if node.target is torch.ops.higher_order.cond:
+            return args[1] if args[0] else args[2], args[3]
+        if name == "wrap_with_set_grad_enabled":
+            return args[1], args[2:]
+        if name == "wrap_with_autocast" and self._widens and args[1] != torch.float16:
+            return args[4], args[5:]
+        return None
+
+
+def widened(value: Any) -> Any:
+    """A bfloat16 tensor, or the dtype itself, as float32. Anything else is returned as it is."""
+    if isinstance(value, Tensor):
+        return value.detach().float() if value.dtype == torch.bfloat16 else value
+    return torch.float32 if value is torch.bfloat16 else value
 
 
 def _is_extreme(value: Any) -> bool:

@@ -16,7 +16,11 @@ from engine.numerics import thresholds
 _LOST_BITS = {"fp32": 3, "fp16": 13, torch.float16: 13, torch.bfloat16: 16}
 NARROW = (torch.float16, torch.bfloat16)
 _SMALLEST_FLOAT16 = 2.0**-24
-_CHUNK = 1 << 16
+# A piece of this size fits the processor's cache, and torch does not split it between threads, which would have to wait
+# for each other at every step on a busy machine.
+_CHUNK = 1 << 15
+# A weight with more elements than this is perturbed in the cheaper way.
+_LARGE_WEIGHT = 1 << 16
 
 
 class Perturbation:
@@ -40,13 +44,13 @@ class Perturbation:
             return value
         bits, flat = max(self._bits, _LOST_BITS.get(dtype, 0)), value.detach().float().reshape(-1)
         moved = torch.empty_like(flat)
-        for start in range(0, len(flat), _CHUNK):  # In pieces that fit the processor's cache.
+        for start in range(0, len(flat), _CHUNK):
             moved[start : start + _CHUNK] = self._moved(flat[start : start + _CHUNK].contiguous(), bits)
         # The strides are kept, since a view that follows may need them.
         return torch.empty_like(value, dtype=dtype).copy_(moved.view(value.shape))
 
     def stored(self, value: Any) -> Any:
-        """A weight or an input. coremltools stores one that is too small for float16 as the smallest that it has."""
+        """An input or a constant. coremltools stores one that is too small for float16 as the smallest that it has."""
         moved = self(value)
         if self._bits == _LOST_BITS["fp16"] and moved is not value and moved.dtype == torch.float32:
             for part in moved.view(-1).split(_CHUNK) if moved.is_contiguous() else [moved]:
@@ -54,12 +58,23 @@ class Perturbation:
                     part.copy_(torch.where(tiny, part.sign() * abs(self._gain) * _SMALLEST_FLOAT16, part))
         return moved
 
-    def call(self, node: Any, args: Any, kwargs: Any) -> Any:
-        """One op, with its result perturbed."""
-        overload = torch_internals.overload_of(node.target)
+    def weight(self, value: Any) -> Any:
+        """A constant that no op writes. A large one moves by a multiple of its own rounding error, which is quick."""
+        is_plain = type(value) in (Tensor, torch.nn.Parameter) and value.dtype == torch.float32
+        if not is_plain or value.numel() <= _LARGE_WEIGHT or not value.is_contiguous():
+            return self.stored(value)
+        moved = torch.empty_like(value)
+        for part, target in zip(value.detach().view(-1).split(_CHUNK), moved.view(-1).split(_CHUNK), strict=True):
+            error = _rounded(part.view(torch.int32).clone(), self._bits).sub_(part).nan_to_num_(0, 0, 0)
+            torch.add(part, error, alpha=self._gain, out=target)
+        return moved
+
+    def call(self, op: Any, args: Any, kwargs: Any, declared: torch.dtype | None) -> Any:
+        """One op, with its result perturbed. `declared` is the result's dtype."""
+        overload = torch_internals.overload_of(op)
         if overload is None:
-            return node.target(*args, **kwargs)
-        schema, declared = torch_internals.schema(overload), getattr(node.meta.get("val"), "dtype", None)
+            return op(*args, **kwargs)
+        schema = torch_internals.schema(overload)
         if torch.Tag.pointwise in overload.tags:
             args = [self._number(argument) for argument in args]
         if schema.is_mutable:
@@ -85,7 +100,7 @@ class Perturbation:
         # A hash of the value is the noise, uniform between -2**31 and 2**31.
         noise = ((pattern & 0x7FFFFFFF) * self._multiplier).float()
         moved = torch.addcmul(values, values, noise.mul_(self._gain * 2.0 ** (bits - 24 - 31)))
-        rounded = moved.view(torch.int32).add_(1 << bits - 1).bitwise_and_(~lost).view(torch.float32)
+        rounded = _rounded(moved.view(torch.int32), bits)
         return torch.where(inexact & (values.frac().abs() > 0), rounded, values)
 
 
@@ -93,6 +108,11 @@ def perturbations(precision: str, strong: bool = False) -> list[Perturbation]:
     """Those that a comparison tries, in order. They are seeded, so a verdict never changes from run to run."""
     gains = enumerate(thresholds.STRONG_GAINS, len(thresholds.GAINS)) if strong else enumerate(thresholds.GAINS)
     return [Perturbation(precision, number, gain) for number, gain in gains]
+
+
+def _rounded(pattern: Tensor, bits: int) -> Tensor:
+    """Rounds the low bits of floats away, in place. They are given as int32, and returned as float32."""
+    return pattern.add_(1 << bits - 1).bitwise_and_(-1 << bits).view(torch.float32)
 
 
 def _widened(argument: Any) -> Any:

@@ -38,6 +38,10 @@ class Match:
     def with_name(self, name: str, value: Any) -> Match:
         return Match({**self.names, name: value}, self.nodes)
 
+    def shown(self) -> dict[str, str]:
+        """As one of the values that a finding lists."""
+        return {"matched": self.describe()} if self.nodes else {}
+
     def describe(self) -> str:
         return ", ".join(map(repr, reversed(dict.fromkeys(self.nodes))))
 

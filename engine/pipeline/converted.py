@@ -63,7 +63,7 @@ def _with_whole_draft(finding: Finding, node: NodePlan) -> Finding:
 def choices_in(layout: Layout, partition: Partition, shares_weights: bool) -> Float16Overrides:
     """What the rules say of float16 for one delegate."""
     float32, scales = set[int](), dict[int, tuple[str, float]]()
-    for decision in map(layout.of, partition.calls):
+    for decision in (each for each in map(layout.of, partition.calls) if each.firings or each.findings):
         if (handle := decision.call.fx.meta.get("debug_handle")) is not None:
             if any(each.verdict == "float32" for each in (*decision.firings, *decision.findings)):  # type: ignore[attr-defined]
                 float32.add(handle)

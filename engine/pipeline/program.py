@@ -38,7 +38,8 @@ class ProgramStages:
         ]
         self._samples = {m: read_samples(m.request.samples, caller.exported) for m in self.methods if m.request.samples}
         self._exported = [weakref.ref(program) for program in caller.exported.values()]
-        self._modules = _module_paths(caller.exported.values())
+        names_modules = any(rule.spec.modules for m in self.methods for rule in m.request.settings.rules_at(m.ios))
+        self._modules = _module_paths(caller.exported.values()) if names_modules else set()
         self._steps_taken: set[tuple[MethodStages, str]] = set()
 
     def next_step(self, caller: Caller, settings: Settings, step: str) -> MethodStages | None:

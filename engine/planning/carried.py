@@ -39,7 +39,7 @@ def findings_in(graph: torch.fx.Graph) -> dict[Any, list[Finding]]:
     return {
         fx: [Finding(**f | {"evidence": [Evidence(**e) for e in f["evidence"]]}) for f in json.loads(text)]
         for fx in _nodes(graph)
-        if (text := fx.meta.get("custom", {}).get(hooks.FINDINGS))
+        if "custom" in fx.meta and (text := fx.meta["custom"].get(hooks.FINDINGS))
     }
 
 

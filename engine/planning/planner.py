@@ -131,7 +131,8 @@ class _Planner:
                     self._refuse(call)
             folds = self.inside[position] and self.constants.issuperset(call.reads) and call.can_fold
             for value in call.makes:
-                set_folds(value, folds and value not in self._unfolded)
+                if folds or value in self.constants:
+                    set_folds(value, folds and value not in self._unfolded)
         return self._refusals > before
 
     def _spread_refusals(self) -> None:
@@ -180,11 +181,13 @@ class _Planner:
 
     def _judge_edges(self) -> None:
         self.edge_firings = {}
-        stage, written = self.stage, set(self.graph.writes.values())
+        stage, written = self.stage, self.graph.new_states
         for value in dict.fromkeys(self.graph.values.values()):
             maker = value.made_by
             home = stage[maker.position] if maker else None
             elsewhere = [reader for reader in value.readers if stage[reader.position] != home]
+            if maker and not (elsewhere or value.returned or value in written):
+                continue
             if value.folds and (self._weight_is_stuck(value) if maker is None else elsewhere):
                 self._unfolded.add(value)
             if elsewhere and (maker or not value.folds):

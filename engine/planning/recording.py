@@ -38,18 +38,18 @@ _TORCH_FILE = re.compile(
 )
 
 
-@functools.lru_cache(maxsize=4096)
-def _innermost_own_frame(stack_trace: str) -> tuple[str, str, str] | None:
-    return next((frame for frame in reversed(_FRAME.findall(stack_trace)) if not _TORCH_FILE.search(frame[0])), None)
-
-
 def source_of(fx: Any, folder: str | None = None) -> tuple[str | None, str | None]:
     """The model's own line and its text: the innermost frame that is not torch's."""
-    frame = _innermost_own_frame(fx.meta.get("stack_trace") or "")
+    return _source_line(fx.meta.get("stack_trace") or "", folder or os.getcwd())
+
+
+@functools.lru_cache(maxsize=4096)
+def _source_line(stack_trace: str, folder: str) -> tuple[str | None, str | None]:
+    frame = next((frame for frame in reversed(_FRAME.findall(stack_trace)) if not _TORCH_FILE.search(frame[0])), None)
     if frame is None:
         return None, None
     file, line, code = frame
-    shown = file.rpartition("-packages" + os.sep)[2].removeprefix((folder or os.getcwd()) + os.sep)
+    shown = file.rpartition("-packages" + os.sep)[2].removeprefix(folder + os.sep)
     return f"{shown}:{line}", code or linecache.getline(file, int(line)).strip() or None
 
 

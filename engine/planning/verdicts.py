@@ -7,8 +7,8 @@ from typing import Any
 
 from engine.facts.edges import Crossing
 from engine.facts.nodes import Call
+from engine.planning.memo import RuleMemo
 from engine.planning.records import Evidence, Finding
-from engine.rules.compiled import CompiledRule
 from engine.rules.format import Scope
 from engine.rules.rulebook import Firing, Rulebook
 
@@ -21,7 +21,15 @@ def finding_of(firing: Firing, cause: str | None = None) -> Finding:
     # Help says how to get rid of a finding, and an optional conversion has done that.
     help_text = None if firing.verdict != rule.spec.verdict and firing.applied else branch.help
     finding = Finding(
-        rule.id, branch.name, firing.verdict, firing.reason, help_text, evidence, firing.values, rule.place, cause
+        rule.id,
+        branch.name,
+        firing.verdict,
+        firing.reason,
+        help_text,
+        evidence,
+        firing.match.shown() | firing.values,
+        rule.place,
+        cause,
     )
     rewrites = rule.spec.verdict == "repair" and rule.spec.scope == "node" and rule.spec.applies.precision == "fp16"
     if firing.applied and (rule.spec.scale or rewrites):
@@ -38,14 +46,13 @@ def _is_overdue(firing: Firing) -> bool:
 class RuleEvaluator:
     def __init__(self, book: Rulebook) -> None:
         self.book = book
-        # By signature: what fired on it alone, and the rules that must see each subject.
-        self._known: dict[Any, tuple[list[Firing], list[CompiledRule]]] = {}
+        self._memos: dict[Any, RuleMemo] = {}
 
     def node(self, call: Call, signature: Any) -> list[Firing]:
         firings = self._judge("node", call, call, signature)
         if firings and any(map(_is_overdue, firings)):
             firings = [
-                replace(f, verdict=f.rule.rule.spec.verdict, applied=False) if _is_overdue(f) else f for f in firings
+                f._replace(verdict=f.rule.rule.spec.verdict, applied=False) if _is_overdue(f) else f for f in firings
             ]
         return firings
 
@@ -56,20 +63,9 @@ class RuleEvaluator:
         return self._judge("boundary", crossing, call, key)
 
     def _judge(self, scope: Scope, subject: Any, call: Call, signature: Any) -> list[Firing]:
-        op, graph = call.target_name, call.graph
-        if (known := self._known.get(signature)) is None:
-            known = self._known[signature] = [], []
-            for rule in self.book.rules_for(scope, op):
-                before = graph.context_reads
-                firings = None if rule.rule.spec.modules or rule.has_patterns else self.book.apply(rule, subject, op)
-                if firings is not None and graph.context_reads == before:
-                    known[0].extend(firings)
-                else:
-                    known[1].append(rule)
-        shared, particular = known
-        if not particular:
-            return shared
-        rules = [rule for rule in particular if rule.covers_module(call.module_path)]
-        own = [firing for rule in rules for firing in self.book.apply(rule, subject, op)]
+        op = call.target_name
+        if (memo := self._memos.get(signature)) is None:
+            memo = self._memos[signature] = RuleMemo(self.book.rules_for(scope, op))
+        firings = memo.firings(call, lambda rule: self.book.apply(rule, subject, op))
         # In the order of the rules, by which a later conversion wins.
-        return sorted(shared + own, key=lambda firing: self.book.order[firing.rule]) if own else shared
+        return sorted(firings, key=lambda firing: self.book.order[firing.rule]) if len(firings) > 1 else firings

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from pydantic import BaseModel, ConfigDict, Field
 
 from engine.rules.document import Document
 from engine.rules.paths import BUNDLED
 
 
-@dataclass(frozen=True)
-class Accumulator:
+class Accumulator(BaseModel):
     """The register in which the Neural Engine sums products."""
 
-    limit: float
+    model_config = ConfigDict(extra="forbid")
+    limit: float = Field(gt=0)
     measured_on: list[str]
     source: str
 
 
-_DATA = Document.read(BUNDLED / "chips.yaml", "rules/chips.yaml").data
-# In the order of their release.
-CHIPS: tuple[str, ...] = tuple(_DATA["chips"])
-PRODUCTS: dict[str, str] = {product: chip for chip, products in _DATA["chips"].items() for product in products}
-ACCUMULATOR = Accumulator(**_DATA["accumulator"])
+class ChipsFile(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    chips: dict[str, list[str]] = Field(description="In the order of their release, each with its products.")
+    accumulator: Accumulator
+
+
+_FILE = ChipsFile.model_validate(Document.read(BUNDLED / "chips.yaml", "rules/chips.yaml").data)
+CHIPS = tuple(_FILE.chips)
+PRODUCTS = {product: chip for chip, products in _FILE.chips.items() for product in products}
+ACCUMULATOR = _FILE.accumulator

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import typing
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,7 +45,7 @@ class Rule(FileEntry):
     def id(self) -> str:
         return self.spec.id
 
-    @property
+    @functools.cached_property
     def place(self) -> str:
         return f"{self.document.name}:{self.where().line}"
 

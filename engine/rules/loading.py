@@ -27,10 +27,26 @@ def read_rules(rules: Rules) -> RuleSet:
     if rules is None or isinstance(rules, RuleSet):
         return RuleSet() if rules is None else rules
     if isinstance(rules, str | os.PathLike):
-        return _Walk(loaded=bundled_definitions()).load(_resolve(os.fspath(rules), Path(), os.fspath(rules)))
+        path = _resolve(os.fspath(rules), Path(), os.fspath(rules))
+        return _load_bundled(path, _bundled_version()) if path.is_relative_to(BUNDLED) else _load(path)
     if not isinstance(rules, list | tuple):
         raise EngineError(f"rules is a path, a pack's name, a rule set or a list of these, not {type(rules).__name__}")
     return functools.reduce(RuleSet.then, map(read_rules, rules), RuleSet())
+
+
+def _load(path: Path) -> RuleSet:
+    return _Walk(loaded=bundled_definitions()).load(path)
+
+
+@functools.lru_cache(maxsize=16)
+def _load_bundled(path: Path, version: object) -> RuleSet:
+    return _load(path)
+
+
+def _bundled_version() -> object:
+    """Changes when a bundled file does, since a contributor may edit one while a process lives."""
+    paths = [os.path.join(folder, name) for folder, _, names in os.walk(BUNDLED) for name in names]
+    return tuple((path, status.st_mtime_ns, status.st_size) for path in paths for status in [os.stat(path)])
 
 
 def bundled_definitions() -> RuleSet:

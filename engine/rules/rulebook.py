@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from engine.conditions.frame import Frame, OutOfSteps
 from engine.conditions.values import UNKNOWN, Size, Truth, all_of, truth
@@ -24,8 +24,7 @@ RULE_FAILED = "the rule failed"
 _NO_MATCH = Match()
 
 
-@dataclass(frozen=True)
-class Firing:
+class Firing(NamedTuple):
     """A rule that fired, with the values that made it."""
 
     rule: CompiledRule
@@ -108,11 +107,11 @@ class Rulebook:
             frame = Frame(_subject(rule, subject, match), record=True, rules=self)
             with contextlib.suppress(Exception):  # It has said so as a finding.
                 if rule.when and truth(rule.when(frame)) is False:
-                    return rule.when.source.text, _values(frame, match)
+                    return rule.when.source.text, match.shown() | frame.values()
                 if branch.when:
                     tests.append(f"({branch.when.source.text})")
                     branch.when(frame)
-            values |= _values(frame, match)
+            values |= match.shown() | frame.values()
         return " or ".join(tests), values
 
     def flops(self, subject: Any, op: str, elements: Any) -> int:
@@ -173,7 +172,7 @@ class Rulebook:
         for condition in (rule.when, branch.when):
             if condition:
                 condition(frame)
-        values, reason = _values(frame, match), branch.reason(frame)
+        values, reason = frame.values(), branch.reason(frame)
         if holds is UNKNOWN:
             unseen = "data that is not known at export" if "unknown" in values.values() else "size"
             reason += f" (depends on {unseen})"
@@ -207,10 +206,6 @@ def _matches(matcher: Matcher, branch: Branch, node: Any) -> Iterator[Match]:
 def _subject(rule: CompiledRule, node: Any, match: Match) -> Any:
     """A name that only another spelling binds is None."""
     return Matched(node, {**dict.fromkeys(rule.bound), **match.names}) if rule.bound else node
-
-
-def _values(frame: Frame, match: Match) -> dict[str, str]:
-    return ({"matched": match.describe()} if match.nodes else {}) | frame.values()
 
 
 def failure(rule: CompiledRule, problem: str) -> Firing:

@@ -54,6 +54,7 @@ def normalize_ios_range(written: object) -> str:
     return text
 
 
+@functools.cache
 def may_have_fault(library: str, version: str, allowed: str | None) -> bool:
     """A range that ends with `<=` at a release that had no successor says where the fault was last seen, not that
     the next one fixed it. So that bound is dropped, and only `<` retires such a rule."""

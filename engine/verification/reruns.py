@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from engine.runtime.delegates import EdgeFault
 from engine.runtime.runner import Runner
 from engine.verification.buffers import match_buffers
 from engine.verification.calls.eager import Eager, ValueKey
+from engine.verification.calls.reference import Reference
 from engine.verification.calls.schedule import MethodCall
 
 Values = dict[ValueKey, Any]
@@ -38,8 +39,8 @@ class Replay:
 
 
 class ProgramReruns:
-    def __init__(self, programs: Mapping[str, Any], runner: Runner, precision: str) -> None:
-        self.programs, self._runner, self._precision = programs, runner, precision
+    def __init__(self, reference: Reference, runner: Runner, precision: str) -> None:
+        self._reference, self._runner, self._precision = reference, runner, precision
         self._history: list[tuple[str, list[Any]]] = []
         self._stateful = False
         # Why the latest draw failed, if it did.
@@ -56,7 +57,7 @@ class ProgramReruns:
         """Eager's values of the latest call, under one perturbation after another."""
         for perturbation in perturbations(self._precision, strong):
             if perturbation.number not in self.draws:
-                self.draws[perturbation.number] = Replay(Eager(self.programs, perturbation))
+                self.draws[perturbation.number] = Replay(Eager(self._reference, perturbation))
             replay = self.draws[perturbation.number]
             result = replay.latest(self._history, self._stateful)
             self.problem = None if result else replay.problem
@@ -71,7 +72,7 @@ class ProgramReruns:
             self._wide = runner, Replay(partial(run_lowered, runner))
         runner, replay = self._wide
         result = replay.latest(self._history, self._stateful)
-        return placed(runner, self.programs[call.method], call, *result) if result else {}
+        return placed(runner, self._reference.programs[call.method], call, *result) if result else {}
 
 
 def run_lowered(runner: Runner, method: str, inputs: list[Any]) -> tuple[list[Any], list[Any]]:

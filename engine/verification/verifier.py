@@ -27,7 +27,7 @@ from engine.runtime.loading import runner_for
 from engine.runtime.portable import check_portable
 from engine.runtime.runner import BufferValue, Runner
 from engine.verification.calls.eager import ValueKey
-from engine.verification.calls.reference import float32_reference
+from engine.verification.calls.reference import Reference
 from engine.verification.calls.schedule import CallSchedule, MethodCall
 from engine.verification.diagnosis.culprit import float16_culprit, meaning_culprit, stale_state
 from engine.verification.reruns import ProgramReruns, Values, placed, run_lowered
@@ -91,15 +91,14 @@ class Verifier:
         samples: Sequence[Sample] = (),
         thorough: bool = True,
     ) -> None:
-        references = {method: float32_reference(program, runner, method) for method, program in programs.items()}
-        self._widened = {method for method, reference in references.items() if reference}
-        programs = {method: references[method] or program for method, program in programs.items()}
+        reference = Reference(programs, runner)
+        self._widened = reference.widened
         self.programs, self.runner, self.tolerance, self.thorough = programs, runner, tolerance, thorough
         delegates = [delegate for method in programs for delegate in runner.delegates[method].values()]
         self.report = Verification(tolerance.precision, len(delegates))
         enumerated = {method: runner.enumerated(method) for method in programs}
-        self.schedule = CallSchedule(programs, samples, enumerated, self.report.notes, seeds=thorough)
-        self.replays = ProgramReruns(programs, runner, tolerance.precision)
+        self.schedule = CallSchedule(reference, samples, enumerated, self.report.notes, seeds=thorough)
+        self.replays = ProgramReruns(reference, runner, tolerance.precision)
         self._quantized = any(delegate.quantized for delegate in delegates)
         self._sums = SumWarnings(delegates)
         # Whether a delegate contradicted its own declarations, which has a culprit as a wrong value has.

@@ -32,7 +32,7 @@ rules:
     summary: an input in another dim order hands that order on, which keeps every op after it outside
     ops: ["*"]
     when: >-
-      any(t.rank > 1 and t.producer is None and not t.constant and not t.contiguous for t in inputs)
+      any(t.rank > 1 and not t.is_computed and not t.constant and not t.contiguous for t in inputs)
       and len(results) > 0 and not result.is_size and not (node.op == 'aten.clone' and result.contiguous)
     verdict: repair
     reason: its operand is copied to the default dim order first
@@ -72,7 +72,7 @@ rules:
     summary: a weight in another dim order hands that order on to results, which a delegate cannot return
     ops: ["*"]
     why: A 1x1 kernel may look contiguous and still do so, which is why the result is judged.
-    when: len(results) == 1 and any(t.rank > 1 and t.producer is None and t.constant for t in inputs) and not result.contiguous
+    when: len(results) == 1 and any(t.rank > 1 and not t.is_computed and t.constant for t in inputs) and not result.contiguous
     verdict: repair
     reason: its result is put in the default dim order, which costs nothing in Core ML
     replace: aten.clone(stock(), memory_format='contiguous_format')

@@ -161,7 +161,9 @@ class Float16Fitter(Float16Hook):
             if result.val is None and (
                 measured.peaks[result] <= 2 * RESCALE_ABOVE or self._can_be_held(result, streams)
             ):
-                what = f"its running sum reaches {reach.at_most:,.0f}, near the Neural Engine's limit of {ACCUMULATOR.limit:,.0f}"
+                limit = f"the Neural Engine's limit of {ACCUMULATOR.limit:,.0f}"
+                where = "near" if reach.at_most < ACCUMULATOR.limit else "past"
+                what = f"its running sum reaches {reach.at_most:,.0f}, {where} {limit}"
                 yield result, _SUM_WEIGHT * reach.at_most, what
 
     def _can_be_held(self, variable: Any, streams: ScaleGroups) -> bool:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from engine.facts.program import weights_of
-from engine.numerics.eager import EagerInterpreter, cloned, identical, run_program
+from engine.facts.program import returned_nodes, user_inputs
+from engine.numerics.eager import EagerInterpreter, cloned, identical, run_program, widened
 from engine.numerics.perturbation import Perturbation
+from engine.verification.calls.reference import Reference
 
 
 class ValueKey(NamedTuple):
@@ -34,13 +35,13 @@ class EagerResult:
 class Eager:
     """Buffers of one name, that start alike, are one buffer in all methods."""
 
-    def __init__(self, programs: Mapping[str, Any], perturbation: Perturbation | None = None) -> None:
-        self.programs, self.perturbation = programs, perturbation
+    def __init__(self, reference: Reference, perturbation: Perturbation | None = None) -> None:
+        self._reference, self._perturbation, programs = reference, perturbation, reference.programs
         # A call replaces a buffer that it changes, and never edits it.
         self._store: dict[tuple[str, str], Tensor] = {}
         self._slots: dict[str, dict[str, tuple[str, str]]] = {method: {} for method in programs}
         for method, program in programs.items():
-            weights = weights_of(program)
+            weights = reference.weights[method]
             for name in program.graph_signature.buffers:
                 earlier = (slots[name] for slots in self._slots.values() if name in slots)
                 slot = next((s for s in earlier if identical(self._store[s], weights[name])), (method, name))
@@ -50,11 +51,18 @@ class Eager:
 
     def __call__(self, method: str, inputs: Sequence[Any], watch: bool = False) -> EagerResult:
         """If it raises, the buffers are as they were."""
-        program, slots = self.programs[method], self._slots[method]
+        program, slots = self._reference.programs[method], self._slots[method]
         before = {name: self._store[slot] for name, slot in slots.items()}
-        buffers, given = {name: self._own(value) for name, value in before.items()}, [self._own(v) for v in inputs]
-        walk = EagerInterpreter(program.graph_module, self.perturbation, set() if watch else None)
-        outputs = run_program(program, walk, weights_of(program) | buffers, given)
+        widens = method in self._reference.widened
+        buffers = {name: self._own(value) for name, value in before.items()}
+        given = [self._own(widened(value) if widens else value) for value in inputs]
+        walk = EagerInterpreter(
+            program.graph_module, self._perturbation, set() if watch else None, weights=_weights(program), widens=widens
+        )
+        outputs = run_program(program, walk, self._reference.weights[method] | buffers, given)
+        if widens:  # Inputs and outputs keep their dtypes.
+            outputs = list(map(_as_declared, outputs, returned_nodes(program)))
+            given = list(map(_as_declared, given, user_inputs(program)))
         changed = [name for name, value in buffers.items() if not identical(value, before[name])]
         self._previous = dict(self._store)
         self._store |= {slots[name]: buffers[name] for name in changed}
@@ -72,4 +80,15 @@ class Eager:
         return self._slots[method][name]
 
     def _own(self, value: Any) -> Any:
-        return cloned(self.perturbation.stored(value) if self.perturbation else value)
+        return cloned(self._perturbation.stored(value) if self._perturbation else value)
+
+
+def _weights(program: Any) -> list[Any]:
+    """The placeholders of parameters and constants."""
+    signature = program.graph_signature
+    names = {*signature.inputs_to_parameters, *signature.inputs_to_lifted_tensor_constants}
+    return [fx for fx in program.graph.find_nodes(op="placeholder") if fx.name in names]
+
+
+def _as_declared(value: Any, node: Any) -> Any:
+    return value.to(node.meta["val"].dtype) if isinstance(value, Tensor) else value

@@ -1,24 +1,29 @@
-"""Which program a lowering is held to.
+"""The model that a lowering is compared with.
 
 Eager bfloat16 is some 20 dB from what a deep model means, and would excuse any fault smaller than that. So a method
-that was widened is held to the same model in float32.
+that the lowering widened to float32 is compared with the same model in float32.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-
-from engine.rewriting.widening import widen
+from engine.facts.program import weights_of
+from engine.numerics.eager import widened
 from engine.runtime.edge import has_bfloat16_inside
 from engine.runtime.runner import Runner
 
 
-def float32_reference(program: Any, runner: Runner, method: str) -> Any | None:
-    """None where the lowering computes in the model's own dtypes."""
-    if not has_bfloat16_inside(program) or runner.keeps_bfloat16(method):
-        return None
-    functional = program.run_decompositions({})
-    widen(functional, torch.bfloat16)
-    return functional
+class Reference:
+    def __init__(self, programs: Mapping[str, Any], runner: Runner) -> None:
+        self.programs = programs
+        self.widened = {m for m, p in programs.items() if has_bfloat16_inside(p) and not runner.keeps_bfloat16(m)}
+        self.weights = {method: weights_of(program) for method, program in programs.items()}
+        # Methods may share a weight, and a tied one has two names. Each is widened once.
+        copies: dict[Any, Any] = {}
+        for weights in (self.weights[method] for method in self.widened):
+            for name, weight in weights.items():
+                if id(weight) not in copies:
+                    copies[id(weight)] = widened(weight)
+                weights[name] = copies[id(weight)]

@@ -12,6 +12,7 @@ from engine.numerics.eager import identical
 from engine.numerics.inputs import InputGenerator, is_ordinary, resized
 from engine.numerics.roles import InputRole, roles_of
 from engine.verification.calls.eager import Eager, EagerResult, ValueKey
+from engine.verification.calls.reference import Reference
 from engine.verification.calls.shapes import Shapes, other_shapes, outside_its_range
 
 STATEFUL_CALLS = 3
@@ -32,14 +33,15 @@ class CallSchedule:
 
     def __init__(
         self,
-        programs: Mapping[str, Any],
+        reference: Reference,
         samples: Sequence[Sample],
         enumerated: Mapping[str, Mapping[int, list[list[int]]]],
         notes: list[str],
         seeds: bool,
     ) -> None:
+        programs = reference.programs
         self.programs, self.samples, self.enumerated, self.notes = programs, samples, enumerated, notes
-        self.eager, self._seeds, self._drawing = Eager(programs), seeds, InputGenerator()
+        self.eager, self._seeds, self._drawing = Eager(reference), seeds, InputGenerator()
         self._roles = {method: roles_of(program) for method, program in programs.items()}
         # By method: its latest inputs as the model left them, the shapes it has had, and its extreme nodes.
         self._latest: dict[str, list[Any]] = {}
