@@ -101,7 +101,7 @@ def page_of(open_page, tmp_path):
 
 
 def policy_plan():
-    return read_saved_plan(ROOT / "tests/released/plan-format-1.json").plans[0]
+    return read_saved_plan(ROOT / "tests/released/316a3a8/plan.json").plans[0]
 
 
 def explained(page):

@@ -49,7 +49,7 @@ def test_options_that_would_change_the_plan_are_refused(saved, tmp_path):
 
 
 def test_a_released_plan_is_a_model():
-    released = ROOT / "tests/released/plan-format-1.json"
+    released = ROOT / "tests/released/316a3a8/plan.json"
     assert run_json("explain", "index_put", "--model", released)["nodes"][0]["placement"] == "cpu"
     assert "save it with --plan" in run("ane", released, status=2).stderr
 

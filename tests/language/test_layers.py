@@ -3,7 +3,9 @@
 import ast
 import graphlib
 import re
+from collections import Counter
 
+from engine import hooks
 from tests.commands.support import ROOT
 
 MODULES = {
@@ -34,3 +36,17 @@ def test_imports_point_up_the_table_of_folders():
     assert set(row_of) == {module.split(".")[1] for module in inner}
     pairs = [(module, imported) for module in inner for imported in imports_of(module)]
     assert [(a, b) for a, b in pairs if row_of[b.split(".")[1]] > row_of[a.split(".")[1]]] == []
+
+
+def test_no_class_name_is_used_twice():
+    trees = [ast.parse(path.read_text()) for path in MODULES.values()]
+    names = [node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    assert [name for name, count in Counter(names).items() if count > 1 and not name.startswith("_")] == []
+
+
+def test_hooks_lists_exactly_the_patches_and_metadata_keys_in_use():
+    source = "".join(path.read_text() for module, path in MODULES.items() if module != "engine.hooks")
+    assert set(re.findall(r'hooks\.patch(?:ed)?\(\s*[\w.]+,\s*"([\w.]+)"', source)) == set(hooks.PATCHES)
+    assert "mock.patch" not in source
+    # The other keys that we write are torch's and ExecuTorch's own.
+    assert set(re.findall(r'\.meta\["(\w+)"\](?:, [\w.]+)? = ', source)) <= {"val", "custom", "debug_handle"}

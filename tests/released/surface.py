@@ -85,6 +85,7 @@ def objects():
         "RuleSet.rules": rules["gelu-tanh"],
         "RuleError": engine.RuleError("file", "problem"),
         "explain": engine.explain(next(iter(program.graph.nodes))),
+        "neural_engine": engine.neural_engine(program, rules="ios18"),
         "verify": failed,
         "verify.outputs": failed.outputs[0],
         "verify.culprit": failed.culprit,
@@ -94,7 +95,7 @@ def objects():
 def json_surface(folder):
     commands = {
         "lower": ["lower", POLICY, "-o", folder / "m.pte", "--verify"],
-        "check": ["check", POLICY, "--baseline", ROOT / "tests/released/plan-format-1.json", "--rules", "ios18"],
+        "check": ["check", POLICY, "--baseline", ROOT / "tests/released/316a3a8/plan.json", "--rules", "ios18"],
         "check, two packs": ["check", POLICY, "--rules", "ios17", "--rules", "ios18"],
         "explain": ["explain", "camera_policy.py:17", "--model", POLICY],
         "explain, an op": ["explain", "gelu"],

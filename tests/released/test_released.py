@@ -1,4 +1,5 @@
-"""The first release's names, flags, JSON and files keep working. The data beside this file is never regenerated."""
+"""Each release's names, flags, JSON and files keep working. A folder beside this file holds what one release had, by
+its commit, and is never regenerated."""
 
 import json
 import zipfile
@@ -13,7 +14,13 @@ from tests.models import export, lower, values
 from tests.released import surface
 
 HERE = Path(__file__).parent
-RELEASED = json.loads((HERE / "surface.json").read_text())
+RELEASES = ["316a3a8", "dfd3175"]
+SURFACES = {release: json.loads((HERE / release / "surface.json").read_text()) for release in RELEASES}
+each_release = pytest.mark.parametrize("release", RELEASES)
+
+
+def lost(part, now):
+    return [f"{release}{path}" for release in RELEASES for path in surface.missing(SURFACES[release][part], now)]
 
 
 @pytest.fixture(autouse=True)
@@ -22,32 +29,34 @@ def _in_the_checkout(monkeypatch):
 
 
 @pytest.fixture
-def released_rules(tmp_path):
-    zipfile.ZipFile(HERE / "rules-format-1.zip").extractall(tmp_path)
+def released_rules(tmp_path, release):
+    zipfile.ZipFile(HERE / release / "rules.zip").extractall(tmp_path)
     return tmp_path / "rules"
 
 
 def test_python_names_keywords_and_attributes():
-    assert surface.missing(RELEASED["python"], surface.python_surface()) == []
+    assert lost("python", surface.python_surface()) == []
     assert issubclass(engine.RuleError, engine.EngineError) and issubclass(engine.EngineError, ValueError)
     assert issubclass(engine.LoweringError, RuntimeError)
 
 
 def test_commands_and_flags():
-    assert surface.missing(RELEASED["commands"], surface.command_surface()) == []
+    assert lost("commands", surface.command_surface()) == []
 
 
 def test_the_keys_of_each_commands_json(tmp_path):
-    assert surface.missing(RELEASED["json"], surface.json_surface(tmp_path)) == []
+    assert lost("json", surface.json_surface(tmp_path)) == []
 
 
 def test_rule_ids_facts_and_helpers():
-    assert surface.missing(RELEASED["rules"], engine.load_rules()) == []
-    assert surface.missing(RELEASED["language"], surface.language_surface()) == []
+    assert lost("rules", engine.load_rules()) == []
+    assert lost("language", surface.language_surface()) == []
 
 
-def test_every_id_that_fix_took_is_still_taken():
-    assert engine.RulesPartitioner(fix=RELEASED["fixable"]).settings.fix == RELEASED["fixable"]
+@each_release
+def test_every_id_that_fix_took_is_still_taken(release):
+    fixable = SURFACES[release]["fixable"]
+    assert engine.RulesPartitioner(fix=fixable).settings.fix == fixable
 
 
 def test_exit_status(tmp_path):
@@ -59,16 +68,38 @@ def test_exit_status(tmp_path):
     run("lower", tmp_path / "nowhere.pt2", "-o", tmp_path / "m.pte", status=1)
 
 
+@each_release
 @pytest.mark.parametrize("pack", ["ios15", "ios16", "ios17", "ios18", "ios26"])
-def test_released_rule_files_load_whole(released_rules, pack):
-    assert [rule.id for rule in engine.load_rules(released_rules / f"{pack}.yaml")] == RELEASED["rules"]
+def test_released_rule_files_load_whole(released_rules, release, pack):
+    assert [rule.id for rule in engine.load_rules(released_rules / f"{pack}.yaml")] == SURFACES[release]["rules"]
 
 
+@each_release
 def test_released_rule_files_still_repair(released_rules):
     program = export(lambda s, x: (y := s.b - x @ s.w, y.clone()), values(1, 2, 2, 3), w=values(3, 4), b=values(4))
     lowered = lower(program, released_rules / "ios18.yaml", trial=False)
     assert lowered.rules("repair") == {"matmul-bias-fusion", "repeated-output"}
 
 
-def test_a_released_plan_is_a_baseline():
-    assert "no change" in run("check", POLICY, "--rules", "ios18", "--baseline", HERE / "plan-format-1.json").stdout
+@pytest.mark.parametrize("release", ["dfd3175"])
+def test_deprecated_keys_still_act(released_rules):
+    """`rewrite` keeps a size from an edge, and `unless_converted` lets a rule's own conversion through."""
+    program = export(
+        lambda s, x: x.view(x.shape[0], 2, 2).asinh().view(x.shape[0], 4).unfold(1, 2, 1),
+        values(3, 4),
+        dynamic=({0: torch.export.Dim("rows", max=9)},),
+    )
+    lowered = lower(program, released_rules / "ios18.yaml")
+    assert {"size-from-operand", "unfold"} <= lowered.rules("repair") and lowered.on_cpu == ["asinh"]
+
+
+@each_release
+def test_a_released_plan_is_a_baseline(release):
+    assert "no change" in run("check", POLICY, "--rules", "ios18", "--baseline", HERE / release / "plan.json").stdout
+
+
+def test_a_released_plan_answers_every_command(tmp_path):
+    plan = HERE / "dfd3175/plan.json"
+    assert "index-put-beside-slice" in run("explain", "index_put", "--model", plan).stdout
+    assert "M4" in run("ane", plan, "--chip", "M4").stdout
+    run("report", plan, "-o", tmp_path / "report.html")

@@ -1,0 +1,46 @@
+"""The plan warns of what `verify` fails on the example, and not of what it excuses."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from tests.models import export, lower, values
+
+
+def timestep_embedding():
+    def body(s, x, numbers):
+        angles = numbers[:, None] * torch.exp(-math.log(10000) * torch.arange(32.0) / 32)
+        return s.conv(x) + s.fc(torch.cat([angles.cos(), angles.sin()], -1).reshape(1, -1))[..., None, None]
+
+    numbers = torch.tensor([981.0, 1024.0, 768.0])
+    return export(body, values(1, 4, 6, 6), numbers, conv=nn.Conv2d(4, 8, 3, padding=1), fc=nn.Linear(192, 8))
+
+
+def nearest_codes():
+    codes = values(32, 16).repeat(2, 1) + values(64, 16) * 1e-4
+    return export(lambda s, x: (s.c[(x @ s.c.T).argmax(-1)], (x @ s.c.T).topk(4).indices), torch.randn(64, 16), c=codes)
+
+
+MODELS = {
+    "28 dB": (lambda: export(lambda s, x: ((x + 150).abs() - 150).sin(), values(256)), False),
+    "single elements": (timestep_embedding, False),
+    "overflow below zero": (lambda: export(lambda s, x: -(x * x).sum(-1), torch.tensor([[3e2, 2e2], [3, 4]])), False),
+    "near ties": (nearest_codes, True),
+    "a result of zero": (lambda: export(lambda s, x: (x - x.mean()).sum(), values(4, 16)), True),
+    "steps": (lambda: export(lambda s, x: (s.fc(x) * 4).floor(), values(256, 8), fc=nn.Linear(8, 32)), True),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_plan_warns_exactly_when_verify_fails(name):
+    torch.manual_seed(0)
+    build, is_right = MODELS[name]
+    lowered = lower(build(), right=False)
+    assert (lowered.verify().passed, lowered.rules("warn") == set()) == (is_right, is_right)
+
+
+def test_fix_repairs_what_only_single_elements_show():
+    torch.manual_seed(0)
+    assert lower(timestep_embedding(), fix=True).rules("warn") == set()
