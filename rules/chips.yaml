@@ -1,8 +1,8 @@
 # yaml-language-server: $schema=../schema/chips.schema.json
-# Apple's chips with a Neural Engine. This is no rule file: it is what `chip` and `--chip` can name.
+# Apple's chips with a Neural Engine. This is not a rule file. It lists the names that `chip` and `--chip` accept.
 
-# In the order of their release, which is what a range such as "<M4" means. Each lists the products that have it. A
-# product whose name holds its chip, such as "MacBook Air (M2)", needs no entry.
+# The chips are in order of release, which defines ranges such as "<M4". Each chip lists the products that use it. A
+# product whose name includes its chip, such as "MacBook Air (M2)", needs no entry.
 chips:
   A12: [iPhone XS, iPhone XS Max, iPhone XR, iPad 8, iPad Air 3, iPad mini 5]
   A13: [iPhone 11, iPhone 11 Pro, iPhone 11 Pro Max, iPhone SE 2, iPad 9]
@@ -20,7 +20,7 @@ chips:
   M5: []
   M6: []
 
-# The sum inside a conv, a linear or a matmul is infinite for good once it reaches this limit.
+# Once the running sum inside a conv, a linear or a matmul reaches this limit, it becomes infinite and stays infinite.
 accumulator:
   limit: 32768
   measured_on: [M4, M6]

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../schema/rules.schema.json
-# What every rule file may name, a user's too.
+# Shared definitions, which every rule file can use, including a user's.
 format: 2
 groups:
   FORWARD_CONVOLUTIONS: [aten.conv1d, aten.conv2d, aten.conv3d]
@@ -10,7 +10,7 @@ groups:
   FORWARD_FFTS: [aten.fft_fft, aten.fft_rfft, aten.fft_fftn, aten.fft_rfftn]
   INVERSE_FFTS: [aten.fft_ifft, aten.fft_irfft, aten.fft_ifftn, aten.fft_irfftn]
   FFTS: [FORWARD_FFTS, INVERSE_FFTS]
-  # They return an operand of rank 0 as it is.
+  # These ops return an operand of rank 0 unchanged.
   REARRANGEMENTS: [aten.roll, aten.flip, aten.squeeze, aten.permute, aten.transpose, aten.t, aten.expand, aten.repeat,
                    aten.tile]
   COMPARISONS: [aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne]
@@ -19,8 +19,9 @@ groups:
   MIL_SCALINGS: [mil.mul, mil.real_div]
   MIL_REDUCTIONS: [mil.reduce_l1_norm, mil.reduce_l2_norm, mil.reduce_max, mil.reduce_log_sum, mil.reduce_log_sum_exp,
                    mil.reduce_mean, mil.reduce_min, mil.reduce_prod, mil.reduce_sum, mil.reduce_sum_square]
-  # How ops treat a scale, for rescaling a model that outgrows float16. In the first, all float operands and the
-  # result share one. In the others, the first two multiply or divide, or a norm loses it.
+  # How a scale factor propagates through ops, for rescaling a model that overflows float16. In the first group, all
+  # float operands and the result share one scale. In products and quotients, the scales of the first two operands
+  # multiply or divide. A norm cancels the scale.
   MIL_SCALE_PRESERVING: [MIL_SUMS, mil.maximum, mil.minimum, mil.select, mil.abs, mil.relu, mil.identity, mil.concat,
     mil.stack, mil.split, mil.reshape, mil.transpose, mil.squeeze, mil.expand_dims, mil.tile, mil.reverse, mil.pad,
     mil.slice_by_index, mil.slice_by_size, mil.slice_update, mil.gather, mil.gather_along_axis, mil.gather_nd,
@@ -29,23 +30,25 @@ groups:
   MIL_SCALE_PRODUCTS: [mil.mul, mil.matmul, mil.linear, MIL_CONVOLUTIONS]
   MIL_SCALE_QUOTIENTS: [mil.real_div]
   MIL_SCALE_NORMS: [mil.layer_norm, mil.instance_norm]
-  # Beside those that preserve a scale: where a mask's huge negative value passes on, and is no peak.
+  # A mask's huge negative value propagates through these ops, and through those that preserve a scale. It is not
+  # counted as a peak.
   MIL_MASK_CARRIERS: [mil.mul, mil.cast, mil.fill, mil.fill_like, mil.band_part]
-  # They sum products of their first two operands along that axis of the first, which the Neural Engine does in less
-  # than float16's range. It has more where both operands are made from integers.
+  # These ops sum products of their first two operands, along the channels or the rows of the first. The Neural Engine's
+  # accumulator has less range than float16, but more if both operands come from integers (MIL_FROM_INTEGERS).
   MIL_SUMS_OVER_CHANNELS: [MIL_CONVOLUTIONS]
   MIL_SUMS_OVER_ROWS: [mil.linear, mil.matmul, mil.einsum]
   MIL_FROM_INTEGERS: [mil.dequantize, mil.constexpr_affine_dequantize, mil.constexpr_blockwise_shift_scale]
-  # The last to be kept in float32.
+  # Expensive ops, which `fix` keeps in float32 only as a last resort.
   MIL_COSTLY: [mil.matmul, mil.linear, MIL_CONVOLUTIONS, mil.scaled_dot_product_attention]
 
 let:
-  # All that an op reads and makes.
+  # All the inputs and results of an op.
   tensors_used: inputs + results
-  # The index tensors of aten.index and aten.index_put, without the dims that are taken whole.
+  # The index tensors of aten.index and aten.index_put, without the None entries for full slices.
   given_indices: "[i for i in indices if i is not None]"
 
-# A guard sees the program as its pass does, so nothing is looked through in MIL unless a rule asks for it.
+# Ops that patterns skip over. A guard must see the program exactly as its pass does, so no MIL op is skipped unless a
+# rule asks for it.
 look_through:
   - ops: [aten.clone, aten.alias, aten.detach, aten.lift_fresh_copy]
   - ops: [aten._to_copy]

@@ -1,22 +1,22 @@
 # yaml-language-server: $schema=../schema/rules.schema.json
-# What the ops around an input or an output show of its meaning. Generated inputs are kept valid by these, and
-# `verify` finds logits by them. A program is read as it was exported, so the in-place forms are listed too.
+# Groups of ops that reveal what a model's input or output means. They keep generated inputs valid, and let `verify`
+# recognize logits. The program is read as it was exported, so in-place ops are listed too.
 format: 2
 groups:
   # An integer input that reaches one of these holds ids, which must stay within the table.
   TABLE_LOOKUPS: [aten.embedding]
-  # An integer input is a position in a cache if it says where one of these writes.
+  # An integer input is a position in a cache if it determines where one of these writes.
   INDEXED_WRITES: [aten.index_put, aten.index_put_, aten.index_copy, aten.index_copy_, aten.index_add, aten.index_add_,
     aten.scatter, aten.scatter_, aten.scatter_add, aten.scatter_add_, aten.slice_scatter, aten.select_scatter]
-  # So is one that picks a part which is then overwritten, and one that is compared with a range.
+  # An input is also a position if it selects a part that is then overwritten, or if it is compared with a range.
   PART_VIEWS: [aten.slice, aten.narrow, aten.select]
   OVERWRITES: [aten.copy, aten.copy_]
   RANGES: [aten.arange]
-  # Beside views, these pass their operand's values on.
+  # Like views, these ops pass their operand's values through.
   VALUE_COPIES: [aten.clone, aten.to, aten._to_copy, aten.view_copy, aten.contiguous]
   # These read only their operand's shape.
   SHAPE_READERS: [aten.sym_size, aten.sym_numel, aten._assert_tensor_metadata, aten.ones_like, aten.zeros_like,
     aten.full_like]
-  # An output of one of these is taken for logits.
+  # An output of one of these is treated as logits.
   SCORE_MAKERS: [aten.linear, aten.addmm, aten.matmul, aten.mm, aten.softmax, aten._softmax, aten.log_softmax,
     aten._log_softmax]

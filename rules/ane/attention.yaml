@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Forms of attention that others have timed as faster on a Neural Engine.
+# Attention rewrites that others have measured to be faster on a Neural Engine.
 format: 2
 groups:
   VIEWS: [aten.view, aten._unsafe_view]
@@ -13,12 +13,13 @@ patterns:
     | mil.matmul(x=queries, y=keys, transpose_x=False, transpose_y=turned) / divisor
 rules:
   - id: attention-sliced-queries
-    summary: attention over 1,280 queries or more is faster, and needs less memory, a slice of the queries at a time
+    summary: >-
+      attention over 1,280 or more queries is faster and needs less memory when the queries are processed in slices
     why: >-
-      coremltools has a pass for this, off by default, that takes only the fused op and only a mask of rank 2. Its author
-      timed a model on a Neural Engine at 87 ms in place of 132, with 45% less memory.
+      coremltools has a pass for this, but it is off by default and handles only the fused op with a mask of rank 2. Its
+      author timed a model on a Neural Engine at 87 ms instead of 132 ms, with 45% less memory.
     scope: mil
-    # It runs once, after fused-attention has taken the fused op apart.
+    # This pass runs only once, after the rule fused-attention has decomposed the fused op.
     before: common::update_output_dtypes
     applies: {precision: fp16}
     needs_fix: true
@@ -38,8 +39,8 @@ rules:
       queries.rank > 1 and values.rank > 1 and static(count) and count >= 1280 and along.value in [-1, weights.rank - 1]
       and all(t is None or t.numel == 1 for t in [factor, divisor]) and len(weights.users) == 1 and not weights.is_output
     verdict: repair
-    reason: its {count} queries are taken in 16 slices
-    help: The timing is from coremltools' pull request 2418. No device has run this model so.
+    reason: its {count} queries are processed in 16 slices
+    help: The timing is from coremltools' pull request 2418. No device has run this model with the rewrite.
     replace: mil.concat(values=[stock(x=mil.softmax(x=part, axis=-1)) for part in masked], axis=-2)
     evidence: [{grade: measured, source: "https://github.com/apple/coremltools/pull/2418"}]
     examples:
@@ -48,7 +49,7 @@ rules:
 
   - id: attention-shared-keys
     summary: grouped-query attention is faster if the queries of a group are stacked, and the keys are not repeated
-    why: ExecuTorch's static Llama does so for iOS 26, and its author timed it 10 to 15% faster.
+    why: ExecuTorch's static Llama does this for iOS 26, and its author timed it 10 to 15% faster.
     applies: {ios: ">=26", precision: fp16}
     needs_fix: true
     match:
@@ -61,7 +62,7 @@ rules:
       stacked: >-
         given if given is None or given.rank < 2 or static(given.shape[-2]) and given.shape[-2] == 1
         else aten.repeat(given, [1] * (given.rank - 2) + [group, 1])
-      mixed: >-
+      attended: >-
         stock(reshape(query, [query.shape[0], heads, group * query.shape[2], query.shape[3]]), keys, values, stacked,
         is_causal=False, enable_gqa=False)
     when: >-
@@ -70,8 +71,8 @@ rules:
       and group > 1 and (attn_mask is None or attn_mask.rank < 3 or attn_mask.shape[-3] == 1)
     verdict: repair
     reason: the {group} query heads of each key head are stacked, so that no key or value is repeated
-    help: The timing is from ExecuTorch's pull request 16144. No device has run this model so.
-    replace: reshape(mixed, result.shape)
+    help: The timing is from ExecuTorch's pull request 16144. No device has run this model with the rewrite.
+    replace: reshape(attended, result.shape)
     evidence: [{grade: measured, source: "https://github.com/pytorch/executorch/pull/16144"}]
     examples:
       - {call: "aten.scaled_dot_product_attention(q, k, k, None, 0.0, True, enable_gqa=True)", q: "f32[1,4,3,8]", k: "f32[1,2,3,8]"}

@@ -1,9 +1,9 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Where a file lets Core ML run it.
+# The compute units that a model file allows Core ML to use.
 format: 2
 rules:
   - id: ane-compute-units
-    summary: the model's compute units leave out the Neural Engine
+    summary: the model's compute units exclude the Neural Engine
     scope: mil
     ops: ["*"]
     when: node.compute_units in ['cpu_only', 'cpu_and_gpu']
@@ -11,7 +11,7 @@ rules:
     reason: the model's compute units are {node.compute_units}
     help: >-
       Lower with --compute-units cpu_and_ne or all. For export_llm, whose default is cpu_only, set
-      backend.coreml.compute_units. --ignore ane-compute-units shows what else would stand in the way.
+      backend.coreml.compute_units. --ignore ane-compute-units shows what else would keep ops off the Neural Engine.
     evidence:
       - grade: documented
         source: the class ComputeUnit in coremltools/__init__.py

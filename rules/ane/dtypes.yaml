@@ -12,11 +12,11 @@ rules:
     cases:
       arithmetic:
         when: not is_half_cast
-        reason: it reads or makes a float32 tensor, which Apple says the Neural Engine does not take
+        reason: it reads or produces a float32 tensor, which Apple says the Neural Engine does not support
       cast:
         applies: {chip: "<M4"}
         when: is_half_cast
-        reason: it casts to or from float32, which a chip of the M1's generation refused and an M4 took
+        reason: it casts to or from float32, which a chip of the M1's generation rejected and an M4 accepted
         help: Give the model float16 inputs and outputs, and keep no op in float32.
     verdict: not_ane
     help: Lower at fp16. At fp16, an op stays in float32 when one of its constants is beyond 65,504.
@@ -36,12 +36,14 @@ rules:
 
   - id: ane-int32
     summary: the Neural Engine does not compute on int32 tensors
-    why: Seen on cast, add, select, reshape, slice_by_index, gather and comparisons. Constant attributes do not count.
+    why: >-
+      This was observed on cast, add, select, reshape, slice_by_index, gather and comparisons. Constant attributes do
+      not count.
     scope: mil
     ops: ["*"]
     when: any(t.dtype == 'int32' and not t.constant for t in inputs + results)
     verdict: not_ane
-    reason: it reads or makes an int32 tensor, which an M4 and an M5 Pro refused
+    reason: it reads or produces an int32 tensor, which an M4 and an M5 Pro rejected
     help: Compute positions and masks in floating point, or before the model.
     evidence:
       - grade: measured
@@ -56,7 +58,7 @@ rules:
       - {call: "aten.permute(x, [1, 0])", x: "f32[2,4]", fires: false}
 
   - id: ane-eligible-cast
-    summary: an M4 took casts between float16 and float32 or a narrow integer
+    summary: an M4 accepted casts between float16 and float32 or a narrow integer
     scope: mil
     ops: [mil.cast]
     when: "'float16' in [x.dtype, result.dtype]"
@@ -77,7 +79,7 @@ rules:
       - {call: "mil.cast(x=x, dtype='int32')", x: "f16[4]", fires: false, near: narrow}
 
   - id: ane-eligible-quantization
-    summary: an M4 took quantize and dequantize between float16 and 8 bits
+    summary: an M4 accepted quantize and dequantize between float16 and 8 bits
     scope: mil
     ops: [mil.quantize, mil.dequantize]
     when: "'float16' in [input.dtype, result.dtype]"
@@ -91,7 +93,7 @@ rules:
       - {call: "mil.quantize(input=x, scale=s, output_dtype='int8')", x: "f32[4]", s: "const f32[] = 0.5", fires: false}
 
   - id: ane-eligible-narrow-integers
-    summary: Apple allows 8-bit and 16-bit integer tensors, and an M4 took a change of their shape
+    summary: Apple allows 8-bit and 16-bit integer tensors, and an M4 accepted ops that change their shape
     scope: mil
     ops: [mil.squeeze, mil.expand_dims, mil.reshape, mil.transpose]
     when: x.dtype in ['int8', 'uint8', 'int16', 'uint16']

@@ -3,7 +3,7 @@
 format: 2
 rules:
   - id: ane-rank
-    summary: the Neural Engine takes tensors of rank 5 or less
+    summary: the Neural Engine supports tensors of rank 5 or less
     scope: mil
     ops: ["*"]
     when: any(t.rank > 5 and not t.constant for t in inputs + results)
@@ -19,8 +19,8 @@ rules:
     summary: the Neural Engine limits the length of an axis
     why: >-
       An M4 allows 65,536 on every axis. Earlier chips allow that for batch and channels, and 16,384 for depth, height
-      and width, in the Neural Engine's own layout. Where an axis lands is known for few ops: on an M3 Max, mul passes
-      at a length of 17,408, where silu does not.
+      and width, in the Neural Engine's own layout. How a tensor's axes map to that layout is known for only a few ops.
+      On an M3 Max, mul is accepted at a length of 17,408, but silu is not.
     scope: mil
     ops: ["*"]
     cases:
@@ -64,8 +64,8 @@ rules:
       - {call: "mil.silu(x=x)", x: "f16[1,65536]", chip: M4, fires: false, near: [any-axis, last-axis]}
 
   - id: ane-matmul-inner-size
-    summary: the Neural Engine limits the axis that a matmul sums over
-    why: One row of an operand, at 2 bytes an entry, must fit a kernel memory of 65,536 bytes.
+    summary: the Neural Engine limits the length of the axis that a matmul sums over
+    why: One row of an operand, at 2 bytes per element, must fit in a kernel memory of 65,536 bytes.
     scope: mil
     ops: [mil.matmul]
     let:
@@ -73,7 +73,7 @@ rules:
     when: static(inner) and inner > 32768
     verdict: not_ane
     reason: it sums over {inner} entries, and 32,768 was the limit on an M4
-    help: Split the summed axis, and add the products; fix=True does that by split-summed-axis.
+    help: Split the summed axis and add up the partial products. With fix=True, the rule split-summed-axis does this.
     evidence:
       - grade: measured
         source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso/sw_matmul_k40000.mil

@@ -1,18 +1,18 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Inputs whose sizes vary.
+# Inputs with dynamic sizes.
 format: 2
 rules:
   - id: ane-flexible-shapes
     summary: a model whose inputs have size ranges is kept off the Neural Engine by default
     why: >-
       From iOS 17.4, Apple allows it when the model is loaded with the hint that reshapes are infrequent. ExecuTorch's
-      runtime never sets that hint, so it is of no use to a .pte. One report saw a range of 1 to 4 run on the Neural
-      Engine of an M4 Max.
+      runtime never sets that hint, so a .pte cannot benefit from it. In one report, a model with a range of 1 to 4 ran
+      on the Neural Engine of an M4 Max.
     scope: mil
     ops: ["*"]
     when: node.flexibility == 'range' and any(not static(t.shape) for t in inputs + results)
     verdict: not_ane
-    reason: its shape follows a size range, which Apple says is kept off the Neural Engine
+    reason: its shape depends on a size range, which Apple says is kept off the Neural Engine
     help: List the sizes with --shapes (enumerated shapes), or export a method for each size.
     evidence:
       - grade: documented

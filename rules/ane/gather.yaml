@@ -1,24 +1,25 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Gathers on the Neural Engine. docs/gather.md tells the whole story.
+# Gathers on the Neural Engine. docs/gather.md has the details.
 format: 2
 rules:
   - id: gather-long-index
     summary: a gather with a constant index of more than 9 entries is reported not to reach an A17 Pro's Neural Engine
     why: >-
       From iOS 18, coremltools moves a constant of 10 or more integers from the program to the weight file. That
-      boundary matches the report, but an M4 with macOS 27 takes such an index, so the fault is the chip's or the OS's.
+      boundary matches the report, but an M4 with macOS 27 accepts such an index, so the cause must be in the chip or
+      the OS.
     ops: [aten.index, aten._unsafe_index, aten.index_select, aten.embedding]
     applies: {ios: ">=18", chip: "<M4", os: "<27"}
     let:
       given: "[i for i in (indices if is_list(indices) else [index if indices is None else indices]) if i is not None]"
       axis: "[d for d in range(len(indices)) if indices[d] is not None][0] if is_list(indices) else dim or 0"
       entries: given[0].numel
-      listed: given[0].values
-      is_run: >-
-        static(listed) and listed[1] > listed[0] >= 0
-        and all(b - a == listed[1] - listed[0] for a, b in zip(listed, listed[1:]))
-      # 64 gathers of 9 entries.
-      fixable: entries <= 576 or is_run
+      positions: given[0].values
+      evenly_spaced: >-
+        static(positions) and positions[1] > positions[0] >= 0
+        and all(b - a == positions[1] - positions[0] for a, b in zip(positions, positions[1:]))
+      # The fix emits at most 64 gathers of 9 entries each.
+      fixable: entries <= 576 or evenly_spaced
     when: >-
       len(given) == 1 and given[0].constant and given[0].dtype != 'bool' and entries > 9
       and not all(t.constant for t in inputs)
@@ -26,14 +27,14 @@ rules:
       constant:
         when: fixable
         reason: the index has {entries} entries; on one iPhone 15 Pro, 9 were eligible for the Neural Engine and 10 were not
-        help: fix=True splits it into gathers of at most 9 entries, or a slice if it is a run.
+        help: fix=True splits it into gathers of at most 9 entries, or uses one slice if the indices are evenly spaced.
         convert: gather_in_pieces(args[0], given[0], axis, 9)
       too-long:
         when: not fixable
         reason: >-
-          the index has {entries} entries, where one iPhone 15 Pro took 9; that is too long for fix=True, which makes at
-          most 64 gathers
-        help: Reorder the data so that the index is a run, or lower for iOS 17.
+          the index has {entries} entries, and one iPhone 15 Pro accepted only 9; that is too long for fix=True, which
+          makes at most 64 gathers
+        help: Reorder the data so that the indices are evenly spaced, or lower for iOS 17.
     converted:
       ops: [mil.gather]
       when: indices.constant and indices.in_weight_file

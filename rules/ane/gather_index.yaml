@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Gathers by the type of their index.
+# Which gathers are eligible, depending on the dtype of their index.
 format: 2
 rules:
   - id: ane-gather-signed-index
@@ -9,8 +9,8 @@ rules:
     ops: [mil.gather]
     when: indices.dtype == 'int32' or indices.dtype == 'int16' and not indices.constant
     verdict: not_ane
-    reason: its index is {indices.dtype}, which an M4 and an M5 Pro refused; uint16 was eligible
-    help: Look embeddings up before the model. One gather at the start costs a single hand-over.
+    reason: its index is {indices.dtype}, which an M4 and an M5 Pro rejected; uint16 was eligible
+    help: Look embeddings up before the model. One gather at the start costs only one switch between devices.
     evidence:
       - grade: measured
         source: https://github.com/FluidInference/mobius/blob/80e8c3b6b024b94a326de4ae754c5abfeec7ec6e/models/computer-use/cua-s1-forms/coreml/reports/ane-fallback.json
@@ -49,7 +49,7 @@ rules:
       - {call: "aten.index(x, [None, i])", x: "f32[2,20]", i: "const i64[10]", fires: false}
 
   - id: ane-gather-stored-index
-    summary: an M4 took gathers whose 16 and 32 constant indices were in the weight file
+    summary: an M4 accepted gathers whose 16 and 32 constant indices were in the weight file
     scope: mil
     ops: [mil.gather]
     applies: {chip: ">=M4", os: ">=27"}
@@ -67,7 +67,7 @@ rules:
       - {call: "mil.gather(x=x, indices=i)", x: "f16[8,2]", i: "const u16[16]", os: macOS 15, fires: false}
 
   - id: ane-gather-by-element
-    summary: an M4 took gather_nd and gather_along_axis with a 16-bit index
+    summary: an M4 accepted gather_nd and gather_along_axis with a 16-bit index
     scope: mil
     ops: [mil.gather_nd, mil.gather_along_axis]
     applies: {chip: ">=M4"}

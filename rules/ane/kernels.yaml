@@ -1,12 +1,12 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# The kernels of convolutions and pools on the Neural Engine.
+# Limits on the kernel sizes of convolutions and pooling ops on the Neural Engine.
 format: 2
 rules:
   - id: ane-conv-kernel
     summary: the Neural Engine limits a convolution's kernel to 15 wide and 31 high
     why: >-
-      Core ML decomposes a larger kernel where it can. At a stride of 1 it did so for 16x16 alone, which took over 200 s
-      and 11.7 GB to compile. The one axis of a 1-D kernel is its width.
+      Core ML decomposes a larger kernel where it can. At a stride of 1 it did so only for 16x16, which took over 200 s
+      and 11.7 GB to compile. The single axis of a 1-D kernel counts as its width.
     scope: mil
     ops: [mil.conv]
     let:
@@ -20,7 +20,7 @@ rules:
         when: len(kernel) > 1 and kernel[-2] > 31
         reason: its kernel is {kernel[-2]} high, and 31 was the limit on an M4
     verdict: not_ane
-    help: Split the kernel, and add the convolutions by its parts; fix=True does that by split-conv-kernel.
+    help: Split the kernel and add up the partial convolutions. With fix=True, the rule split-conv-kernel does this.
     evidence:
       - grade: measured
         source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/plan_iso_cpune.tsv
@@ -35,7 +35,7 @@ rules:
       - {call: "mil.conv(x=x, weight=w)", x: "f16[1,1,20,20]", w: "const f16[1,1,16,16]", fires: false, near: wide}
 
   - id: ane-strided-conv-kernel
-    summary: a kernel past the Neural Engine's limits was measured only at a stride of 1
+    summary: kernels that exceed the Neural Engine's limits have been measured only at a stride of 1
     scope: mil
     ops: [mil.conv]
     let:
@@ -44,7 +44,7 @@ rules:
       any(step > 1 for step in strides.values) and kernel != [16, 16]
       and (kernel[-1] > 15 or len(kernel) > 1 and kernel[-2] > 31)
     verdict: warn
-    reason: an M4 refused a kernel as large as {kernel} at a stride of 1; with a stride, Core ML may decompose it
+    reason: an M4 rejected a kernel as large as {kernel} at a stride of 1; with a stride, Core ML may decompose it
     evidence:
       - grade: measured
         source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso/sw_conv_k1x16.mil
@@ -55,7 +55,9 @@ rules:
 
   - id: ane-pool-kernel
     summary: the Neural Engine limits a max pool's kernel to 8 wide, unless it spans the input
-    why: The refusal allows a width of 1 to 8 or, on an input 32 wide, of 32. A height of 9 passes, as does a 14x14 average.
+    why: >-
+      Core ML's rejection message allows a width of 1 to 8, or of 32 on an input that is 32 wide. A height of 9 is
+      accepted, and so is a 14x14 average pool.
     scope: mil
     ops: [mil.max_pool]
     let:
@@ -63,7 +65,9 @@ rules:
     when: width > 8 and width != x.shape[-1]
     verdict: not_ane
     reason: its kernel is {width} wide, and 8 was the limit on an M4
-    help: Pool several times with smaller kernels, as two of 5 make one of 9; fix=True does that by split-pool-kernel.
+    help: >-
+      Pool several times with smaller kernels; for example, two pools of width 5 equal one of width 9. With fix=True,
+      the rule split-pool-kernel does this.
     evidence:
       - grade: measured
         source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso/sw_maxpool_k1x9.mil

@@ -14,13 +14,14 @@ rules:
       cumsum:
         ops: [mil.cumsum]
         reason: mil.cumsum was not supported on an M3 Max or an M4
-        help: Write a short cumsum as a matmul with a triangle of ones.
+        help: Write a short cumsum as a matmul with a triangular matrix of ones.
       recurrent:
         ops: [mil.lstm, mil.gru, mil.rnn]
         help: Unroll the layer into its linears and activations.
       construction:
         ops: [mil.band_part, mil.one_hot, mil.random_normal, mil.sliding_windows]
-        help: Store a mask as a constant, pass noise or one-hot rows in as inputs, and take windows with a convolution.
+        help: >-
+          Store a mask as a constant, pass noise or one-hot rows in as inputs, and extract windows with a convolution.
       logical-and:
         ops: [mil.logical_and]
         applies: {chip: "!=M4", os: "<27"}
@@ -52,7 +53,7 @@ rules:
     ops: [mil.crop_resize]
     when: box_indices is not None and box_indices.dtype != 'uint16'
     verdict: not_ane
-    reason: its box indices are {box_indices.dtype}, and an M4 asked for uint16
+    reason: its box indices are {box_indices.dtype}, and an M4 required uint16
     help: Crop before the model.
     evidence:
       - grade: measured
@@ -64,12 +65,14 @@ rules:
 
   - id: ane-scatter
     summary: an M4's Neural Engine has no scatter
-    why: Its refusals of scatter and scatter_along_axis name the op, not its int32 index. scatter_nd was not tried there.
+    why: >-
+      The M4's rejection messages for scatter and scatter_along_axis blame the op itself, not its int32 index.
+      scatter_nd was not tried there.
     scope: mil
     ops: [mil.scatter, mil.scatter_nd, mil.scatter_along_axis]
     verdict: not_ane
     reason: scatters were not supported on an M4, and failed to compile through the private API on an M5
-    help: Write to a slice where the positions are a run.
+    help: Write to a slice if the positions are consecutive.
     evidence:
       - grade: measured
         source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso/scatter.mil
@@ -89,7 +92,7 @@ rules:
     ops: [mil.sin]
     applies: {chip: "<=M2"}
     verdict: not_ane
-    reason: sin was not supported on an M2; it was on an M4, and the chips between were not measured
+    reason: sin was not supported on an M2; it was supported on an M4, and the chips in between were not measured
     help: Store the sines in a table, or compute them before the model.
     evidence:
       - grade: measured
@@ -128,7 +131,9 @@ rules:
       - {call: "mil.cos(x=x)", x: "f16[4]", chip: M3, fires: false, near: early-chips}
 
   - id: ane-seen-on-cpu
-    summary: Core ML placed this op on the CPU in every report found, though none says that it must
+    summary: >-
+      Core ML placed this op on the CPU in every report found, though no report says that the Neural Engine cannot run
+      it
     scope: mil
     ops: [mil.reduce_argmax, mil.topk]
     when: node.op == 'mil.reduce_argmax' or len(results) > 1 and (len(results[1].users) > 0 or results[1].is_output)

@@ -1,10 +1,10 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Ops that the Neural Engine has.
+# Ops that the Neural Engine supports.
 format: 2
 rules:
   - id: ane-eligible-op
     summary: Core ML's compute plan has listed this op as supported on the Neural Engine
-    why: Any other rule's not_ane outweighs this one.
+    why: A not_ane verdict from any other rule takes precedence over this rule.
     scope: mil
     ops: [mil.conv, mil.linear, mil.matmul, mil.add, mil.sub, mil.mul, mil.floor_div, mil.rsqrt, mil.relu, mil.silu,
           mil.sigmoid, mil.softmax, mil.layer_norm, mil.reduce_mean, mil.avg_pool, mil.pad, mil.reshape, mil.transpose,
@@ -30,7 +30,7 @@ rules:
 
   - id: ane-eligible-op-m4
     summary: an M4's compute plan listed this op as supported on the Neural Engine
-    why: Earlier chips are taken to have it too, since no compute plan says otherwise.
+    why: Earlier chips are assumed to support it too, since no compute plan says otherwise.
     scope: mil
     ops: [mil.abs, mil.atan, mil.ceil, mil.clip, mil.erf, mil.exp, mil.exp2, mil.floor, mil.inverse, mil.log, mil.round,
           mil.sign, mil.sqrt, mil.square, mil.tanh, mil.maximum, mil.minimum, mil.pow, mil.real_div, mil.logical_and,

@@ -1,21 +1,22 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Fixes for the limits in extents.yaml. split_kernels.yaml says why they guard these passes.
+# Fixes for the limits in extents.yaml. split_kernels.yaml says why each fix runs before the pass that it names.
 format: 2
 let:
-  # Of a linear, a convolution or a matmul: its second operand, and the axes of the two that it sums over.
+  # For a linear, a convolution or a matmul: the second operand, and the axis of each operand that is summed over.
   factor: args[1]
   summed_axis: >-
     1 if node.op == 'mil.conv' else -2 if node.op == 'mil.matmul' and args[2].value and args[0].rank > 1 else -1
   summed_axis_of_factor: >-
     1 if node.op != 'mil.matmul' else -1 if args[3].value or args[1].rank == 1 else -2
-  # If another kind of op reads it too, as with a tied embedding, the file would hold both it and its parts.
+  # True if another kind of op also reads the weight, as with a tied embedding. Splitting it would store both the full
+  # weight and its parts.
   factor_is_tied: factor.constant and any(user.op != node.op for user in factor.users)
 rules:
   - id: split-long-axis
-    summary: an op has an axis that is too long for the Neural Engine, and its parts do not
+    summary: an op has an axis that is too long for the Neural Engine, but it can be split into parts that fit
     why: >-
-      The parts are joined again. Where the whole axis is longer than 65,536, that and the cutting stay on the CPU, so
-      only ops that multiply and add are worth it.
+      The partial results are concatenated. If the full axis is longer than 65,536, the slicing and the concatenation
+      stay on the CPU, so splitting pays off only for multiply-accumulate ops.
     scope: mil
     before: common::expand_high_rank_reshape_and_transpose
     ops: [mil.linear, mil.matmul, mil.conv, mil.silu]
@@ -26,50 +27,51 @@ rules:
       outputs_axis: 1 if node.op == 'mil.conv' else len(shape) - 1
       padded: >-
         [x.shape[2 + d] + (sum(pad.values[2 * d:2 * d + 2]) if pad_type == 'custom' else 0) for d in range(x.rank - 2)]
-      # The window must leave most of each part to move in.
-      has_room: static(padded) and all(size * step < 4096 for size, step in zip(weight.shape[2:], dilations.values))
+      # The dilated kernel must be small compared with each part.
+      kernel_fits: static(padded) and all(size * step < 4096 for size, step in zip(weight.shape[2:], dilations.values))
       longest: "[2 + d for d in range(len(padded)) if padded[d] == max(padded)][0]"
     when: worth_splitting
     cases:
       outputs:
         ops: [mil.linear, mil.conv]
         when: outputs_axis in long_axes and (groups is None or groups.value == 1) and not factor_is_tied
-        reason: an M4 took axes up to 65,536 long, so its {shape[outputs_axis]} outputs are to be computed in parts
+        reason: an M4 accepted axes up to 65,536 long, so its {shape[outputs_axis]} outputs should be computed in parts
         replace: >-
           mil.concat(axis=outputs_axis, values=[stock(weight=part(weight, 0, a, b), bias=part(bias, 0, a, b))
           for a, b in spans(shape[outputs_axis], 65536)])
       columns:
         ops: [mil.matmul]
         when: y.rank > 1 and outputs_axis in long_axes and not factor_is_tied
-        reason: an M4 took axes up to 65,536 long, so its {shape[-1]} columns are to be computed in parts
+        reason: an M4 accepted axes up to 65,536 long, so its {shape[-1]} columns should be computed in parts
         replace: >-
           mil.concat(axis=-1, values=[stock(y=part(y, -2 if transpose_y.value else -1, a, b))
           for a, b in spans(shape[-1], 65536)])
       rows:
         ops: [mil.linear, mil.matmul]
         when: x.rank > 1 and factor.rank > 1 and len(shape) - 2 in long_axes
-        reason: an M4 took axes up to 65,536 long, so its {shape[-2]} rows are to be computed in parts
+        reason: an M4 accepted axes up to 65,536 long, so its {shape[-2]} rows should be computed in parts
         replace: >-
           mil.concat(axis=-2, values=[stock(x=part(x, -3 - summed_axis, a, b)) for a, b in spans(shape[-2], 65536)])
       spatial:
         ops: [mil.conv]
         applies: {chip: ">=M4"}
-        when: has_room and 65536 < max(padded) <= 64 * 65536
-        reason: an M4 took axes up to 65,536 long, so this one of {max(padded)} is to be convolved in parts
+        when: kernel_fits and 65536 < max(padded) <= 64 * 65536
+        reason: an M4 accepted axes up to 65,536 long, so this axis of {max(padded)} should be convolved in parts
         replace: input_in_parts(longest, 65536)
       spatial-before-m4:
         ops: [mil.conv]
         applies: {chip: "<M4"}
-        when: has_room and 16384 < max(padded) <= 64 * 16384
-        reason: an M2 took spatial axes up to 16,384 long, so this one of {max(padded)} is to be convolved in parts
+        when: kernel_fits and 16384 < max(padded) <= 64 * 16384
+        reason: >-
+          an M2 accepted spatial axes up to 16,384 long, so this axis of {max(padded)} should be convolved in parts
         replace: input_in_parts(longest, 16384)
       activation:
         ops: [mil.silu]
         applies: {chip: "<M4"}
-        # One of the last passes makes more of these.
+        # One of the last passes creates more silu ops, so this case runs after all passes.
         before: saving
         when: len(shape) > 0 and static(shape[-1]) and 16384 < shape[-1] <= 65536
-        reason: an M3 Max took it up to 16,384 wide, so these {shape[-1]} are to be computed in parts
+        reason: an M3 Max accepted silu up to 16,384 wide, so this width of {shape[-1]} should be computed in parts
         replace: mil.concat(axis=-1, values=[stock(x=part(x, -1, a, b)) for a, b in spans(shape[-1], 16384)])
     verdict: not_ane
     help: >-
@@ -78,7 +80,7 @@ rules:
     evidence:
       - grade: measured
         source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/plan_iso_cpune.tsv
-        note: These three give the limits. No device has run the fix.
+        note: These three sources give the limits. No device has run the fix.
       - grade: measured
         source: https://github.com/chrishayuk/larql/blob/6ed97fc129f3fe61960e3969af2c5a265bfe51fd/bench/ane/ADJUDICATION-ANE2.md
       - grade: measured
@@ -98,8 +100,8 @@ rules:
       - {call: "mil.silu(x=x)", x: "f32[1,16384]", fires: false, near: activation}
 
   - id: split-summed-axis
-    summary: a product sums over an axis that is too long for the Neural Engine, and its parts do not
-    why: The parts' results are rounded to float16 before they are added, which costs about one more rounding.
+    summary: a product sums over an axis that is too long for the Neural Engine, but it can be split into parts that fit
+    why: The partial results are rounded to float16 before they are added, which costs about one more rounding error.
     scope: mil
     before: common::fuse_stack_split
     ops: [mil.linear, mil.matmul, mil.conv]
@@ -111,14 +113,14 @@ rules:
       matmul:
         ops: [mil.matmul]
         when: size > 32768
-        reason: an M4 summed up to 32,768 entries in a matmul, so these {size} are to be summed in parts
+        reason: an M4 summed up to 32,768 entries in a matmul, so these {size} should be summed in parts
         replace: >-
           added([stock(x=part(x, summed_axis, a, b), y=part(y, summed_axis_of_factor, a, b))
           for a, b in spans(size, 32768)])
       layer:
         ops: [mil.linear, mil.conv]
         when: size > 65536 and (groups is None or groups.value == 1)
-        reason: an M4 took axes up to 65,536 long, so these {size} inputs are to be summed in parts
+        reason: an M4 accepted axes up to 65,536 long, so these {size} inputs should be summed in parts
         replace: >-
           added([stock(x=part(x, summed_axis, a, b), weight=part(weight, 1, a, b), bias=None if a else bias)
           for a, b in spans(size, 32768)])
@@ -126,7 +128,7 @@ rules:
         ops: [mil.linear]
         applies: {chip: "<M4"}
         when: size > 16384
-        reason: an M3 Max took inputs up to 16,384 wide, so these {size} are to be summed in parts
+        reason: an M3 Max accepted inputs up to 16,384 wide, so these {size} should be summed in parts
         replace: >-
           added([stock(x=part(x, -1, a, b), weight=part(weight, 1, a, b), bias=None if a else bias)
           for a, b in spans(size, 16384)])
@@ -135,7 +137,7 @@ rules:
     evidence:
       - grade: measured
         source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso/sw_matmul_k40000.mil
-        note: These two give the limits. No device has run the fix.
+        note: These two sources give the limits. No device has run the fix.
       - grade: measured
         source: https://github.com/chrishayuk/larql/blob/6ed97fc129f3fe61960e3969af2c5a265bfe51fd/bench/ane/ADJUDICATION-ANE2.md
     examples:

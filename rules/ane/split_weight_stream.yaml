@@ -1,14 +1,14 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# A rewrite that has been timed on a Neural Engine. split_kernels.yaml says why it guards this pass.
+# A rewrite that has been timed on a Neural Engine. split_kernels.yaml says why it runs before this pass.
 format: 2
 rules:
   - id: split-contraction
     summary: the Neural Engine reads a weight slowly when each core's share of it is close to a multiple of 1 MiB
     why: >-
-      The outputs are dealt out to 16 cores, and each reads the whole summed axis for its own. Within 16 KiB of a
-      multiple of 1 MiB, its prefetching stalls. On an M4, one token of a synthetic Llama-1B made of convolutions ran
-      2.41 times as fast with those layers split. Linear and matmul are taken to behave alike. The CPU and the GPU have
-      no such stall, and there the parts are a small cost.
+      The output channels are distributed over 16 cores, and each core reads the full summed axis for its channels.
+      Prefetching stalls when a core's share is within 16 KiB of a multiple of 1 MiB. On an M4, one token of a synthetic
+      Llama-1B made of convolutions ran 2.41 times as fast with those layers split. Linear and matmul are assumed to
+      behave the same. The CPU and the GPU have no such stall, and on them splitting has a small cost.
     scope: mil
     before: common::add_fp16_cast
     ops: [mil.linear, mil.matmul, mil.conv]
@@ -16,20 +16,23 @@ rules:
     let:
       size: factor.shape[summed_axis_of_factor]
       outputs: result.shape[1 if node.op == 'mil.conv' else -1]
-      # In bytes of float16, for one core and one entry of the summed axis.
-      entry: 2 * -(-outputs // 16) * prod(factor.shape[2:])
-      # Ways to cut it, the fewest parts first. The first leaves it whole, and the slack lets long parts end evenly.
-      ways: "[spans(size, -(-size // count) + (127 if size > 1024 else 0)) for count in range(1, 9)]"
-      clear: >-
-        [way for way in ways if all((b - a) * entry < 16384 or 16384 <= (b - a) * entry % 1048576 <= 1032192
-        for a, b in way)]
-      parts: clear[0]
+      # The bytes of float16 weight that one core reads for one entry of the summed axis.
+      entry_bytes: 2 * -(-outputs // 16) * prod(factor.shape[2:])
+      # Candidate splits, with the fewest parts first. The first candidate does not split at all. The slack of 127 lets
+      # long parts end on aligned boundaries.
+      splits: "[spans(size, -(-size // count) + (127 if size > 1024 else 0)) for count in range(1, 9)]"
+      stall_free: >-
+        [split for split in splits
+         if all((b - a) * entry_bytes < 16384 or 16384 <= (b - a) * entry_bytes % 1048576 <= 1032192
+        for a, b in split)]
+      parts: stall_free[0]
     when: >-
       factor.numel > 16384 and factor.known and (groups.value == 1 if node.op == 'mil.conv' else factor.rank == 2)
-      and size * entry > 1032192 and worth_splitting and len(clear) > 0 and len(parts) > 1 and not factor_is_tied
+      and size * entry_bytes > 1032192 and worth_splitting and len(stall_free) > 0
+      and len(parts) > 1 and not factor_is_tied
     reason: >-
-      each core of a Neural Engine reads {size * entry // 1024} KiB of its weight, which took an M4 up to twice as long
-      as reading it in {len(parts)} parts
+      each core of a Neural Engine reads {size * entry_bytes // 1024} KiB of its weight, which took an M4 up to twice
+      as long as reading it in {len(parts)} parts
     cases:
       layer:
         ops: [mil.linear, mil.conv]
@@ -41,7 +44,9 @@ rules:
         replace: >-
           added([stock(x=part(x, summed_axis, a, b), y=part(y, summed_axis_of_factor, a, b)) for a, b in parts])
     verdict: warn
-    help: fix=True splits the summed axis, as pull request 110 of kasper0406/stablehlo-coreml does and times.
+    help: >-
+      fix=True splits the summed axis, as pull request 110 of kasper0406/stablehlo-coreml does. The timing is from
+      there.
     evidence:
       - grade: measured
         source: https://github.com/kasper0406/stablehlo-coreml/pull/110

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Core ML's own estimates of time, by which it picks each op's backend. They are not timings.
-# The rates are fitted to the one-op models that 751K compiled on an M4 with macOS 27.0.1, and serve for every chip:
+# A model of the time estimates that Core ML uses to pick each op's backend. They are not measured timings. The rates
+# are fitted to the one-op models that 751K compiled on an M4 with macOS 27.0.1, and are used for every chip:
 # https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/tree/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso
 format: 2
 charges:
@@ -9,10 +9,10 @@ charges:
   finish: {ane: 125}
 
 let:
-  # Over a rate in GB/s, this gives microseconds. So does `flops / 1e6` over one in TFLOP/s.
+  # Dividing this by a rate in GB/s gives microseconds, as does dividing `flops / 1e6` by a rate in TFLOP/s.
   kilobytes_moved: sum(t.numel * max(bits(t.dtype), 8) for t in inputs + results[:1]) / 8000
 
-# The last entry that fits an op holds.
+# The last entry that matches an op is used.
 times:
   - ops: ["*"]
     ane: kilobytes_moved / 73.0
@@ -65,13 +65,14 @@ times:
     ane: flops / 1e6 / 16.15
     bnns: flops / 1e6 / 0.7545
     classic_cpu: flops / 1e6 / 0.656
-  # The lower rates held up to 9.4 MFLOP, and the higher ones from 18.9. Dilation divides the count.
+  # The lower rates fitted up to 9.4 MFLOP, and the higher rates from 18.9 MFLOP. The FLOP count is divided by the
+  # dilation.
   - ops: [mil.conv]
     when: flops < 14e6 or prod(dilations.values) > 1
     ane: flops / prod(dilations.values) / 1e6 / 7.16
     bnns: flops / prod(dilations.values) / 1e6 / 0.388
     classic_cpu: flops / prod(dilations.values) / 1e6 / 0.337
-  # Depthwise, or nearly so.
+  # Depthwise or nearly depthwise convolutions.
   - ops: [mil.conv]
     when: groups.value > 1 and weight.shape[1] <= 2
     ane: flops / 1e6 / 0.471

@@ -25,7 +25,8 @@ rules:
     match: mil.linear(weight=mil.constexpr_blockwise_shift_scale(scale=scale))
     when: scale.shape[1] > 1
     verdict: warn
-    reason: its weight has {scale.shape[1]} scales for each output channel; linear itself was not measured so
+    reason: >-
+      its weight has {scale.shape[1]} scales for each output channel; this was measured for convolutions, not for linear
     help: Quantize with one scale for each output channel.
     evidence:
       - grade: documented
@@ -47,8 +48,8 @@ rules:
       or vector_axis.value % weight.rank != 0)
     verdict: not_ane
     reason: >-
-      the palette has shape {lut.shape}; an M6 took one table of at most 256 values, in vectors of at most 16 along the
-      output channels
+      the palette has shape {lut.shape}; an M6 accepted one table of at most 256 values, in vectors of at most 16 along
+      the output channels
     evidence:
       - grade: measured
         source: https://github.com/Anemll/anemll-forge/blob/117ded62a79806fa96554b5a34eb2d5c055b15eb/docs/history/VECTOR_LUT_README.md

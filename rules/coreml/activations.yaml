@@ -51,7 +51,7 @@ rules:
       - {call: "aten.threshold(x, 0.5, 2.0)", x: "f32[8]", fires: false}
 
   - id: prelu-layout
-    summary: MIL's prelu takes only a constant slope, and one for each channel only at rank 4
+    summary: MIL's prelu needs a constant slope, and supports per-channel slopes only at rank 4
     ops: [aten.prelu]
     when: not weight.constant or self.rank < 2 or self.rank != 4 and weight.numel != 1 or not static(self.shape[1])
     verdict: repair
@@ -63,7 +63,7 @@ rules:
       - {call: "aten.prelu(x, w)", x: "f32[1,4,2,3]", w: "const f32[4]", fires: false}
 
   - id: hardswish-of-constant
-    summary: folding hardswish overwrites the constant that it reads
+    summary: constant folding of hardswish overwrites its input constant
     ops: [aten.hardswish]
     when: self.constant
     verdict: decompose
@@ -73,7 +73,7 @@ rules:
       - {call: "aten.hardswish(x)", x: "f32[2]", fires: false}
 
   - id: softplus-threshold
-    summary: the converter of softplus ignores threshold, which matters when it is low
+    summary: the converter of softplus ignores threshold, which matters when the threshold is low
     ops: [aten.softplus]
     when: threshold < 15
     verdict: repair
@@ -89,7 +89,7 @@ rules:
     applies: {precision: fp16}
     let:
       z: self if beta is None else self * beta
-      # exp sees nothing above 0 in this form.
+      # In this form the argument of exp is never positive, so it cannot overflow.
       smooth: mil.relu(x=z) + mil.log(x=mil.exp(x=-abs(z)), epsilon=1.0)
     verdict: repair
     convert: self * mil.tanh(x=smooth) if beta is None else smooth / beta

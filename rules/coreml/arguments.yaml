@@ -3,7 +3,7 @@
 format: 2
 rules:
   - id: omitted-defaults
-    summary: export drops trailing default arguments, and the converter demands them
+    summary: export drops trailing default arguments, and the converter requires them
     ops: [aten.mse_loss, aten.roll, FFTS]
     when: not (written('reduction') or written('dims') or written('norm'))
     verdict: repair
@@ -44,7 +44,7 @@ rules:
       - {call: "aten.amin(aten.expand(x, [2]), [0])", x: "f32[]", fires: false, near: [unchanged, through-rank-1]}
 
   - id: scalar-view
-    summary: a view of rank 0, or a number read from a tensor, keeps its input's rank
+    summary: a view to rank 0, or a scalar read from a tensor, is converted with its input's rank
     ops: [aten.view, aten._unsafe_view, aten._local_scalar_dense]
     when: result.rank == 0 and self.rank > 0
     verdict: repair

@@ -1,9 +1,9 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Ops on the bits of integers. MIL has none, but divisions by powers of two take an integer apart.
+# Bitwise ops on integers. MIL has none, but the bits can be extracted by dividing by powers of two.
 format: 2
 let:
   powers_of_two: mil.const(val=[2 ** n for n in range(31)])
-  # Of both operands: the 31 low bits and then the sign, along a new last axis.
+  # The bits of each operand along a new last axis: the 31 low bits, then the sign bit.
   bit_planes: >-
     [mil.concat(values=[x // powers_of_two - x // powers_of_two // 2 * 2, cast(x < 0, 'int32')], axis=-1)
     for x in [mil.expand_dims(x=cast(t, 'int32'), axes=[-1]) for t in [self, other]]]

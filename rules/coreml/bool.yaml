@@ -32,7 +32,7 @@ rules:
       - {call: "aten.eq(a, b)", a: "bool[8]", b: "bool[8]", fires: false}
 
   - id: any-all-of-numbers
-    summary: any and all cut numbers to integers, and miss negative ones
+    summary: the converters of any and all truncate numbers to integers, and miss negative values
     ops: [aten.any, aten.all]
     when: self.dtype != 'bool'
     verdict: repair

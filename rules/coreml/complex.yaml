@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Complex tensors that complex_pairs.yaml and fourier.yaml have left. coremltools takes them in a few ops.
+# Complex tensors that complex_pairs.yaml and fourier.yaml did not rewrite. coremltools supports them in only a few ops.
 format: 2
 rules:
   - id: complex-edge
@@ -7,7 +7,7 @@ rules:
     scope: boundary
     when: value.dtype in COMPLEX
     verdict: cpu
-    reason: the complex tensor `{value.name}` would cross Core ML's edge
+    reason: the complex tensor `{value.name}` would cross the delegate boundary
     help: Keep real and imaginary parts as two real tensors.
     evidence: [{grade: reproduced}]
     examples:

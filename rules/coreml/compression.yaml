@@ -3,14 +3,14 @@
 format: 2
 rules:
   - id: quantization-before-ios17
-    summary: MIL quantizes and dequantizes from iOS 17
+    summary: MIL has quantize and dequantize ops only from iOS 17
     ops: [quantized_decomposed.quantize_per_tensor, quantized_decomposed.quantize_per_channel,
           quantized_decomposed.dequantize_per_tensor, quantized_decomposed.dequantize_per_channel]
     applies: {ios: "<17"}
     when: not input.constant
     verdict: cpu
     reason: quantized activations need iOS 17, and the target is iOS {ios}
-    help: Use the ios17 pack or a later one, or name no target.
+    help: Use the ios17 pack or a later one, or do not specify a target.
     evidence: [{grade: reproduced}]
     examples:
       - call: &round-trip >-
@@ -21,13 +21,13 @@ rules:
       - {call: *round-trip, x: "f32[4]", target: 17, fires: false}
 
   - id: compressed-weight-before-ios16
-    summary: Core ML has compressed weights from iOS 16
+    summary: Core ML supports compressed weights only from iOS 16
     ops: [torchao.dequantize_affine, quantized_decomposed.dequantize_per_tensor, quantized_decomposed.dequantize_per_channel]
     applies: {ios: "<16"}
     when: input.constant
     verdict: cpu
     reason: 8-bit weights need iOS 16, and the target is iOS {ios}
-    help: Use the ios16 pack or a later one, or name no target.
+    help: Use the ios16 pack or a later one, or do not specify a target.
     evidence: [{grade: reproduced}]
     examples:
       - call: &per-channel aten.linear(x, torchao.dequantize_affine(w, [1, 4], s, z, 'int8', -128, 127))
@@ -38,13 +38,13 @@ rules:
       - {call: *per-channel, x: "f32[1,4]", w: "const i8[2,4]", s: "const f32[2,1] = 0.5", z: "const i8[2,1] = 0", target: 16, fires: false}
 
   - id: blockwise-weight-before-ios18
-    summary: Core ML has 4-bit weights, and several scales in a row, from iOS 18
+    summary: Core ML supports 4-bit weights and blockwise scales only from iOS 18
     ops: [torchao.dequantize_affine]
     applies: {ios: "<18"}
     when: block_size[-1] != input.shape[-1] or quant_max is not None and quant_max < 127
     verdict: cpu
-    reason: weights in blocks of {block_size[-1]} that go up to {quant_max} need iOS 18, and the target is iOS {ios}
-    help: Use the ios18 pack, or name no target.
+    reason: weights in blocks of {block_size[-1]} with values up to {quant_max} need iOS 18, and the target is iOS {ios}
+    help: Use the ios18 pack, or do not specify a target.
     evidence: [{grade: reproduced}]
     examples:
       - call: &blocks aten.linear(x, torchao.dequantize_affine(w, [1, 2], s, z, 'int8', -8, 7))

@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Estimated FLOPs, for the shares in plans and reports. Other ops cost one for each element of their result.
+# Estimated FLOPs, used for the shares of work in plans and reports. Any other op costs one FLOP per element of its
+# result.
 format: 2
 costs:
   - {ops: [aten.linear, aten.matmul, aten.mm, aten.bmm], flops: "2 * result.numel * args[0].shape[-1]"}

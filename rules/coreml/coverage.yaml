@@ -25,12 +25,12 @@ rules:
       - {call: "aten.where(p, aten.cos(x), aten.sin(x))", p: "bool[1]", x: "f32[4]", fires: false}
 
   - id: never-kept-whole
-    summary: the converter for this op fails or is wrong for ordinary calls, and its pieces convert
+    summary: the converter for this op fails or is wrong for ordinary calls, and its decomposition converts
     why: >-
-      triu and tril refuse edge programs. affine_grid_generator only works as part of a TorchScript pattern.
-      nll_loss counts ignored targets, cosine_similarity applies eps to the product of the norms, and
-      broadcast_tensors and meshgrid return strides of zero, which a delegate cannot. The atleast ops return their
-      inputs, which hides a repeated output.
+      The converters of triu and tril reject edge programs. affine_grid_generator only works as part of a TorchScript
+      pattern. nll_loss counts ignored targets, cosine_similarity applies eps to the product of the norms, and
+      broadcast_tensors and meshgrid return strides of zero, which a delegate cannot return. The atleast ops return
+      their inputs, which hides a repeated output.
     ops: [aten.triu, aten.tril, aten.affine_grid_generator, aten.nll_loss, aten.nll_loss_nd, aten.cosine_similarity,
           aten.broadcast_tensors, aten.meshgrid, aten.linalg_matrix_norm, aten.norm, aten.where.default,
           aten.where.ScalarSelf, aten.adaptive_max_pool1d, aten.max_pool1d_with_indices, aten.hann_window, aten.cross,
@@ -43,7 +43,7 @@ rules:
       - {call: "aten.flip(x, [0])", x: "f32[4,4]", fires: false}
 
   - id: repeat-interleave-whole
-    summary: repeat_interleave is faster as its pieces than as coremltools converts it
+    summary: repeat_interleave is faster when decomposed than when coremltools converts it directly
     ops: [aten.repeat_interleave.self_int, aten.repeat_interleave.self_Tensor]
     verdict: decompose
     evidence: [{grade: reported, source: "a comment in ExecuTorch's coreml_partitioner.py"}]
@@ -52,7 +52,7 @@ rules:
       - {call: "aten.repeat(x, [1, 2])", x: "f32[2,3]", fires: false}
 
   - id: converter-for-another-form
-    summary: the converter registered under this op's name is written for other arguments
+    summary: the converter registered under this op's name expects different arguments
     ops: [aten.repeat_interleave.Tensor, aten.multinomial, aten.searchsorted, aten.scatter.reduce, aten.scatter.value_reduce]
     when: >-
       node.op != 'aten.searchsorted' or sorter is not None or sorted_sequence.rank != self.rank

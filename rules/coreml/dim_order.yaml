@@ -6,8 +6,10 @@ let:
     memory_format in ['channels_last', 'channels_last_3d'] or dim_order is not None and dim_order != sorted(dim_order)
 rules:
   - id: memory-format
-    summary: coremltools knows only the default dim order
-    why: This is for an output that asks for another. inner-memory-format has the rest.
+    summary: coremltools supports only the default dim order
+    why: >-
+      This rule covers model outputs that ask for another dim order. The rule inner-memory-format covers all other
+      tensors.
     ops: [aten.clone, aten._to_copy, aten.empty]
     when: asks_other_order
     verdict: cpu
@@ -29,7 +31,7 @@ rules:
       - {call: "aten.clone(x, memory_format='channels_last')", x: "f32[1,3,2,2]", fires: false}
 
   - id: strided-operand
-    summary: an input in another dim order hands that order on, which keeps every op after it outside
+    summary: an input in a non-default dim order propagates that order, which keeps every later op outside Core ML
     ops: ["*"]
     when: >-
       any(t.rank > 1 and not t.is_computed and not t.constant and not t.contiguous for t in inputs)
@@ -69,9 +71,11 @@ rules:
       - {call: "aten.permute(aten.cos(x), [1, 0])", x: "f32[2,3]", fires: false}
 
   - id: strided-weight
-    summary: a weight in another dim order hands that order on to results, which a delegate cannot return
+    summary: a weight in a non-default dim order propagates that order to results, which a delegate cannot return
     ops: ["*"]
-    why: A 1x1 kernel may look contiguous and still do so, which is why the result is judged.
+    why: >-
+      A 1x1 kernel may look contiguous and still propagate its dim order, so the condition tests the result and not the
+      weight.
     when: len(results) == 1 and any(t.rank > 1 and not t.is_computed and t.constant for t in inputs) and not result.contiguous
     verdict: repair
     reason: its result is put in the default dim order, which costs nothing in Core ML

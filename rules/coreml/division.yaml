@@ -5,7 +5,7 @@ rules:
   - id: rounded-division
     summary: floor and trunc division go through floating point, or lose their floor when the divisor is 1
     why: >-
-      The converter casts integers to float, where float16 holds them only up to 2,048. For floats, the
+      The converter casts integers to float, where float16 represents them exactly only up to 2,048. For floats, the
       noop_elimination pass drops floor_div(x, 1) as if it were a plain division.
     ops: [aten.floor_divide, aten.div.Tensor_mode, aten.remainder, sym.floordiv]
     let:
@@ -42,7 +42,7 @@ rules:
 
   - id: floor-divide-by-wider-scalar
     summary: ExecuTorch's edge dialect rejects floor_divide when a scalar has a wider dtype than the result
-    why: A number becomes an int64 or a float32 tensor there, so an int32 tensor // 2 is such a call.
+    why: In that dialect a Python number becomes an int64 or a float32 tensor, so an int32 tensor // 2 triggers this.
     ops: [aten.floor_divide]
     let:
       scalars: "[a for a in args if a.rank == 0]"

@@ -4,11 +4,13 @@ format: 2
 rules:
   - id: bfloat16
     summary: Core ML has no bfloat16
-    why: Nor does the runtime pass it to or from a delegate, so under fix an input's or an output's cast stays outside.
+    why: >-
+      The runtime cannot pass bfloat16 to or from a delegate either, so with fix the casts of inputs and outputs stay
+      outside Core ML.
     ops: ["*"]
     when: any(t.dtype == 'bfloat16' for t in tensors_used)
     verdict: cpu
-    reason: it reads or makes bfloat16, which Core ML does not have
+    reason: it reads or produces bfloat16, which Core ML does not have
     help: Pass fix=True (--fix), or cast the model before exporting, with model.float().
     widen: bfloat16
     evidence: [{grade: reproduced}]
@@ -61,7 +63,7 @@ rules:
           aten.mm, aten.bmm, aten.matmul]
     when: result.dtype in ['uint8', 'int8', 'int16']
     verdict: cpu
-    reason: its result is {result.dtype}, and MIL would not wrap it as torch does
+    reason: its result is {result.dtype}, and MIL would not wrap it on overflow as torch does
     help: Compute in int32 or float.
     evidence: [{grade: reproduced}]
     examples:
@@ -69,7 +71,7 @@ rules:
       - {call: "aten.mul(x, x)", x: "i32[4]", fires: false}
 
   - id: narrow-cast-before-ios17
-    summary: before iOS 17 a cast to 8 or 16 bits becomes one to int32, which does not wrap
+    summary: before iOS 17 a cast to 8 or 16 bits becomes a cast to int32, which does not wrap on overflow
     ops: [aten._to_copy]
     applies: {ios: "<17"}
     when: result.dtype in ['uint8', 'int8', 'int16'] and self.dtype in ['int32', 'int64'] and not self.constant

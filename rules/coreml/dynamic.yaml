@@ -8,18 +8,19 @@ rules:
     scope: boundary
     when: value.is_size
     verdict: cpu
-    reason: the size `{value.name}` would cross Core ML's edge
-    help: Use -1 in reshape and expand, or remove the refusal that splits this size's users.
+    reason: the size `{value.name}` would cross the delegate boundary
+    help: Use -1 in reshape and expand, or fix the CPU fallback that separates the ops that use this size.
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/4658"}]
     examples:
       - {call: "aten.slice(aten.asinh(aten.slice(x, 0, 0, x.shape[0] - 1)), 0, 0, x.shape[0] - 2)", x: "f32[5..9,3]"}
       - {call: "aten.slice(aten.sinh(aten.slice(x, 0, 0, x.shape[0] - 1)), 0, 0, x.shape[0] - 2)", x: "f32[5..9,3]", fires: false}
 
   - id: size-from-operand
-    summary: a view or an expand can take its dynamic size from its operand, so that no size has to reach it
+    summary: a view or an expand can infer its dynamic size from its operand, so the size need not be passed to it
     why: >-
-      Export computes each size once, for all its users. If they end up in several delegates, the size and all of
-      them would run on the CPU. The call is rewritten only then, since a converter can infer more from a named size.
+      Export computes each size once, for all its users. If they end up in several delegates, the size and all its users
+      would run on the CPU. The call is rewritten only in that case, since a converter can infer more from an explicit
+      size.
     ops: [aten.view.default, aten._unsafe_view, aten.expand.default]
     let:
       dynamic: "[d for d in range(result.rank) if not static(result.shape[d])]"
@@ -48,7 +49,9 @@ rules:
 
   - id: dynamic-split
     summary: the converter of split needs its sizes at export
-    why: ExecuTorch's edge verifier would also fix them at the example's, so the call is replaced where there is time.
+    why: >-
+      ExecuTorch's edge verifier would also specialize the sizes to those of the example, so the call is replaced before
+      partitioning where that is possible.
     ops: [aten.split_with_sizes]
     when: not static(split_sizes)
     verdict: repair

@@ -103,7 +103,7 @@ rules:
       - {call: "aten.pow(x, 2.0)", x: "f32[4]", fires: false}
 
   - id: clamp-bounds
-    summary: the converters of clamp mishandle mixed dtypes, omitted bounds and bounds that cross
+    summary: the converters of clamp mishandle mixed dtypes, omitted bounds and a lower bound above the upper bound
     ops: [aten.clamp, aten.clip, aten.clamp_min, aten.clamp_max, aten.hardtanh]
     let:
       low: min_val if min is None else min

@@ -3,9 +3,9 @@
 format: 2
 rules:
   - id: empty-tensor
-    summary: MIL ops do not take or make tensors without elements
+    summary: MIL ops cannot read or produce tensors without elements
     ops: ["*"]
-    # These pass on, or drop, the empty constant that a cache starts as.
+    # These ops only forward or drop the empty constant that a cache is initialized with.
     except_ops: [aten.lift_fresh_copy, aten.clone, aten.alias, aten.detach, aten._to_copy,
                  aten._native_batch_norm_legit_no_training]
     when: >-
@@ -22,7 +22,7 @@ rules:
     ops: [aten.slice_scatter]
     when: any(static(n) and n == 0 for n in src.shape) and all(not static(n) or n > 0 for n in self.shape)
     verdict: repair
-    reason: it writes no element, so it is left out
+    reason: it writes no element, so it is removed
     replace: self
     examples:
       - {call: "aten.slice_scatter(x, aten.cos(aten.slice(x, 0, 2, 2)), 0, 2, 2)", x: "f32[4,3]"}
@@ -33,7 +33,7 @@ rules:
     scope: boundary
     when: any(static(n) and n == 0 for n in value.shape)
     verdict: cpu
-    reason: "`{value.name}` has no elements and would cross Core ML's edge"
+    reason: "`{value.name}` has no elements and would cross the delegate boundary"
     evidence: [{grade: reported, source: "https://github.com/pytorch/torchchat/pull/742"}]
     examples:
       - {call: "aten.clone(past)", past: "f32[2,0]"}

@@ -1,9 +1,9 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Tensors of one value.
+# Ops that fill a tensor with one value.
 format: 2
 rules:
   - id: fill-dtype
-    summary: the converters of fills ignore torch's dtype, and need the value at export
+    summary: the converters of fill ops ignore torch's dtype, and need the value at export
     why: >-
       They take the dtype from the Python value or from the input, or assume float. An integer fill made as a
       float is rounded in float16, and a float zeros_like of a bool mask stays bool.
@@ -37,7 +37,7 @@ rules:
       - {call: "aten.add(aten.new_zeros(x, [2]), aten.ones_like(x))", x: "f32[2]", fires: false, near: [zeros, ones]}
 
   - id: arange-dtype
-    summary: the converter of arange ignores dtype, and counts a range of floats in float32
+    summary: the converter of arange ignores dtype, and computes the length of a range of floats in float32
     ops: [aten.arange]
     let:
       counted: mil.range_1d(start=0, end=result.shape[0], step=1)

@@ -12,15 +12,15 @@ rules:
       and its result is cast back. At fp16 precision coremltools then narrows the whole op, and the casts cancel.
     ops: ["*"]
     let:
-      # These have no constants of their own, and a compressed weight must reach them uncast.
-      plain: >-
+      # The converters of these ops add no constants, and a compressed weight must reach them without a cast.
+      adds_no_constants: >-
         node.op in ['aten.linear', 'aten.matmul', 'aten.mm', 'aten.bmm', 'aten.convolution', 'aten.conv1d',
         'aten.conv2d', 'aten.conv3d', 'aten.embedding', 'aten.view', 'aten.permute', 'aten.unsqueeze',
         'aten.squeeze', 'aten.slice', 'aten.select', 'aten.expand', 'aten.clone', 'aten.alias', 'aten.sym_size',
         'aten.split_with_sizes', 'aten.relu', 'aten.silu', 'aten._to_copy', 'torchao.dequantize_affine']
     when: >-
       any(t.dtype == 'float16' for t in tensors_used) and node.has_converter
-      and (not plain or any(t.is_state for t in inputs))
+      and (not adds_no_constants or any(t.is_state for t in inputs))
     verdict: repair
     reason: built in float32 and cast back, since the converter's constants are float32
     convert: stock()
@@ -45,8 +45,8 @@ rules:
   - id: float32-extreme-constant
     summary: a constant near float32's limit becomes infinite in float16
     why: >-
-      Masks are often filled with torch.finfo(torch.float32).min. As infinity, that gives NaN for a row that is
-      wholly masked and for 0 times the mask. coremltools keeps an op in float32 only for constants below 1e38.
+      Masks are often filled with torch.finfo(torch.float32).min. Once that value becomes infinite, it gives NaN for a
+      fully masked row and for 0 times the mask. coremltools keeps an op in float32 only for constants below 1e38.
     ops: [aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar, aten.mul, aten.where.self,
           aten.where.Scalar, aten.masked_fill, aten.full, aten.full_like, aten.new_full,
           aten.scaled_dot_product_attention]
@@ -55,7 +55,7 @@ rules:
       any(is_float(a) and static(a) and 1e38 <= abs(a) < inf for a in [self, other, value, fill_value])
       or any(t.constant and t.dtype == 'float32' and static(t.peak) and t.peak >= 1e38 for t in inputs)
     verdict: repair
-    reason: a constant near float32's limit is held at float16's, so that it stays finite
+    reason: a constant near float32's limit is clamped to float16's limit, so that it stays finite
     convert: >-
       stock(self=saturate(self), other=saturate(other), value=saturate(value), fill_value=saturate(fill_value),
       attn_mask=saturate(attn_mask))
@@ -65,10 +65,12 @@ rules:
       - {call: "aten.softmax(aten.add(x, m), -1)", x: "f32[2,4]", m: "const f32[2,1] = [0.0, -100.0]", fires: false}
 
   - id: log-floor
-    summary: a floor below float16's smallest number is raised to it, and so is the log of silence
+    summary: >-
+      a lower bound below float16's smallest number is raised to that number, which changes the log of a zero input
     why: >-
       coremltools keeps a tiny constant from vanishing by making it 6e-8. The log10 of a floor of 1e-10, as in a log-mel
-      front end, is then -7.2 and not -10. The floor's log fits float16, so it is stored and chosen where the value is 0.
+      front end, is then -7.2 and not -10. The log of the floor fits in float16, so it is precomputed and selected
+      wherever the input is 0.
     applies: {precision: fp16}
     let:
       lowest: stored(stock(aten.scalar_tensor(floor.value)))

@@ -1,14 +1,18 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Fourier transforms as products with stored waves. complex_pairs.yaml takes their complex results apart.
+# Fourier transforms as matrix products with a precomputed DFT basis. complex_pairs.yaml splits their complex results
+# into real and imaginary parts.
 format: 2
 groups:
-  # The last axis is halved on the way from real values, or is a half on the way to them.
+  # The last axis holds a one-sided spectrum: in the result of a transform from real values, and in the input of a
+  # transform to real values.
   FFTS_FROM_REAL: [aten.fft_rfft, aten.fft_rfft2, aten.fft_rfftn, aten.fft_ihfft, aten.fft_ihfft2, aten.fft_ihfftn]
   FFTS_TO_REAL: [aten.fft_irfft, aten.fft_irfft2, aten.fft_irfftn, aten.fft_hfft, aten.fft_hfft2, aten.fft_hfftn]
 rules:
   - id: fft-as-products
-    summary: Core ML has no Fourier transform, so this one is a product with stored waves
-    why: Above 1,024 points it is two shorter transforms. Any axis may be dynamic, but not the number of points.
+    summary: Core ML has no Fourier transform, so it becomes a matrix product with a precomputed DFT basis
+    why: >-
+      Above 1,024 points it is factored into two shorter transforms. Any axis may be dynamic, but not the number of
+      points.
     ops: [FFTS_FROM_REAL, FFTS_TO_REAL, aten.fft_fft, aten.fft_fft2, aten.fft_fftn, aten.fft_ifft, aten.fft_ifft2,
           aten.fft_ifftn, aten._fft_r2c, aten._fft_c2r, aten._fft_c2c]
     let:
@@ -36,7 +40,7 @@ rules:
       - {call: "aten.fft_rfft(x)", x: "f32[2,8]", fires: false}
 
   - id: stft-as-convolution
-    summary: Core ML has no short-time Fourier transform, so this one is a convolution with windowed waves
+    summary: Core ML has no short-time Fourier transform, so it becomes a convolution with windowed sinusoids
     ops: [aten.stft.default, aten.istft]
     let:
       hop: hop_length or n_fft // 4
@@ -47,7 +51,8 @@ rules:
         [before, n_fft - width - before])
       bins: >-
         self.shape[-2] if node.op == 'aten.istft' else n_fft if onesided == False else n_fft // 2 + 1
-      # The inverse reads only the lower half, where each bin but the ends stands for its mirror image too.
+      # The inverse reads only the lower half of the spectrum. Each bin except those at the ends also represents its
+      # mirror image.
       count: n_fft // 2 + 1 if node.op == 'aten.istft' else bins
       scale: n_fft ** (-0.5 if normalized else -1 if node.op == 'aten.istft' else 0)
       kernels: "[aten.unsqueeze(wave * (taps * (scale * sign)), 1) for wave, sign in zip(waves(n_fft, count), [1, -1])]"
@@ -56,12 +61,13 @@ rules:
       steps: aten.view(aten.arange(count), [count, 1, 1])
       mirrored: aten._to_copy(steps * 2 % n_fft > 0, dtype='float32') + 1
       parts: "[aten.slice(t if t.rank == 3 else aten.unsqueeze(t, 0), 1, 0, count) for t in [real(self), imag(self)]]"
-      overlaid: "[aten.conv_transpose1d(part, kernel * mirrored, None, [hop]) for part, kernel in zip(parts, kernels)]"
+      overlap_add: >-
+        [aten.conv_transpose1d(part, kernel * mirrored, None, [hop]) for part, kernel in zip(parts, kernels)]
       frames: aten.ones([1, 1, parts[0].shape[-1]])
       envelope: aten.conv_transpose1d(frames, aten.view(taps * taps, [1, 1, n_fft]), None, [hop])
       start: n_fft // 2 if center else 0
       stop: start + length if length is not None else -start if center else None
-      wave: aten.slice(overlaid[0] + overlaid[1], 2, start, stop) / aten.slice(envelope, 2, start, stop)
+      wave: aten.slice(overlap_add[0] + overlap_add[1], 2, start, stop) / aten.slice(envelope, 2, start, stop)
       missing: length - min(length, n_fft + hop * (self.shape[-1] - 1) - start)
     when: >-
       static([n_fft, hop, width]) and n_fft <= 4096 and (window is None or window.dtype in FLOATS) and is_read_in_parts

@@ -3,7 +3,7 @@
 format: 2
 rules:
   - id: index-put-beside-slice
-    summary: index_put next to a whole slice converts only with single-entry integer indices
+    summary: index_put next to a full slice (`:`) converts only with single-entry integer indices
     why: The converter turns it into a slice update, one position wide in each indexed dim.
     ops: [aten.index_put]
     let:
@@ -42,7 +42,9 @@ rules:
         when: >-
           single and (len(given_indices) > 1 or given_indices[0].rank != 1)
           and any(values.shape[k] != 1 for k in range(values.rank) if k + self.rank - values.rank < max(dims))
-        reason: the values vary before the last index, where torch and the converter lay them out differently
+        reason: >-
+          the values vary along a dim before the last indexed one, where torch and the converter lay them out
+          differently
         convert: scattered
     verdict: cpu
     help: Write one position at a time, assign to a slice, or pass fix=True to convert it as a scatter.
@@ -68,7 +70,7 @@ rules:
       any(i is None for i in indices)
       and any(i is not None and i.dtype != 'bool' and (not i.constant or i.low < 0) for i in indices)
     verdict: repair
-    reason: an index that may be negative is counted from the start
+    reason: an index that may be negative is converted to its non-negative equivalent
     convert: stock(indices=[None if i is None else from_start(i, n) for i, n in zip(indices, self.shape)])
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/pull/24317"}]
     examples:

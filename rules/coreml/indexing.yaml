@@ -21,7 +21,7 @@ rules:
     applies: {ios: ">=17", precision: fp16}
     when: all(i is None or i.dtype != 'bool' for i in indices) and any(i is not None and not i.constant for i in indices)
     verdict: repair
-    reason: an index that may be negative is counted from the start
+    reason: an index that may be negative is converted to its non-negative equivalent
     convert: stock(indices=[None if i is None else from_start(i, n) for i, n in zip(indices, self.shape)])
     evidence: [{grade: reproduced}]
     examples:
@@ -73,7 +73,7 @@ rules:
       folded:
         ops: [aten.scatter_add]
         when: all(t.constant for t in inputs)
-        reason: a scatter_add of constants would be folded as an overwrite
+        reason: a scatter_add of constants would be constant-folded as an overwrite
         help: Compute it once in __init__ and store the result.
     verdict: cpu
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/737e2e33a4ef7dca8fde71e06beaf4cc7845d907"}]
@@ -115,17 +115,19 @@ rules:
       - {call: "aten.tile(x, [2])", x: "f32[3,2]", fires: false}
 
   - id: roll-backwards-dynamic
-    summary: a negative roll along a dynamic axis leaves a remainder to run time, where its sign is reported to differ
+    summary: >-
+      a negative roll along a dynamic axis needs a modulo at run time, whose sign is reported to differ on devices
     ops: [aten.roll]
     let:
-      ahead: stock(shifts=[max(shift, 0) for shift in shifts]) if any(shift > 0 for shift in shifts) else self
+      rolled: stock(shifts=[max(shift, 0) for shift in shifts]) if any(shift > 0 for shift in shifts) else self
       axes: "[axis for axis in range(self.rank) if len(dims) == 0 or axis in dims or axis - self.rank in dims]"
     when: >-
       static(shifts) and (any(shift < 0 and not static(self.shape[d]) for shift, d in zip(shifts, dims))
       or len(dims) == 0 and shifts[0] < 0 and not static(self.shape))
     verdict: repair
     reason: rolling the reversed tensor forwards needs no negative remainder
-    convert: mil.reverse(x=stock(mil.reverse(x=ahead, axes=axes), shifts=[max(-shift, 0) for shift in shifts]), axes=axes)
+    convert: >-
+      mil.reverse(x=stock(mil.reverse(x=rolled, axes=axes), shifts=[max(-shift, 0) for shift in shifts]), axes=axes)
     evidence: [{grade: reported, source: "https://github.com/apple/coremltools/commit/e884c64709825797c4e2cf6061101405eb893dc1"}]
     examples:
       - {call: "aten.roll(x, [-2], [1])", x: "f32[2,4..9]"}
@@ -147,7 +149,7 @@ rules:
     summary: coremltools has no converter for masked_scatter
     match: ["masked_scatter(_, expand(narrow, ...), _)", "masked_scatter(_, narrow, _)"]
     let:
-      # A mask that is the same along the last axis, as for image tokens, takes whole rows.
+      # A mask that is constant along the last axis, as for image tokens, selects entire rows.
       by_rows: >-
         narrow.rank > 0 and result.rank > 1 and static([narrow.shape[-1], result.shape[-1]] + source.shape)
         and narrow.shape[-1] == 1 and source.numel % result.shape[-1] == 0
@@ -157,7 +159,7 @@ rules:
       taken: aten.index_select(reshape(source, [-1, width]), 0, position)
     when: not source.data_dependent and (not static(source.shape) or source.numel > 0)
     verdict: repair
-    reason: each masked place gathers the entry that a running count of the mask gives
+    reason: each masked position gathers its source element, indexed by a cumulative sum of the mask
     replace: aten.where(chosen, reshape(taken, result.shape), self)
     examples:
       - {call: "aten.masked_scatter(x, aten.expand(m, [3, 2]), s)", x: "f32[3,2]", m: [[false], [true], [true]], s: "f32[3,2]"}

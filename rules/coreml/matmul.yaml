@@ -43,7 +43,7 @@ rules:
     ops: [aten.scaled_dot_product_attention]
     let:
       heads: query.shape[-3]
-      # Each key and value head serves a run of query heads.
+      # Each key and value head is shared by consecutive query heads.
       repeated: >-
         [mil.gather(x=t, indices=[h * t.shape[-3] // heads for h in range(heads)], axis=t.rank - 3) if t.rank > 4
         else reshape(mil.tile(x=mil.expand_dims(x=t, axes=[-3]), reps=[1] * (t.rank - 2) + [heads // t.shape[-3], 1, 1]),
@@ -63,7 +63,7 @@ rules:
     cases:
       stored:
         when: attn_mask is not None and not attn_mask.constant and all(t.constant for t in [query, key, value])
-        reason: attention over stored tensors would be folded to a constant without its mask
+        reason: attention over constant tensors would be folded to a constant without its mask
       layout:
         when: key.rank != query.rank or value.rank != query.rank or attn_mask is not None and attn_mask.rank < 2
         reason: the converter needs query, key and value of one rank, and a mask of rank 2 or more

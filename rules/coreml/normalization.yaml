@@ -5,8 +5,8 @@ rules:
   - id: rms-norm
     summary: the converter of rms_norm uses its own epsilon, and adds it after rescaling the input
     why: >-
-      It divides by the largest magnitude, which keeps float16 squares in range, but does not divide epsilon to
-      match, and a row of zeros gives NaN. An omitted eps becomes 1e-5, where torch uses float32's epsilon.
+      The converter divides by the largest magnitude, which keeps float16 squares in range, but does not divide epsilon
+      to match, and a row of zeros gives NaN. An omitted eps becomes 1e-5, where torch uses float32's epsilon.
     ops: [aten.rms_norm]
     let:
       axes: range(-len(normalized_shape), 0)

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Ops without a converter that have an exact conversion, used under `fix`.
+# Ops that have no converter but can be converted exactly. These conversions are used only with `fix`.
 format: 2
 rules:
   - id: bool-or-xor
@@ -23,11 +23,11 @@ rules:
     let:
       x: cast(args[0], result.dtype) + 0
       y: cast(args[1], result.dtype) + 0
-      whole: mil.floor(x=abs(x) / abs(y)) if result.dtype in FLOATS else abs(x) // abs(y)
+      quotient: mil.floor(x=abs(x) / abs(y)) if result.dtype in FLOATS else abs(x) // abs(y)
     cases:
       isinf: {ops: [aten.isinf], convert: "abs(cast(self, 'float32')) == inf if self.dtype in FLOATS else fill(self.shape, False, 'bool')"}
       trunc: {ops: [aten.trunc], convert: "mil.sign(x=x) * mil.floor(x=abs(x)) if result.dtype in FLOATS else x"}
-      fmod: {ops: [aten.fmod], convert: "x - mil.sign(x=x) * whole * abs(y)"}
+      fmod: {ops: [aten.fmod], convert: "x - mil.sign(x=x) * quotient * abs(y)"}
       prod:
         ops: [aten.prod]
         convert: mil.reduce_prod(x=x, axes=None if dim is None else [dim], keep_dims=keepdim) if self.rank > 0 else x
@@ -45,7 +45,9 @@ rules:
       - {call: "aten.sum(x, [1])", x: "f32[2,3]", fires: false, near: prod}
 
   - id: max-pool-by-slices
-    summary: MIL's max_pool has no dilation, returns no positions and takes no integers, but a maximum of slices does
+    summary: >-
+      MIL's max_pool supports neither dilation, returned indices nor integers, but a maximum over slices supports all
+      three
     ops: [aten.max_pool2d, aten.max_pool2d_with_indices]
     let:
       per_axis: "[sizes * (2 // len(sizes)) for sizes in [kernel_size, stride or kernel_size, padding, dilation]]"
@@ -74,13 +76,13 @@ rules:
       - {call: "aten.max_pool2d(x, [2, 2], [2, 2])", x: "f32[1,2,6,6]", fires: false}
 
   - id: pairwise-distances
-    summary: coremltools has no converter for cdist, which is a norm of every difference
+    summary: coremltools has no converter for cdist, which is the norm of each pairwise difference
     ops: [aten._cdist_forward]
     let:
       gaps: abs(mil.expand_dims(x=x1, axes=[-2]) - mil.expand_dims(x=x2, axes=[-3]))
     when: result.rank < 5 and p > 0
     verdict: cpu
-    help: fix=True keeps it in Core ML, where all the differences are held at once.
+    help: fix=True keeps it in Core ML, at the cost of holding all pairwise differences in memory.
     convert: >-
       mil.reduce_max(x=gaps, axes=[-1]) if p == inf else mil.reduce_l2_norm(x=gaps, axes=[-1]) if p == 2
       else mil.reduce_sum(x=gaps ** float(p), axes=[-1]) ** (1 / p)

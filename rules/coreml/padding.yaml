@@ -26,7 +26,7 @@ rules:
       - {call: "aten.constant_pad_nd(x, [1, 1])", x: "f32[2,4..9]", fires: false, near: [exact, dynamic]}
 
   - id: dynamic-pad
-    summary: amounts known only at run time convert for floats, when they cannot be negative
+    summary: pad amounts known only at run time convert only for floats, and only if they cannot be negative
     ops: [aten.constant_pad_nd, aten.pad]
     when: mode in [None, 'constant'] and not static(pad) and (self.dtype not in FLOATS or any(p < 0 for p in pad))
     verdict: cpu
@@ -37,7 +37,9 @@ rules:
       - {call: "aten.constant_pad_nd(x, [0, 12 - x.shape[1]])", x: "f32[2,4..9]", fires: false}
 
   - id: pad-mode
-    summary: MIL reflects and replicates only floats, outward, on the last two axes, and cannot wrap around
+    summary: >-
+      MIL's reflect and replicate padding supports only floats, non-negative amounts and the last two axes, and MIL has
+      no circular padding
     ops: [aten.pad, aten.reflection_pad1d, aten.reflection_pad2d, aten.replication_pad1d, aten.replication_pad2d]
     let:
       amounts: padding if pad is None else pad

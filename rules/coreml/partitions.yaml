@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# What a partition must have, and what it may hand back.
+# Requirements on a partition's inputs and outputs.
 format: 1
 rules:
   - id: partition-without-inputs
@@ -20,14 +20,14 @@ rules:
     scope: partition
     when: len(outputs) == 0
     verdict: cpu
-    reason: its delegate would hold only checks, and return nothing
+    reason: its delegate would contain only assertions, and return nothing
     evidence: [{grade: reproduced}]
     examples:
       - {call: "[aten._assert_scalar(aten._local_scalar_dense(i) >= 0, 'negative'), aten.asinh(x)][1]", i: 3, x: "f32[2]"}
       - {call: "[aten._assert_scalar(aten._local_scalar_dense(i) >= 0, 'negative'), aten.sinh(x)][1]", i: 3, x: "f32[2]", fires: false}
 
   - id: constant-for-cpu-op
-    summary: what is computed from weights alone stays with the op that uses it
+    summary: a value computed only from weights stays on the CPU with the op that uses it
     why: A delegate that only returns a weight costs a call, and hides the weight from the next partitioner.
     scope: boundary
     when: read_on_cpu and value.constant and node.has_kernel

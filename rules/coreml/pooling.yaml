@@ -29,7 +29,7 @@ rules:
       - {call: "aten.max_pool2d(x, [2, 2], [2, 2])", x: "f32[1,2,6,6]", fires: false}
 
   - id: max-pool-features
-    summary: MIL's max_pool has no dilation and returns no positions
+    summary: MIL's max_pool has no dilation and returns no indices
     ops: [aten.max_pool1d, aten.max_pool2d, aten.max_pool3d, aten.max_pool2d_with_indices, aten.max_pool3d_with_indices,
           aten.adaptive_max_pool2d]
     cases:
@@ -68,11 +68,11 @@ rules:
       - {call: "aten.avg_pool2d(x, [2, 2], [2, 2], [0, 0], False, True, 3)", x: "f32[1,2,5,5]", fires: false}
 
   - id: avg-pool-overhang
-    summary: in ceil mode, a window that overhangs the edge is reported to be divided by its whole area
+    summary: in ceil mode, a window that overhangs the edge is reported to be divided by its full area
     ops: [aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d]
     when: ceil_mode and count_include_pad and divisor_override is None and all(p == 0 for p in padding)
     verdict: repair
-    reason: without padding, leaving it out of the count changes nothing but the overhang
+    reason: there is no padding, so count_include_pad=False changes only how the overhang is counted
     convert: stock(count_include_pad=False)
     evidence: [{grade: reported, source: "https://github.com/apple/coremltools/issues/2772"}]
     examples:
@@ -80,20 +80,21 @@ rules:
       - {call: "aten.avg_pool2d(x, [3, 3], [3, 3])", x: "f32[1,2,7,7]", fires: false}
 
   - id: avg-pool-padded-overhang
-    summary: in ceil mode, a window that overhangs the padding is reported to be divided by its whole area
+    summary: in ceil mode, a window that overhangs the padding is reported to be divided by its full area
     ops: [aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d]
     let:
       n: 1 if node.op == 'aten.avg_pool1d' else 2 if node.op == 'aten.avg_pool2d' else 3
       per_axis: "[sizes * (n // len(sizes)) for sizes in [kernel_size, stride or kernel_size, padding]]"
       padded: mil.pad(x=self, pad=[p for p in per_axis[2] for _ in range(2)], mode='constant')
-      # Without padding of its own, it keeps a last window that starts in ours, which PyTorch drops.
+      # With the padding made explicit, the pool keeps a last window that starts inside that padding. PyTorch drops that
+      # window.
       pooled: stock(padded, padding=[0] * n, count_include_pad=False)
     when: >-
       ceil_mode and count_include_pad and divisor_override is None and any(p > 0 for p in padding)
       and (not static(self.shape[-n:]) or any((out - 1) * s + k > size + 2 * p
       for out, size, k, s, p in zip(result.shape[-n:], self.shape[-n:], per_axis[0], per_axis[1], per_axis[2])))
     verdict: repair
-    reason: padded beforehand, the padding is counted and the overhang can be left out
+    reason: the input is padded explicitly, so that the average counts the padding but not the overhang
     convert: >-
       pooled if all(s <= k - p for k, s, p in zip(per_axis[0], per_axis[1], per_axis[2]))
       else mil.slice_by_size(x=pooled, begin=[0] * self.rank, size=mil.shape(x=stock(count_include_pad=False)))
@@ -120,7 +121,7 @@ rules:
       - {call: "aten.adaptive_avg_pool1d(x, [2])", x: "f32[2..4,2,6]", fires: false, near: sequence}
 
   - id: global-pool-dynamic
-    summary: the converters of adaptive pooling fail on a dynamic size, even in a dim that they leave alone
+    summary: the converters of adaptive pooling fail on a dynamic size, even in a dim that is not pooled
     ops: [aten.adaptive_avg_pool1d, aten.adaptive_avg_pool2d, aten._adaptive_avg_pool2d]
     let:
       narrowed: adaptive_mean(self, -1, output_size[-1])

@@ -7,7 +7,7 @@ groups:
           aten.lift_fresh_copy, aten._to_copy, aten.copy]
   ARITHMETIC: [aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.neg, aten.abs, aten.reciprocal, aten.minimum,
                aten.maximum, aten.clamp, aten.where.self, aten.sum]
-  # A step in what these read is a whole step, or a whole turn, in what they make.
+  # A small error in the input of these ops can change the result by a full integer step, or a full period.
   ROUNDINGS: [aten.floor, aten.ceil, aten.round, aten.trunc, aten.floor_divide, aten.remainder, aten.div.Tensor_mode]
   WAVES: [aten.sin, aten.cos]
   ON_POSITIONS: [MOVES, ARITHMETIC, ROUNDINGS, COMPARISONS, WAVES, aten.arange, aten.scalar_tensor, aten.full, aten.log,
@@ -16,8 +16,12 @@ groups:
               aten.empty_like, aten.new_full, aten.new_zeros, aten.new_ones, aten.new_empty, aten.scalar_tensor]
 rules:
   - id: integers-through-floats
-    summary: lengths and positions that pass through floats are rounded in float16, which counts only to 2,048
-    why: A mask or a count that goes on into ordinary arithmetic loses no more than any other float, and is left alone.
+    summary: >-
+      lengths and positions that pass through floats are rounded in float16, which represents integers exactly only up
+      to 2,048
+    why: >-
+      A mask or a count that only feeds ordinary arithmetic loses no more precision than any other float, and is left
+      alone.
     ops: [ON_POSITIONS]
     applies: {precision: fp16}
     let:
@@ -30,7 +34,7 @@ rules:
       and any(all(t.constant or t.dtype in INTS or from_integers(t, ON_POSITIONS) for t in n.inputs)
       and any(from_integers(t, ON_POSITIONS) for t in n.inputs + n.results) for n in needs_exact)
     verdict: float32
-    reason: it computes with lengths or positions, which float16 holds only up to 2,048
+    reason: it computes with lengths or positions, which float16 represents exactly only up to 2,048
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten._to_copy(aten.floor(aten.div(aten._to_copy(n, dtype='float32'), 2)), dtype='int64')", n: [5003, 9]}
@@ -38,10 +42,11 @@ rules:
       - {call: "aten.sin(aten.mul(aten._to_copy(n, dtype='float32'), x))", n: [1, 0], x: "f32[2]", fires: false}
 
   - id: weights-alone
-    summary: what depends on weights alone is computed once, when lowering
+    summary: an op that depends only on weights is constant-folded during lowering
     why: >-
-      coremltools folds moves and plain arithmetic itself. Other ops would run on every call, or outside Core ML. A result
-      that is much larger than its weights, as an expanded quantized one is, would grow the file and is left alone.
+      coremltools folds data movement ops and plain arithmetic itself. Other ops would run on every call, or outside
+      Core ML. A result that is much larger than its weights, such as a dequantized weight, would grow the file and is
+      not folded.
     ops: ["*"]
     except_ops: [MOVES, ARITHMETIC, COMPARISONS, CREATIONS]
     when: >-

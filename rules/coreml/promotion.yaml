@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Operands that torch promotes and the converter passes on as they are.
+# Operands whose dtype torch promotes, but the converter does not.
 format: 2
 rules:
   - id: float-only-op
@@ -18,7 +18,7 @@ rules:
       - {call: "aten.sin(x)", x: "f32[4]", fires: false}
 
   - id: integer-has-nothing-to-do
-    summary: MIL rounds and rectifies only floats
+    summary: MIL's rounding and relu ops take only floats
     ops: [aten.round.default, aten.floor, aten.ceil, aten.relu, aten.relu6, aten.nan_to_num]
     when: self.dtype not in FLOATS
     cases:
@@ -77,7 +77,7 @@ rules:
       - {call: "aten.pixel_shuffle(x, 2)", x: "f32[1,4,2,2]", fires: false}
 
   - id: float-only-kernel
-    summary: MIL pools, convolves and resizes only floats
+    summary: MIL's pooling, convolution and resize ops take only floats
     ops: [MAX_POOLS, AVERAGE_POOLS, CONVOLUTIONS, aten.upsample_nearest2d, aten.upsample_bilinear2d]
     when: result.dtype not in FLOATS
     verdict: cpu

@@ -53,7 +53,7 @@ rules:
       - {call: "aten.logsumexp(x, [1])", x: "f32[2,4]", precision: fp32, fires: false}
 
   - id: norm-order
-    summary: the converters of linalg norms handle few orders and dims
+    summary: the converters of linalg norms support only a few orders and dims
     ops: [aten.linalg_vector_norm, aten.linalg_norm]
     when: >-
       dim == [] or (ord == 0 if node.op == 'aten.linalg_vector_norm'

@@ -2,17 +2,17 @@
 # Resizing and sampling of images.
 format: 2
 let:
-  # Where a resize has a factor, and not only a size.
+  # The scale factors, if the resize was given factors and not only an output size.
   given_factors: scale_factors or ([] if scales_h is None else [scales_h, scales_w])
 rules:
   - id: resize-as-products
-    summary: MIL has no resize that samples as this one does, so it is two products with stored weights
-    why: The weights are what torch's own op makes of an identity matrix.
+    summary: no MIL resize op samples the way this one does, so it becomes two matrix products with precomputed weights
+    why: The weights are obtained by applying torch's own op to an identity matrix.
     ops: [aten._upsample_bilinear2d_aa, aten._upsample_bicubic2d_aa, aten.upsample_bilinear2d, aten.upsample_nearest2d]
     let:
       old: args[0].shape[2:]
       new: result.shape[2:]
-      # A second column is kept, since torch treats an axis of one entry apart.
+      # A second column is kept, since torch treats an axis of size 1 as a special case.
       weights: >-
         [stored(aten.select(stock(aten.expand(aten.view(aten.eye(old[d]), [1, old[d], old[d], 1]), [-1, -1, -1, 2]),
         output_size=None if scale_factors else [new[d], 2], scale_factors=[scale_factors[d], 1.0] if scale_factors else None,
@@ -54,14 +54,14 @@ rules:
         when: >-
           not align_corners and any(f != int(f) and (not static(n) or n * f != int(n * f))
           for n, f in zip(args[0].shape[2:], given_factors))
-        reason: "{args[0].shape[2:]} times {given_factors} is not whole, so torch samples other positions"
+        reason: "{args[0].shape[2:]} times {given_factors} is not an integer, so torch samples other positions"
         help: Pass size= or recompute_scale_factor=True.
       dynamic:
         when: >-
           output_size is not None and not given_factors
           and (not static(output_size) or node.op == 'aten.upsample_nearest2d' and not static(args[0].shape[2:]))
         reason: the ratio of the sizes is known only at run time
-        help: Resize by a whole scale_factor.
+        help: Resize by an integer scale_factor.
     verdict: cpu
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/pull/2843"}]
     examples:
@@ -87,7 +87,7 @@ rules:
       - {call: "aten.upsample_bilinear2d.vec(x, [8, 8], False, None)", x: "f32[1,2,4,5]", fires: false}
 
   - id: resize-1d
-    summary: the 1-D resize converters need static sizes and a whole result
+    summary: the 1-D resize converters need static sizes and a scale that gives an integer output size
     ops: [aten.upsample_linear1d, aten.upsample_nearest1d]
     let:
       ratios: scale_factors or ([] if scales is None else [scales])
@@ -112,7 +112,7 @@ rules:
       - {call: "aten.grid_sampler(x, g, 0, 0, False)", x: "f32[1,1,4,4]", g: "f32[1,2,2,2]", fires: false}
 
   - id: grid-sampler-2d
-    summary: coremltools converts grid_sampler, but not the 2-D op that it stands for
+    summary: coremltools converts grid_sampler, but not the equivalent grid_sampler_2d
     ops: [aten.grid_sampler_2d]
     when: interpolation_mode != 2
     verdict: repair

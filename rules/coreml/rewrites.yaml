@@ -1,15 +1,16 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Ops that neither Core ML nor ExecuTorch can run, and that a few ordinary ops compute.
+# Ops that neither Core ML nor ExecuTorch can run, but that can be rewritten as a few ordinary ops.
 format: 2
 rules:
   - id: short-rewrite
-    summary: this op has no converter, and ExecuTorch cannot run it either, so it is written with others
+    summary: this op has no converter, and ExecuTorch cannot run it either, so it is rewritten with other ops
     ops: [aten.var_mean, aten.std_mean, aten.aminmax, aten.hypot, aten.adaptive_avg_pool3d, aten._adaptive_avg_pool3d,
           aten.adaptive_max_pool1d, aten.adaptive_max_pool2d, aten.scatter_reduce.two]
     let:
-      spread: aten.var(self, dim, correction=correction if unbiased is None else int(unbiased), keepdim=keepdim == True)
-      over: "[] if dim is None else [dim]"
-      # Divided by their peak, the sides can be squared in float16.
+      variance: >-
+        aten.var(self, dim, correction=correction if unbiased is None else int(unbiased), keepdim=keepdim == True)
+      reduced_dims: "[] if dim is None else [dim]"
+      # Dividing both operands by the larger magnitude keeps their squares within float16's range.
       peak: aten.clamp(aten.maximum(abs(self), abs(other)), 1e-4 if precision == 'fp16' else 1e-30)
       planes: aten.adaptive_avg_pool2d(reshape(self, [-1] + self.shape[-3:]), output_size[1:])
       columns: reshape(planes, [-1, 1, self.shape[-3], output_size[1] * output_size[2]])
@@ -17,16 +18,19 @@ rules:
       ends: >-
         [[[None, None]] if count == 1 else [[i * size // count, -(-(i + 1) * size // count)] for i in range(count)]
         for size, count in zip(self.shape[-len(output_size):], output_size)]
-      across: aten.cat([aten.amax(aten.slice(self, -1, a, b), [-1], True) for a, b in ends[-1]], -1)
+      width_pooled: aten.cat([aten.amax(aten.slice(self, -1, a, b), [-1], True) for a, b in ends[-1]], -1)
     cases:
       with-mean:
         ops: [aten.var_mean, aten.std_mean]
-        replace: "[aten.sqrt(spread) if node.op == 'aten.std_mean' else spread, aten.mean(self, dim, keepdim == True)]"
-      extremes: {ops: [aten.aminmax], replace: "[aten.amin(self, over, keepdim), aten.amax(self, over, keepdim)]"}
+        replace: >-
+          [aten.sqrt(variance) if node.op == 'aten.std_mean' else variance, aten.mean(self, dim, keepdim == True)]
+      extremes:
+        ops: [aten.aminmax]
+        replace: "[aten.amin(self, reduced_dims, keepdim), aten.amax(self, reduced_dims, keepdim)]"
       hypot: {ops: [aten.hypot], replace: "aten.sqrt(aten.square(self / peak) + aten.square(other / peak)) * peak"}
       volume-pool:
         ops: [aten.adaptive_avg_pool3d, aten._adaptive_avg_pool3d]
-        # Left to itself, a global pool of a permuted tensor decomposes into a mean and an as_strided.
+        # Without this rewrite, a global pool of a permuted tensor decomposes into a mean and an as_strided.
         when: output_size == [1, 1, 1] or static(self.shape[-4:] + output_size)
         replace: >-
           aten.mean(self, [-3, -2, -1], True) if output_size == [1, 1, 1]
@@ -35,8 +39,8 @@ rules:
         ops: [aten.adaptive_max_pool1d, aten.adaptive_max_pool2d]
         when: static(output_size) and not used(1) and not has_dynamic_windows
         replace: >-
-          [across if len(ends) == 1
-          else aten.cat([aten.amax(aten.slice(across, -2, a, b), [-2], True) for a, b in ends[0]], -2)]
+          [width_pooled if len(ends) == 1
+          else aten.cat([aten.amax(aten.slice(width_pooled, -2, a, b), [-2], True) for a, b in ends[0]], -2)]
       scatter-sum:
         ops: [aten.scatter_reduce.two]
         when: reduce == 'sum' and include_self

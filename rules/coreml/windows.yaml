@@ -16,17 +16,17 @@ rules:
       - {call: "aten.pixel_unshuffle(x, 2)", x: "f32[1,1,4,4]", fires: false}
 
   - id: unfold-as-convolution
-    summary: the converter of im2col needs a static batch, and the op's own pieces have 6 dims
+    summary: the converter of im2col needs a static batch, and the op's decomposition uses tensors of rank 6
     ops: [aten.im2col]
     let:
       area: prod(kernel_size)
       # Each pixel of a window goes to its own channel.
-      picks: aten.view(aten.eye(area, dtype=self.dtype), [area, 1] + kernel_size)
+      one_hot_kernel: aten.view(aten.eye(area, dtype=self.dtype), [area, 1] + kernel_size)
       planes: reshape(self, [-1, 1] + self.shape[-2:])
     when: self.dtype in FLOATS and (self.rank != 4 or not static(self.shape[:2]))
     verdict: repair
-    reason: the windows are picked by a convolution
-    replace: reshape(aten.conv2d(planes, picks, None, stride, padding, dilation), result.shape)
+    reason: the windows are extracted by a convolution
+    replace: reshape(aten.conv2d(planes, one_hot_kernel, None, stride, padding, dilation), result.shape)
     examples:
       - {call: "aten.im2col(x, [3, 2], [1, 2], [1, 0], [2, 1])", x: "f32[2..4,2,5,6..9]"}
       - {call: "aten.im2col(x, [2, 2], [1, 1], [0, 0], [1, 1])", x: "f32[2,4,4]"}
@@ -45,8 +45,8 @@ rules:
         aten.conv_transpose2d(reshape(self, [-1, area] + counts),
         aten.view(aten.eye(area, dtype=self.dtype), [area, 1] + kernel_size), None, stride, [0, 0], [0, 0], 1, dilation)
       # The last window may end before the image does.
-      whole: aten.constant_pad_nd(spread, [0, stride[1] - 1, 0, stride[0] - 1]) if max(stride) > 1 else spread
-      rows: aten.slice(whole, 2, padding[0], padding[0] + output_size[0])
+      extended: aten.constant_pad_nd(spread, [0, stride[1] - 1, 0, stride[0] - 1]) if max(stride) > 1 else spread
+      rows: aten.slice(extended, 2, padding[0], padding[0] + output_size[0])
     when: >-
       self.dtype in FLOATS and (self.rank != 3 or stride != kernel_size or dilation != [1, 1] or not static(self.shape)
       or not static(output_size) or any((n + 2 * p) % k != 0 for n, p, k in zip(output_size, padding, kernel_size)))

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# What crashes on a device at a delegate's inputs and outputs.
+# Delegate inputs and outputs that crash on a device.
 format: 2
 rules:
   - id: data-dependent-output
@@ -21,7 +21,7 @@ rules:
 
   - id: empty-default-shape
     summary: the runtime warms a model up at its smallest shape, which is empty if a dynamic size starts at 0
-    why: Dim("n", max=100) starts there. No delegate can be given an empty tensor, so nothing is lost by starting at 1.
+    why: Dim("n", max=100) starts at 0. No delegate can be given an empty tensor, so nothing is lost by starting at 1.
     scope: mil
     before: saving
     when: len(may_be_empty) > 0

@@ -1,7 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# MIL ops that are reported to crash on a device, or to compute something else there.
-#
-# They are judged on MIL, so that it does not matter whether a converter, a pass or one of our own rules built them.
+# MIL ops that are reported to crash or to compute wrong values on a device. These rules run on MIL, so it does not
+# matter whether a converter, a pass or another rule built the op.
 format: 2
 let:
   is_grouped_dilated: x.rank == 3 and groups.value == 2 and dilations.value > 1
@@ -15,7 +14,7 @@ rules:
       product: mil.matmul(x=x, y=weight, transpose_y=True)
     when: result.dtype in INTS
     verdict: repair
-    reason: it is a matmul, since a linear op on integers is reported not to load
+    reason: it is replaced by a matmul, since a linear op on integers is reported not to load
     replace: product if bias is None or bias.peak == 0 else product + bias
     evidence:
       - {grade: reported, source: "https://github.com/pytorch/executorch/issues/11691"}
@@ -31,14 +30,14 @@ rules:
     before: common::const_elimination
     ops: [mil.conv]
     let:
-      taken: x.shape[1] // 2
-      made: weight.shape[0] // 2
+      group_in: x.shape[1] // 2
+      group_out: weight.shape[0] // 2
       halves: >-
-        [stock(x=cut(x, 1, g * taken, (g + 1) * taken), weight=cut(weight, 0, g * made, (g + 1) * made),
-        bias=None if bias is None else cut(bias, 0, g * made, (g + 1) * made), groups=1) for g in range(2)]
+        [stock(x=cut(x, 1, g * group_in, (g + 1) * group_in), weight=cut(weight, 0, g * group_out, (g + 1) * group_out),
+        bias=None if bias is None else cut(bias, 0, g * group_out, (g + 1) * group_out), groups=1) for g in range(2)]
     when: is_grouped_dilated and weight.known
     verdict: repair
-    reason: each of its 2 groups is a convolution of its own, since with a dilation they are reported to crash
+    reason: each of its 2 groups becomes a separate convolution, since the dilated grouped form is reported to crash
     replace: mil.concat(values=halves, axis=1)
     evidence: &dilated
       - {grade: reported, source: "https://github.com/apple/coremltools/issues/2574"}
@@ -48,7 +47,7 @@ rules:
       - {call: "mil.conv(x=x, weight=w, dilations=[2], groups=4)", x: "f32[2,4,9]", w: "const f32[4,1,3]", fires: false}
 
   - id: grouped-dilated-conv-compressed
-    summary: a dilated 1-D convolution with 2 groups is reported to crash, and its compressed weight cannot be cut in two
+    summary: a dilated 1-D convolution with 2 groups is reported to crash, and its compressed weight cannot be split
     scope: mil
     before: saving
     ops: [mil.conv]
@@ -64,16 +63,16 @@ rules:
       - {call: "mil.conv(x=x, weight=w, dilations=[2], groups=2)", x: "f32[2,4,9]", w: "const f32[2,2,3]", fires: false}
 
   - id: round-ties
-    summary: which way a device rounds a half is reported to depend on its backend
+    summary: how a device rounds ties (x.5) is reported to depend on its backend
     scope: mil
-    # A pass that runs once, since the replacement rounds too.
+    # This must be a pass that runs only once, since the replacement contains round ops too.
     before: common::lower_complex_dialect_ops
     ops: [mil.round]
     let:
       nearest: stock()
     when: not x.known
     verdict: repair
-    reason: a half is rounded to even by hand, as in torch, since devices are reported to differ
+    reason: ties are explicitly rounded to even, as in torch, since devices are reported to differ
     replace: where(abs(x - nearest) == 0.5, stock(x=x * 0.5) * 2, nearest)
     evidence: [{grade: reported, source: "https://github.com/webmachinelearning/webnn/issues/817"}]
     examples:
@@ -81,7 +80,8 @@ rules:
       - {call: "mil.floor(x=x)", x: "f32[4]", fires: false}
 
   - id: resize-bilinear
-    summary: coremltools' tests mark resize_bilinear as crashing on the GPU, and before iOS 17 no other op does its work
+    summary: >-
+      coremltools' tests mark resize_bilinear as crashing on the GPU, and before iOS 17 no other op can replace it
     scope: mil
     before: saving
     ops: [mil.resize_bilinear]

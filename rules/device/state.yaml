@@ -2,12 +2,12 @@
 # State that converts, and is reported to fail on a device.
 format: 2
 groups:
-  # What these make may be their operand's very value, once the passes have run.
+  # After the MIL passes, the result of one of these ops may be the same value as its operand.
   COPIES: [aten.clone, aten.alias, aten.detach, aten._to_copy, aten.copy, aten.slice, aten.slice_scatter, aten.view,
            aten.expand]
 rules:
   - id: state-returned
-    summary: a model that returns the very value that it writes to state is reported to crash as it loads
+    summary: a model that returns the same value that it writes to state is reported to crash as it loads
     scope: state
     applies: {ios: ">=18"}
     let:
@@ -24,17 +24,19 @@ rules:
       - {call: "aten.cos(aten.add_(s, x))", s: "state f32[32] = 0.0", x: "f32[32]", precision: fp16, fires: false}
 
   - id: state-returned-after-passes
-    summary: the passes have made an output the very value that is written to state, which is reported to crash
-    why: state-returned sees copies. This is for what only the passes remove, such as a product with 1.
+    summary: the passes have made an output the same value that is written to state, which is reported to crash
+    why: >-
+      The rule state-returned detects copies. This rule covers ops that only the passes remove, such as a multiplication
+      by 1.
     scope: mil
     before: saving
     ops: [mil.coreml_update_state]
     let:
-      same: "['mil.cast', 'mil.identity']"
-      source: origin(value, same)
+      copy_ops: "['mil.cast', 'mil.identity']"
+      source: origin(value, copy_ops)
     when: >-
       source.is_output
-      or any(n.op in same and n.result.is_output for user in source.users for n in downstream(user, same))
+      or any(n.op in copy_ops and n.result.is_output for user in source.users for n in downstream(user, copy_ops))
     verdict: warn
     help: Return something else that is computed from the value, or pass take_over_mutable_buffer=False.
     evidence: [{grade: reported, source: "https://github.com/apple/coremltools/pull/2713"}]
@@ -43,7 +45,7 @@ rules:
       - {call: "aten.mul(aten.add_(s, x), 2.0)", s: "state f32[32] = 0.0", x: "f32[32]", precision: fp16, fires: false}
 
   - id: state-width
-    summary: state whose last size is no multiple of 32 is reported to fail on the Neural Engine
+    summary: state whose last dim is not a multiple of 32 is reported to fail on the Neural Engine
     scope: mil
     before: saving
     ops: [mil.coreml_update_state]

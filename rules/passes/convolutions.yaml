@@ -5,7 +5,7 @@ rules:
   - id: conv-scale-fusion
     summary: a constant after a convolution is folded into its weights wrongly
     scope: mil
-    # Each of these passes folds a whole chain, one op after another.
+    # Each of these passes folds a chain of ops, one op at a time.
     through: [MIL_SCALINGS, MIL_SUMS, mil.batch_norm]
     let:
       is_grouped: argument(conv.producer, 'groups').value > 1
@@ -29,7 +29,7 @@ rules:
         before: common::fuse_conv_bias
         match: (conv := MIL_CONVOLUTIONS()) - constant
         when: constant.rank > 0 and len(constant.users) > 1
-        reason: the constant would be negated in place, for its other users too
+        reason: the constant would be negated in place, which changes it for its other users too
       widened:
         before: common::fuse_conv_bias
         match:

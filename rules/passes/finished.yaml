@@ -1,10 +1,10 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# What a program must be like once all passes have run.
+# Conditions that a program must meet after all passes have run.
 format: 2
 rules:
   - id: repeated-output
     summary: an output that is an input or another output under a second name fails at run time
-    why: Copies convert to nothing, and passes drop ops that change nothing and merge equal ones.
+    why: Copies convert to no op at all, and the passes remove no-ops and merge duplicate ops.
     scope: mil
     before: saving
     when: len(distinct(inputs + outputs)) < len(inputs + outputs)
@@ -20,12 +20,14 @@ rules:
 
   - id: repeated-name
     summary: an output takes the name of the input that it was copied from, which crashes the pass that checks names
-    why: A copy converts to nothing, and the cast that a bool or integer output needs then inherits its operand's name.
+    why: >-
+      A copy converts to no op at all, and the cast that a bool or integer output needs then inherits its operand's
+      name.
     scope: mil
     before: common::dedup_op_and_var_names
     when: len(distinct([t.name for t in inputs + outputs])) < len(distinct(inputs + outputs))
     verdict: repair
-    reason: an output is named like another value, so it is renamed
+    reason: an output has the same name as another value, so it is renamed
     passes: {add: [coreml_rules::distinct_names]}
     evidence: [{grade: reproduced}]
     examples:
@@ -34,7 +36,9 @@ rules:
 
   - id: built-rank-above-5
     summary: a converter builds a tensor of more than 5 dims, which coremltools rejects after its passes
-    why: A pass turns a chain of reshapes and transposes into steps of lower rank, and copies and casts in it cancel.
+    why: >-
+      Reshapes, transposes, copies and casts are exempt. A pass turns a chain of reshapes and transposes into steps of
+      lower rank, and the copies and casts in the chain cancel.
     scope: mil
     before: partitioning
     ops: ["*"]
@@ -49,7 +53,7 @@ rules:
 
   - id: built-without-constant
     summary: a converter passes a computed tensor where MIL needs a constant, which coremltools rejects after its passes
-    why: A pass turns a dequantize of stored integers into a constant.
+    why: The result of a dequantize is exempt, since a pass turns a dequantize of constant integers into a constant.
     scope: mil
     before: partitioning
     ops: ["*"]

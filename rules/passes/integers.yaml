@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Passes that lose integers: casts that are merged, and at fp16 the narrowing of a few ops to 16 bits.
+# Passes that corrupt integers, by merging casts or, at fp16, by narrowing a few ops to 16 bits.
 format: 2
 groups:
   MIL_GATHERS: [mil.gather, mil.gather_along_axis, mil.gather_nd]
@@ -22,13 +22,14 @@ rules:
 
   - id: int16-narrowing
     summary: integer data and indices are narrowed to 16 bits around gather, squeeze and topk
-    why: The add_int16_cast pass does so to reach the Neural Engine, and checks little but the range of constants.
+    why: >-
+      The add_int16_cast pass does this to reach the Neural Engine, and checks little more than the range of constants.
     scope: mil
     before: common::add_int16_cast
     ops: [MIL_GATHERS, mil.squeeze, mil.topk]
     applies: {ios: ">=17", precision: fp16}
     let:
-      # int16-narrowed-layout and int16-narrowed-scalar-input have these.
+      # The rules int16-narrowed-layout and int16-narrowed-scalar-input cover these two cases.
       is_size: x.producer is not None and x.producer.op == 'mil.shape'
       is_unwrapped_input: x.producer is None and node.op == 'mil.squeeze'
       lengths: x.shape[:indices.shape[-1] + 1] if axis is None else [x.shape[axis.value]]
@@ -37,11 +38,11 @@ rules:
     cases:
       data:
         when: x.dtype == 'int32' and not x.known and not is_size and not is_unwrapped_input
-        reason: its integers could pass 32,767, so they are not narrowed
+        reason: its integers could exceed 32,767, so they are not narrowed
       positions:
         ops: [MIL_GATHERS, mil.topk]
         when: not checked and (indices is None or not indices.known) and any(n > 32767 for n in lengths)
-        reason: positions along an axis of {max(lengths)} could pass 32,767, so they are not narrowed
+        reason: positions along an axis of {max(lengths)} could exceed 32,767, so they are not narrowed
     verdict: repair
     passes: {spare: [common::add_int16_cast]}
     evidence: [{grade: reproduced}]
@@ -58,7 +59,7 @@ rules:
     applies: {ios: ">=17", precision: fp16}
     when: x.producer is None and x.dtype == 'int32'
     verdict: repair
-    reason: "`{x.name}` could pass 32,767, so it is not narrowed"
+    reason: "`{x.name}` could exceed 32,767, so it is not narrowed"
     passes: {spare: [common::add_int16_cast]}
     evidence: [{grade: reproduced}]
     examples:
@@ -66,7 +67,7 @@ rules:
       - {call: "aten.add(i, 1)", i: [70000], fires: false}
 
   - id: int16-narrowed-layout
-    summary: integers are narrowed to 16 bits by squeeze, and so are sizes when they are read
+    summary: squeeze narrows integers to 16 bits, and so does reading a tensor's size
     why: Only the exported graph knows how large a size can be, and a slice is not narrowed.
     ops: [aten.squeeze, aten.sym_size]
     applies: {ios: ">=17", precision: fp16}
@@ -93,8 +94,8 @@ rules:
   - id: untyped-constant
     summary: the known part of a partly known tensor is folded into an int32 constant, whatever its dtype
     why: >-
-      concat tracks small tensors element by element, with a symbol for each unknown one. A slice that takes no symbol
-      is a constant, but an array of objects.
+      concat tracks small tensors element by element, with a symbol for each unknown one. A slice that contains no
+      symbol becomes a constant, but its array has the dtype object.
     scope: mil
     before: common::const_elimination
     when: any(t.dtype != 'int32' for t in untyped_constants)

@@ -2,7 +2,7 @@
 # Passes that cancel transposes, stacks and reshapes.
 format: 2
 groups:
-  # reduce_transposes carries a transpose across these, in search of one that cancels it.
+  # reduce_transposes moves a transpose across these, looking for another transpose that cancels it.
   MIL_TRANSPOSABLE: [MIL_SUMS, MIL_SCALINGS, MIL_REDUCTIONS, mil.maximum, mil.minimum, mil.concat, mil.split, mil.pad,
     mil.relu, mil.log, mil.relu6, mil.abs, mil.acos, mil.asin, mil.atan, mil.atanh, mil.ceil, mil.clip, mil.cos, mil.cosh,
     mil.erf, mil.exp, mil.exp2, mil.floor, mil.identity, mil.logical_not, mil.round, mil.rsqrt, mil.sign, mil.sin, mil.sinh,
@@ -47,7 +47,7 @@ rules:
     ops: [MIL_REDUCTIONS]
     when: axes is None and any(source.op == 'mil.transpose' for source in upstream(x, MIL_TRANSPOSABLE))
     verdict: repair
-    reason: the reduction is given its axes
+    reason: the reduction is given explicit axes
     replace: stock(axes=range(x.rank))
     evidence: [{grade: reproduced}]
     examples:

@@ -3,7 +3,8 @@
 format: 2
 rules:
   - id: matmul-bias-fusion
-    summary: a constant beside a product is fused in as a bias with the wrong sign or along the wrong axis
+    summary: >-
+      a constant added to or subtracted from a matmul is fused in as a bias with the wrong sign or along the wrong axis
     scope: mil
     before: common::fuse_matmul_weight_bias
     match:
@@ -30,7 +31,7 @@ rules:
       - {call: "aten.sub(aten.matmul(x, w), b)", x: "f32[1,2,2,3]", w: "const f32[3,4]", b: "const f32[4]", fires: false, near: [subtracted, weight-first]}
 
   - id: bias-adds-axes
-    summary: a constant of higher rank is fused into the op before it, which forgets the added axes
+    summary: a constant of higher rank is fused into the op before it, which drops the axes that broadcasting added
     scope: mil
     when: constant.known and computed.rank < result.rank and len(computed.users) == 1
     cases:
@@ -54,7 +55,7 @@ rules:
       - {call: "aten.add(aten.linear(x, w), b)", x: "f32[2,3]", w: "const f32[4,3]", b: "const f32[1,4]", fires: false, near: product}
 
   - id: scalar-bias-fusion
-    summary: the pass that folds a bias into a linear layer crashes on a number, when the layer has one output
+    summary: the pass that folds a bias into a linear layer crashes on a scalar, when the layer has one output
     scope: mil
     before: common::fuse_linear_bias
     match:
