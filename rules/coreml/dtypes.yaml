@@ -4,9 +4,7 @@ format: 2
 rules:
   - id: bfloat16
     summary: Core ML has no bfloat16
-    why: >-
-      The runtime cannot pass bfloat16 to or from a delegate either, so with fix the casts of inputs and outputs stay
-      outside Core ML.
+    why: The runtime cannot pass it to or from a delegate either, so with fix, input and output casts stay on the CPU.
     ops: ["*"]
     when: any(t.dtype == 'bfloat16' for t in tensors_used)
     verdict: cpu
