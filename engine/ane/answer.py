@@ -1,4 +1,4 @@
-"""All that `engine ane` says of a model: the prediction, where chips differ, and what a device said. No torch."""
+"""The result of `engine ane`: the prediction, differences between chips, and device reports. Imports no torch."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class NeuralEngineAnswer:
     notes: list[str] = field(default_factory=list)
 
     def draft_rules(self) -> str:
-        """Rules for the ops whose support a device reported otherwise, as the text of a rule file."""
+        """Returns a rule file with a draft for each op whose support on a device differed from the prediction."""
         return rule_file_text(self.drafts)
 
     def to_dict(self) -> dict[str, Any]:
@@ -44,40 +44,45 @@ class NeuralEngineAnswer:
         return self.describe()
 
 
-def answer_for(judged: Eligibility, asked: Device = OLDEST, reports: Sequence[DeviceReport] = ()) -> NeuralEngineAnswer:
-    """For the device that is asked for, or else the first report's, or else the one that it was judged for."""
-    if not judged.is_estimated and asked == OLDEST and not reports:
-        return NeuralEngineAnswer(judged, notes=["This plan holds no estimates of devices; save it again for those."])
-    device = _filled(asked, *(report.device for report in reports), Device(judged.chip, judged.os))
-    found = NeuralEngineAnswer(predict(judged, device))
+def answer_for(
+    eligibility: Eligibility, asked: Device = OLDEST, reports: Sequence[DeviceReport] = ()
+) -> NeuralEngineAnswer:
+    """Predicts for the requested device, else that of the first report, else that of `eligibility`."""
+    if not eligibility.is_estimated and asked == OLDEST and not reports:
+        return NeuralEngineAnswer(
+            eligibility, notes=["This plan holds no estimates of devices; save it again for those."]
+        )
+    device = _merge_devices(asked, *(report.device for report in reports), Device(eligibility.chip, eligibility.os))
+    found = NeuralEngineAnswer(predict(eligibility, device))
     found.other_chips = [] if device.chip else other_chips(found.prediction)
     for report in reports:
-        _add_report(found, report, _filled(report.device, device))
+        _add_report(found, report, _merge_devices(report.device, device))
     found.drafts = list({draft["id"]: draft for draft in found.drafts}.values())
     found.notes = list(dict.fromkeys(found.notes))
     return found
 
 
-def _filled(*devices: Device) -> Device:
+def _merge_devices(*devices: Device) -> Device:
+    """Merges devices, taking the first chip and the first OS that are set."""
     return Device(*(next(filter(None, (getattr(each, key) for each in devices)), None) for key in ("chip", "os")))
 
 
 def _add_report(found: NeuralEngineAnswer, report: DeviceReport, device: Device) -> None:
-    """`device` is the one that the report is from."""
+    """Adds a report's comparison, draft rules and notes to `found`. `device` is the one that made the report."""
     if device.chip != found.prediction.chip:
         found.notes.append(f"A report is from an {device.chip}, and the prediction is for an {found.prediction.chip}.")
     for delegate, missing, ambiguous in attach(report, found.prediction):
         found.measured.append(compare(dataclasses.replace(report, device=device), delegate, missing))
         place = f"{delegate.method}, delegate {delegate.delegate}"
         if ambiguous:
-            found.notes.append(f"A report fits several delegates alike, and is shown on the first: {place}.")
+            found.notes.append(f"A report fits several delegates equally; it is shown on the first: {place}.")
         if not report.had_neural_engine or delegate.bars_neural_engine:
             whose = "report's" if not report.had_neural_engine else "file's"
-            found.notes.append(f"No rule is drafted for {place}: the {whose} compute units bar the Neural Engine.")
+            found.notes.append(f"No rule is drafted for {place}: the {whose} compute units exclude the Neural Engine.")
             continue
         (on_its_device,) = predict(Eligibility([delegate]), device, ranked=False).delegates
         drafts = list(draft_rules(on_its_device, report.kind, device))
         found.drafts += [draft for draft in drafts if isinstance(draft, dict)]
         found.notes += [why_not for why_not in drafts if isinstance(why_not, str)]
     if found.drafts and not device.chip:
-        found.notes.append("The report does not name its chip. Give --chip, or the drafts will hold for every chip.")
+        found.notes.append("The report does not name its chip. Give --chip, or drafts will apply to every chip.")

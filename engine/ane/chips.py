@@ -23,14 +23,14 @@ class Change:
 class OtherChips:
     chips: list[str]
     estimated_share: float | None
-    # The ops that have another status there, casts at the edges aside.
+    # The ops whose status differs on these chips, not counting input and output casts.
     changes: list[Change]
 
 
 def other_chips(result: Eligibility) -> list[OtherChips]:
     bases = [delegate.basis for delegate in result.delegates if delegate.basis]
     ranges = list({(c.chip, c.os, basis.ios) for basis in bases for op in basis.ops for c in op.claims})
-    # Chips that the same rules hold for are predicted once.
+    # Chips to which the same rules apply share one prediction.
     classes: dict[tuple[bool, ...], list[str]] = {}
     for chip in CHIPS:
         classes.setdefault(tuple(Device(chip, result.os).within(*each) for each in ranges), []).append(chip)

@@ -18,7 +18,10 @@ class Path(NamedTuple):
 
 
 def shortest_path(ops: Sequence[Mapping[Backend, float]], charges: Charges) -> Path:
-    """Each op gives its time on the backends that take it. Of equal paths, the one that switches least and last."""
+    """Returns the fastest assignment of ops to backends, given each op's time on the backends that support it.
+
+    Ties go to the path that switches least often, and then latest.
+    """
     switch = round(charges.switch * _TICKS)
     # By the backend of the latest op: the cost and the number of switches of the best path that ends there.
     best: dict[Backend | None, tuple[int, int]] = {None: (0, 0)}
@@ -38,7 +41,7 @@ def shortest_path(ops: Sequence[Mapping[Backend, float]], charges: Charges) -> P
             came_from[-1][backend] = before = min(ways, key=ways.__getitem__)
             reached[backend] = ways[before][0] + round(time * _TICKS), ways[before][1]
         best = reached
-    # Where the whole program ties, it stays off a backend that must be launched.
+    # On a tie, prefer to end on a backend without a launch cost.
     ends = {
         end: (cost + round(charges.finish.get(end, 0) * _TICKS), switches, charges.launch.get(end, 0))
         for end, (cost, switches) in best.items()

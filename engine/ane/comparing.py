@@ -1,4 +1,4 @@
-"""Lays a device's report beside the prediction."""
+"""Compares a device's report with the prediction."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SAVED_AS = {"coreml_update_state": "read_state"}
 
 @dataclass(frozen=True)
 class Disagreement:
-    # "device" where the status was right, and Core ML chose otherwise.
+    # "device" means that eligibility was predicted correctly, but Core ML chose another device.
     about: Literal["support", "no evidence", "device"]
     name: str
     op: str
@@ -41,15 +41,15 @@ class Comparison:
     # The report's ops that the delegate lacks, and the delegate's that the report lacks.
     only_in_report: list[str]
     only_in_model: list[str]
-    # Of the FLOPs of the matched ops, those that the device gave to the Neural Engine.
+    # The share of the matched ops' FLOPs that the device ran on the Neural Engine.
     measured_share: float
     disagreements: list[Disagreement]
 
 
 def attach(report: DeviceReport, result: Eligibility) -> Iterator[tuple[DelegateEligibility, list[str], bool]]:
-    """Writes each of a report's functions into the ops of the delegate that it fits best.
+    """Copies the measurements of each function in a report onto the ops of the delegate that matches it best.
 
-    Yields that delegate, the names that were not found in it, and whether another fitted as well.
+    Yields that delegate, the reported names that it lacks, and whether another delegate matched equally well.
     """
     free = [d for d in result.delegates if not any(op.measured for op in every_op(d))]
     for function, reported in report.functions.items():
@@ -75,7 +75,7 @@ def every_op(delegate: DelegateEligibility) -> list[MilOpPlan]:
 
 
 def _pairs(reported: list[ReportedOp], delegate: DelegateEligibility) -> dict[int, MilOpPlan]:
-    """By position in the report."""
+    """Matches reported ops to the delegate's by name, type and shape. The keys are positions in the report."""
     ours = {op.name: op for op in every_op(delegate)}
     shapes = {op.name: op.shape for op in delegate.basis.ops} if delegate.basis else {}
     pairs = {}

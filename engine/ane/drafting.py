@@ -1,4 +1,4 @@
-"""Drafts a `measured` rule for each kind of op whose support a device reported otherwise than the rules."""
+"""Drafts a `measured` rule for each kind of op on which a device's report contradicts the rules."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from engine.rules.devices import Device
 
 
 def draft_rules(delegate: DelegateEligibility, kind: str, device: Device) -> Iterator[dict[str, Any] | str]:
-    """A draft or, as text, why there can be none. `delegate` is predicted for the device that the report is from."""
+    """Yields draft rules, or a message where none can be drafted. `delegate` is predicted for the report's device."""
     conditions = {op.name: op.condition for op in delegate.basis.ops} if delegate.basis else {}
-    alike: dict[tuple[str, str], list[tuple[MilOpPlan, MeasuredOp]]] = defaultdict(list)
+    groups: dict[tuple[str, str], list[tuple[MilOpPlan, MeasuredOp]]] = defaultdict(list)
     for op in every_op(delegate):
         if op.measured:
-            alike[op.op, conditions[op.name]].append((op, op.measured))
-    for (_, condition), ops in alike.items():
+            groups[op.op, conditions[op.name]].append((op, op.measured))
+    for (_, condition), ops in groups.items():
         wrong = [found for op, measured in ops if (found := disagreement(op, measured)) and found.about != "device"]
         if not wrong:
             continue
@@ -39,12 +39,12 @@ def _draft(
 ) -> dict[str, Any]:
     applies = {key: value for key, value in (("chip", device.chip), ("os", _major(device.os))) if value}
     # Drafts from several reports may be loaded together, where a repeated id would replace a rule.
-    mark = hashlib.sha256(f"{condition}{applies}".encode()).hexdigest()[:6]
+    digest = hashlib.sha256(f"{condition}{applies}".encode()).hexdigest()[:6]
     where = f"an {device.chip}" if device.chip else "one device, whose chip was not named"
-    # Core ML's words stand in the note, which is never read as a template.
+    # Core ML's message goes in the note, because a note is never parsed as a template.
     note = f"On {where}{f' with OS {device.os}' if device.os else ''}. {measured.refusal or ''}".strip()
     rule = {
-        "id": f"measured-{op.replace('_', '-')}-{mark}",
+        "id": f"measured-{op.replace('_', '-')}-{digest}",
         "summary": f"this {op} was {'supported' if measured.supported else 'not supported'} on {where}",
         "scope": "mil",
         "ops": [f"mil.{op}"],

@@ -22,7 +22,7 @@ class MeasuredOp:
 
     supported: bool
     device: Literal["ane", "cpu", "gpu"]
-    # Core ML's words for why the Neural Engine does not take it.
+    # Core ML's message on why the Neural Engine does not support the op.
     refusal: str | None = None
 
 
@@ -43,7 +43,7 @@ class MilOpPlan:
 
 @dataclass(frozen=True)
 class Claim:
-    """A finding, with the ranges of chips and systems on which it holds."""
+    """A finding, with the ranges of chips and OS versions that it applies to."""
 
     finding: Finding
     chip: ChipRange | None = None
@@ -53,7 +53,7 @@ class Claim:
 
 @dataclass(frozen=True)
 class OpBasis:
-    """All that is needed to predict an op for another device, with no program at hand."""
+    """The data needed to predict an op for another device without the MIL program."""
 
     name: str
     # The ops whose results it reads.
@@ -61,15 +61,15 @@ class OpBasis:
     microseconds: dict[Backend, Microseconds]
     # Its first result's sizes, with -1 for a dynamic one.
     shape: list[int]
-    # An expression that holds for the ops of its type with the same operands and attributes.
+    # A condition that matches ops of this type with the same operands and attributes.
     condition: str
-    # Empty where the op's findings hold on every device.
+    # Empty if the op's findings apply to every device.
     claims: list[Claim]
 
 
 @dataclass(frozen=True)
 class Charges:
-    """In microseconds: for each run of ops on a backend, for a change of backend, and for ending on one."""
+    """Overheads in microseconds: for each sequence of ops on a backend, for a switch, and for ending on a backend."""
 
     launch: dict[Backend, Microseconds]
     switch: Microseconds
@@ -80,7 +80,7 @@ class Charges:
 class Basis:
     ios: int
     charges: Charges
-    # In the order of the file, with the casts at the edges.
+    # In file order, including the input and output casts.
     ops: list[OpBasis]
 
 
@@ -91,7 +91,7 @@ class Blocker:
     method: str
     delegate: int
     rules: list[str]
-    # The type, the name and the node of the slowest.
+    # The type, name and node of the slowest of these ops.
     op: str
     name: str
     node: str | None
@@ -109,15 +109,15 @@ class DelegateEligibility:
     ops: list[MilOpPlan]
     # Casts of inputs and outputs, which nearly every model has.
     edge_casts: list[MilOpPlan]
-    # The fewest changes between eligible and ineligible ops that any order of running allows.
+    # The fewest switches between eligible and ineligible ops in any valid execution order.
     hand_overs: int
     compute_units: str | None = None
     blockers: list[Blocker] = field(default_factory=list)
     basis: Basis | None = None
 
     @property
-    def is_whole(self) -> bool:
-        """Whether the basis, if there is one, is for these ops and gives each a time on the CPU."""
+    def is_consistent(self) -> bool:
+        """Whether the basis, if there is one, lists exactly these ops and gives each a CPU time."""
         names = sorted(op.name for op in self.ops + self.edge_casts)
         return self.basis is None or names == sorted(op.name for op in self.basis.ops if set(op.microseconds) - {"ane"})
 
@@ -129,10 +129,10 @@ class DelegateEligibility:
 @dataclass
 class Eligibility:
     delegates: list[DelegateEligibility]
-    # The device that it is for. None is the oldest chips, and any OS.
+    # The device that the prediction is for. None means the oldest chips, or any OS.
     chip: Chip | None = None
     os: Os | None = None
-    # Of the whole model's FLOPs, those that are in no delegate. None where the plan is not known.
+    # The share of the model's FLOPs outside all delegates. None if the plan is not known.
     share_outside: float | None = None
 
     @property
@@ -145,7 +145,7 @@ class Eligibility:
 
     @property
     def estimated_share(self) -> float | None:
-        """Of the FLOPs in Core ML, those expected on the Neural Engine, from 0 to 1."""
+        """The share of the FLOPs in Core ML that is expected to run on the Neural Engine, from 0 to 1."""
         on_neural_engine = sum(op.flops for op in self.ops if op.device == "ane")
         return on_neural_engine / (sum(op.flops for op in self.ops) or 1) if self.is_estimated else None
 

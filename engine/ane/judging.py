@@ -11,7 +11,7 @@ from typing import Any
 from coremltools.converters.mil.mil import types
 
 from engine.ane.eligibility import Basis, Charges, Claim, DelegateEligibility, Eligibility, MilOpPlan, OpBasis
-from engine.ane.predicting import predict, weigh
+from engine.ane.predicting import predict, resolve_claims
 from engine.conditions.values import Size
 from engine.coreml.facts import MilOp, MilProgram, MilValue
 from engine.coreml.packages import SavedFunction, read_file, read_lowered
@@ -25,45 +25,45 @@ from engine.rules.rulebook import Rulebook
 _LONGEST_ATTRIBUTE = 10
 
 
-def judge_op(book: Rulebook, op: MilOp) -> MilOpPlan:
-    """On the book's own device."""
-    return _plan(book, op, _claims(book, op))
+def judge_op(rulebook: Rulebook, op: MilOp) -> MilOpPlan:
+    """Returns the op's eligibility on the rulebook's device."""
+    return _plan(rulebook, op, _claims(rulebook, op))
 
 
-def _claims(book: Rulebook, op: MilOp) -> list[Claim]:
+def _claims(rulebook: Rulebook, op: MilOp) -> list[Claim]:
     return [
         Claim(finding_of(firing), **dict(spec.devices_of(firing.branch.name)), overrules=spec.overrules)
-        for firing in book.judge("mil", op, op.op)
+        for firing in rulebook.evaluate("mil", op, op.op)
         for spec in [firing.rule.rule.spec]
     ]
 
 
-def _plan(book: Rulebook, op: MilOp, claims: list[Claim]) -> MilOpPlan:
-    status, findings = weigh(claims)
-    flops = book.flops(op, op.op, op.results and op.result.numel)
+def _plan(rulebook: Rulebook, op: MilOp, claims: list[Claim]) -> MilOpPlan:
+    status, findings = resolve_claims(claims)
+    flops = rulebook.flops(op, op.op, op.results and op.result.numel)
     return MilOpPlan(repr(op), op.operation.op_type, status, flops, findings)
 
 
-def _judge_function(book: Rulebook, saved: SavedFunction, method: str, number: int) -> DelegateEligibility:
-    """For all devices at once; `predict` then picks one."""
+def _analyze_function(rulebook: Rulebook, saved: SavedFunction, method: str, number: int) -> DelegateEligibility:
+    """Evaluates the rules for all devices at once. `predict` then selects one."""
     function = saved.function
     program = MilProgram(
-        book.environment, function, saved.weight_file, saved.flexibility, saved.compute_units, _default_sizes(saved)
+        rulebook.environment, function, saved.weight_file, saved.flexibility, saved.compute_units, _default_sizes(saved)
     )
-    judged = DelegateEligibility(method, number, f"iOS{saved.ios}", [], [], 0, saved.compute_units)
-    judged.basis = Basis(saved.ios, Charges(**dict(book.charges)), [])
+    delegate_result = DelegateEligibility(method, number, f"iOS{saved.ios}", [], [], 0, saved.compute_units)
+    delegate_result.basis = Basis(saved.ios, Charges(**dict(rulebook.charges)), [])
     for operation in function.operations:
         if operation.outputs and not operation.op_type.startswith("const"):
             op = MilOp(program, operation)
-            claims = _claims(book, op)
-            plan = _plan(book, op, claims)
-            (judged.edge_casts if _is_edge_cast(operation, function) else judged.ops).append(plan)
-            judged.basis.ops.append(_basis(book, op, plan.flops, claims))
-    return judged
+            claims = _claims(rulebook, op)
+            plan = _plan(rulebook, op, claims)
+            (delegate_result.edge_casts if _is_edge_cast(operation, function) else delegate_result.ops).append(plan)
+            delegate_result.basis.ops.append(_basis(rulebook, op, plan.flops, claims))
+    return delegate_result
 
 
 def _default_sizes(saved: SavedFunction) -> dict[Any, int]:
-    """Each dynamic size of an input, at the shape that the model is loaded with."""
+    """Returns the value of each dynamic input size at the model's default shape."""
     shapes = [(var.shape, saved.default_shapes.get(name, ())) for name, var in saved.function.inputs.items()]
     pairs = (pair for declared, default in shapes if default for pair in zip(declared, default, strict=False))
     return {symbol: max(size, 1) for symbol, size in pairs if types.symbolic.is_symbolic(symbol)}
@@ -73,15 +73,18 @@ def _is_edge_cast(op: Any, function: Any) -> bool:
     return op.op_type == "cast" and (op.x.op is None or op.outputs[0] in function.outputs)
 
 
-def _basis(book: Rulebook, op: MilOp, flops: int, claims: list[Claim]) -> OpBasis:
+def _basis(rulebook: Rulebook, op: MilOp, flops: int, claims: list[Claim]) -> OpBasis:
     reads = [repr(value.producer) for value in op.inputs if value.producer and not value.constant]
     shape = [-1 if isinstance(size, Size) else size for size in op.result.shape] if op.results else []
     limited = claims if any(claim.chip or claim.os for claim in claims) else []
-    return OpBasis(repr(op), reads, book.microseconds(op, op.op, flops), shape, _condition(op), limited)
+    return OpBasis(repr(op), reads, rulebook.microseconds(op, op.op, flops), shape, _condition(op), limited)
 
 
 def _condition(op: MilOp) -> str:
-    """Dtypes come first, so that a later test never meets an absent argument."""
+    """Builds a condition that matches ops like this one.
+
+    It tests dtypes first, so no later test meets a missing input.
+    """
     tensors = op.inputs + op.results
     tests = [f"[t.dtype for t in inputs + results] == {json.dumps([t.dtype for t in tensors])}"]
     shapes = [[-1 if isinstance(size, Size) else size for size in t.shape] for t in tensors]
@@ -100,11 +103,13 @@ def _is_attribute(value: MilValue) -> bool:
     return value.known and value.dtype in ("int32", "uint32", "bool") and value.numel <= _LONGEST_ATTRIBUTE
 
 
-def _judge_all(methods: Mapping[str, list[SavedFunction]], settings: Settings) -> Eligibility:
-    books = {ios: settings.book_for_saved(ios) for ios in {saved.ios for each in methods.values() for saved in each}}
+def _analyze_all(methods: Mapping[str, list[SavedFunction]], settings: Settings) -> Eligibility:
+    rulebooks = {
+        ios: settings.rulebook_for_saved(ios) for ios in {saved.ios for each in methods.values() for saved in each}
+    }
     return Eligibility(
         [
-            _judge_function(books[saved.ios], saved, method, number)
+            _analyze_function(rulebooks[saved.ios], saved, method, number)
             for method, functions in methods.items()
             for number, saved in enumerate(functions)
         ]
@@ -112,12 +117,12 @@ def _judge_all(methods: Mapping[str, list[SavedFunction]], settings: Settings) -
 
 
 def judge_saved(methods: Mapping[str, list[SavedFunction]], settings: Settings) -> Eligibility:
-    """Each model is judged for the target that it was saved for."""
-    return predict(_judge_all(methods, settings), settings.device)
+    """Predicts eligibility, each model at the deployment target that it was saved for."""
+    return predict(_analyze_all(methods, settings), settings.device)
 
 
 def judge_file(path: Path, settings: Settings, compute_units: str | None = None) -> Eligibility:
-    """A .pte or an .mlpackage. `compute_units` are those that the app will load a package with."""
+    """Predicts for a .pte or an .mlpackage. `compute_units` are those that the app will load a package with."""
     methods = {
         method: [replace(saved, compute_units=saved.compute_units or compute_units) for saved in functions]
         for method, functions in read_file(path).items()
@@ -126,9 +131,9 @@ def judge_file(path: Path, settings: Settings, compute_units: str | None = None)
 
 
 def judge_lowered(modules: list[Any], plan: Plan, settings: Settings) -> Eligibility:
-    """As `judge_saved`, with each op traced to the node of the plan that it came from."""
+    """Like `judge_saved`, but also traces each op back to its node in the plan."""
     functions = [read_lowered(module) for module in modules]
-    result, planned = _judge_all({plan.method: functions}, settings), {node.name: node for node in plan.nodes}
+    result, planned = _analyze_all({plan.method: functions}, settings), {node.name: node for node in plan.nodes}
     for module, saved, delegate in zip(modules, functions, result.delegates, strict=True):
         nodes = [fx for fx in module.original_module.graph.nodes if fx.name in planned]
         finder = NodeFinder(nodes)

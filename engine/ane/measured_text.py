@@ -1,4 +1,4 @@
-"""A device's report, beside the prediction, as text."""
+"""Formats a device's report and its comparison with the prediction."""
 
 from __future__ import annotations
 
@@ -55,19 +55,19 @@ def describe_comparison(found: Comparison, result: Eligibility) -> list[str]:
 
 def _disagreements(found: Comparison) -> str:
     if not found.disagreements:
-        return f"of {counted(found.matched, 'measured op')}, none was predicted otherwise"
-    alike: dict[tuple[str, ...], list[Disagreement]] = defaultdict(list)
+        return f"of {counted(found.matched, 'measured op')}, none differs from the prediction"
+    groups: dict[tuple[str, ...], list[Disagreement]] = defaultdict(list)
     for each in sorted(found.disagreements, key=lambda d: ("support", "no evidence", "device").index(d.about)):
         rules = f" ({', '.join(each.rules)})" * (each.status == "not eligible")
-        said = describe_measured(each.measured), f"{each.status}{rules}, on {each.device}", each.measured.refusal or ""
-        alike[(each.op, each.source or "", *said)].append(each)
-    lines = [f"of {counted(found.matched, 'measured op')}, {len(found.disagreements):,} predicted otherwise:"]
-    for (op, source, measured, predicted, refusal), ops in list(alike.items())[:_LISTED_ROWS]:
+        texts = describe_measured(each.measured), f"{each.status}{rules}, on {each.device}", each.measured.refusal or ""
+        groups[(each.op, each.source or "", *texts)].append(each)
+    lines = [f"of {counted(found.matched, 'measured op')}, {len(found.disagreements):,} mispredicted:"]
+    for (op, source, measured, predicted, refusal), ops in list(groups.items())[:_LISTED_ROWS]:
         more = f" and {len(ops) - 1:,} more" * (len(ops) > 1)
         lines.append(f"  {op} `{ops[0].name}`{more}  {source}".rstrip())
         lines.append(f"    measured: {measured}; predicted: {predicted}")
         lines += [f"    Core ML says: {refusal}"] * bool(refusal)
-    return "\n".join(lines + ["  and more; --all lists every op"] * (len(alike) > _LISTED_ROWS))
+    return "\n".join(lines + ["  and more; --all lists every op"] * (len(groups) > _LISTED_ROWS))
 
 
 def describe_drafts(drafts: list[dict[str, Any]]) -> str:

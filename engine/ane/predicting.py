@@ -1,4 +1,4 @@
-"""From what the rules claim of each op to the prediction for one device. Imports no torch."""
+"""Combines the rules' claims about each op into a prediction for one device. Imports no torch."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from engine.planning.records import Finding
 from engine.rules.devices import Device
 
 
-def weigh(claims: Sequence[Claim]) -> tuple[Status, list[Finding]]:
-    """An op's status, and the findings that bear on it."""
+def resolve_claims(claims: Sequence[Claim]) -> tuple[Status, list[Finding]]:
+    """Returns an op's status and the findings that support it."""
     overruled = {rule for claim in claims for rule in claim.overrules}
     findings = [claim.finding for claim in claims if claim.finding.rule not in overruled]
     verdicts = {finding.verdict for finding in findings}
@@ -24,7 +24,7 @@ def weigh(claims: Sequence[Claim]) -> tuple[Status, list[Finding]]:
 
 
 def predict(result: Eligibility, device: Device, ranked: bool = True) -> Eligibility:
-    """The same program on another device. Without `ranked`, the cost of the ineligible ops is not worked out."""
+    """Predicts the same program for another device. Without `ranked`, the cost of ineligible ops is not computed."""
     delegates = [_predict(delegate, device, ranked) for delegate in result.delegates]
     return replace(result, delegates=delegates, chip=device.chip, os=device.os)
 
@@ -35,32 +35,39 @@ def _predict(delegate: DelegateEligibility, device: Device, ranked: bool) -> Del
     ops = {op.name: replace(op) for op in delegate.ops + delegate.edge_casts}
     for each in basis.ops:
         if each.claims:
-            holding = [claim for claim in each.claims if device.within(claim.chip, claim.os, basis.ios)]
-            ops[each.name].status, ops[each.name].findings = weigh(holding)
-    barred = {name for name, op in ops.items() if _is_barred(op)}
-    for each, backend in zip(basis.ops, _path(basis, barred).backends, strict=True):
+            applicable = [claim for claim in each.claims if device.within(claim.chip, claim.os, basis.ios)]
+            ops[each.name].status, ops[each.name].findings = resolve_claims(applicable)
+    excluded = {name for name, op in ops.items() if _is_excluded(op)}
+    for each, backend in zip(basis.ops, _path(basis, excluded).backends, strict=True):
         ops[each.name].device = "ane" if backend == "ane" else "cpu"
     inner, edge_casts = ([ops[op.name] for op in listed] for listed in (delegate.ops, delegate.edge_casts))
     hand_overs = min(_hand_overs(inner, basis, first) for first in ("eligible", "not eligible"))
-    judged = replace(delegate, ops=inner, edge_casts=edge_casts, hand_overs=hand_overs, blockers=[])
-    return replace(judged, blockers=_blockers(judged, basis)) if ranked and not delegate.bars_neural_engine else judged
+    predicted = replace(delegate, ops=inner, edge_casts=edge_casts, hand_overs=hand_overs, blockers=[])
+    return (
+        replace(predicted, blockers=_blockers(predicted, basis))
+        if ranked and not delegate.bars_neural_engine
+        else predicted
+    )
 
 
-def _is_barred(op: MilOpPlan) -> bool:
-    """An op without evidence goes with its neighbours, unless a rule warns of it."""
+def _is_excluded(op: MilOpPlan) -> bool:
+    """Whether the op is kept off the Neural Engine. One without evidence is kept off only if a rule warns about it."""
     return op.status == "not eligible" or (op.status == "no evidence" and bool(op.findings))
 
 
-def _path(basis: Basis, barred: Collection[str]) -> Path:
+def _path(basis: Basis, excluded: Collection[str]) -> Path:
     times = [
-        {backend: time for backend, time in op.microseconds.items() if backend != "ane" or op.name not in barred}
+        {backend: time for backend, time in op.microseconds.items() if backend != "ane" or op.name not in excluded}
         for op in basis.ops
     ]
     return shortest_path(times, basis.charges)
 
 
 def _hand_overs(ops: list[MilOpPlan], basis: Basis, first: str) -> int:
-    """The devices take turns, and each op runs in the earliest turn that it can. One without evidence goes along."""
+    """Counts device switches when the devices alternate and each op runs as early as it can.
+
+    An op without evidence may run on either device.
+    """
     reads, turns = {op.name: op.reads for op in basis.ops}, dict[str, int]()
     for op in ops:
         turn = max((turns.get(name, 0) for name in reads[op.name]), default=0)
@@ -69,13 +76,13 @@ def _hand_overs(ops: list[MilOpPlan], basis: Basis, first: str) -> int:
 
 
 def _blockers(delegate: DelegateEligibility, basis: Basis) -> list[Blocker]:
-    """Each cause is priced alone: of two that hold back the same ops, neither would save anything by going."""
+    """Estimates each cause's cost in isolation. If two block the same ops, removing only one would save nothing."""
     causes: dict[tuple[str, tuple[str, ...]], list[MilOpPlan]] = defaultdict(list)
     for op in delegate.ops:
         if op.status == "not eligible":
             rules = dict.fromkeys(finding.rule for finding in op.findings if finding.verdict == "not_ane")
             causes[op.source or op.op, tuple(rules)].append(op)
-    at_edges = {op.name for op in delegate.edge_casts if _is_barred(op)}
+    at_edges = {op.name for op in delegate.edge_casts if _is_excluded(op)}
     ideal, slowest = _path(basis, at_edges).microseconds, {op.name: max(op.microseconds.values()) for op in basis.ops}
     found = []
     for (_, why), ops in causes.items():

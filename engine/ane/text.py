@@ -24,7 +24,7 @@ def describe_eligibility(
     measured: Sequence[str] = (),
     notes: Sequence[str] = (),
 ) -> str:
-    """`measured` is the text on the devices' reports."""
+    """Formats the prediction. `measured` holds the formatted device reports."""
     if not result.delegates:
         return "Nothing here runs in Core ML, so nothing can reach the Neural Engine."
     blocks = [_headline(result), _costliest(result), _other_chips(others), *measured, _statuses(result)]
@@ -55,7 +55,7 @@ def _headline(result: Eligibility) -> str:
             remark = f"; its compute units are {d.compute_units}, which leaves out the Neural Engine"
         else:
             unused = all(op.device == "cpu" for op in d.ops) and any(op.status == "eligible" for op in d.ops)
-            remark = "; too little is eligible in a row to repay a switch of device" * unused
+            remark = "; no sequence of eligible ops is long enough to be worth a device switch" * unused
         counts = f"{counted(len(d.ops), 'op')}, {counted(d.hand_overs, 'hand-over')}"
         lines.append(f"  {d.method}, delegate {d.delegate} ({d.target}): {counts}{remark}")
     if (result.share_outside or 0) >= _NOTABLE_SHARE:
@@ -72,7 +72,7 @@ def _costliest(result: Eligibility) -> str:
         time = f"{blocker.microseconds / 1000:,.3f} ms"
         return [time.rjust(9), ops, ", ".join(blocker.rules), (blocker.source or blocker.name) + place]
 
-    # In a model too small for the Neural Engine, none adds anything.
+    # In a model that is too small for the Neural Engine, no ineligible op adds time.
     listed = _LISTED_BLOCKERS if ranked and ranked[0].microseconds else _LISTED_OPS
     rows = [row(blocker) for blocker in ranked[:listed]]
     lines = ["ineligible ops, by the estimated time that they add:", table(rows, "  ")]
