@@ -71,13 +71,13 @@ def compile_template(source: Source, vocabulary: Vocabulary, lets: Mapping[str, 
 
 
 def _is_literal(node: ast.expr) -> bool:
-    """A constant or a list of them. Its size is bounded by the source, so it need not be weighed."""
+    """Whether it is a constant or a list of constants. The source bounds its size, so it is not charged steps."""
     items = node.elts if isinstance(node, ast.List | ast.Tuple) else [node]
     return all(isinstance(item, ast.Constant) for item in items)
 
 
 class _UnknownItems(Exception):
-    """A loop cannot tell which items it runs over."""
+    """The items of a loop are unknown until run time."""
 
 
 @dataclass
@@ -99,12 +99,15 @@ class _Compiler:
         return visitor(node)
 
     def recorded(self, node: ast.expr, typed: Typed) -> Typed:
-        """Notes the value for explanations. An object is left out, as its facts say more."""
+        """Wraps an expression to record its value for explanations.
+
+        Objects are skipped, since their facts are recorded.
+        """
         run, text = typed.run, functools.cache(lambda: ast.unparse(node))
 
         def read(frame: Frame) -> Any:
             value = run(frame)
-            if frame.seen is not None and not isinstance(value, Facts):
+            if frame.recorded_values is not None and not isinstance(value, Facts):
                 frame.record(text(), value)
             return value
 
@@ -173,7 +176,7 @@ class _Compiler:
         if _is_literal(node):
             literals = list(ast.literal_eval(node))
             return Typed(lambda frame: literals.copy(), kind)
-        return Typed(lambda frame: frame.weigh([item.run(frame) for item in items]), kind)
+        return Typed(lambda frame: frame.charge_for([item.run(frame) for item in items]), kind)
 
     _tuple = _list
 
@@ -182,7 +185,7 @@ class _Compiler:
         if kind in self.vocabulary.objects or kind in ("number", "bool"):
             self.fail(node, f"a {kind} cannot be indexed")
         result = kind if isinstance(node.slice, ast.Slice) else item_kind(kind)
-        return Typed(lambda frame: frame.weigh(operators.subscript(items(frame), index(frame))), result)
+        return Typed(lambda frame: frame.charge_for(operators.subscript(items(frame), index(frame))), result)
 
     def _slice(self, node: ast.Slice) -> Typed:
         parts = [part and self.visit(part).run for part in (node.lower, node.upper, node.step)]
@@ -218,14 +221,14 @@ class _Compiler:
         runs, deciding = [operand.run for operand in operands], isinstance(node.op, ast.Or)
 
         def run(frame: Frame) -> Any:
-            unsure = False
+            saw_unknown = False
             for operand in runs:
                 value = operand(frame)
                 known = truth(value)
                 if known is deciding:
-                    return deciding if unsure else value
-                unsure = unsure or known is UNKNOWN
-            return UNKNOWN if unsure else value
+                    return deciding if saw_unknown else value
+                saw_unknown = saw_unknown or known is UNKNOWN
+            return UNKNOWN if saw_unknown else value
 
         return Typed(run, common_kind([operand.kind for operand in operands]))
 
@@ -246,18 +249,18 @@ class _Compiler:
         tests, runs = [operators.COMPARISONS[type(op)] for op in node.ops], [side.run for side in sides]
 
         def links(frame: Frame) -> Iterator[Any]:
-            left = frame.weigh(runs[0](frame))
+            left = frame.charge_for(runs[0](frame))
             for test, run in zip(tests, runs[1:], strict=True):
-                right = frame.weigh(run(frame))
+                right = frame.charge_for(run(frame))
                 yield test(left, right)
                 left = right
 
         if len(tests) > 1:
             return Typed(lambda frame: all_of(links(frame)), "bool")
         (test,), (left, right) = tests, runs
-        if _is_literal(nodes[1]):  # The comparison takes no longer than the literal is.
+        if _is_literal(nodes[1]):  # The literal's length bounds the cost.
             return Typed(lambda frame: test(left(frame), right(frame)), "bool")
-        return Typed(lambda frame: test(frame.weigh(left(frame)), frame.weigh(right(frame))), "bool")
+        return Typed(lambda frame: test(frame.charge_for(left(frame)), frame.charge_for(right(frame))), "bool")
 
     def _check_comparison(self, op: ast.cmpop, nodes: list[ast.expr], sides: list[Typed]) -> None:
         if isinstance(op, ast.Is | ast.IsNot) and not (isinstance(nodes[1], ast.Constant) and nodes[1].value is None):
@@ -275,7 +278,7 @@ class _Compiler:
                         self.fail(literal, problem)
 
     def _loop(self, node: ast.ListComp | ast.GeneratorExp) -> Typed:
-        """A closure that yields the items one by one, so that `any` and `all` can stop early."""
+        """Compiles a comprehension to a generator, so that `any` and `all` can stop early."""
         outer, clauses = dict(self.loop_variables), []
         for clause in node.generators:
             items, kind = self.visit(clause.iter)
@@ -291,7 +294,7 @@ class _Compiler:
             clauses.append((items, slots, unpacks, [self.visit(test).run for test in clause.ifs]))
         element, kind = self.visit(node.elt)
         self.loop_variables = outer
-        # A pass costs as many steps as the loop has parts, so a long body cannot multiply the limit.
+        # An iteration's cost grows with the size of the loop, so a long body cannot get around the step limit.
         cost = 1 + sum(1 for _ in ast.walk(node)) // 20
 
         def run(frame: Frame, depth: int = 0) -> Iterator[Any]:
@@ -316,7 +319,7 @@ class _Compiler:
 
         def run(frame: Frame) -> Any:
             try:
-                return frame.weigh(consume(loop(frame)))
+                return frame.charge_for(consume(loop(frame)))
             except _UnknownItems:
                 return UNKNOWN
 
@@ -385,4 +388,4 @@ class _Compiler:
     def _arguments(self, node: ast.Call) -> Callable[[Frame], tuple[list[Any], dict[str, Any]]]:
         args = [self.visit(arg).run for arg in node.args]
         kwargs = {str(keyword.arg): self.visit(keyword.value).run for keyword in node.keywords}
-        return lambda frame: (frame.weigh([arg(frame) for arg in args]), {k: v(frame) for k, v in kwargs.items()})
+        return lambda frame: (frame.charge_for([arg(frame) for arg in args]), {k: v(frame) for k, v in kwargs.items()})

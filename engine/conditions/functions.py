@@ -40,7 +40,7 @@ def _fold(operation: Callable[[Any, Any], Any], start: int) -> Callable[[Frame, 
     def run(frame: Frame, items: list[Any]) -> Any:
         if any(isinstance(item, list | str) for item in items):
             raise TypeError("only numbers can be summed or multiplied")
-        return functools.reduce(lambda a, b: frame.weigh(calculate(operation, a, b)), items, start)
+        return functools.reduce(lambda a, b: frame.charge_for(calculate(operation, a, b)), items, start)
 
     return run
 
@@ -116,15 +116,15 @@ FUNCTIONS = {
     "max": Function(_extreme(max), "number", "max(items)", "The largest item, or argument."),
     "sum": Function(_fold(operator.add, 0), "number", "sum(items)", "The sum of numbers.", takes_frame=True),
     "prod": Function(_fold(operator.mul, 1), "number", "prod(items)", "The product of numbers.", takes_frame=True),
-    "factors": Function(_factors, "list[number]", "factors(n)", "Its prime factors, rising.", takes_frame=True),
+    "factors": Function(_factors, "list[number]", "factors(n)", "The prime factors, ascending.", takes_frame=True),
     "abs": Function(_abs, "number", "abs(number)", "The magnitude."),
     "int": Function(_of_known(int), "number", "int(number)", "The number without its fraction."),
     "float": Function(_of_known(float), "number", "float(number)", "The number as a float."),
     "range": Function(_range, "list[number]", "range(start, stop, step)", "As Python's, as a list.", takes_frame=True),
     "zip": Function(_zip, "list[any]", "zip(a, b)", "Pairs of items, up to the end of the shorter list."),
-    "sorted": Function(_sorted, "list[any]", "sorted(items)", "The items in rising order."),
+    "sorted": Function(_sorted, "list[any]", "sorted(items)", "The items in ascending order."),
     "distinct": Function(
-        lambda items: list(dict.fromkeys(items)), "list[any]", "distinct(items)", "The items, each once."
+        lambda items: list(dict.fromkeys(items)), "list[any]", "distinct(items)", "The items without duplicates."
     ),
     "static": Function(
         _static, "bool", "static(x)", "Whether a number, or all of a list, is known at export.", takes_unknown=True

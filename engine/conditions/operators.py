@@ -49,7 +49,7 @@ COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
 
 
 def arithmetic(frame: Frame, operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-    """Refuses a result that is too large before it is built."""
+    """Applies an operator. A result that would be too large is rejected before it is built."""
     if operation is operator.mul:
         for repeated, count in ((left, right), (right, left)):
             if isinstance(repeated, list | str) and isinstance(count, int):
@@ -59,7 +59,7 @@ def arithmetic(frame: Frame, operation: Callable[[Any, Any], Any], left: Any, ri
             raise OutOfSteps(f"a number has more than {limits.INTEGER_BITS} bits")
     elif operation is operator.mod and isinstance(left, str):
         raise TypeError("% does not format text here")
-    return frame.weigh(calculate(operation, left, right))
+    return frame.charge_for(calculate(operation, left, right))
 
 
 def subscript(items: Any, index: Any) -> Any:

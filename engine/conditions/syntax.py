@@ -1,4 +1,4 @@
-"""Text to syntax trees, for expressions and for the `{...}` parts of a reason."""
+"""Parses expressions, and the `{...}` fields of a reason, into syntax trees."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 
 @dataclass(frozen=True)
 class Source:
-    """A piece of a rule file, which can say where each of its characters stands."""
+    """A fragment of a rule file that can map an offset to its line and column."""
 
     text: str
     locate: Callable[[int], Location]
@@ -29,7 +29,7 @@ class Source:
         return Source(self.text[start:stop], lambda offset: self.locate(start + offset))
 
     def at(self, node: ast.AST, end: bool = False) -> Location:
-        """Where a node of the tree from `parse` starts or, for an attribute, where its last name does."""
+        """Returns where an AST node starts. With `end`, returns where an attribute's last name starts."""
         encoded_offset = node.end_col_offset if end else node.col_offset  # type: ignore[attr-defined]
         offset = len(self.text.encode()[: encoded_offset - 1].decode(errors="ignore"))
         return self.locate(offset - len(node.attr) if end and isinstance(node, ast.Attribute) else offset)
@@ -60,7 +60,7 @@ def parse(source: Source) -> ast.expr:
 
 
 def split_template(source: Source) -> Iterator[str | Source]:
-    """Literal text and expressions in turn. `{{` and `}}` stand for braces."""
+    """Yields literal text and expressions alternately. `{{` and `}}` are literal braces."""
     done = 0
     for match in _FIELD.finditer(source.text):
         yield source.text[done : match.start()]

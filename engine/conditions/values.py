@@ -44,7 +44,7 @@ def as_size(number: Any) -> Any:
 
 
 def calculate(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-    """Arithmetic that carries ranges and unknowns along."""
+    """Applies an arithmetic operation, propagating ranges and unknowns."""
     if left is UNKNOWN or right is UNKNOWN:
         return UNKNOWN
     if not isinstance(left, Size) and not isinstance(right, Size):
@@ -105,7 +105,7 @@ def equal(left: Any, right: Any) -> Any:
 
 
 def ordered(comparison: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-    """<, <=, > or >=, which holds for two ranges when it holds at all four corners."""
+    """Evaluates <, <=, > or >=. For ranges, the result is unknown unless all four pairs of bounds agree."""
     if left is UNKNOWN or right is UNKNOWN:
         return UNKNOWN
     if not isinstance(left, Size) and not isinstance(right, Size):
@@ -124,7 +124,7 @@ def contains(item: Any, container: Any) -> Truth:
 
 
 def show(value: Any, depth: int = 0) -> str:
-    """A value as it reads in a reason."""
+    """Formats a value for a rule's reason."""
     if isinstance(value, list):
         if depth > 2:
             return "[...]"

@@ -17,7 +17,7 @@ DTYPES = ("bool", *INT_DTYPES, *FLOAT_DTYPES, *COMPLEX_DTYPES)
 
 @dataclass(frozen=True)
 class Entry:
-    """A name or a fact, as the checker and the reference page see it."""
+    """The kind and documentation of a name or a fact."""
 
     kind: str
     doc: str = ""
@@ -67,7 +67,7 @@ class Vocabulary:
     functions: Mapping[str, Function]
     objects: Mapping[str, Mapping[str, Entry]] = field(default_factory=dict)
     namespaces: Mapping[str, Namespace] = field(default_factory=dict)
-    # Says what is wrong with an op's name, or nothing.
+    # Returns an error message for an invalid op name, or None.
     check_op: Callable[[str], str | None] = lambda name: None
     # Lets a plain number answer the facts of a tensor, since export passes numbers for tensors.
     wrap_number: Callable[[Any], Facts] | None = None

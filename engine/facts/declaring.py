@@ -10,7 +10,7 @@ from engine.conditions.vocabulary import Entry, Facts
 
 
 def fact(kind: str) -> Callable[[Callable[[Any], Any]], Any]:
-    """A fact that follows from a call's signature, so equal calls share one verdict."""
+    """Declares a fact that depends only on a call's signature, so calls with equal signatures share one verdict."""
 
     def declare(read: Callable[[Any], Any]) -> Any:
         read.fact_kind = kind  # type: ignore[attr-defined]
@@ -19,8 +19,8 @@ def fact(kind: str) -> Callable[[Callable[[Any], Any]], Any]:
     return declare
 
 
-# What was asked of which call or value, and with which arguments. None in place of the function says that no other
-# place in a graph would give the same answer.
+# A logged read: the call or value, the fact's function, and its arguments. The function is None if the answer is unique
+# to that place in the graph.
 ContextRead = tuple[Any, Callable[..., Any] | None, tuple[Any, ...]]
 
 
@@ -31,7 +31,7 @@ def note_read(subject: Any, read: Callable[..., Any] | None, *args: Any) -> None
 
 
 def context_fact(kind: str, unique: bool = False) -> Callable[[Callable[[Any], Any]], Any]:
-    """A fact that may differ between calls with one signature. A `unique` one, such as a name, always does."""
+    """Declares a fact that may differ between calls with one signature. A `unique` one, such as a name, always does."""
 
     def declare(read: Callable[[Any], Any]) -> Any:
         @functools.wraps(read)
@@ -53,5 +53,5 @@ class Declared(Facts):
         }
 
     def lookup(self, name: str) -> Any:
-        """As the subject of a rule, its facts are plain names."""
+        """Resolves a bare name in a rule to the fact of that name."""
         return getattr(self, name)

@@ -19,7 +19,7 @@ class _Subject(Declared):
 
 @dataclass
 class Crossing(_Subject):
-    """A value on a partition's edge, and the op inside that reads or makes it."""
+    """A value that crosses a partition boundary, and its consumer or producer inside the partition."""
 
     environment: Environment
     crossing: Value
@@ -33,7 +33,7 @@ class Crossing(_Subject):
 
     @fact("node")
     def node(self) -> Call:
-        """The op inside Core ML that reads or makes it. The verdict is for this op."""
+        """The op inside Core ML that consumes or produces it. The verdict applies to this op."""
         return self.inside
 
     @fact("bool")
@@ -43,12 +43,12 @@ class Crossing(_Subject):
 
     @fact("bool")
     def leaves(self) -> bool:
-        """Whether the op makes it, and it is returned or read outside the partition."""
+        """Whether the op produces it, and it is returned or read outside the partition."""
         return self.crossing.made_by is self.inside
 
     @fact("bool")
     def read_on_cpu(self) -> bool:
-        """Whether it leaves for an op outside Core ML."""
+        """Whether it leaves the partition and an op outside Core ML reads it."""
         return self.to_cpu
 
 
@@ -61,17 +61,17 @@ class Partition(_Subject):
 
     @fact("list[node]")
     def nodes(self) -> list[Call]:
-        """Its ops. A `cpu` verdict is for all of them."""
+        """Its ops. A `cpu` verdict applies to all of them."""
         return self.calls
 
     @fact("list[value]")
     def inputs(self) -> list[Value]:
-        """What it reads from outside, weights aside."""
+        """The values that it reads from outside, without weights."""
         return self.entering
 
     @fact("list[value]")
     def outputs(self) -> list[Value]:
-        """What it hands back."""
+        """The values that it returns."""
         return self.leaving
 
 
@@ -95,7 +95,7 @@ class Buffer(_Subject):
 
     @fact("list[value]")
     def outputs(self) -> list[Value]:
-        """What the partition that makes the new value hands back, the buffers' new values aside."""
+        """The outputs of the partition that computes the new value, without the new values of buffers."""
         return self.handed_back
 
     @fact("bool")

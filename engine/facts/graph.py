@@ -27,7 +27,7 @@ _INT32 = range(-(2**31), 2**31)
 
 @dataclass(frozen=True)
 class GraphSource:
-    """An FX graph with what is known of its inputs. Each reading of it is a Graph of its own."""
+    """An FX graph with what is known about its inputs. Several independent Graphs can be built from it."""
 
     fx_graph: torch.fx.Graph
     environment: Environment
@@ -46,7 +46,10 @@ class Graph:
     def __init__(
         self, source: GraphSource, constants: Container[Value] | None = None, sizes_cross_edges: bool = False
     ) -> None:
-        """`constants` tells which values fold, which depends on the plan. By default, all that could."""
+        """`constants` holds the constant-folded values, which depend on the plan.
+
+        By default, all that could be folded.
+        """
         self.environment, self.support = source.environment, source.support
         self.sizes_cross_edges = sizes_cross_edges
         self.calls: list[Call] = []
@@ -106,7 +109,7 @@ class Graph:
         return call
 
     def interned(self, form: Any) -> str:
-        """One string for all forms that are equal. Unlike a tuple, a string is hashed only once."""
+        """Returns one shared string for all equal forms. Unlike a tuple, a string caches its hash."""
         return self._forms.get(form) or self._forms.setdefault(form, repr(form))
 
     def _assign_roles(self, fx_graph: torch.fx.Graph, signature: Any, weights: Mapping[str, Any]) -> None:
@@ -148,7 +151,7 @@ class Graph:
         return numbers
 
     def from_integers(self, through: tuple[str, ...]) -> set[Value]:
-        """The floats that these ops compute from nothing but constants and integers of run time."""
+        """Returns the floats that these ops compute only from constants and run-time integers."""
         if through not in self._from_integers:
             stored, found = self._from_weights_alone(), set[Value]()
             passing = {op for name in through for op in ops.resolve(name)}
@@ -160,7 +163,8 @@ class Graph:
         return self._from_integers[through]
 
     @functools.cached_property
-    def wide(self) -> set[Value]:
+    def beyond_int32(self) -> set[Value]:
+        """The int64 values that are, or are computed from, a constant that does not fit int32."""
         stored = [value for value in self.inputs if value.dtype == "int64" and value.stored is not None]
         found = {value for value in stored if (value.stored != value.stored.int()).any()}
         for call in self.calls:
@@ -173,7 +177,7 @@ class Graph:
 
     @functools.cached_property
     def strided(self) -> set[Value]:
-        """The values with another dim order. A view does not count, nor what it passes on: it becomes a copy."""
+        """The values with a non-default dim order. Views become copies, so they and their consumers do not count."""
         odd = {value for value in self.values.values() if torch_internals.has_odd_strides(value.meta)}
         found = {value for value in self.inputs if value in odd}
         for call in self.calls:

@@ -1,4 +1,4 @@
-"""Facts about the calls of a graph and the values between them, each of which leads to the other."""
+"""Facts about a graph's calls and values. They share a module because each refers to the other."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from engine.facts.tensors import NUMBER_DTYPES, MetaTensor, dtype_name, plain_nu
 from engine.rules.versions import Environment
 
 # Constant-only ops are run to learn their values, unless that would copy a weight.
-MOST_COMPUTED_ELEMENTS = 1 << 20
+MAX_COMPUTED_ELEMENTS = 1 << 20
 _SEQUENCES = (list, tuple)
 
 TARGET_NAMES = {
@@ -34,13 +34,13 @@ CALL_NAMES = {
 
 GRAPH_NAMES = {
     "sizes_cross_edges": Entry(
-        "bool", "For a `replace`: whether a dynamic size would reach a delegate's edge if the graph stayed as it is."
+        "bool", "For a `replace`: whether a dynamic size would cross a delegate boundary without the rewrite."
     ),
 }
 
 
 def literal(argument: Any) -> Any:
-    """An argument that is no tensor, as an expression sees it."""
+    """Converts a non-tensor argument to the form that expressions see."""
     if isinstance(argument, torch.dtype):
         return dtype_name(argument)
     return (
@@ -82,7 +82,7 @@ class GraphContext(Protocol):
     def expressions(self) -> Mapping[Value, int]: ...
 
     @property
-    def wide(self) -> Container[Value]: ...
+    def beyond_int32(self) -> Container[Value]: ...
 
     @property
     def strided(self) -> Container[Value]: ...
@@ -117,7 +117,7 @@ class Value(MetaTensor):
     def _data(self) -> Any:
         if self.made_by is None:
             return self.stored
-        if any(value.numel > MOST_COMPUTED_ELEMENTS for value in (self, *self.made_by.reads)):
+        if any(value.numel > MAX_COMPUTED_ELEMENTS for value in (self, *self.made_by.reads)):
             return None
         try:
             if any(value._data is None for value in self.made_by.reads):
@@ -141,12 +141,12 @@ class Value(MetaTensor):
 
     @context_fact("str", unique=True)
     def name(self) -> str:
-        """Its name in the graph, or a weight's or a buffer's own."""
+        """Its name in the graph or, for a weight or a buffer, in the model."""
         return self.label or self.fx.name
 
     @context_fact("number", unique=True)
     def expression(self) -> int:
-        """Equal for values that the same ops compute from the same inputs."""
+        """An id that is equal for values that the same ops compute from the same inputs."""
         return self.graph.expressions[self]
 
     @context_fact("bool")
@@ -157,7 +157,7 @@ class Value(MetaTensor):
     @context_fact("bool")
     def from_wide_constant(self) -> bool:
         """Whether it is an int64 that is, or is computed through int64s from, a constant beyond 32 bits."""
-        return self in self.graph.wide
+        return self in self.graph.beyond_int32
 
     @context_fact("bool")
     def data_dependent(self) -> bool:
@@ -177,7 +177,7 @@ class Value(MetaTensor):
 
     @context_fact("number")
     def weight_bytes(self) -> int:
-        """For a constant: the size of the stored tensors that it comes of, and that only constants are made of."""
+        """For a constant: the bytes of the stored tensors that it is computed from and that only constants use."""
         stored = [value for value in self.ancestry() if value.made_by is None]
         own = [value for value in stored if all(made.folds for reader in value.readers for made in reader.makes)]
         return sum(value.numel * value.meta.element_size() for value in own if torch.is_tensor(value.meta))
@@ -187,7 +187,7 @@ class Value(MetaTensor):
         return self in self.graph.from_integers(through)
 
     def ancestry(self) -> list[Value]:
-        """Itself, and all that it is computed from."""
+        """Returns this value and all values that it is computed from."""
         found, seen = [self], {self}
         for value in found:
             sources = [source for source in (value.made_by.reads if value.made_by else ()) if source not in seen]
@@ -226,7 +226,7 @@ class Call(Declared):
         self.target_name, self.label = ops.name_of(fx.target), f"{branch}.{fx.name}" if branch else fx.name
         self.reads = list(dict.fromkeys(filter(None, map(graph.values.get, fx.all_input_nodes))))
         self.producers = list({value.made_by: None for value in self.reads if value.made_by})
-        # The call as it is written, with each tensor given by its place in `reads`.
+        # The call's arguments, with each tensor replaced by its index in `reads`.
         self.arguments = graph.interned((self._form(fx.args), self._form(list(fx.kwargs.items())) if fx.kwargs else ()))
         self.makes: list[Value] = []
         self.getitems: list[Any] = []
@@ -244,7 +244,7 @@ class Call(Declared):
         return not self.branch and torch.Tag.nondeterministic_seeded not in getattr(self.fx.target, "tags", ())
 
     def signature(self) -> tuple[Any, ...]:
-        """Equal for two calls that no `fact` can tell apart."""
+        """Returns a key that is equal for two calls that no `fact` can tell apart."""
         if not self._call_form:
             forms = tuple([value.form for value in self.reads]), tuple([value.form for value in self.makes])
             self._call_form = self.graph.interned((self.target_name, bool(self.branch), self.arguments, forms))
@@ -279,19 +279,19 @@ class Call(Declared):
 
     def argument(self, name: str) -> Any:
         if name in self.written:
-            return self._seen(self.written[name])
-        return self._seen(next((p.default for p in ops.parameters(self.target_name) if p.name == name), None))
+            return self._wrap(self.written[name])
+        return self._wrap(next((p.default for p in ops.parameters(self.target_name) if p.name == name), None))
 
     def has_default(self, name: str) -> bool:
         (parameter,) = (p for p in ops.parameters(self.target_name) if p.name == name)
         return parameter.required or self.written.get(name, parameter.default) == parameter.default
 
-    def _seen(self, argument: Any) -> Any:
+    def _wrap(self, argument: Any) -> Any:
         if isinstance(argument, torch.fx.Node):
             value = self.graph.values.get(argument)
             # Even a size that export has pinned to one value reaches the converter as a tensor.
             return as_size(plain_number(value.meta)) if value and value.is_size else value
-        return [self._seen(item) for item in argument] if isinstance(argument, list | tuple) else literal(argument)
+        return [self._wrap(item) for item in argument] if isinstance(argument, list | tuple) else literal(argument)
 
     def is_used(self, position: int) -> bool:
         note_read(self, Call.is_used, position)
@@ -320,7 +320,7 @@ class Call(Declared):
     @fact("list[any]")
     def args(self) -> list[Any]:
         """Every argument, in the schema's order."""
-        return [self._seen(self.written.get(p.name, p.default)) for p in ops.parameters(self.target_name)]
+        return [self._wrap(self.written.get(p.name, p.default)) for p in ops.parameters(self.target_name)]
 
     @fact("list[value]")
     def inputs(self) -> list[Value]:
@@ -364,7 +364,7 @@ class Call(Declared):
 
     @fact("bool")
     def is_pointwise(self) -> bool:
-        """Whether torch declares that each element of its result comes of the same elements of its operands."""
+        """Whether torch tags the op as pointwise (elementwise)."""
         return torch.Tag.pointwise in getattr(torch_internals.overload_of(self.fx.target), "tags", ())
 
     @fact("bool")

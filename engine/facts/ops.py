@@ -70,7 +70,7 @@ def overload_named(name: str) -> Any:
 
 
 def _plain(name: str) -> str:
-    """An op's name as Python code or a schema spells it is taken too."""
+    """Normalizes the spellings `torch.ops.aten.add` and `aten::add` to `aten.add`."""
     return name.removeprefix("torch.ops.").replace("::", ".")
 
 
@@ -101,7 +101,7 @@ def _resolve(name: str) -> frozenset[str]:
 
 
 def resolve_loosely(name: str) -> frozenset[str]:
-    """As `resolve`, but also in the lower case that `skip_ops_for_coreml_delegation` uses."""
+    """Like `resolve`, but also accepts the lower-case names that `skip_ops_for_coreml_delegation` uses."""
     name = _plain(name)
     head, _, last = name.rpartition(".")
     spelled = frozenset(op for op in _resolve(head) if op.lower().endswith(f".{last.lower()}"))
@@ -144,7 +144,7 @@ def _kind(argument: Any) -> str:
 
 
 def bind(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that a call writes out, by name."""
+    """Returns the arguments that a call passes explicitly, by name."""
     declared = parameters(op)
     positional = {parameter.name: value for parameter, value in zip(declared, args, strict=False)}
     return positional | {p.name: kwargs[p.keyword] for p in declared if p.keyword in kwargs}
@@ -153,7 +153,7 @@ def bind(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, An
 def with_arguments(
     op: str, args: tuple[Any, ...], kwargs: dict[str, Any], changes: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The same call with some arguments replaced. One that the op does not have is passed over."""
+    """Returns the call's arguments with some replaced. Names that the op does not have are ignored."""
     new_args, new_kwargs = list(args), dict(kwargs)
     declared = parameters(op)
     for position, parameter in enumerate(declared):
@@ -167,7 +167,7 @@ def with_arguments(
 
 @functools.cache
 def callable_ops(namespace: str) -> frozenset[str]:
-    """Tensor ops only: a rule file must not reach those that read files or print."""
+    """Returns the ops that a rule may call. Those that access files or print are excluded."""
     names = {
         name.removeprefix(f"{namespace}.")
         for name in torch_internals.registered_ops()
@@ -180,6 +180,6 @@ def callable_ops(namespace: str) -> frozenset[str]:
 
 
 def as_argument(value: Any) -> Any:
-    """Rules write dtypes and memory formats as text."""
+    """Converts a dtype or a memory format, which rules write as text, to torch's object."""
     named = vars(torch).get(value) if isinstance(value, str) else None
     return named if isinstance(named, torch.dtype | torch.memory_format) else value

@@ -24,5 +24,5 @@ def returned_nodes(program: Any) -> list[Any]:
 
 
 def checks_metadata(fx: Any) -> bool:
-    """Export puts such a check before each cast, and ExecuTorch drops it."""
+    """Whether the node is the metadata assertion that export puts before each cast. ExecuTorch drops it."""
     return fx.target is torch.ops.aten._assert_tensor_metadata.default

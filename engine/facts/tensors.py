@@ -31,7 +31,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def short_dtype(name: str) -> str:
-    """float32 is f32, as examples write it."""
+    """Abbreviates a dtype as examples write it, such as f32 for float32."""
     return functools.reduce(lambda text, pair: text.replace(*pair), _SHORT_DTYPES, name)
 
 
@@ -40,7 +40,7 @@ def plain_number(number: Any) -> Any:
 
 
 class TensorFacts(Declared):
-    """What every kind of tensor answers."""
+    """The facts that all kinds of tensor have."""
 
     kind = "value"
     _dtype: str
@@ -112,7 +112,7 @@ class TensorFacts(Declared):
 
 
 class Number(TensorFacts):
-    """A plain number where a tensor could stand."""
+    """A plain number passed in place of a tensor."""
 
     def __init__(self, number: Any) -> None:
         self.number = number

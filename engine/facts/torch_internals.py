@@ -1,4 +1,4 @@
-"""The private names of torch that we rest on, and those of ExecuTorch that facts need."""
+"""The private torch APIs that we depend on, and the ExecuTorch ones that facts need."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def namespaces() -> set[str]:
 
 
 def overloads(namespace: str, name: str) -> list[Any]:
-    """Those that an exported graph can hold: no out= forms, and none that only TorchScript has."""
+    """Returns the overloads that an exported graph can contain, without out= and TorchScript-only variants."""
     packet = getattr(getattr(torch.ops, namespace), name, None)
     if not isinstance(packet, OpOverloadPacket):
         return []
@@ -72,7 +72,7 @@ def dtype_numbered(number: int) -> torch.dtype:
 
 
 def size_of(number: Any) -> Any:
-    """A symbolic number as its range. It is never compared, since that would add a guard to the user's program."""
+    """Converts a symbolic number to its range. It avoids comparisons, which would add a guard to the user's program."""
     node = number.node
     if not node.expr.free_symbols:
         return node.pytype(node.expr)
@@ -97,7 +97,7 @@ def range_of(size: Any) -> tuple[Any, Any]:
 
 
 def _strides(meta: Any) -> list[Any]:
-    """A dynamic one counts as longer than 1, even where its example is not."""
+    """Returns the example's strides. A dynamic stride counts as greater than 1, even if its example is 1."""
     sizes = [stride if type(stride) is int else size_of(stride) for stride in meta.stride()]
     return [size.example + 0.5 * (size.example == 1) if isinstance(size, Size) else size for size in sizes]
 
@@ -112,13 +112,13 @@ def has_odd_strides(meta: Any) -> bool:
     strides = meta.stride()
     if all(type(stride) is int for stride in strides) and 0 not in strides and list(strides) == sorted(strides)[::-1]:
         return False
-    # As ExecuTorch derives a dim order: by falling stride, whatever the sizes.
+    # ExecuTorch derives a dim order by descending stride, whatever the sizes.
     spread = [stride for stride, size in zip(_strides(meta), meta.shape, strict=True) if _is_long(size)]
     return 0 in spread or spread != sorted(spread, reverse=True)
 
 
 def dims_by_stride(meta: Any) -> list[int]:
-    """The outermost first. A dim of size 1 stays where it is, since its stride means nothing."""
+    """Returns the dims by descending stride. A dim of size 1 keeps its position, since its stride is meaningless."""
     strides, long = _strides(meta), [dim for dim, size in enumerate(meta.shape) if _is_long(size)]
     falling = iter(sorted(long, key=lambda dim: -strides[dim]))
     return [next(falling) if dim in long else dim for dim in range(meta.dim())]
@@ -137,7 +137,7 @@ def on_sizes_of(tensors: list[Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def like(example: Any) -> Iterator[None]:
-    """Ops make stand-ins that go with this one, and add no guard."""
+    """A context in which ops make fake tensors in the example's fake mode, without adding guards."""
     sizes = example.fake_mode.shape_env
     with example.fake_mode, torch.no_grad(), _unguarded(sizes) if sizes else contextlib.nullcontext():
         yield
@@ -168,6 +168,6 @@ def names_strides(target: Any) -> bool:
 
 
 def own_weights(program: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The program's state dict and constants, as dicts that the user's program does not share."""
+    """Gives the program its own copies of the state dict and constants dict, so that edits do not reach the user's."""
     program._state_dict, program._constants = dict(program.state_dict), dict(program.constants)
     return program.state_dict, program.constants

@@ -11,7 +11,7 @@ from engine.facts import ops, torch_internals
 
 
 def written_inputs(graph: torch.fx.Graph) -> set[Any]:
-    """Also through views."""
+    """Returns the nodes that are written in place, directly or through a view."""
     bases: dict[Any, Any] = {}
     written: set[Any] = set()
     for fx in graph.nodes:
@@ -31,7 +31,7 @@ def written_inputs(graph: torch.fx.Graph) -> set[Any]:
 
 
 def _written_in_body(graph: torch.fx.Graph, fx: Any) -> list[Any]:
-    """Export wraps a stretch under no_grad or autocast in a body, whose inputs are the call's last arguments."""
+    """Finds writes in a subgraph, such as a no_grad or autocast region. Its inputs are the call's last arguments."""
     found = []
     for source in fx.all_input_nodes:
         body = getattr(graph.owning_module, source.target, None) if source.op == "get_attr" else None

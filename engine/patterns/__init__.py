@@ -1,1 +1,1 @@
-"""Shapes of several ops, written as expressions. One matcher serves FX and MIL. Imports no torch."""
+"""Patterns of several ops, written as expressions. One matcher serves FX and MIL. Imports no torch."""

@@ -1,4 +1,4 @@
-"""Finds the ways in which a pattern fits the ops that end at a node."""
+"""Matches a pattern against the subgraph that ends at a node."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ class Node(Protocol):
 @dataclass(frozen=True)
 class Match:
     names: Mapping[str, Any] = field(default_factory=dict)
-    # From the last op back.
+    # The matched nodes, starting from the last op.
     nodes: tuple[Any, ...] = ()
 
     def with_name(self, name: str, value: Any) -> Match:
         return Match({**self.names, name: value}, self.nodes)
 
     def shown(self) -> dict[str, str]:
-        """As one of the values that a finding lists."""
+        """Returns the matched nodes as an entry for a finding's values."""
         return {"matched": self.describe()} if self.nodes else {}
 
     def describe(self) -> str:
@@ -62,9 +62,9 @@ class Matched:
 
 class Matcher:
     def __init__(self, looks_through: Callable[[Any], Any], frame: Frame) -> None:
-        """`looks_through` gives the value that a node only passes on, or None. `frame` counts the steps."""
+        """`looks_through` returns the operand that a node merely forwards, or None. `frame` counts the steps."""
         self._looks_through, self._frame = looks_through, frame
-        # The failed attempt that got furthest: what it had matched, what it wanted next, and what stood there.
+        # The failed attempt that got furthest: what it had matched, what it expected next, and what it found.
         self.nearest: tuple[Match, str, Any] | None = None
 
     def matches(self, pattern: Pattern, node: Node) -> Iterator[Match]:
@@ -74,7 +74,7 @@ class Matcher:
         elif isinstance(pattern, Op) and str(node.op) in pattern.ops:
             yield from self._op(pattern, node, node.result, Match())
 
-    def where_it_ended(self) -> dict[str, str]:
+    def nearest_miss(self) -> dict[str, str]:
         if self.nearest is None:
             return {}
         match, wanted, found = self.nearest
@@ -87,7 +87,7 @@ class Matcher:
             self.nearest = match, wanted, found
 
     def _forms(self, value: Any) -> Iterator[Any]:
-        """A value, and then those that it is a mere copy or cast of."""
+        """Yields a value, and then each value that it is only a copy or a cast of."""
         while value is not None:
             self._frame.spend(1)
             yield value
@@ -155,7 +155,7 @@ class Matcher:
 
 
 def _plain(value: Any, listed: bool) -> Any:
-    """A small constant as the number or the list that a pattern writes for it."""
+    """Converts a small constant tensor to a number or a list, to compare it with a literal."""
     tensor: Any = value
     if not isinstance(value, Facts) or not tensor.constant or not isinstance(values := tensor.values, list):
         return value

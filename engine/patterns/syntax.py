@@ -1,4 +1,4 @@
-"""From the text of a `match:` to a pattern."""
+"""Parses the text of a `match:` into a pattern."""
 
 from __future__ import annotations
 
@@ -55,14 +55,14 @@ Pattern = Anything | Literal | Items | Either | Op
 
 @dataclass(frozen=True)
 class Dialect:
-    """What a pattern's names of ops mean in one kind of graph."""
+    """How op names in a pattern resolve for one kind of graph, FX or MIL."""
 
     # The overloads that a name or a group stands for. Raises ValueError, saying why, for an unknown one.
     resolve: Callable[[str], Collection[str]]
     parameters: Callable[[str], Sequence[str]]
     # The ops behind each of + - * / **.
     operators: Mapping[str, Sequence[str]]
-    # MIL writes every default out, so there a pattern cannot be asked to list them.
+    # MIL fills in every default argument, so patterns on MIL may leave any argument out.
     always_open: bool = False
     # The patterns that a name in capitals can stand for.
     parts: Mapping[str, Source] = field(default_factory=dict)

@@ -27,7 +27,7 @@ class Branch:
     passes: Passes | None
     replace: Expression | None = None
     match: tuple[PatternForm, ...] = ()
-    # For a guard: the points of the conversion at which it is judged.
+    # For a guard: the points of the conversion at which it is evaluated.
     before: frozenset[str] = frozenset()
 
     @property
@@ -37,7 +37,7 @@ class Branch:
 
     @property
     def replaces_converter(self) -> bool:
-        """Whether its conversion builds the op by itself, without handing on to coremltools'."""
+        """Whether its conversion builds the op itself, without calling coremltools' converter."""
         return self.convert is not None and not any(name.startswith("stock") for name in self.convert.calls)
 
 
@@ -87,5 +87,5 @@ class ForOps:
 
 
 def module_matches(module: str, pattern: str) -> bool:
-    """A module path stands for the modules inside it too."""
+    """Whether the pattern matches the module or one of its ancestors."""
     return fnmatch.fnmatchcase(module, pattern) or fnmatch.fnmatchcase(module, f"{pattern}.*")

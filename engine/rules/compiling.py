@@ -38,11 +38,11 @@ class Language(Protocol):
     def passes(self) -> Collection[str]: ...
 
     def selective_passes(self) -> Collection[str]:
-        """Those that can be told to leave single ops alone."""
+        """Returns the passes that can be told to skip individual ops."""
 
 
 def compile_rule(rule: Rule, rules: RuleSet, language: Language) -> list[CompiledRule]:
-    """The rule itself and, if it has a `converted:` part, a second one of scope mil. `rules` has the definitions."""
+    """Compiles the rule and, if it has a `converted:` part, a second one of scope mil. `rules` has the definitions."""
     definitions = rules.definitions_for(rule.bundled)
     if definitions.visible not in rule.compiled:
         compiler = _RuleCompiler(rule, language, definitions)
@@ -58,12 +58,12 @@ def compile_entry(entry: Cost | LookThroughEntry, rules: RuleSet, language: Lang
     if definitions.visible not in entry.compiled:
         resolver = _Resolver(entry, language, definitions)
         ops = resolver.ops(entry.spec.ops, None, "ops") or frozenset()
-        words = language.conditions("mil" if all(op.startswith("mil.") for op in ops) else "node", ops)
-        lets = Lets(definitions, words)
+        vocabulary = language.conditions("mil" if all(op.startswith("mil.") for op in ops) else "node", ops)
+        lets = Lets(definitions, vocabulary)
         if isinstance(entry, Cost):
-            expression = compile_expression(entry.source(entry.spec.flops, "flops"), words, lets)
+            expression = compile_expression(entry.source(entry.spec.flops, "flops"), vocabulary, lets)
         else:
-            expression = entry.spec.when and compile_condition(entry.source(entry.spec.when, "when"), words, lets)  # type: ignore[assignment]
+            expression = entry.spec.when and compile_condition(entry.source(entry.spec.when, "when"), vocabulary, lets)  # type: ignore[assignment]
         entry.compiled[definitions.visible] = ForOps(ops, expression or None)
     return entry.compiled[definitions.visible]
 
@@ -72,12 +72,12 @@ def compile_time(entry: Time, rules: RuleSet, language: Language) -> CompiledTim
     definitions, spec = rules.definitions_for(entry.bundled), entry.spec
     if definitions.visible not in entry.compiled:
         ops = _Resolver(entry, language, definitions).ops(spec.ops, "mil", "ops")
-        words = language.conditions("mil", ops or ())
-        words = replace(words, names={**words.names, "flops": Entry("number")})
-        lets = Lets(definitions, words)
-        when = compile_condition(entry.source(spec.when, "when"), words, lets) if spec.when else None
+        vocabulary = language.conditions("mil", ops or ())
+        vocabulary = replace(vocabulary, names={**vocabulary.names, "flops": Entry("number")})
+        lets = Lets(definitions, vocabulary)
+        when = compile_condition(entry.source(spec.when, "when"), vocabulary, lets) if spec.when else None
         given = {backend: text for backend in get_args(Backend) if (text := getattr(spec, backend))}
-        times = {key: compile_expression(entry.source(text, key), words, lets) for key, text in given.items()}
+        times = {key: compile_expression(entry.source(text, key), vocabulary, lets) for key, text in given.items()}
         entry.compiled[definitions.visible] = CompiledTime(entry, ops, when, times)
     return entry.compiled[definitions.visible]
 
@@ -93,7 +93,7 @@ class _Resolver:
         return found
 
     def ops(self, names: Sequence[str], scope: Scope | None, *path: str) -> frozenset[str] | None:
-        """None stands for every op."""
+        """Resolves op and group names. None means every op."""
         if not names or ANY_OP in names:
             return None
         found: set[str] = set()
@@ -113,32 +113,34 @@ class _RuleCompiler:
         self.resolver, scope = _Resolver(rule, language, definitions), rule.spec.scope
         parts: dict[str | None, Case | RuleSpec] = {None: self.spec, **self.spec.cases}  # type: ignore[dict-item]
         self.patterns = {name: self._patterns(name, part) for name, part in parts.items()}
-        spellings = [spelling for each in self.patterns.values() for spelling in each]
-        self.bound = frozenset(name for spelling in spellings for name in spelling.names)
+        forms = [form for each in self.patterns.values() for form in each]
+        self.bound = frozenset(name for form in forms for name in form.names)
         self.ops = self._ops(self.spec.ops, "ops")
-        if not self.spec.ops and spellings:
-            self.ops = frozenset(op for spelling in spellings for op in spelling.roots)
+        if not self.spec.ops and forms:
+            self.ops = frozenset(op for form in forms for op in form.roots)
 
-        ops, whole_program = self.ops or (), self.spec.is_guard and not self.spec.ops and not spellings
-        self.words = self._with_bound(language.whole_program() if whole_program else language.conditions(scope, ops))
-        self.convert_words = self.replace_words = widest = self.words
+        ops, whole_program = self.ops or (), self.spec.is_guard and not self.spec.ops and not forms
+        self.vocabulary = self._with_bound(
+            language.whole_program() if whole_program else language.conditions(scope, ops)
+        )
+        self.convert_vocabulary = self.replace_vocabulary = widest = self.vocabulary
         if any(part.convert for part in parts.values()):
-            self.convert_words = widest = language.conversions(scope, ops)
+            self.convert_vocabulary = widest = language.conversions(scope, ops)
         if any(part.replace for part in parts.values()):
             if whole_program:
                 raise RuleError(rule.where(), "`replace` needs `ops` or `match`")
-            self.replace_words = self._with_bound(language.replacements(scope, ops))
-            widest = _joined(widest, self.replace_words)
+            self.replace_vocabulary = self._with_bound(language.replacements(scope, ops))
+            widest = _joined(widest, self.replace_vocabulary)
         # A `let` may build ops for `convert:` or `replace:`. It is evaluated only where it is used.
-        self.let_words = self._with_bound(widest)
-        self.lets = Lets(definitions, self.let_words)
+        self.let_vocabulary = self._with_bound(widest)
+        self.lets = Lets(definitions, self.let_vocabulary)
 
     def compile(self) -> CompiledRule:
         rule, spec = self.rule, self.spec
         for name, text in spec.let.items():
-            if not name.isidentifier() or keyword.iskeyword(name) or name in self.words.names:
+            if not name.isidentifier() or keyword.iskeyword(name) or name in self.vocabulary.names:
                 raise RuleError(rule.where("let", name, key=True), f"{name!r} is taken or is not a name")
-            self.lets.define(name, compile_expression(rule.source(text, "let", name), self.let_words, self.lets))
+            self.lets.define(name, compile_expression(rule.source(text, "let", name), self.let_vocabulary, self.lets))
         whole = self._branch(None, spec, None)
         branches = tuple(self._branch(name, case, whole) for name, case in spec.cases.items()) or (whole,)
         excepted, through = (self._ops(getattr(spec, key), key) or frozenset() for key in ("except_ops", "through"))
@@ -149,15 +151,15 @@ class _RuleCompiler:
         rule, spec = self.rule, self.spec.converted
         assert spec is not None
         ops = self.resolver.ops(spec.ops, "mil", "converted", "ops")
-        words = self.language.conditions("mil", ops or ())
-        lets = Lets(self.definitions, words)
-        when = compile_condition(rule.source(spec.when, "converted", "when"), words, lets) if spec.when else None
-        reason = compile_template(rule.source(spec.reason, "converted", "reason"), words, lets)
+        vocabulary = self.language.conditions("mil", ops or ())
+        lets = Lets(self.definitions, vocabulary)
+        when = compile_condition(rule.source(spec.when, "converted", "when"), vocabulary, lets) if spec.when else None
+        reason = compile_template(rule.source(spec.reason, "converted", "reason"), vocabulary, lets)
         branch = Branch(None, None, None, reason, rule.spec.help, None, None)
         return CompiledRule(rule, "mil", ops, frozenset(), when, (branch,))
 
-    def _with_bound(self, words: Vocabulary) -> Vocabulary:
-        return replace(words, names={**words.names, **dict.fromkeys(self.bound, Entry("any"))})
+    def _with_bound(self, vocabulary: Vocabulary) -> Vocabulary:
+        return replace(vocabulary, names={**vocabulary.names, **dict.fromkeys(self.bound, Entry("any"))})
 
     def _patterns(self, name: str | None, part: Case | RuleSpec) -> tuple[PatternForm, ...]:
         if not part.match:
@@ -172,18 +174,22 @@ class _RuleCompiler:
         return self.resolver.ops(names, self.spec.scope, *path)
 
     def _condition(self, text: str | None, *path: str) -> Expression | None:
-        return None if text is None else compile_condition(self.rule.source(text, *path), self.words, self.lets)
+        return None if text is None else compile_condition(self.rule.source(text, *path), self.vocabulary, self.lets)
 
     def _branch(self, name: str | None, part: Case | RuleSpec, whole: Branch | None) -> Branch:
         rule, path = self.rule, ("cases", name) if name else ()
         reason = whole.reason if whole else lambda frame: self.spec.summary
         if part.reason:
-            reason = compile_template(rule.source(part.reason, *path, "reason"), self.words, self.lets)
+            reason = compile_template(rule.source(part.reason, *path, "reason"), self.vocabulary, self.lets)
         convert, replacement = (whole.convert, whole.replace) if whole else (None, None)
         if part.convert:
-            convert = compile_expression(rule.source(part.convert, *path, "convert"), self.convert_words, self.lets)
+            convert = compile_expression(
+                rule.source(part.convert, *path, "convert"), self.convert_vocabulary, self.lets
+            )
         if part.replace:
-            replacement = compile_expression(rule.source(part.replace, *path, "replace"), self.replace_words, self.lets)
+            replacement = compile_expression(
+                rule.source(part.replace, *path, "replace"), self.replace_vocabulary, self.lets
+            )
         self._check_passes(part, path)
         ops = self._ops(part.ops, *path, "ops") if whole else None
         if ops and self.ops and not ops <= self.ops:
@@ -200,7 +206,7 @@ class _RuleCompiler:
             allowed = [*known, PARTITIONING, SAVING] if keys == ("before",) else known
             for position, name in enumerate(names):
                 where = self.rule.where(*path, *keys, position)
-                # A release that has dropped a pass has nothing to guard, so ours go on loading there.
+                # A release that dropped a pass needs no guard for it, so bundled rules must still load there.
                 if name not in allowed and not (self.rule.bundled and keys[-1] != "add"):
                     raise RuleError(where, f"unknown MIL pass {name!r}{near_matches(name, allowed)}")
                 if keys[-1] == "spare" and name in known and name not in self.language.selective_passes():

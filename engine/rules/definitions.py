@@ -1,4 +1,4 @@
-"""The groups of ops and the shared expressions that one rule can name."""
+"""The op groups and shared expressions that a rule can refer to."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from engine.rules.files import Definition
 
 class Definitions:
     def __init__(self, given: Sequence[Definition], for_bundled: bool) -> None:
-        """A user's definition hides a bundled one from the user's rules only."""
+        """A user's definition shadows a bundled one, but only in the user's rules."""
         self.visible = tuple(each for each in given if each.bundled or not for_bundled)
         self._by_name = {each.name: each for each in self.visible if not each.is_pattern}
         self.patterns = {each.name: each.source(str(each.value)) for each in self.visible if each.is_pattern}
@@ -33,7 +33,7 @@ class Definitions:
         return frozenset(found)
 
     def _members(self, first: Definition) -> Iterator[tuple[Definition, int, str]]:
-        """Groups may hold groups. Each is read once, so a cycle does no harm."""
+        """Yields a group's ops, expanding nested groups. Each group is read once, so a cycle does no harm."""
         groups = [first]
         for group in groups:
             for position, member in enumerate(group.value):
@@ -42,13 +42,13 @@ class Definitions:
                 elif self._by_name[member] not in groups:
                     groups.append(self._by_name[member])
 
-    def expression(self, name: str, words: Vocabulary, lets: Mapping[str, Expression]) -> Expression:
+    def expression(self, name: str, vocabulary: Vocabulary, lets: Mapping[str, Expression]) -> Expression:
         definition = self._by_name[name]
         if isinstance(definition.value, str):
-            return compile_expression(definition.source(definition.value), words, lets)
+            return compile_expression(definition.source(definition.value), vocabulary, lets)
         members = list(self._members(definition))
         for group, position, member in members:
-            if problem := words.check_op(member):
+            if problem := vocabulary.check_op(member):
                 raise RuleError(group.where(position), problem)
         ops = [member for _, _, member in members]
         return Expression(definition.source(name), lambda frame: list(ops), "list[str]", frozenset())
@@ -61,10 +61,10 @@ class Definitions:
 
 
 class Lets(Mapping[str, Expression]):
-    """A rule's own `let`s over the shared ones, which are compiled in the rule's vocabulary when it names them."""
+    """A rule's own `let`s and the shared ones. A shared one is compiled in the rule's vocabulary on first use."""
 
-    def __init__(self, definitions: Definitions, words: Vocabulary) -> None:
-        self._definitions, self._words = definitions, words
+    def __init__(self, definitions: Definitions, vocabulary: Vocabulary) -> None:
+        self._definitions, self._vocabulary = definitions, vocabulary
         self._compiled: dict[str, Expression] = {}
         self._open: list[str] = []
 
@@ -79,12 +79,12 @@ class Lets(Mapping[str, Expression]):
             if len(self._open) >= limits.DEFINITION_DEPTH:
                 raise LimitError(where(), f"shared definitions may use each other {limits.DEFINITION_DEPTH} deep")
             self._open.append(name)
-            self._compiled[name] = self._definitions.expression(name, self._words, self)
+            self._compiled[name] = self._definitions.expression(name, self._vocabulary, self)
             self._open.pop()
         return self._compiled[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._compiled or (name in self._definitions.names() and name not in self._words.names)
+        return name in self._compiled or (name in self._definitions.names() and name not in self._vocabulary.names)
 
     def __iter__(self) -> Iterator[str]:
         return iter({*self._compiled, *self._definitions.names()})

@@ -1,4 +1,4 @@
-"""Keys that released rule files may hold, translated into the general ones that have replaced them."""
+"""Translates deprecated keys of rule files into the general keys that replaced them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ KEYS = ("rewrite", "unless_converted")
 
 
 def translate(rule: dict[str, Any]) -> dict[str, Any]:
-    """The same rule without those keys. One of the wrong type is left for validation to report."""
+    """Returns the rule without deprecated keys. A value of the wrong type is left for validation to report."""
     rule = dict(rule)
     if isinstance(rule.get("unless_converted"), bool) and rule.pop("unless_converted"):
         _also_require(rule, "not converted_by_rule()")

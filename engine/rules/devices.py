@@ -31,7 +31,7 @@ _OLDEST_OS = 15
 
 @dataclass(frozen=True)
 class Device:
-    """What a prediction is for. No chip stands for the oldest, and no OS for any that runs the model."""
+    """The device that a prediction is for. No chip means the oldest, and no OS means any that runs the model."""
 
     chip: str | None = None
     os: str | None = None
@@ -50,15 +50,15 @@ class Device:
 OLDEST = Device()
 
 
-def _squeezed(name: str) -> str:
-    """'iPhone SE (3rd generation)' and 'iphone-se-3' are one name."""
+def _normalized(name: str) -> str:
+    """Normalizes a product name, so that 'iPhone SE (3rd generation)' equals 'iphone-se-3'."""
     return re.sub(r"(?<=\d)(?:st|nd|rd|th)\W*gen(?:eration)?|^\W*apple|[\W_]", "", name.lower())
 
 
 def parse_chip(written: object) -> str:
-    """A chip, a product, or a name that holds a chip, such as 'MacBook Air (M2)'."""
+    """Returns the chip for a chip's name, a product, or a name that contains a chip, such as 'MacBook Air (M2)'."""
     text = str(written)
-    if chip := next((chip for product, chip in PRODUCTS.items() if _squeezed(product) == _squeezed(text)), None):
+    if chip := next((chip for product, chip in PRODUCTS.items() if _normalized(product) == _normalized(text)), None):
         return chip
     named = {name.upper() for name in _CHIP.findall(text)}
     if len(named) == 1 and named <= set(CHIPS):
@@ -68,7 +68,7 @@ def parse_chip(written: object) -> str:
 
 
 def parse_os(written: object) -> str:
-    """In iOS's numbers."""
+    """Returns the version in iOS numbering."""
     if match := _OS.fullmatch(str(written).strip()):
         major = int(match[2])
         major += _MACOS_LAG * (match[1].lower() == "macos" and major <= _LAST_OLD_MACOS)
@@ -90,7 +90,7 @@ def normalize_chip_range(written: object) -> str:
 
 
 def normalize_os_range(written: object) -> str:
-    """A version stands for its updates too, so 18 holds 18.4."""
+    """Normalizes a range of OS versions. A version includes its updates, so 18 covers 18.4."""
     return ",".join(sign + parse_os(name.removesuffix(".*")) for sign, name in _bounds(written))
 
 
@@ -116,7 +116,7 @@ def _numbers(version: str) -> tuple[int, ...]:
 
 
 def describe_chips(chips: Collection[str]) -> str:
-    """Such as 'M4 and later'."""
+    """Formats a set of chips as ranges, such as 'M4 and later'."""
     runs: list[list[str]] = []
     for earlier, chip in zip((None, *CHIPS), CHIPS, strict=False):
         if chip in chips:

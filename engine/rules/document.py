@@ -1,4 +1,4 @@
-"""Reads YAML within limits, keeping the place of every value."""
+"""Reads YAML within resource limits, keeping the source location of every value."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class _Node:
     start: Any
     key_start: Any = None
     children: dict[str | int, _Node] = field(default_factory=dict)
-    # What it holds once aliases are expanded.
+    # Its size once aliases are expanded.
     count: int = 1
     characters: int = 0
     depth: int = 0
@@ -82,7 +82,10 @@ class Document:
             raise RuleError(name, f"cannot be read: {error.strerror}") from None
 
     def where(self, path: KeyPath, key: bool = False) -> Location:
-        """The place of a value, or of its key; for a path that is absent, of the nearest value around it."""
+        """Returns the location of a value or its key.
+
+        For a missing path, returns that of the nearest enclosing value.
+        """
         node = self._find(path)
         return self._location(node.key_start if key and node.key_start else node.start)
 
@@ -96,7 +99,7 @@ class Document:
         return node
 
     def _within(self, node: _Node, text: str, offset: int) -> Location:
-        """Follows a value through the file's text, past quotes, indentation and folded lines."""
+        """Maps an offset in a value to its location in the file, skipping quotes, indentation and folded lines."""
         position = node.start.index
         for character in text[: offset + 1]:
             if not character.isspace():
@@ -111,7 +114,7 @@ class Document:
         return Location(self.name, mark.line + 1, mark.column + 1) if mark else Location(self.name)
 
     def _build(self) -> _Node:
-        """From parser events and without recursion, so that a limit stops the work at once."""
+        """Builds the tree from parser events without recursion, so that exceeding a limit stops the work at once."""
         documents = _Node([], None)
         open_nodes: list[tuple[_Node, str | None]] = [(documents, None)]
         keys: list[_Node | None] = [None]

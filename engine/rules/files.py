@@ -18,11 +18,11 @@ from engine.rules.format import FORMAT, CostSpec, FileSpec, LookThrough, RuleSpe
 
 @dataclass(eq=False)
 class FileEntry:
-    """Something that stands at `path` in a file."""
+    """An entry at the key path `path` of a rule file."""
 
     document: Document
     path: KeyPath
-    # Filled in by the compiler, by the definitions that it saw, so that many rule sets can share the work.
+    # The compiler's cache, keyed by the visible definitions, so that many rule sets can share the work.
     compiled: dict[Any, Any] = field(default_factory=dict, repr=False, kw_only=True)
 
     def where(self, *path: str | int, key: bool = False) -> Location:

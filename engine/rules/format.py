@@ -14,7 +14,7 @@ from engine.rules import deprecated, devices, versions
 
 FORMAT = 2
 ANY_OP = "*"
-# Beside the names of passes, what a MIL rule can be judged `before`.
+# The points other than passes that a MIL rule can name in `before`.
 PARTITIONING, SAVING = "partitioning", "saving"
 
 Verdict = Literal["cpu", "decompose", "repair", "float32", "warn", "not_ane", "eligible"]
@@ -134,7 +134,7 @@ class Example(Spec):
 
     @property
     def cases(self) -> list[str]:
-        """Those that it names as firing."""
+        """The cases that are expected to fire."""
         return [] if isinstance(self.fires, bool) else _as_list(self.fires)
 
     @property
@@ -182,13 +182,13 @@ class RuleSpec(Spec):
     cases: dict[str, Case] = {}
     needs_fix: bool = Field(False, description="A rewrite for speed alone: without `fix`, the rule is off.")
     verdict: Verdict
-    overrules: Names = Field([], description="In the scope mil: the rules whose findings give way where this fires.")
+    overrules: Names = Field([], description="In the scope mil: the rules whose findings this one overrides.")
     reason: Text | None = Field(None, description="Shown when the rule fires; {expressions} are filled in.")
     help: Text | None = None
     convert: Code | None = Field(None, description="Builds the op from mil.*; optional unless the verdict is repair.")
-    replace: Code | None = Field(None, description="Other ops to stand in the graph for the result.")
+    replace: Code | None = Field(None, description="The ops that replace the node in the graph.")
     passes: Passes | None = None
-    scale: PowerOfTwo | None = Field(None, description="In float16, the result is held at this multiple of itself.")
+    scale: PowerOfTwo | None = Field(None, description="In float16, the result is stored multiplied by this factor.")
     widen: Literal["bfloat16"] | None = Field(None, description="The whole method computes this dtype as float32.")
     converted: Converted | None = None
     evidence: list[EvidenceSpec] = []
@@ -273,19 +273,19 @@ class RuleSpec(Spec):
                 raise ValueError(f"before {SAVING} there is no pass to skip, so a repair needs replace or passes")
 
     def devices_of(self, case: str | None) -> OnDevices:
-        """Where both the rule and that case of it apply."""
+        """Returns the devices on which both the rule and the given case apply."""
         parts = [self.applies, *([self.cases[case].applies] if case in self.cases else [])]
         both = {key: ",".join(filter(None, (getattr(part, key) for part in parts))) or None for key in ("chip", "os")}
         return OnDevices.model_construct(None, **both)
 
     @property
     def is_guard(self) -> bool:
-        """Whether it is judged while the program is converted."""
+        """Whether it is evaluated during the conversion to Core ML."""
         return bool(self.before or any(case.before for case in self.cases.values()))
 
     @property
     def has_fix(self) -> bool:
-        """Whether it carries a conversion that waits for `fix`."""
+        """Whether it has a conversion that is applied only with `fix`."""
         parts: list[Case | RuleSpec] = [self, *self.cases.values()]
         waits = self.scale or self.widen or any(part.convert or part.replace or part.passes for part in parts)
         return self.needs_fix or (self.verdict != "repair" and bool(waits))
@@ -326,7 +326,7 @@ class ChargesSpec(Spec):
 
 
 class LookThrough(Spec):
-    """Ops that only pass their one computed operand on, so that every `match` looks through them."""
+    """Ops that only forward their one computed operand, so that every `match` looks through them."""
 
     ops: Names
     when: Code | None = None

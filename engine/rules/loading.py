@@ -1,4 +1,4 @@
-"""From what a user passes as `rules` to a RuleSet: packs, paths and includes."""
+"""Loads what a user passes as `rules` into a RuleSet: packs, paths and includes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ PACKS = [f"ios{target}" for target in TARGETS]
 
 
 def read_rules(rules: Rules) -> RuleSet:
-    """Validates the files. Their expressions are checked when they are compiled, which needs torch."""
+    """Loads and validates the files. Expressions are checked later, when they are compiled, which needs torch."""
     if rules is None or isinstance(rules, RuleSet):
         return RuleSet() if rules is None else rules
     if isinstance(rules, str | os.PathLike):
@@ -44,30 +44,30 @@ def _load_bundled(path: Path, version: object) -> RuleSet:
 
 
 def _bundled_version() -> object:
-    """Changes when a bundled file does, since a contributor may edit one while a process lives."""
+    """Returns a key that changes when a bundled file does, since a contributor may edit one while a process runs."""
     paths = [os.path.join(folder, name) for folder, _, names in os.walk(BUNDLED) for name in names]
     return tuple((path, status.st_mtime_ns, status.st_size) for path in paths for status in [os.stat(path)])
 
 
 def bundled_definitions() -> RuleSet:
-    """Every file may use them, whatever it includes."""
+    """Returns the bundled definitions, which every file may use without including them."""
     files = [_read(BUNDLED / name) for name in ("definitions.yaml", "roles.yaml")]
     definitions = tuple(each for file in files for each in file.definitions)
     return RuleSet(definitions=definitions, transparent=tuple(each for file in files for each in file.transparent))
 
 
 def with_bundled(rules: RuleSet, target: int) -> RuleSet:
-    """The rules that a lowering runs: a pack as it is, anything else over the target's bundled pack."""
+    """Returns the rules that a lowering runs: a pack as it is, or other rules added to the target's bundled pack."""
     return rules if rules.is_pack else read_rules(BUNDLED / f"ios{target}.yaml").then(rules)
 
 
 def with_times(rules: RuleSet) -> RuleSet:
-    """Every pack stands on the bundled estimates of time, whatever it includes."""
+    """Adds the bundled time estimates, which every pack uses whatever it includes."""
     return read_rules(BUNDLED / "ane" / "times.yaml").then(rules)
 
 
 def split_by_target(sources: Sequence[str]) -> dict[str, RuleSet]:
-    """One rule set for each pack, with the other files laid over each. With one pack or none, one set."""
+    """Returns a rule set for each pack, with the other files added to each. With one pack or none, returns one set."""
     loaded = {source: read_rules(source) for source in sources}
     packs = {source: rules for source, rules in loaded.items() if rules.is_pack}
     if len(packs) < 2:

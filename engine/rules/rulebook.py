@@ -1,4 +1,4 @@
-"""The rules in force for one lowering, indexed by op, and what they say of a subject."""
+"""The rules in force for one lowering, indexed by op, and their evaluation."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from engine.rules.ruleset import RuleSet
 from engine.rules.timing import estimate
 from engine.rules.versions import Environment
 
-# How the reason begins when the fault is the rule's own.
+# The prefix of a finding's reason when the rule itself is broken.
 RULE_FAILED = "the rule failed"
 _NO_MATCH = Match()
 
 
 class Firing(NamedTuple):
-    """A rule that fired, with the values that made it."""
+    """A rule that fired, with the values that its condition read."""
 
     rule: CompiledRule
     branch: Branch
@@ -36,9 +36,9 @@ class Firing(NamedTuple):
     applied: bool = False
     match: Match = _NO_MATCH
 
-    def subject(self, node: Any, seen_as: Callable[[Any], Any]) -> Matched:
-        """For its `replace:`, with each bound value as that sees it."""
-        return Matched(node, {name: seen_as(self.match.names.get(name)) for name in self.rule.bound})
+    def subject(self, node: Any, convert: Callable[[Any], Any]) -> Matched:
+        """Returns the subject for its `replace:`, with each bound value converted by `convert`."""
+        return Matched(node, {name: convert(self.match.names.get(name)) for name in self.rule.bound})
 
 
 class Rulebook:
@@ -76,11 +76,11 @@ class Rulebook:
         return self._definitions.resolve(name, self._language.resolve)
 
     def guards(self, point: str) -> list[CompiledRule]:
-        """The rules that are judged before a pass, before partitioning or before saving."""
+        """Returns the rules that are evaluated before a pass, before partitioning or before saving."""
         return [rule for rule in self.compiled if point in rule.points]
 
-    def judge(self, scope: Scope, subject: Any, op: str = "", module: str = "") -> list[Firing]:
-        """Every rule that fires, not only the first."""
+    def evaluate(self, scope: Scope, subject: Any, op: str = "", module: str = "") -> list[Firing]:
+        """Returns every rule that fires, not only the first."""
         rules = self.rules_for(scope, op)
         return [firing for rule in rules if rule.covers_module(module) for firing in self.apply(rule, subject, op)]
 
@@ -91,7 +91,7 @@ class Rulebook:
         rules = [rule for rule in rules if not rule.rule.spec.modules or rule.covers_module(call.module)]
         return any(f.applied and f.branch.replaces_converter for rule in rules for f in self.apply(rule, call, op))
 
-    def why_quiet(
+    def why_not_fired(
         self, rule: CompiledRule, subject: Any, op: str, point: str | None = None
     ) -> tuple[str, dict[str, str]]:
         """For a rule that did not fire: the condition that was false, and the values that it read."""
@@ -99,13 +99,13 @@ class Rulebook:
         matcher = self._matcher(rule, subject)
         found = [(b, match) for b in branches for match in itertools.islice(_matches(matcher, b, subject), 1)]
         if not found:
-            spellings = dict.fromkeys(spelling.text for branch in branches for spelling in branch.match)
-            ended = matcher.where_it_ended()
-            return f"it matches {' or '.join(spellings)}" if ended else "", ended
+            forms = dict.fromkeys(form.text for branch in branches for form in branch.match)
+            ended = matcher.nearest_miss()
+            return f"it matches {' or '.join(forms)}" if ended else "", ended
         tests, values = [], dict[str, str]()
         for branch, match in found:
             frame = Frame(_subject(rule, subject, match), record=True, rules=self)
-            with contextlib.suppress(Exception):  # It has said so as a finding.
+            with contextlib.suppress(Exception):  # The error is already reported as a finding.
                 if rule.when and truth(rule.when(frame)) is False:
                     return rule.when.source.text, match.shown() | frame.values()
                 if branch.when:
@@ -115,7 +115,7 @@ class Rulebook:
         return " or ".join(tests), values
 
     def flops(self, subject: Any, op: str, elements: Any) -> int:
-        """At the example's sizes."""
+        """Estimates the op's FLOPs at the example's sizes."""
         try:
             count = self._costs[op](Frame(subject)) if op in self._costs else elements
         except (ArithmeticError, LookupError, TypeError):
@@ -167,7 +167,7 @@ class Rulebook:
         return []
 
     def _fire(self, rule: CompiledRule, branch: Branch, subject: Any, holds: Truth, match: Match = _NO_MATCH) -> Firing:
-        # Evaluated again with recording on, which keeps the common, quiet case cheap.
+        # Evaluate again with recording on, so that the common case of not firing stays cheap.
         frame, spec = Frame(subject, record=True, rules=self), rule.rule.spec
         for condition in (rule.when, branch.when):
             if condition:
@@ -199,17 +199,20 @@ def _branches(rule: CompiledRule, op: str, point: str | None) -> list[Branch]:
 def _matches(matcher: Matcher, branch: Branch, node: Any) -> Iterator[Match]:
     if not branch.match:
         yield _NO_MATCH
-    for spelling in branch.match:
-        yield from matcher.matches(spelling.pattern, node)
+    for form in branch.match:
+        yield from matcher.matches(form.pattern, node)
 
 
 def _subject(rule: CompiledRule, node: Any, match: Match) -> Any:
-    """A name that only another spelling binds is None."""
+    """Adds the match's names to the subject. A name that only another form of the pattern binds is None."""
     return Matched(node, {**dict.fromkeys(rule.bound), **match.names}) if rule.bound else node
 
 
 def failure(rule: CompiledRule, problem: str) -> Firing:
-    """A rule that cannot be evaluated takes the safe side, and says so."""
+    """Reports a rule that could not be evaluated.
+
+    A `cpu` or `decompose` verdict stands, and any other becomes a warning.
+    """
     verdict = rule.rule.spec.verdict
     branch = Branch(None, None, None, str, f"Correct the rule at {rule.rule.place}.", None, None)
     return Firing(rule, branch, verdict if verdict in ("cpu", "decompose") else "warn", f"{RULE_FAILED} {problem}", {})

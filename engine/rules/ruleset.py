@@ -19,7 +19,7 @@ class RuleSet:
     target: int | None = None
     # The file that set the target, for errors.
     target_source: str = ""
-    # A pack has a target and includes, and stands alone. Other rules are laid over the bundled ones.
+    # A pack has a target and includes, and is used alone. Other rule sets are added to the bundled rules.
     is_pack: bool = False
     definitions: tuple[Definition, ...] = ()
     transparent: tuple[LookThroughEntry, ...] = ()
@@ -29,7 +29,7 @@ class RuleSet:
         return [time for file in self.files for time in file.times]
 
     def definitions_for(self, bundled: bool) -> Definitions:
-        """Those that a bundled rule, or a user's, can name."""
+        """Returns the definitions that a bundled rule, or a user's rule, can refer to."""
         return _visible(self.definitions, bundled)
 
     def __iter__(self) -> Iterator[Rule]:
@@ -53,7 +53,7 @@ class RuleSet:
         return self
 
     def then(self, later: RuleSet) -> RuleSet:
-        """Both sets. A later rule replaces an earlier one of the same id, and stands in its own place."""
+        """Merges two sets. A later rule replaces an earlier one with the same id, and keeps its later position."""
         if self.target and later.target and self.target != later.target:
             first, second = (
                 f"{self.target_source} is for iOS{self.target}",

@@ -1,4 +1,4 @@
-"""Rules as they are read: in a list, and one at a time. The reference page uses the same fields."""
+"""Formats rules as a list or in detail. The reference page uses the same fields."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def example_text(example: Example) -> str:
 
 
 def rule_fields(rule: Rule) -> list[tuple[str, str, bool]]:
-    """Label, text, and whether the text is code."""
+    """Returns each field's label, its text, and whether the text is code."""
     spec = rule.spec
     excepted = f" except {', '.join(spec.except_ops)}" * bool(spec.except_ops)
     fields: list[tuple[str, str | None, bool]] = [

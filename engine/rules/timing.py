@@ -25,7 +25,7 @@ class CompiledTime:
 
 
 def estimate(times: Sequence[CompiledTime], subject: Any, op: str, flops: int) -> dict[Backend, float]:
-    """By the last entry that fits, at the example's sizes."""
+    """Estimates an op's times from the last entry that matches, at the example's sizes."""
     frame = Frame(Matched(subject, {"flops": flops}))
     for time in reversed(times):
         try:
@@ -34,7 +34,7 @@ def estimate(times: Sequence[CompiledTime], subject: Any, op: str, flops: int) -
         except LimitError:
             raise
         except Exception as error:
-            if not time.entry.bundled:  # Ours give way to the more general entry before them.
+            if not time.entry.bundled:  # A bundled entry falls back to the more general one before it.
                 raise RuleError(time.entry.where(), f"this estimate fails on {op} ({first_line(error)})") from None
     return {"ane": 0, "bnns": 0}
 

@@ -56,8 +56,11 @@ def normalize_ios_range(written: object) -> str:
 
 @functools.cache
 def may_have_fault(library: str, version: str, allowed: str | None) -> bool:
-    """A range that ends with `<=` at a release that had no successor says where the fault was last seen, not that
-    the next one fixed it. So that bound is dropped, and only `<` retires such a rule."""
+    """Whether a library version is in a rule's range.
+
+    A `<=` bound at the then newest release says where the fault was last seen, not that the next release fixed it. So
+    that bound is dropped, and only `<` retires such a rule.
+    """
     newest = Version(_NEWEST_AT_FORMAT_1[library])
     bounds = [b for b in SpecifierSet(allowed or "") if not (b.operator == "<=" and Version(b.version) >= newest)]
     return in_range(version, ",".join(map(str, bounds)))
