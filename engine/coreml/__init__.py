@@ -1,1 +1,1 @@
-"""All that knows coremltools: conversions, the trial, MIL passes, compile specs and saved packages."""
+"""Everything that depends on coremltools: op conversion, MIL passes, compile specs and saved packages."""

@@ -24,7 +24,7 @@ from engine.rules.versions import Environment
 
 @functools.cache
 def mil_ops() -> dict[str, dict[str, Any]]:
-    """For each op, its parameters in any opset."""
+    """Returns each MIL op's parameters, merged over all opsets."""
     versions = {name: list(classes.values()) for name, classes in SSAOpRegistry.core_ops.items()}
     versions["coreml_update_state"] = [SSAOpRegistry.dialect_ops["coreml_update_state"]]
     return {
@@ -39,7 +39,7 @@ def resolve(name: str) -> frozenset[str]:
 
 
 def dtype_of(var: Any) -> str:
-    """In torch's spelling."""
+    """Returns the variable's dtype under torch's name for it."""
     return types.builtin_to_string(var.dtype).replace("fp", "float")
 
 
@@ -63,7 +63,7 @@ class MilProgram:
     weight_file: Collection[str] = ()
     flexibility: str = "fixed"
     compute_units: str | None = None
-    # What its inputs' dynamic sizes are taken to be in estimates.
+    # The values assumed for dynamic input sizes in estimates.
     default_sizes: Mapping[Any, int] = field(default_factory=dict)
 
     @functools.cached_property
@@ -82,7 +82,7 @@ class MilValue(TensorFacts):
         self._shape = [int(n) if isinstance(n, int | np.integer) else self._size(n) for n in var.shape]
 
     def _size(self, symbol: Any) -> Size:
-        defaults = self.program.default_sizes  # A size that an op works out has a new symbol.
+        defaults = self.program.default_sizes  # A size that an op computes has a new symbol.
         example = defaults.get(symbol) or max(defaults.values(), default=1)
         return Size(1, self.program.limits.get(symbol, math.inf), example, symbol)
 
@@ -102,7 +102,7 @@ class MilValue(TensorFacts):
 
     @fact("bool")
     def constant(self) -> bool:
-        """Whether it is a stored value, compressed or not, or follows from stored values alone."""
+        """Whether it is a stored value, compressed or not, or is computed only from stored values."""
         return is_constant(self.var)
 
     @fact("bool")
@@ -152,7 +152,7 @@ class MilOp(Declared):
         return list(self.operation.input_spec.input_types)
 
     def argument(self, name: str) -> Any:
-        return self._seen(self.operation.inputs.get(name))
+        return self._wrap(self.operation.inputs.get(name))
 
     def has_default(self, name: str) -> bool:
         return name not in self.operation.inputs
@@ -163,9 +163,9 @@ class MilOp(Declared):
     def __hash__(self) -> int:
         return id(self.operation)
 
-    def _seen(self, var: Any) -> Any:
+    def _wrap(self, var: Any) -> Any:
         if isinstance(var, list | tuple):
-            return [self._seen(item) for item in var]
+            return [self._wrap(item) for item in var]
         return var and (var.val if types.is_str(var.dtype) else MilValue(self.program, var))
 
     @fact("op")
@@ -186,7 +186,7 @@ class MilOp(Declared):
     @fact("list[any]")
     def args(self) -> list[Any]:
         """Its arguments in the order of the op's definition, None where one is absent."""
-        return [self._seen(self.operation.inputs.get(name)) for name in self.operation.input_spec.input_types]
+        return [self._wrap(self.operation.inputs.get(name)) for name in self.operation.input_spec.input_types]
 
     @fact("list[mil value]")
     def inputs(self) -> list[MilValue]:
@@ -196,8 +196,8 @@ class MilOp(Declared):
 
     @fact("list[mil value]")
     def fixed_inputs(self) -> list[MilValue]:
-        """The tensors that it reads where MIL takes only a constant."""
-        given = [self._seen(var) for _, var in internals.constant_parameters(self.operation)]
+        """Its operands for the parameters that MIL requires to be constant."""
+        given = [self._wrap(var) for _, var in internals.constant_parameters(self.operation)]
         return [value for value in given if isinstance(value, MilValue)]
 
     @fact("mil value")
@@ -222,13 +222,13 @@ class WholeProgram(Declared):
 
     @fact("list[mil value]")
     def inputs(self) -> list[MilValue]:
-        """What it takes, state aside."""
+        """The program's inputs, without its state."""
         given = self.program.function.inputs.values()
         return [MilValue(self.program, var) for var in given if not types.is_state(var.sym_type)]
 
     @fact("list[mil value]")
     def outputs(self) -> list[MilValue]:
-        """What it returns. One value may stand here twice."""
+        """The program's outputs. A value may appear more than once."""
         return [MilValue(self.program, var) for var in self.program.function.outputs]
 
     @fact("list[mil value]")
@@ -239,5 +239,5 @@ class WholeProgram(Declared):
 
     @fact("list[mil value]")
     def untyped_constants(self) -> list[MilValue]:
-        """Values that were worked out from partly known ones, and are held as Python objects with no dtype."""
+        """Values that were folded from partly symbolic ones, and are stored as Python objects without a dtype."""
         return [MilValue(self.program, var) for var in internals.untyped_constants(self.program.function)]

@@ -1,4 +1,4 @@
-"""The private names of coremltools that we rest on. A new release is checked here first."""
+"""The private coremltools APIs that we depend on. Check this file first after an upgrade."""
 
 from __future__ import annotations
 
@@ -77,9 +77,9 @@ def _is_registered(overload: Any) -> bool:
 
 
 def hook_converter() -> None:
-    """Sends marked nodes to their conversion, and their delegates to the guard.
+    """Patches coremltools and the backend so that marked nodes and delegates use our conversions.
 
-    No op is registered, and what has no mark takes the stock path, so the stock partitioner sees no change.
+    No op is registered, and anything unmarked takes the stock path, so the stock partitioner is unaffected.
     """
     hooks.patch(InternalTorchIRNode, "InternalTorchIRNode.from_exir_node", staticmethod(_marked_node))
     hooks.patch(_TORCH_OPS_REGISTRY, "TorchOpsRegistry.get_func", _converter_for)
@@ -106,10 +106,13 @@ def _apply_pipeline(prog: Any, pass_pipeline: Any) -> None:
 
 
 def convert(program: Any, specs: list[Any], run_pipeline: Callable[[Any, Any], None], skip_load: bool = True) -> Any:
-    """ExecuTorch's conversion of a delegate, with every list of passes, the weight quantizer's too, run by us."""
+    """Runs ExecuTorch's conversion of a delegate.
+
+    Every pass pipeline, including the quantizer's, goes to `run_pipeline`.
+    """
     token = _pipeline_runner.set(run_pipeline)
     # coremltools ends with a full garbage collection, which scans all of torch's objects.
-    # That pays only if it frees many weights.
+    # That is worthwhile only if it frees many weights.
     is_small = sum(weight.numel() for weight in weights_of(program).values() if torch.is_tensor(weight)) < _FEW_WEIGHTS
     collector = SimpleNamespace(collect=functools.partial(gc.collect, 1 if is_small else 2))
     try:
@@ -133,14 +136,14 @@ def run_pass(program: Any, name: str, options: Any = None, spared: Callable[[Any
 
 
 def narrows(operation: Any) -> bool:
-    """Whether the float16 pass would take an op. It passes over one with a finite constant that is too large."""
+    """Whether the float16 pass would cast this op. It skips ops with a finite constant too large for float16."""
     if operation.op_type == "const" or operation.op_type in PASS_REGISTRY[FLOAT16_PASS]._UNSUPPORTED_FP16_OPS:
         return False
     return not _has_large_constant(operation)
 
 
 def _has_large_constant(operation: Any) -> bool:
-    """The pass's own test copies each weight three times, which is most of the time that it takes."""
+    """Replaces the pass's own overflow test, which spends most of the pass's time copying each weight three times."""
     stored = [v for v in operation.get_flattened_inputs() if v.op and v.op.op_type == "const"]
     return any(_overflows(np.asarray(v.val)) for v in stored if v.is_tensor_or_scalar_of("fp32"))
 
@@ -153,7 +156,7 @@ def _overflows(array: Any) -> bool:
 
 
 def set_operands(operation: Any, operands: dict[str, Any]) -> None:
-    """For operands of the same types, so the results stay as they are."""
+    """Replaces operands without type inference. The new ones must have the same types."""
     changed = {name: new for name, new in operands.items() if new is not operation.inputs[name]}
     operation.set_inputs(
         no_check_var_types=True, **{n: tuple(v) if isinstance(v, list) else v for n, v in changed.items()}
@@ -161,16 +164,16 @@ def set_operands(operation: Any, operands: dict[str, Any]) -> None:
 
 
 def op_after(operation: Any) -> Any:
-    """None for the last of its block."""
+    """Returns the next op in the block, or None for the last."""
     following = operation.enclosing_block.operations._get_node_from_op(operation).next
     return following and following.op
 
 
-def op_at_fault(error: BaseException) -> Any:
-    """The op that coremltools was working on, read from the traceback. One that it was still building is no use."""
+def failing_op(error: BaseException) -> Any:
+    """Finds in the traceback the op that coremltools was working on. Ops still under construction are ignored."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     theirs = [frame for frame in frames if frame.f_globals.get("__name__", "").startswith("coremltools")]
-    # Below a pass's own code, the ops at hand are the readers that are being rewired.
+    # In frames below a pass's own code, the local ops are only the consumers being rewired.
     theirs = [frame for frame in theirs if ".passes." in frame.f_globals["__name__"]] or theirs
     found = [[value for value in frame.f_locals.values() if isinstance(value, Operation)] for frame in theirs]
     placed = [[op for op in ops if op.outputs and op.op_type != "const"] for ops in found]
@@ -191,7 +194,7 @@ def _run_marked(context: Any, node: Any) -> None:
 
 
 def run_stock_converter(target: Any, args: Any, kwargs: Any, name: str) -> Any:
-    """coremltools' converter for one call, whose tensors are given as MIL variables."""
+    """Runs coremltools' converter on one call, whose tensors are given as MIL variables."""
     graph, context = torch.fx.Graph(), TranscriptionContext(frontend=TorchFrontend.EXECUTORCH)
 
     def as_node(argument: Any) -> Any:
@@ -215,7 +218,7 @@ def opset(ios: int) -> Any:
 
 @contextlib.contextmanager
 def building(function: Any, like: Any = None) -> Iterator[None]:
-    """New ops are traced to the same node as the op `like`."""
+    """A context for adding ops to `function`. They get the debug handle and stack trace of the op `like`."""
     scopes = [ScopeInfo(source=s, data=list(like.scopes.get(s) or [None]) if like else [None]) for s in _SCOPES]
     with silence(), function, mb.scope(*scopes):
         yield
@@ -226,14 +229,14 @@ def scratch_function(ios: int) -> Any:
 
 
 def free_variable(function: Any, dtype: Any, shape: list[Any]) -> Any:
-    """A stand-in for an input, which can be added to a function that is being built."""
+    """Adds a placeholder variable to a function that is being built."""
     variable = Var("input", types.tensor(dtype, shape) if shape else dtype)
     function._internal_vars.add(variable)
     return variable
 
 
 def forget_scratch_names() -> None:
-    """As coremltools does after a conversion, so that the next one names its values as it always would."""
+    """Resets coremltools' name counters and symbols, as it does after a conversion, so later names are unaffected."""
     mb.name_count.clear()
     k_used_symbols.clear()
 
@@ -246,8 +249,10 @@ def size_ranges(function: Any) -> list[Any]:
 
 def untyped_constants(function: Any) -> list[Any]:
     computed = (var for op in function.operations if op.op_type != "const" for var in op.outputs)
-    held = [var for var in computed if getattr(getattr(var._sym_val, "val", None), "dtype", None) == np.dtype(object)]
-    return [var for var in held if var.val is not None]
+    untyped = [
+        var for var in computed if getattr(getattr(var._sym_val, "val", None), "dtype", None) == np.dtype(object)
+    ]
+    return [var for var in untyped if var.val is not None]
 
 
 def give_dtype(variable: Any) -> None:
@@ -255,7 +260,7 @@ def give_dtype(variable: Any) -> None:
 
 
 def constant_parameters(operation: Any) -> Iterator[tuple[str, Any]]:
-    """The arguments that MIL insists are constants."""
+    """Yields the arguments that MIL requires to be constants."""
     for name, value in operation.inputs.items():
         declared = operation.input_spec.input_types[name]
         if declared.const and not isinstance(declared, InternalInputType):
@@ -271,13 +276,13 @@ def run_passes(program: Any, names: list[str]) -> None:
 
 
 def run_frontend(program: Any, ios: int) -> tuple[Any, Callable[[str], Any]]:
-    """A delegate's program as MIL before any pass, and a way to find the variable of each node."""
+    """Converts a delegate to MIL without running passes. Also returns a lookup from node name to variable."""
     converter = TorchConverter(program, [], opset_version=opset(ios))
     return converter.convert(), lambda name: converter.context[name] if name in converter.context else None  # noqa: SIM401
 
 
-def own_name(name: str) -> str:
-    """The delegate's name for an input of a MIL function. One of rank 0 is given a dim, and a longer name."""
+def delegate_input_name(name: str) -> str:
+    """Returns the delegate's name for a MIL input. ExecuTorch adds a suffix when it wraps a rank-0 input."""
     return name.removesuffix("_wrapped_as_tensor_for_coreml")
 
 

@@ -1,4 +1,4 @@
-"""The vocabulary of each scope, on the installed libraries."""
+"""The vocabulary of each rule scope, for the installed libraries."""
 
 from __future__ import annotations
 
@@ -74,22 +74,22 @@ class InstalledLanguage:
         return Vocabulary(names | TARGET_NAMES, functions, GRAPH_OBJECTS, check_op=self._check_op, wrap_number=Number)
 
     def conversions(self, scope: Scope, op_names: Collection[str]) -> Vocabulary:
-        words = self.conditions("node", op_names)
+        vocabulary = self.conditions("node", op_names)
         return replace(
-            words,
-            names={**words.names, **SUBJECT_NAMES.get(scope, {})},
-            functions={**words.functions, **HELPERS, **STOCK_FUNCTIONS},
+            vocabulary,
+            names={**vocabulary.names, **SUBJECT_NAMES.get(scope, {})},
+            functions={**vocabulary.functions, **HELPERS, **STOCK_FUNCTIONS},
             namespaces={"mil": MIL_NAMESPACE},
         )
 
     def replacements(self, scope: Scope, op_names: Collection[str]) -> Vocabulary:
-        words = self.conditions(scope, op_names)
+        vocabulary = self.conditions(scope, op_names)
         functions, namespaces = (
             (HELPERS | SPLITTING | {"stock": STOCK_OP}, {"mil": MIL_NAMESPACE})
             if scope == "mil"
             else (REPLACE_FUNCTIONS, {"aten": ATEN_NAMESPACE})
         )
-        return replace(words, functions={**words.functions, **functions}, namespaces=namespaces)
+        return replace(vocabulary, functions={**vocabulary.functions, **functions}, namespaces=namespaces)
 
     def whole_program(self) -> Vocabulary:
         return self._on_mil(mil.WholeProgram.facts)
@@ -119,13 +119,13 @@ def _arguments(op_names: Collection[str]) -> dict[str, Entry]:
 
 
 def for_installed_libraries(rules: RuleSet) -> list[Rule]:
-    """A rule for other releases may name passes and ops that these lack, so it cannot be compiled."""
+    """Returns the rules for the installed releases. Others may name passes and ops that do not exist here."""
     installed = internals.environment(TARGETS[0], "fp16")
     return [rule for rule in rules if rule.spec.applies.fits_libraries(installed)]
 
 
 def check_rules(rules: RuleSet) -> RuleSet:
-    """Compiles every rule, whatever it applies to, so that a mistake shows at load."""
+    """Compiles every rule, even those that do not apply to this target, so that mistakes show at load time."""
     for rule in for_installed_libraries(rules):
         compile_rule(rule, rules, LANGUAGE)
     entries: list[Cost | LookThroughEntry] = [*rules.costs, *rules.transparent]

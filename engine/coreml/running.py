@@ -21,18 +21,18 @@ Values = dict[int, torch.Tensor]
 
 @dataclass(frozen=True)
 class MilInputs:
-    """By position, since passes rename inputs."""
+    """Inputs and state, stored by position because passes rename them."""
 
     inputs: list[torch.Tensor]
     state: list[torch.Tensor]
 
     @classmethod
     def of(cls, function: Any, given: Mapping[str, torch.Tensor], varied: bool = True) -> MilInputs:
-        """Real values keep indices and masks valid. With `varied`, floats that are all alike get noise."""
+        """Uses real values where given, to keep indices and masks valid. With `varied`, uniform floats get noise."""
         generator, found = InputGenerator(), cls([], [])
         for name, variable in function.inputs.items():
             shape = [size if isinstance(size, int) else 2 for size in variable.shape]
-            value = given.get(internals.own_name(name), torch.zeros(shape))
+            value = given.get(internals.delegate_input_name(name), torch.zeros(shape))
             value = value.reshape(value.shape or shape)
             if varied and types.is_float(variable.dtype):
                 value = generator.varied(value)
@@ -49,12 +49,12 @@ class MilInputs:
         function: Any,
         perturbation: Perturbation | None = None,
         observe: Observer | None = None,
-        halves: Callable[[Any], bool] | None = None,
+        float16_ops: Callable[[Any], bool] | None = None,
         inspector: Inspector | None = None,
     ) -> Values:
-        """Only the ops of `halves` round to float16."""
+        """Runs the function. Only the ops selected by `float16_ops` round to float16."""
         interpreter = Interpreter(
-            function, wide=not halves, perturbation=perturbation, keep_constants=False, halves=halves
+            function, wide=not float16_ops, perturbation=perturbation, keep_constants=False, float16_ops=float16_ops
         )
         interpreter.inspector = inspector
         state = [perturbation.stored(value.float()) if perturbation else value.float() for value in self.state]
@@ -65,7 +65,7 @@ class MilInputs:
         return {position: value.reshape(value.shape or (1,)) for position, value in enumerate(results)}
 
     def reruns(self, function: Any, precision: str, unrounded: Callable[[], Values] = dict) -> CachedReruns:
-        """For a comparison whose reference is this function, as it is when the runs are made."""
+        """Returns lazy perturbed runs of this function. Each uses the function as it is when that run is made."""
 
         def run(perturbation: Perturbation) -> Values | None:
             try:

@@ -79,8 +79,8 @@ def delegate_specs(given: Sequence[Any], ios: int, skip: list[str], add: list[st
     return own + [spec for spec in given if all(spec.key != mine.key for mine in own)]
 
 
-def strike_passes(specs: list[Any], skipped: Sequence[str]) -> None:
-    """Keeps a converted delegate's record true: a pass that was skipped every time is no longer listed."""
+def remove_skipped_passes(specs: list[Any], skipped: Sequence[str]) -> None:
+    """Removes the passes that were always skipped from a converted delegate's specs, so that they record what ran."""
     listed = passes_in(specs)
     if never_run := [name for name in set(skipped) if 0 < listed.count(name) <= skipped.count(name)]:
         specs[:] = delegate_specs(specs, target_of(specs) or TARGETS[0], never_run, [])

@@ -1,4 +1,4 @@
-"""From a MIL op back to the node that it came of."""
+"""Traces a MIL op back to the FX node that it was converted from."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class NodeFinder:
             self._by_handle[fx.meta.get("debug_handle")].append(fx.name)
 
     def find(self, name: str, handles: Iterable[int | None]) -> str | None:
-        """The pieces of one op share a debug handle, and then the MIL op's name tells them apart."""
+        """Finds the op's node. The nodes of one decomposition share a debug handle, so the name breaks the tie."""
         nodes = [node for handle in handles if handle is not None for node in self._by_handle.get(handle, ())]
         return max(nodes, key=lambda node: len(node) * (node in name), default=None)
 
@@ -24,7 +24,10 @@ class NodeFinder:
 
 
 def nodes_by_name(function: Any, nodes: Collection[str]) -> dict[str, str]:
-    """With no handles: a node's last op is named after it, and one with a made-up name goes with its readers."""
+    """Maps MIL ops to nodes without debug handles.
+
+    A node's last op is named after it, and others follow their consumers.
+    """
     found: dict[Any, str] = {}
     for op in reversed([op for op in function.operations if op.outputs]):
         words = op.outputs[0].name.split("_")

@@ -1,1 +1,1 @@
-"""What a MIL program means: a reference interpreter and its kernels."""
+"""A reference interpreter for MIL programs, and its kernels."""

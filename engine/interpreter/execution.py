@@ -19,7 +19,7 @@ Observer = Callable[[Operation, list[torch.Tensor]], None]
 Inspector = Callable[[Operation, dict[str, Any], list[torch.Tensor]], None]
 
 _FLOAT16_TINY = 2.0**-24
-_FEW = 400
+_SMALL_CONSTANT = 400
 
 
 class InvalidProgram(Exception):
@@ -45,7 +45,7 @@ class _Step:
 
 
 class Interpreter:
-    """Executes one MIL function. Floats are held as float32, integers as int64."""
+    """Executes one MIL function. Floats are stored as float32, and integers as int64."""
 
     def __init__(
         self,
@@ -54,24 +54,24 @@ class Interpreter:
         wide: bool = False,
         perturbation: Perturbation | None = None,
         keep_constants: bool = True,
-        halves: Callable[[Operation], bool] | None = None,
+        float16_ops: Callable[[Operation], bool] | None = None,
     ) -> None:
-        """wide: what is computed at run time is not rounded to float16, so that only its meaning counts.
-        perturbation: moves every float constant, input and result, to show how much rounding can matter.
-        keep_constants: whether weights stay widened from run to run, which takes as much memory again.
-        halves: the ops to run as if they had been narrowed to float16.
+        """wide: keeps run-time values in float32 instead of rounding them to float16.
+        perturbation: perturbs every float constant, input and result, to measure sensitivity to rounding.
+        keep_constants: caches the float32 copies of weights between runs, at the cost of their memory.
+        float16_ops: selects the ops to run as if they had been cast to float16.
         """
-        self._function, self._wide, self._keeps_constants = function, wide, keep_constants
-        self._halves, self._perturbation = halves, perturbation
-        # Is shown each op with its kernel's arguments, and its results before they are rounded.
+        self._function, self._keeps_float32, self._keeps_constants = function, wide, keep_constants
+        self._float16_ops, self._perturbation = float16_ops, perturbation
+        # Called with each op, its kernel's arguments, and its results before rounding.
         self.inspector: Inspector | None = None
         self._schedules: dict[Block, list[_Step]] = {}
         self._constants: dict[Var, Any] = {}
         self.state: dict[str, torch.Tensor] = {}
         for name, var in function.inputs.items():
             if types.is_state(var.sym_type):
-                held = var.sym_type.wrapped_type()
-                self.state[name] = round_to(torch.zeros(tuple(held.get_shape())), held.get_primitive())
+                state_type = var.sym_type.wrapped_type()
+                self.state[name] = round_to(torch.zeros(tuple(state_type.get_shape())), state_type.get_primitive())
 
     def run(self, inputs: Mapping[str, torch.Tensor], observe: Observer | None = None) -> list[torch.Tensor]:
         """The function's outputs, in order. `observe` sees the results of every op but `const`; it must not edit them.
@@ -129,8 +129,8 @@ class Interpreter:
         kernel = KERNELS.get(op.op_type)
         if kernel is None:
             raise NotChecked(op.op_type)
-        halved = self._halves is not None and self._halves(op)
-        read = partial(self._halved if halved else self._value, live=live, keep=keep_constants)
+        in_float16 = self._float16_ops is not None and self._float16_ops(op)
+        read = partial(self._value_in_float16 if in_float16 else self._value, live=live, keep=keep_constants)
         arguments = {
             name: [read(var) for var in given] if isinstance(given, list | tuple) else read(given)
             for name, given in op.inputs.items()
@@ -140,7 +140,7 @@ class Interpreter:
         if kernel.takes("opset"):
             arguments["opset"] = op.opset_version
         try:
-            results = [_in_float16(result) if halved else result for result in kernel(arguments)]
+            results = [_in_float16(result) if in_float16 else result for result in kernel(arguments)]
             if len(results) != len(op.outputs):
                 raise InvalidProgram(op, f"computes {len(results)} results, but declares {len(op.outputs)}")
             if self.inspector:
@@ -155,9 +155,14 @@ class Interpreter:
                 raise NotChecked(op.op_type, str(error)) from error  # A limit of torch or of this machine.
             raise InvalidProgram(op, str(error)) from error
 
-    def _halved(self, var: Var, live: dict[Var, Any], keep: bool) -> Any:
+    def _value_in_float16(self, var: Var, live: dict[Var, Any], keep: bool) -> Any:
         value = self._value(var, live, keep)
-        if var.val is not None and torch.is_tensor(value) and value.is_floating_point() and value.numel() < _FEW:
+        if (
+            var.val is not None
+            and torch.is_tensor(value)
+            and value.is_floating_point()
+            and value.numel() < _SMALL_CONSTANT
+        ):
             # coremltools keeps a small constant, such as an epsilon, from vanishing.
             value = torch.where(value.abs() < _FLOAT16_TINY, value.sign() * _FLOAT16_TINY, value)
         return _in_float16(value)
@@ -187,13 +192,13 @@ class Interpreter:
         return self._stored(result, var)
 
     def _stored(self, value: torch.Tensor, var: Var) -> torch.Tensor:
-        is_wide = self._wide and types.is_float(var.dtype) and var.val is None
-        value = value.float() if is_wide else round_to(value, var.dtype)
+        keeps_float32 = self._keeps_float32 and types.is_float(var.dtype) and var.val is None
+        value = value.float() if keeps_float32 else round_to(value, var.dtype)
         return self._perturbation(value) if self._perturbation else value
 
 
 def _narrows_a_constant(op: Operation) -> bool:
-    """coremltools notes on such a cast what is to be stored: an epsilon, for one, is kept from becoming 0."""
+    """Whether the op casts a constant to float16. coremltools precomputes that, and keeps an epsilon nonzero."""
     narrows = op.op_type == "cast" and (op.x.dtype, op.outputs[0].dtype) == (types.fp32, types.fp16)
     return narrows and op.outputs[0].val is not None
 
@@ -207,7 +212,7 @@ def _as_tensor(value: Any) -> torch.Tensor:
 
 
 def _schedule(block: Block) -> list[_Step]:
-    """The block's ops, each with the values that nothing needs after it. Constants are read on demand instead."""
+    """Returns the block's ops, each with the values that are dead after it. Constants are read on demand instead."""
     ops = [op for op in block.operations if op.op_type != "const"]
     inputs = block.inputs.values() if isinstance(block, Function) else block.inputs
     owned = {*inputs, *(var for op in ops for var in op.outputs)} - set(block.outputs)

@@ -1,4 +1,4 @@
-"""Describes a call that failed as a rule with its example, for a contributor to widen."""
+"""Drafts a rule and an example from a call that failed to convert, for a contributor to generalize."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ _RESULT_DTYPES = ("bool", "int32", "int64", *FLOAT_DTYPES)
 
 
 class BrokenConversion(LoweringError):
-    """A rule's `convert:` raised, and not the stock converter that it hands on to."""
+    """A rule's `convert:` expression raised an error itself, outside the stock converter that it calls."""
 
     def __init__(self, rule: Rule, problem: str) -> None:
         super().__init__(rule, problem)
@@ -38,7 +38,7 @@ class BrokenConversion(LoweringError):
 
 
 class _StockFailed(Exception):
-    """Carries an error of the stock converter past the expressions that called it."""
+    """Wraps an error of the stock converter, so that it is not blamed on the calling expressions."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,11 @@ class Conversion:
 
     @classmethod
     def of(cls, firings: Sequence[Firing], environment: Environment) -> Conversion | None:
-        """Conversions that hand on come first; of those that do not, a user's is used, and then the last defined."""
+        """Chains the conversions that fired. Those that call `stock()` come first, then at most one that builds the op
+        itself.
+
+        Among the latter, a user's rule wins over a bundled one, and then the last defined wins.
+        """
         applied = [firing for firing in firings if firing.applied and firing.branch.convert]
         applied.sort(key=lambda firing: (firing.rule.scope == "node", firing.rule.rule.bundled))
         wrappers = [firing for firing in applied if not firing.branch.replaces_converter]
@@ -65,14 +69,14 @@ class Conversion:
         return self
 
     def build(self, fx: Any, variable_of: Callable[[Any], Any]) -> Any:
-        """The node's MIL variable, or a tuple of them, in torch's dtype."""
+        """Builds the node's MIL variable, or a tuple of them, in the dtype that torch declares."""
         sources = {source: wrap(variable_of(source)) for source in fx.all_input_nodes}
-        widened = {s: cast_exactly(w, "float32") if w.dtype == "float16" else w for s, w in sources.items()}
+        as_float32 = {s: cast_exactly(w, "float32") if w.dtype == "float16" else w for s, w in sources.items()}
 
         def operand(argument: Any) -> Any:
             if isinstance(argument, list | tuple):
                 return [operand(item) for item in argument]
-            return widened[argument] if isinstance(argument, torch.fx.Node) else argument
+            return as_float32[argument] if isinstance(argument, torch.fx.Node) else argument
 
         written = ops.bind(ops.name_of(fx.target), fx.args, fx.kwargs)
         try:
@@ -86,7 +90,7 @@ class Conversion:
         if result is None:
             return None
         variable = _in_dtype(result, meta).var
-        if any(variable is wire.var for wire in sources.values()):
+        if any(variable is tensor.var for tensor in sources.values()):
             return mb.identity(x=variable, name=fx.name)
         variable.name = fx.name
         return variable
@@ -101,7 +105,7 @@ def _in_dtype(result: Any, meta: Any) -> Any:
 
 @dataclass
 class _Op(Declared):
-    """`node` while converting, when the graph around it has been cut away."""
+    """The value of `node` during conversion, when the surrounding graph is no longer available."""
 
     name: str
 
@@ -139,7 +143,7 @@ class _Step:
         except Exception as error:
             raise _StockFailed(error) from error
 
-    def hand_on(self, changes: dict[str, Any]) -> Any:
+    def call_next(self, changes: dict[str, Any]) -> Any:
         return _Step(self.conversion, self.position + 1, self.fx, self.written | changes).run()
 
     def lookup(self, name: str) -> Any:
@@ -164,7 +168,7 @@ class _Step:
 def _stock(frame: Frame, *args: Any, **changes: Any) -> Any:
     step: _Step = frame.subject
     frame.spend(5000)
-    return step.hand_on({p.name: value for p, value in zip(step.parameters, args, strict=False)} | changes)
+    return step.call_next({p.name: value for p, value in zip(step.parameters, args, strict=False)} | changes)
 
 
 def _stock_with_defaults(frame: Frame) -> Any:
@@ -179,7 +183,7 @@ STOCK_FUNCTIONS = {
         _stock,
         "any",
         "stock(first, ..., name=value)",
-        "What the other rules and then coremltools' converter make of the call, with the given arguments replaced.",
+        "Converts the call with the remaining rules and coremltools' converter, replacing the given arguments.",
         takes_frame=True,
         names_arguments=True,
     ),

@@ -1,4 +1,4 @@
-"""The named helpers of `convert:`, for what an expression could not say legibly."""
+"""Helper functions for `convert:`, for logic that would be unreadable as an expression."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from engine.conditions.vocabulary import Function
 from engine.coreml.conversion.tensors import MilTensor, call, cast, promote
 from engine.facts.tensors import FLOAT16_MAX
 
-_MOST_SLICES = 32
+_MAX_SLICES = 32
 
 
 def _is_one(size: Any) -> bool:
@@ -37,7 +37,7 @@ def _common_shape(shapes: list[Any]) -> list[Any]:
 
 
 def reshape(x: MilTensor, shape: list[Any]) -> MilTensor:
-    """As `mil.reshape`, but also to and from rank 0."""
+    """Like `mil.reshape`, but also works to and from rank 0."""
     if not shape:
         # Not a squeeze, whose integers coremltools narrows to 16 bits.
         flags = [True] * x.rank
@@ -55,13 +55,13 @@ def broadcast(x: Any, shape: list[Any]) -> MilTensor:
 
 
 def fill(shape: list[Any], value: Any, dtype: str) -> MilTensor:
-    """A tensor of one value, which may be known only at run time."""
+    """A tensor filled with one value, which may be known only at run time."""
     value = reshape(cast(value, dtype), [])
     return call("fill", shape=shape, value=value) if shape and value.constant else broadcast(value, shape)
 
 
 def from_start(index: Any, size: Any) -> Any:
-    """An index with its negative entries counted from the start."""
+    """The index with negative entries converted to the equivalent non-negative ones."""
     if not isinstance(index, MilTensor):
         return index + size if index < 0 else index
     return index if index.constant and index.low >= 0 else index + cast(index < 0, "int32") * size
@@ -90,12 +90,12 @@ def pad_exactly(x: MilTensor, pad: list[int], value: Any) -> MilTensor:
 
 
 def saturate(x: Any) -> Any:
-    """A constant with its finite values held within float16's range. Anything else is returned as it is."""
+    """A constant with its finite values clamped to float16's range. Anything else is returned unchanged."""
     data = x.var.val if isinstance(x, MilTensor) and x.dtype == "float32" else x if isinstance(x, float) else None
     if data is None:
         return x
-    held = np.where(np.isfinite(data), np.clip(data, -FLOAT16_MAX, FLOAT16_MAX), data).astype(np.float32)
-    return call("const", val=held[()]) if isinstance(x, MilTensor) else float(held)
+    clamped = np.where(np.isfinite(data), np.clip(data, -FLOAT16_MAX, FLOAT16_MAX), data).astype(np.float32)
+    return call("const", val=clamped[()]) if isinstance(x, MilTensor) else float(clamped)
 
 
 def _permuted(x: MilTensor, order: list[int]) -> MilTensor:
@@ -125,7 +125,7 @@ def put(x: MilTensor, indices: list[MilTensor | None], values: MilTensor, accumu
 
 
 def gather_in_pieces(x: MilTensor, index: MilTensor, axis: int, most: int) -> MilTensor:
-    """A gather by a constant index: one slice if the index is a run, else gathers of at most `most` entries."""
+    """A gather by a constant index: one slice if it is evenly spaced, else gathers of at most `most` entries each."""
     axis, shape = axis % x.rank, x.shape
     entries = [from_start(entry, shape[axis]) for entry in index.data().flatten().tolist()]
     steps = {b - a for a, b in itertools.pairwise(entries)}
@@ -153,7 +153,7 @@ def windows(x: MilTensor, axis: int, size: int, step: int) -> MilTensor:
     rows = _permuted(x, [*range(axis), *range(axis + 1, x.rank), axis])
     *others, length = rows.shape
     count, block = (length - size) // step + 1, math.gcd(size, step)
-    if size // block <= _MOST_SLICES:
+    if size // block <= _MAX_SLICES:
         # A window is a run of whole blocks, so each of its blocks is one strided slice for all windows.
         used = (count - 1) * step + size
         blocks = reshape(cut(rows, -1, 0, used), [*others, used // block, block])
@@ -172,7 +172,7 @@ def _helper(run: Callable[..., Any], parameters: str, doc: str | None = None) ->
 
 HELPERS = dict(
     [
-        _helper(cast, "x, dtype", "A tensor, a number or a list of them as bool, int32 or float32, by `dtype`'s kind."),
+        _helper(cast, "x, dtype", "Casts a tensor, number or list to bool, int32 or float32, whichever fits `dtype`."),
         _helper(promote, "items", "Tensors and numbers in their common dtype."),
         _helper(where, "condition, then, otherwise"),
         _helper(reshape, "x, shape"),

@@ -21,7 +21,7 @@ _INT32 = np.iinfo(np.int32)
 
 
 def working_dtype(dtype: str) -> str:
-    """Conversions compute in three dtypes. coremltools' own pass narrows float32 to float16 afterwards."""
+    """Maps a dtype to one of the three that conversions compute in. coremltools casts float32 to float16 later."""
     return "bool" if dtype == "bool" else "float32" if dtype in FLOAT_DTYPES else "int32"
 
 
@@ -39,7 +39,10 @@ class MilTensor(TensorFacts):
 
     @functools.cached_property
     def _shape(self) -> list[Any]:  # type: ignore[override]
-        """A dynamic size is a tensor here. It is sliced out, because coremltools narrows what it gathers."""
+        """The shape, with each dynamic size as a tensor.
+
+        It uses a slice, because coremltools narrows gathered integers.
+        """
         sizes = self.var.shape
         return [
             int(size)
@@ -83,7 +86,7 @@ class MilTensor(TensorFacts):
 
 
 def cast(value: Any, dtype: str) -> Any:
-    """A tensor or a number in the working dtype for `dtype`. None stays None, and a list is cast item by item."""
+    """Casts a tensor or a number to the working dtype for `dtype`. None stays None, and a list is cast item by item."""
     if value is None or isinstance(value, list):
         return value and [cast(item, dtype) for item in value]
     return cast_exactly(value, working_dtype(dtype))
@@ -123,7 +126,10 @@ def unwrap(value: Any) -> Any:
 
 
 def call(op: str, **arguments: Any) -> Any:
-    """A MIL op. A number takes the dtype of the tensors that it must match, and a list of sizes becomes a shape."""
+    """Builds a MIL op.
+
+    A number takes the dtype of the tensors that it must match, and a list of sizes becomes a shape.
+    """
     declared = mil.mil_ops()[op]
     domains = {name: getattr(declared[name], "type_domain_id", None) for name in arguments}
     dtypes = {domains[name]: value.dtype for name, value in arguments.items() if isinstance(value, MilTensor)}

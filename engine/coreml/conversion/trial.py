@@ -1,4 +1,4 @@
-"""The net under the rules: converts each distinct call once, on stand-ins, before anything is committed."""
+"""The trial conversion: converts each distinct call once, on placeholders, to catch failures that no rule predicts."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _MIL_DTYPES = ("bool", "int8", "uint8", "int16", "int32", "float16", "float32")
 
 
 class Rejected(Exception):
-    """The converter ran, but what it built cannot be right."""
+    """The converter ran, but a result is missing or has the wrong shape or dtype."""
 
 
 class Refused(Exception):
@@ -41,12 +41,12 @@ class Refused(Exception):
 
 
 class Trial:
-    """Results are passed from call to call, so each converter sees the shapes and dtypes that it really would."""
+    """Converts calls in order, feeding results forward, so that converters see realistic shapes and dtypes."""
 
     def __init__(self, ios: int, wanted: Callable[[Call], bool] = lambda call: True) -> None:
         self._function, self._wanted = internals.scratch_function(ios), wanted
         self._outcomes: dict[Any, list[Any] | Finding] = {}
-        self._stand_ins: dict[Any, Any] = {}
+        self._placeholders: dict[Any, Any] = {}
         self._symbols: dict[Any, Any] = {}
 
     def __enter__(self) -> Trial:
@@ -63,26 +63,26 @@ class Trial:
                 for decision in map(layout.of, partition.calls):
                     if decision.trusted or not self._wanted(decision.call):
                         continue
-                    outcome = self._try(layout.book, decision, variables)
+                    outcome = self._try(layout.rulebook, decision, variables)
                     if isinstance(outcome, Finding):
                         failures[decision.call] = outcome
                     else:
                         variables.update(zip(decision.call.makes, outcome, strict=False))
         return failures
 
-    def _try(self, book: Rulebook, decision: Decision, variables: dict[Value, Any]) -> list[Any] | Finding:
+    def _try(self, rulebook: Rulebook, decision: Decision, variables: dict[Value, Any]) -> list[Any] | Finding:
         call = decision.call
-        operands = {value: variables.get(value) or self._stand_in(value) for value in call.reads}
+        operands = {value: variables.get(value) or self._placeholder(value) for value in call.reads}
         if not all(operands.values()):
-            return []  # It reads what MIL cannot hold, from a call that is itself in doubt.
+            return []  # MIL lacks an operand's dtype, and its producer may yet be rejected.
         conversion = Conversion.of(decision.firings, call.graph.environment)
         used = tuple(bool(value.readers or value.returned) for value in call.makes)
-        key = decision.signature, conversion, used, *map(_describe, operands.values())
+        key = decision.signature, conversion, used, *map(_cache_key, operands.values())
         if key in self._outcomes:
             return self._outcomes[key]
-        results = _attempt(book, call, conversion, operands)
+        results = _attempt(rulebook, call, conversion, operands)
         if isinstance(results, Exception):
-            self._outcomes[key] = _finding(book, call, conversion, operands, results)
+            self._outcomes[key] = _finding(rulebook, call, conversion, operands, results)
             return self._outcomes[key]
         # A new symbol belongs to one call alone: sharing it would make two sizes look equal.
         known = {size for operand in operands.values() for size in operand.shape}
@@ -92,38 +92,38 @@ class Trial:
             self._outcomes[key] = results
         return results
 
-    def _stand_in(self, value: Value) -> Any:
+    def _placeholder(self, value: Value) -> Any:
         name = _NARROWED.get(value.dtype, value.dtype)
         if name not in _MIL_DTYPES:
             return None
         small = value.folds and value.numel <= (1 if "float" in name else MOST_LISTED_VALUES)
         data = value.data() if small else None
         key = value.form, value.folds, None if data is None else str(data.flatten().tolist())
-        if key not in self._stand_ins:
+        if key not in self._placeholders:
             if data is not None:
-                self._stand_ins[key] = mb.const(val=data.numpy())
+                self._placeholders[key] = mb.const(val=data.numpy())
             elif value.folds:
-                # One element with no stride stands for a whole weight.
-                self._stand_ins[key] = mb.const(val=np.broadcast_to(np.array("float" in name, name), value.shape))
+                # A broadcast scalar represents the weight without allocating it.
+                self._placeholders[key] = mb.const(val=np.broadcast_to(np.array("float" in name, name), value.shape))
             else:
                 shape = [size if isinstance(size, int) else self._symbol(size.symbol) for size in value.shape]
                 dtype = types.string_to_builtin(name.replace("float", "fp"))
-                self._stand_ins[key] = internals.free_variable(self._function, dtype, shape)
-        return self._stand_ins[key]
+                self._placeholders[key] = internals.free_variable(self._function, dtype, shape)
+        return self._placeholders[key]
 
     def _symbol(self, size: Any) -> Any:
         return self._symbols.get(size) or self._symbols.setdefault(size, get_new_symbol())
 
 
-def _describe(variable: Any) -> Any:
+def _cache_key(variable: Any) -> Any:
     known = variable.sym_val
-    telling = known is not None and np.size(known) <= (1 if types.is_float(variable.dtype) else 16)
+    is_small = known is not None and np.size(known) <= (1 if types.is_float(variable.dtype) else 16)
     return (
         variable.dtype,
         variable.shape,
         mil.is_constant(variable),
         variable.val is None,
-        str(known) if telling else None,
+        str(known) if is_small else None,
     )
 
 
@@ -137,9 +137,9 @@ def convert_call(call: Call, conversion: Conversion | None, variable_of: Callabl
     return list(result) if isinstance(result, list | tuple) else [result]
 
 
-def check_conversion(book: Rulebook, call: Call, results: list[Any], operands: list[Any]) -> None:
+def check_conversion(rulebook: Rulebook, call: Call, results: list[Any], operands: list[Any]) -> None:
     _check_results(call, results)
-    _check_ops(book, results, operands)
+    _check_ops(rulebook, results, operands)
 
 
 def _check_results(call: Call, results: list[Any]) -> None:
@@ -159,28 +159,28 @@ def _check_results(call: Call, results: list[Any]) -> None:
             raise Rejected(f"the converter gives {mil.dtype_of(result)} where torch gives {value.dtype}")
 
 
-def _check_ops(book: Rulebook, results: list[Any], operands: list[Any]) -> None:
-    """The rules know what coremltools would reject only after all its passes."""
+def _check_ops(rulebook: Rulebook, results: list[Any], operands: list[Any]) -> None:
+    """Applies the `before: partitioning` guards, for ops that coremltools would reject only after its passes."""
     seen, pending = {id(operand) for operand in operands}, [result for result in results if result]
-    rules = book.guards(PARTITIONING)
+    rules = rulebook.guards(PARTITIONING)
     while pending:
         variable = pending.pop()
         if id(variable) in seen or variable.op is None or mil.is_constant(variable):
             continue
         seen.add(id(variable))
-        op = mil.MilOp(mil.MilProgram(book.environment, variable.op.enclosing_block), variable.op)
+        op = mil.MilOp(mil.MilProgram(rulebook.environment, variable.op.enclosing_block), variable.op)
         for rule in (rule for rule in rules if rule.covers(op.op)):
-            for firing in book.apply(rule, op, op.op, PARTITIONING):
+            for firing in rulebook.apply(rule, op, op.op, PARTITIONING):
                 raise Refused(firing)
         pending += variable.op.get_flattened_inputs()
 
 
 def _attempt(
-    book: Rulebook, call: Call, conversion: Conversion | None, operands: dict[Value, Any]
+    rulebook: Rulebook, call: Call, conversion: Conversion | None, operands: dict[Value, Any]
 ) -> list[Any] | Exception:
     try:
         results = convert_call(call, conversion, lambda fx: operands[call.graph.values[fx]])
-        check_conversion(book, call, results, list(operands.values()))
+        check_conversion(rulebook, call, results, list(operands.values()))
     except LimitError:
         raise
     except Exception as error:
@@ -189,9 +189,12 @@ def _attempt(
 
 
 def _finding(
-    book: Rulebook, call: Call, conversion: Conversion | None, operands: dict[Value, Any], error: Exception
+    rulebook: Rulebook, call: Call, conversion: Conversion | None, operands: dict[Value, Any], error: Exception
 ) -> Finding:
-    """Blames a rule if its `convert:` raised, or if the stock converter has no part in the failure."""
+    """Describes a failed trial.
+
+    A rule is blamed if its `convert:` raised, or if the stock converter did not cause the failure.
+    """
     verdict: Any = "decompose" if call.decomposes else "cpu"
     if isinstance(error, Refused):
         return replace(finding_of(error.args[0]), verdict=verdict)
@@ -199,7 +202,7 @@ def _finding(
     if isinstance(error, BrokenConversion):
         rule, problem = error.rule, error.problem
     elif conversion and (
-        conversion.replaces_converter or not isinstance(_attempt(book, call, None, operands), Exception)
+        conversion.replaces_converter or not isinstance(_attempt(rulebook, call, None, operands), Exception)
     ):
         rule = min((rule for rule, _ in reversed(conversion.steps)), key=lambda rule: rule.bundled)
     else:

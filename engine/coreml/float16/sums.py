@@ -1,7 +1,7 @@
-"""How high the sum inside a product's op runs, which the Neural Engine holds in less than float16's range.
+"""Tracks the running sum inside a matmul or convolution. The Neural Engine's accumulator has less range than float16.
 
-There a sum starts from the bias, and is infinite for good once it reaches the limit, even if later products would bring
-it back. The order of the products is not published; that of the summed axis agrees with what was measured.
+There a sum starts from the bias, and stays infinite once it reaches the limit, even if later products would reduce it.
+The order of summation is not published. Following the summed axis agrees with measurements.
 """
 
 from __future__ import annotations
@@ -23,21 +23,21 @@ _STEPS = 32
 
 @dataclass(frozen=True)
 class SumPeak:
-    # Of the bias and the finished sum: reached in any order.
-    surely: float
-    # Of the running sum, with the products of each step in their worst order.
+    # The larger of the bias and the final sum, which every summation order reaches.
+    at_least: float
+    # An upper bound on the running sum, with each step's products in their worst order.
     at_most: float
 
     def __str__(self) -> str:
         chips = " or an ".join(ACCUMULATOR.measured_on)
         limit = f"on the Neural Engine of an {chips} a sum is infinite from {ACCUMULATOR.limit:,.0f}"
-        if self.surely >= ACCUMULATOR.limit:
-            return f"its sum reaches {self.surely:,.0f}, and {limit}"
-        return f"its sum ends within {self.surely:,.0f} but may reach {self.at_most:,.0f} on the way, and {limit}"
+        if self.at_least >= ACCUMULATOR.limit:
+            return f"its sum reaches {self.at_least:,.0f}, and {limit}"
+        return f"its sum ends within {self.at_least:,.0f} but may reach {self.at_most:,.0f} on the way, and {limit}"
 
 
 class SumTracker:
-    """Is shown ops as the interpreter runs them, and keeps those whose sums reach a floor."""
+    """An interpreter inspector that records the ops whose running sums reach `floor`."""
 
     def __init__(self, group: Callable[[str], frozenset[str]], floor: float) -> None:
         self._axes = dict.fromkeys(group("MIL_SUMS_OVER_CHANNELS"), 1) | dict.fromkeys(group("MIL_SUMS_OVER_ROWS"), -1)
@@ -51,13 +51,16 @@ class SumTracker:
         product = _Product(op, arguments)
         if all(var.op and f"mil.{var.op.op_type}" in self._from_integers for var in product.variables):
             return
-        if (reach := product.reach(results[0], axis, self._floor)) and reach.at_most >= self._floor:
-            earlier = self.reached.get(op, reach)
-            self.reached[op] = SumPeak(max(reach.surely, earlier.surely), max(reach.at_most, earlier.at_most))
+        if (peak := product.peak(results[0], axis, self._floor)) and peak.at_most >= self._floor:
+            earlier = self.reached.get(op, peak)
+            self.reached[op] = SumPeak(max(peak.at_least, earlier.at_least), max(peak.at_most, earlier.at_most))
 
 
 class _Product:
-    """An op whose first two operands are multiplied and summed. Its own kernel knows which with which."""
+    """An op that multiplies its first two operands and sums the products.
+
+    Partial sums are computed with its own kernel.
+    """
 
     def __init__(self, op: Any, arguments: Mapping[str, Any]) -> None:
         self._kernel, self._arguments = KERNELS[op.op_type], arguments
@@ -66,37 +69,37 @@ class _Product:
         self.variables = op.inputs[first] if self._is_pair else [op.inputs[first], op.inputs[second]]
         self._factors = arguments[first] if self._is_pair else [arguments[first], arguments[second]]
 
-    def _of(self, *factors: Tensor) -> Tensor:
+    def _run(self, *factors: Tensor) -> Tensor:
         changed = {self._names[0]: list(factors)} if self._is_pair else dict(zip(self._names, factors, strict=True))
         return self._kernel({**self._arguments, **changed})[0]
 
-    def reach(self, result: Tensor, axis: int, floor: float) -> SumPeak | None:
-        """None if no order of the products reaches the floor. The cheapest way to know that comes first."""
+    def peak(self, result: Tensor, axis: int, floor: float) -> SumPeak | None:
+        """Returns the sum's peak, or None if no summation order reaches the floor. Cheaper bounds are tried first."""
         x, y = self._factors
-        # A partial sum is the result less some of the products.
-        products = _most_summed(x, y, axis)
+        # A partial sum is the result minus some of the products.
+        products = _sum_bound(x, y, axis)
         if not math.isfinite(products) or float(result.abs().max()) + products < floor:
-            return None  # An operand that has overflowed already is another fault.
-        start, sizes = self._of(torch.zeros_like(x), y), y.abs()
+            return None  # An operand that has already overflowed is a separate problem.
+        start, sizes = self._run(torch.zeros_like(x), y), y.abs()
 
         def farthest(running: Tensor, part: Tensor) -> tuple[float, Tensor]:
-            added, spread = self._of(part, y) - start, self._of(part.abs(), sizes) - start
+            added, spread = self._run(part, y) - start, self._run(part.abs(), sizes) - start
             # The positive products come to (spread + added) / 2, and the negative ones to (spread - added) / 2.
             return float(((running + added / 2).abs() + spread / 2).max()), running + added
 
         if farthest(start, x)[0] < floor:
             return None
-        surely = at_most = max(float(start.abs().max()), float(result.abs().max()))
+        at_least = at_most = max(float(start.abs().max()), float(result.abs().max()))
         running = start
         for positions in torch.arange(x.shape[axis]).chunk(_STEPS):
             part = torch.zeros_like(x).index_copy_(axis, positions, x.index_select(axis, positions))
             highest, running = farthest(running, part)
             at_most = max(at_most, highest)
-        return SumPeak(surely, at_most)
+        return SumPeak(at_least, at_most)
 
 
-def _most_summed(x: Tensor, y: Tensor, axis: int) -> float:
-    """A bound on any sum of products, after Cauchy and Schwarz. Each axis that may be the summed one is tried."""
+def _sum_bound(x: Tensor, y: Tensor, axis: int) -> float:
+    """Bounds any sum of products by Cauchy-Schwarz, trying each axis that could be the summed one."""
     if axis == 1:
         return math.prod(y.shape[2:]) * _largest_norm(x, [1]) * _largest_norm(y, [0, 1])
     shared = {*x.shape} & {*y.shape}

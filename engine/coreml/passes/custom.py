@@ -11,7 +11,7 @@ from engine.coreml import internals
 
 @internals.register_pass(namespace="coreml_rules")
 class distinct_outputs(internals.AbstractGraphPass):
-    """Gives an op of its own to each output that the other passes have merged with an input or another output."""
+    """Adds an identity op for each output that other passes have merged with an input or another output."""
 
     def apply(self, prog: Any) -> None:
         for function in prog.functions.values():
@@ -27,7 +27,7 @@ class distinct_outputs(internals.AbstractGraphPass):
 
 @internals.register_pass(namespace="coreml_rules")
 class distinct_names(internals.AbstractGraphPass):
-    """Renames each output that bears the name of another value at the edge."""
+    """Renames each output that has the same name as an input or another output."""
 
     def apply(self, prog: Any) -> None:
         for function in prog.functions.values():
@@ -39,7 +39,7 @@ class distinct_names(internals.AbstractGraphPass):
 
 @internals.register_pass(namespace="coreml_rules")
 class type_constants(internals.AbstractGraphPass):
-    """Gives each value that is held as Python objects its declared dtype."""
+    """Converts each value that is stored as Python objects to its declared dtype."""
 
     def apply(self, prog: Any) -> None:
         for function in prog.functions.values():
@@ -49,7 +49,7 @@ class type_constants(internals.AbstractGraphPass):
 
 @internals.register_pass(namespace="coreml_rules")
 class sizes_from_one(internals.AbstractGraphPass):
-    """Declares each dynamic size of an input, and so its default shape, from 1 at least."""
+    """Raises the lower bound and the default of each dynamic input size to at least 1."""
 
     def apply(self, prog: Any) -> None:
         for function in prog.functions.values():

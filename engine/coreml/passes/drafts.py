@@ -1,4 +1,4 @@
-"""Describes a pass's fault as a guard with its example, for a contributor to widen."""
+"""Drafts a guard rule and an example from a faulty pass, for a contributor to generalize."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from engine.facts.tensors import short_dtype
 from engine.rules.versions import Environment
 
 _LISTED_VALUES = 16
-# The op and the ops that it reads from, and further up those that the pass removed.
-_DEPTH, _MOST_DEPTH = 2, 6
+# A pattern covers the op and its producers, and goes deeper only through ops that the pass removed.
+_DEPTH, _MAX_DEPTH = 2, 6
 
 
 def draft_guard(fault: PassFault, environment: Environment) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def draft_guard(fault: PassFault, environment: Environment) -> dict[str, Any]:
         "evidence": [{"grade": "reproduced", "note": f"Seen on coremltools {environment.coremltools}."}],
     }
     if fault.op not in fault.structure:
-        return head | tail  # It is skipped for every program.
+        return head | tail  # Without a pattern, the pass is skipped for every program.
     writer = _Writer(fault)
     pattern, call = writer.op(fault.op, _DEPTH)
     example = {"call": call, **writer.inputs, "target": f"iOS{environment.ios}", "precision": environment.precision}
@@ -47,7 +47,7 @@ class _Writer:
         self.tests: list[str] = []
 
     def op(self, op: Any, depth: int) -> tuple[str, str]:
-        """As a pattern, and as a call."""
+        """Returns the op written as a `match` pattern and as an example call."""
         parts = {name: self._argument(given, depth) for name, given in self._structure[op].items() if name[0] != "_"}
         pattern = ", ".join(f"{name}={part[0]}" for name, part in parts.items() if part[0] != "_")
         call = ", ".join(f"{name}={part[1]}" for name, part in parts.items())
@@ -62,7 +62,7 @@ class _Writer:
             return repr(data), repr(data)
         if data is not None and not types.is_float(given.dtype) and given.rank < 2 and np.size(data) <= _LISTED_VALUES:
             return "_", repr(np.asarray(data).tolist())  # An attribute, such as an axis.
-        was_fused = given.op and given.op.enclosing_block is None and depth > _DEPTH - _MOST_DEPTH
+        was_fused = given.op and given.op.enclosing_block is None and depth > _DEPTH - _MAX_DEPTH
         if data is None and (depth > 1 or was_fused) and given.op in self._structure and _is_plain(given.op):
             return self.op(given.op, depth - 1)
         if given not in self._names:

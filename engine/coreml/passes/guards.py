@@ -1,4 +1,4 @@
-"""Runs the MIL passes of one conversion, each after the rules that guard it have seen the program."""
+"""Runs the MIL passes of one conversion, evaluating each pass's guard rules before it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from engine.rules.rulebook import Firing, Rulebook, failure
 
 @dataclass(frozen=True)
 class OpLocation:
-    """A MIL op, by what can still trace it to a node when the program is gone. Empty for a whole program."""
+    """Identifies a MIL op so that it can be traced to a node after conversion. Empty for a whole program."""
 
     name: str = ""
     handle: int | None = None
@@ -41,52 +41,52 @@ class ConversionLog:
 
 
 class PassObserver:
-    """Is shown the program as it changes. This one only lets it."""
+    """Observes the program as passes change it. This base class only runs the passes."""
 
     def begin(self, program: Any) -> None:
-        """A program that no pass has touched. The weight quantizer brings a second."""
+        """Called before the first pass. It is called again for the program that the weight quantizer loads."""
 
     def run_pass(self, name: str, run: Callable[[], None]) -> None:
         run()
 
-    def change_on_purpose(self, change: Callable[[], None]) -> None:
+    def apply_intended_change(self, change: Callable[[], None]) -> None:
         change()
 
     def end(self) -> None:
-        """The program is about to be saved."""
+        """Called just before the program is saved."""
 
 
 class Float16Hook:
-    """Has the last word before the program is narrowed to float16. This one has nothing to say."""
+    """Runs just before the program is cast to float16. This base class does nothing."""
 
     def begin(self, function: Any) -> None:
-        """The function while its inputs still have the delegate's names for them."""
+        """Called before any pass, while the function's inputs still have the delegate's names."""
 
-    def prepare(self, function: Any, outcome: ConversionLog) -> Callable[[Any], bool]:
-        """May change the function in ways that keep its meaning. Gives a test for the ops that stay in float32."""
+    def prepare(self, function: Any, log: ConversionLog) -> Callable[[Any], bool]:
+        """May rewrite the function without changing its meaning. Returns a predicate for the ops to keep in float32."""
         return lambda op: False
 
 
 class GuardedPasses:
     def __init__(
         self,
-        book: Rulebook,
-        watcher: PassObserver,
-        left_out: Collection[str] = (),
+        rulebook: Rulebook,
+        observer: PassObserver,
+        skipped: Collection[str] = (),
         explains: bool = False,
-        narrowing: Float16Hook | None = None,
+        float16_hook: Float16Hook | None = None,
         compute_units: str | None = None,
     ) -> None:
         self.outcome, self._compute_units = ConversionLog(), compute_units
-        self._book, self._watcher, self._explains = book, watcher, explains
-        self._left_out, self._narrowing = set(left_out), narrowing or Float16Hook()
+        self._rulebook, self._observer, self._explains = rulebook, observer, explains
+        self._skipped, self._float16_hook = set(skipped), float16_hook or Float16Hook()
         self._program: Any = None
 
     def run_pipeline(self, program: Any, pipeline: Any) -> None:
         if program is not self._program:
             self._program = program
-            self._watcher.begin(program)
-            self._narrowing.begin(program.functions["main"])
+            self._observer.begin(program)
+            self._float16_hook.begin(program.functions["main"])
         for name in pipeline.passes:
             self._step(name, pipeline.get_options(name))
         if is_last := pipeline.pipeline_name == internals.LAST_PIPELINE:
@@ -94,57 +94,60 @@ class GuardedPasses:
         # coremltools validates after every pass, which costs more than most passes do.
         program.validate()
         if is_last:
-            self._watcher.end()
+            self._observer.end()
             self._program = None
 
     def _step(self, name: str, options: Any) -> None:
-        skip, spared = (True, set()) if name in self._left_out else self._guard(name)
+        skip, spared = (True, set()) if name in self._skipped else self._guard(name)
         if skip:
             self.outcome.skipped.append(name)
             return
         selector: Any = spared.__contains__ if spared else None
         if name == internals.FLOAT16_PASS:
-            stays = self._narrowing.prepare(self._program.functions["main"], self.outcome)
-            selector = lambda op: op in spared or stays(op)  # noqa: E731
-        self._watcher.run_pass(name, lambda: internals.run_pass(self._program, name, options, selector))
+            stays_float32 = self._float16_hook.prepare(self._program.functions["main"], self.outcome)
+            selector = lambda op: op in spared or stays_float32(op)  # noqa: E731
+        self._observer.run_pass(name, lambda: internals.run_pass(self._program, name, options, selector))
 
     def _guard(self, point: str) -> tuple[bool, set[Any]]:
-        """Makes the repairs. Says whether the pass is to be skipped this time, and which ops it is to spare."""
+        """Applies the guards' repairs.
+
+        Returns whether to skip the pass this time, and the ops that it must leave alone.
+        """
         skip, spared, added, replacements = False, set(), [], {}
-        for subject, firing in self._judge(point):
+        for subject, firing in self._evaluate_guards(point):
             operation = getattr(subject, "operation", None)
             if firing.applied and firing.branch.replace:
                 replacements[operation] = subject, firing  # The later rule wins.
                 continue
-            self._note(operation, firing)
+            self._record(operation, firing)
             if firing.applied:
                 passes = firing.branch.passes or Passes(skip=[point], add=[], spare=[])
                 skip = skip or point in passes.skip
-                # A pass that the rule does not guard will not be asked about, so it is left out from here on.
-                self._left_out.update(set(passes.skip) - firing.branch.before)
+                # The rule is not evaluated before passes that it does not guard, so skip those from here on.
+                self._skipped.update(set(passes.skip) - firing.branch.before)
                 spared.update([operation] if point in passes.spare else [])
                 added += passes.add
         if replacements:
-            self._watcher.change_on_purpose(lambda: self._replace(list(replacements.values())))
+            self._observer.apply_intended_change(lambda: self._replace(list(replacements.values())))
         for name in dict.fromkeys(added):
             self.outcome.added.append(name)
-            self._watcher.run_pass(name, lambda name=name: internals.run_pass(self._program, name))  # type: ignore[misc]
+            self._observer.run_pass(name, lambda name=name: internals.run_pass(self._program, name))  # type: ignore[misc]
         return skip, spared
 
-    def _judge(self, point: str) -> Iterator[tuple[Any, Firing]]:
-        rules = self._book.guards(point)
+    def _evaluate_guards(self, point: str) -> Iterator[tuple[Any, Firing]]:
+        rules = self._rulebook.guards(point)
         for function in self._program.functions.values() if rules else ():
-            program = MilProgram(self._book.environment, function, compute_units=self._compute_units)
+            program = MilProgram(self._rulebook.environment, function, compute_units=self._compute_units)
             for rule in rules:
                 for subject, op in _subjects(rule, program):
-                    firings = self._book.apply(rule, subject, op, point)
+                    firings = self._rulebook.apply(rule, subject, op, point)
                     yield from ((subject, firing) for firing in firings)
                     if self._explains and op and not firings:
-                        quiet = QuietRule(rule.rule.id, *self._book.why_quiet(rule, subject, op, point))
+                        quiet = QuietRule(rule.rule.id, *self._rulebook.why_not_fired(rule, subject, op, point))
                         self.outcome.quiet += [(OpLocation.of(subject.operation), quiet)] * bool(quiet.condition)
 
     def _replace(self, replacements: list[tuple[MilOp, Firing]]) -> None:
-        # The last op first, so that what a match has bound is still in the program.
+        # Replace the last op first, so that the values bound by earlier matches still exist.
         order = {operation: n for n, operation in enumerate(replacements[0][0].program.function.operations)}
         for op, firing in sorted(replacements, key=lambda pair: -order.get(pair[0].operation, 0)):
             try:
@@ -153,9 +156,9 @@ class GuardedPasses:
                 raise
             except Exception as error:
                 firing = failure(firing.rule, f"in its `replace:` ({first_line(error)})")
-            self._note(op.operation, firing)
+            self._record(op.operation, firing)
 
-    def _note(self, operation: Any, firing: Firing) -> None:
+    def _record(self, operation: Any, firing: Firing) -> None:
         self.outcome.findings.append((OpLocation.of(operation), finding_of(firing)))
 
 

@@ -1,4 +1,4 @@
-"""Puts what a MIL rule's `replace:` builds in the place of an op."""
+"""Replaces a MIL op with what a rule's `replace:` builds."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from engine.rules.rulebook import Firing
 
 
 @dataclass(frozen=True)
-class _Building:
-    """The op, with its operands as tensors to build on."""
+class _ReplaceSubject:
+    """The subject of a `replace:` expression: the op, with its operands as MilTensors."""
 
     op: MilOp
 
     def lookup(self, name: str) -> Any:
         found = self.op.lookup(name)
-        return found if name in ("result", "results") else _as_wire(found)
+        return found if name in ("result", "results") else _as_tensor(found)
 
 
 def _stock(frame: Frame, **changes: Any) -> Any:
@@ -42,18 +42,18 @@ STOCK_OP = Function(
 )
 
 
-def _as_wire(value: Any) -> Any:
+def _as_tensor(value: Any) -> Any:
     if isinstance(value, list):
-        return [_as_wire(item) for item in value]
+        return [_as_tensor(item) for item in value]
     return MilTensor(value.var) if isinstance(value, MilValue) else value
 
 
 def replace_op(op: MilOp, firing: Firing) -> None:
-    """What is built before a failure is dead code, which a later pass removes."""
+    """Replaces the op. Anything built before a failure is dead code, which a later pass removes."""
     operation, block = op.operation, op.operation.enclosing_block
     assert firing.branch.replace is not None
     with internals.building(block, like=operation), mb.set_before_op(operation):
-        built = firing.branch.replace(Frame(firing.subject(_Building(op), _as_wire)))
+        built = firing.branch.replace(Frame(firing.subject(_ReplaceSubject(op), _as_tensor)))
         if not isinstance(built, MilTensor) or len(operation.outputs) != 1:
             raise TypeError("it must give one tensor, for an op that gives one")
         (old,) = operation.outputs
@@ -61,7 +61,7 @@ def replace_op(op: MilOp, firing: Firing) -> None:
         if [n if type(n) is int else None for n in new.shape] != [n if type(n) is int else None for n in old.shape]:
             raise ValueError(f"it gives shape {list(new.shape)} for {list(old.shape)}")
         if old in block.outputs:
-            new = mb.identity(x=new)  # An output hands its name on, and an input must keep its own.
+            new = mb.identity(x=new)  # The new value takes the output's name, and an input must keep its own.
         block.replace_uses_of_var_after_op(
             anchor_op=operation, old_var=old, new_var=new, force_replace=True, no_check_var_types=True
         )

@@ -18,14 +18,14 @@ from engine.coreml.passes.replacing import STOCK_OP
 
 # Long parts end at multiples of this, so that a weight quantizer's blocks still divide them.
 _BLOCK = 128
-_MOST_PARTS = 1024
+_MAX_PARTS = 1024
 _stock = STOCK_OP.run
 
 
 def spans(size: int, most: int) -> list[list[int]]:
-    """The starts and stops of the fewest parts of at most `most` entries, of about one length."""
-    if not 0 < size <= _MOST_PARTS * most:
-        raise ValueError(f"{size} entries do not make 1 to {_MOST_PARTS} parts of at most {most}")
+    """The [start, stop] pairs that split `size` entries into the fewest near-equal parts of at most `most`."""
+    if not 0 < size <= _MAX_PARTS * most:
+        raise ValueError(f"{size} entries do not make 1 to {_MAX_PARTS} parts of at most {most}")
     step = math.ceil(size / math.ceil(size / most))
     if step > 4 * _BLOCK:
         step = min(math.ceil(step / _BLOCK) * _BLOCK, most)
@@ -33,7 +33,7 @@ def spans(size: int, most: int) -> list[list[int]]:
 
 
 def part(x: MilTensor | None, axis: int, start: int, stop: int | None) -> Any:
-    """As `cut`, but the part of a constant is a constant, and None stays None."""
+    """Like `cut`, but a slice of a constant is a constant, and None stays None."""
     if x is None or (start == 0 and stop in (None, x.var.shape[axis])):
         return x
     if x.var.val is None:
@@ -63,7 +63,7 @@ class _Windows:
         return (self.kernel[axis] - 1) * self.dilations[axis] + 1
 
     def _pads(self, axis: int, given: dict[str, Any]) -> list[int]:
-        """Before and after, with what `ceil_mode` adds."""
+        """Returns the padding before and after an axis, including what `ceil_mode` adds."""
         kind, stride = given["pad_type"].lower(), self.strides[axis]
         before, after = given["pad"][2 * axis : 2 * axis + 2].tolist() if kind == "custom" else (0, 0)
         if kind.startswith("same"):
@@ -81,10 +81,10 @@ def _padded(pads: list[list[int]]) -> dict[str, Any]:
 
 
 def kernel_in_parts(frame: Frame, most: list[int]) -> MilTensor:
-    """The convolution as a sum of those by parts of its kernel. `most` limits the kernel's last axes."""
+    """The convolution as a sum of convolutions with slices of its kernel. `most` limits the kernel's last axes."""
     windows, weight = _Windows(frame), frame.subject.lookup("weight")
     limits = (windows.kernel[: -len(most)] + most)[-len(windows.kernel) :]
-    # Padded once and for all, since a part of the kernel may be shorter than the padding.
+    # Pad the input up front, since a slice of the kernel may be shorter than the padding.
     padded = windows.x
     if any(amounts := _padded(windows.pads)["pad"]):
         padded = call("pad", x=padded, pad=amounts, mode="constant", constant_val=0.0)
@@ -127,7 +127,7 @@ def maximum_in_steps(frame: Frame, most: int) -> MilTensor:
 def _steps(width: int, stride: int, pad: list[int], most: int) -> list[tuple[int, int, list[int]]]:
     if width <= most:
         return [(width, stride, pad)]
-    # Blocks that no window cuts are pooled first, which leaves less to do.
+    # First pool the blocks that no window boundary crosses, which shrinks the input.
     if not any(pad) and (block := max(n for n in range(1, most + 1) if math.gcd(width, stride) % n == 0)) > 1:
         return [(block, block, pad), *_steps(width // block, stride // block, pad, most)]
     # Windows of a and then of b entries make one of a + b - 1. Each takes its share of the padding.
@@ -136,9 +136,9 @@ def _steps(width: int, stride: int, pad: list[int], most: int) -> list[tuple[int
     return [(reach + 1, 1, own), *_steps(width - reach, stride, [pad[0] - own[0], pad[1] - own[1]], most)]
 
 
-def _helper(run: Callable[..., Any], parameters: str, of_the_op: bool = False) -> tuple[str, Function]:
+def _helper(run: Callable[..., Any], parameters: str, takes_frame: bool = False) -> tuple[str, Function]:
     signature = f"{run.__name__}({parameters})"
-    return run.__name__, Function(run, "any", signature, run.__doc__ or "", takes_frame=of_the_op)
+    return run.__name__, Function(run, "any", signature, run.__doc__ or "", takes_frame=takes_frame)
 
 
 SPANS = dict([_helper(spans, "size, most")])
@@ -146,8 +146,8 @@ SPLITTING = dict(
     [
         _helper(part, "x, axis, start, stop"),
         _helper(added, "items"),
-        _helper(kernel_in_parts, "most", of_the_op=True),
-        _helper(input_in_parts, "axis, most", of_the_op=True),
-        _helper(maximum_in_steps, "most", of_the_op=True),
+        _helper(kernel_in_parts, "most", takes_frame=True),
+        _helper(input_in_parts, "axis, most", takes_frame=True),
+        _helper(maximum_in_steps, "most", takes_frame=True),
     ]
 )
