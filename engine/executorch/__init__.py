@@ -1,1 +1,1 @@
-"""All that knows how ExecuTorch lowers: keeping ops whole, tagging, and saving the file."""
+"""The adapter to ExecuTorch's lowering: keeping ops from decomposition, tagging, and saving the file."""

@@ -1,4 +1,4 @@
-"""What a method's delegates are given when the whole program runs in torch, on sample calls in order."""
+"""Records each delegate's inputs by running the whole program in torch on the sample calls, in order."""
 
 from __future__ import annotations
 
@@ -16,10 +16,13 @@ from engine.planning.layout import Layout
 
 class DelegateInputs:
     def __init__(self, layout: Layout, method: str, programs: Mapping[str, Any], samples: Sequence[Sample]) -> None:
-        """`programs` are the edge programs with their real weights, of which ExecuTorch soon takes some away."""
+        """`programs` are the edge programs with their real weights.
+
+        They are captured now, before ExecuTorch removes some.
+        """
         self._method, self._samples = method, samples
         self._programs = {name: (p.graph_module, p.graph_signature, weights_of(p)) for name, p in programs.items()}
-        # ExecuTorch renames what enters a delegate but not its ops, so a value is known by an op that reads it.
+        # ExecuTorch renames a delegate's inputs but not its ops, so an input is identified by a consumer.
         self._names = {
             (reader.fx.name, reader.fx.all_input_nodes.index(value.fx)): value.fx.name
             for value in {value for partition in layout.partitions for value in partition.entering}
@@ -28,7 +31,7 @@ class DelegateInputs:
         }
 
     def of(self, delegate: Any) -> list[dict[str, torch.Tensor]]:
-        """For each call, the inputs and the state of a delegate's own program, by its names for them."""
+        """Returns the delegate's inputs and state for each call, under the delegate's own names."""
         names: dict[str, str] = {}
         # coremltools names a state after its buffer, and not after its placeholder.
         states = delegate.graph_signature.inputs_to_buffers
@@ -61,11 +64,11 @@ def _run(
     buffers: dict[str, torch.Tensor],
     writes: bool,
 ) -> dict[str, torch.Tensor]:
-    """Computes no more than the wanted values and, with `writes`, the buffers' next ones."""
+    """Computes only the wanted values and, with `writes`, the buffers' new values."""
     outputs = zip(signature.output_specs, module.graph.output_node().args[0], strict=True)
     written = {spec.target: fx for spec, fx in outputs if writes and spec.kind == OutputKind.BUFFER_MUTATION}
     kept = {fx for fx in module.graph.nodes if fx.name in wanted} | set(written.values())
-    # Going backward, the first reader that is met is the last that runs.
+    # In reverse order, the first consumer found is the value's last use.
     needed, last_reads = set(kept), {}
     for fx in reversed(module.graph.nodes):
         if fx in needed:

@@ -1,4 +1,4 @@
-"""The private names of ExecuTorch that we rest on. A new release is checked here first."""
+"""The private ExecuTorch APIs that we depend on. Check this file first after an upgrade."""
 
 from __future__ import annotations
 
@@ -54,7 +54,10 @@ class Libraries:
         return has_converter(target)
 
     def has_kernel(self, target: Any) -> bool:
-        """Only ATen's kernels are known here. An app links others itself, which takes an op with an out variant."""
+        """Whether a portable kernel exists.
+
+        An app links its own non-ATen kernels, so such an op needs only an out variant.
+        """
         overload = torch_internals.overload_of(target)
         if overload is None or not overload._schema.returns or overload.namespace in _EXECUTORCHS_OWN:
             return True
@@ -64,7 +67,10 @@ class Libraries:
         return any(op.name() in self._kernels or _out_variant(op) in self._kernels for op in forms)
 
     def decomposes(self, target: Any) -> bool:
-        """Never true in an edge graph, where it is too late."""
+        """Whether ExecuTorch will decompose the op.
+
+        Always false for an edge op, since decomposition is over by then.
+        """
         return isinstance(target, torch._ops.OpOverload) and (
             target in decomposition_table() or (target.namespace != "aten" and _is_composite(target))
         )
@@ -101,15 +107,15 @@ def passes_edge_verifier(overload: Any) -> bool:
     return True
 
 
-def admit_min_and_max_of_sizes() -> None:
-    """ExecuTorch 1.5.1 has their kernels, but its edge verifier stops at them with a bare AssertionError."""
+def allow_sym_min_and_max() -> None:
+    """Patches ExecuTorch 1.5.1's edge verifier, which rejects sym_min and sym_max although their kernels exist."""
     if _BEFORE_1_6:
         accepted = {*edge_verifier._EXECUTORCH_SYM_OPS, torch.sym_min, torch.sym_max}
         hooks.patch(edge_verifier, "verifier._EXECUTORCH_SYM_OPS", accepted)
 
 
 def restore_ranges(program: Any, exported: Any) -> None:
-    """ExecuTorch 1.5.1 raises the user's minimum of 1 to 2, and a delegate so declared refuses a call of size 1."""
+    """Restores the exported ranges. ExecuTorch 1.5.1 raises a minimum of 1 to 2, so a delegate would refuse size 1."""
     if not _BEFORE_1_6:
         return
     for size, bounds in exported.range_constraints.items():
@@ -123,7 +129,7 @@ def source_of_program(program: Any, environment: Environment, real: Any = None) 
 
 
 def program_of(graph: torch.fx.Graph, signature: Any) -> Any:
-    """A graph without weights as an exported program, in far less time than an export takes."""
+    """Wraps a graph without weights as an exported program, which is much faster than exporting."""
     module = torch.fx.GraphModule(torch.nn.Module(), graph)
     return torch.export.ExportedProgram(module, module.graph, signature, {}, {}, [], verifiers=[Verifier])
 
@@ -136,14 +142,14 @@ class Caller:
     # Every method as the user gave it, and the partitioners that it was given.
     exported: Mapping[str, Any]
     partitioners: Mapping[str, Sequence[Any]]
-    # Around `partition()`: every method's edge program, with the real weights that the partitioner's copy lacks.
+    # During `partition()`: every method's edge program, with the real weights that the partitioner's copy lacks.
     edge: Mapping[str, Any]
     # False when a script calls the partitioner's methods itself.
     is_executorch: bool
 
 
 def find_caller(partitioner: Any, program: Any) -> Caller:
-    """ExecuTorch tells a partitioner neither the method's name nor of the other methods, so its frames are read."""
+    """Reads the method's name and the other methods from ExecuTorch's stack frames, since it does not pass them on."""
     frames: dict[str, dict[str, Any]] = {}
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         module = frame.f_globals.get("__name__")
@@ -168,7 +174,7 @@ def find_caller(partitioner: Any, program: Any) -> Caller:
 
 
 def serialize(program: Any, named_data: Any) -> bytes:
-    """A .pte from its schema's objects."""
+    """Serializes the objects of ExecuTorch's schema as a .pte."""
     with private_names():
         from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
 

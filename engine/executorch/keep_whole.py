@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from engine.executorch import internals
-from engine.executorch.forecast import Forecast, Forecaster, is_foreign
+from engine.executorch.forecast import Forecast, Forecaster, is_non_core_op
 from engine.facts import torch_internals
 from engine.planning.layout import Layout
 from engine.process import collector_paused
@@ -33,50 +33,54 @@ class Answer:
 
 
 def first_answer(program: Any, forecaster: Forecaster, may_change: bool) -> Answer:
-    """`may_change` says that the program is ExecuTorch's own copy, and not the user's."""
+    """Chooses the ops to keep whole. `may_change` means that the program is ExecuTorch's copy, and not the user's."""
     forecast = _prepare(program, forecaster) if may_change else _forecast(program, forecaster)
     if forecast.is_certain():
-        return _answer(forecast, forecast.hopeful)
+        return _answer(forecast, forecast.optimistic)
     # Only the real pieces can settle it, so a copy is decomposed as a dry run.
-    dry_run = _forecast(internals.decompose_except(program, forecast.kept_ops(forecast.hopeful)), forecaster)
-    if may_change and dry_run.splits_a_size() and rewrite_sizes(program, forecaster.judge.book, internals.libraries()):
+    dry_run = _forecast(internals.decompose_except(program, forecast.kept_ops(forecast.optimistic)), forecaster)
+    if (
+        may_change
+        and dry_run.splits_a_size()
+        and rewrite_sizes(program, forecaster.evaluator.rulebook, internals.libraries())
+    ):
         # The dry run no longer describes the program, so the choice is left to the second answer.
-        return _answer(forecast, forecast.hopeful, with_filter=True)
-    return _answer(dry_run, dry_run.cautious)
+        return _answer(forecast, forecast.optimistic, with_filter=True)
+    return _answer(dry_run, dry_run.conservative)
 
 
 def second_answer(program: Any, forecaster: Forecaster) -> Answer:
-    """Only the ops of the first answer are still whole. Nothing is asked after this, so it takes no risk."""
+    """Answers again after the other ops were decomposed. This answer is final, so it uses the conservative layout."""
     forecast = _prepare(program, forecaster)
-    answer = _answer(forecast, forecast.cautious, with_filter=True)
+    answer = _answer(forecast, forecast.conservative, with_filter=True)
     _turn_views_into_copies(program)
     return answer
 
 
 @collector_paused()
 def _forecast(program: Any, forecaster: Forecaster) -> Forecast:
-    return Forecast(forecaster, internals.source_of_program(program, forecaster.judge.book.environment))
+    return Forecast(forecaster, internals.source_of_program(program, forecaster.evaluator.rulebook.environment))
 
 
 def _prepare(program: Any, forecaster: Forecaster) -> Forecast:
-    """A forecast, after the changes to the program that it calls for."""
+    """Makes a forecast, rewrites dynamic sizes if it would split one, and attaches its findings to the graph."""
     forecast = _forecast(program, forecaster)
-    if forecast.splits_a_size() and rewrite_sizes(program, forecaster.judge.book, internals.libraries()):
+    if forecast.splits_a_size() and rewrite_sizes(program, forecaster.evaluator.rulebook, internals.libraries()):
         forecast = _forecast(program, forecaster)
-    forecast.hand_findings_to_pieces()
+    forecast.attach_findings()
     return forecast
 
 
 def _answer(forecast: Forecast, layout: Layout, with_filter: bool = False) -> Answer:
     kept, ops = forecast.kept(layout), forecast.kept_ops(layout)
     calls_differ = any(fx.target in ops and fx not in kept for fx in layout.decisions)
-    # ExecuTorch's verifier lets a foreign op through only on the path that has a filter.
-    has_foreign = any(is_foreign(layout.decisions[fx].call) for fx in kept)
-    return Answer(ops, weakref.WeakSet(kept).__contains__ if with_filter or calls_differ or has_foreign else None)
+    # ExecuTorch's verifier accepts an op outside Core ATen only when there is a filter.
+    has_non_core_op = any(is_non_core_op(layout.decisions[fx].call) for fx in kept)
+    return Answer(ops, weakref.WeakSet(kept).__contains__ if with_filter or calls_differ or has_non_core_op else None)
 
 
 def _turn_views_into_copies(program: Any) -> None:
-    """ExecuTorch is about to swap each kept call for a stand-in with other strides, on which a view may fail."""
+    """ExecuTorch will replace each kept call with a substitute that has other strides, on which a view may fail."""
     for fx in program.graph.nodes:
         if getattr(fx.target, "is_view", False):
             copies = [op for op in torch_internals.edge_forms(fx.target) if not internals.libraries().decomposes(op)]

@@ -1,4 +1,4 @@
-"""What one call decomposes into, found on tensors without data, far faster than decomposing the program."""
+"""Previews what one call decomposes into, using meta tensors. That is much faster than decomposing the program."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from engine.facts import torch_internals
 from engine.facts.nodes import Call
 from engine.facts.tensors import SYMBOLIC
 
-_MOST_PIECES = 200
+_MAX_PIECES = 200
 
 
 class _NeedsSizes(Exception):
-    """A piece takes a dynamic size, and where that is computed shows only in the whole program."""
+    """A piece takes a dynamic size, whose producer is known only in the whole program."""
 
 
 class _Recorder(torch_internals.TorchDispatchMode):
@@ -41,7 +41,7 @@ class _Recorder(torch_internals.TorchDispatchMode):
         return self.nodes[id(argument)] if isinstance(argument, torch.Tensor) else argument
 
     def __torch_dispatch__(self, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if len(self.graph.nodes) > _MOST_PIECES:
+        if len(self.graph.nodes) > _MAX_PIECES:
             raise OverflowError
         if op not in self.kept:
             with self:
@@ -56,7 +56,7 @@ class _Recorder(torch_internals.TorchDispatchMode):
 
 
 def pieces_of(call: Call, kept: Collection[Any]) -> torch.fx.Graph | None:
-    """None when it cannot be told this way."""
+    """Returns the graph that the call decomposes into, or None if it cannot be previewed."""
     if any(value.is_size or value.data_dependent for value in call.reads + call.makes):
         return None
 

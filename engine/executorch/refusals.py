@@ -23,7 +23,7 @@ class FullGraphError(LoweringError, NotImplementedError):
 
 
 def with_missing_kernels(plan: Plan, layout: Layout) -> Plan:
-    """Only a warning so far, since a later partitioner may still take the op."""
+    """Warns of ops outside Core ML that have no kernel. It is no error yet, since a later partitioner may take them."""
     lacking = {d.call.label for d in layout.decisions.values() if not d.inside and not d.call.has_kernel}
     if not lacking:
         return plan
@@ -47,7 +47,7 @@ def require_full_graph(plan: Plan) -> None:
 
 
 def require_kernels(lowered: Any, plans: list[Plan]) -> None:
-    """Called once every partitioner has had its turn."""
+    """Raises if an op outside all delegates has no kernel. Called after every partitioner has run."""
     for module in lowered.graph_module.modules():
         for fx in module.graph.nodes if hasattr(module, "graph") else ():
             if fx.op == "call_function" and not internals.libraries().has_kernel(fx.target):

@@ -23,7 +23,7 @@ class Sample:
 
 
 def listed(calls: Any) -> list[Any] | None:
-    """The user's calls, read once, since they may come from a generator."""
+    """Validates the user's calls and returns them as a list, since they may come from a generator."""
     if calls is None:
         return None
     if not isinstance(calls, Iterable) or isinstance(calls, Mapping | torch.Tensor | str):
@@ -38,7 +38,7 @@ def read_samples(calls: list[Any], programs: Mapping[str, Any]) -> list[Sample]:
 
 
 def examples_of(programs: Mapping[str, Any]) -> list[Sample]:
-    """Of the methods that were saved with theirs."""
+    """Returns the example inputs of each method that was saved with them."""
     with_examples = {name: p.example_inputs for name, p in programs.items() if p.example_inputs is not None}
     return [Sample(name, torch_internals.tree_leaves(inputs)) for name, inputs in with_examples.items()]
 
@@ -59,7 +59,7 @@ def _read(call: Any, label: str, programs: Mapping[str, Any]) -> Sample:
     if len(inputs) != len(declared):
         raise EngineError(f"{label} has {len(inputs)} inputs, and {method} takes {len(declared)}; a call is {_FORMS}")
     for given, fx in zip(inputs, declared, strict=True):
-        if problem := _misfit(given, fx.meta.get("val")):
+        if problem := _mismatch(given, fx.meta.get("val")):
             raise EngineError(f"{label}: {fx.name} {problem}")
     return Sample(method, inputs)
 
@@ -76,7 +76,7 @@ def _in_order(keywords: Mapping[str, Any], label: str, program: Any) -> list[Any
     return [keywords[name] for name in names]
 
 
-def _misfit(given: Any, declared: Any) -> str | None:
+def _mismatch(given: Any, declared: Any) -> str | None:
     if not isinstance(declared, torch.Tensor):
         return None
     if not isinstance(given, torch.Tensor):

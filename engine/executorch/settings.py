@@ -45,7 +45,7 @@ class Settings:
         self.ignore, self.device = _names(ignore), device
         self._skipped = _skipping_rule(_names(skip_ops))
         self._rules: dict[int, RuleSet] = {}
-        self._books: dict[int, Rulebook] = {}
+        self._rulebooks: dict[int, Rulebook] = {}
 
         known = check_rules(self.rules_at(self.target or OLDEST_TARGET))
         check_ids("ignore", self.ignore, [*known.rules, NO_KERNEL, *MEASURED])
@@ -62,19 +62,22 @@ class Settings:
         return self._rules[ios]
 
     def book(self, ios: int) -> Rulebook:
-        if ios not in self._books:
+        if ios not in self._rulebooks:
             environment = replace(internals.environment(ios, self.precision), device=self.device)
-            self._books[ios] = Rulebook(self.rules_at(ios), LANGUAGE, environment, self.fix, self.ignore)
-        return self._books[ios]
+            self._rulebooks[ios] = Rulebook(self.rules_at(ios), LANGUAGE, environment, self.fix, self.ignore)
+        return self._rulebooks[ios]
 
-    def book_for_saved(self, ios: int) -> Rulebook:
-        """For a finished model, whose own target holds whatever the pack's is. It has every device's rules."""
+    def rulebook_for_saved(self, ios: int) -> Rulebook:
+        """Returns the rulebook for a saved model.
+
+        It uses the model's target, not the pack's, and keeps every device's rules.
+        """
         rules = with_times(self.rules_at(self.target or ios))
         environment = replace(internals.environment(ios, self.precision), device=None)
         return Rulebook(rules, LANGUAGE, environment, ignore=self.ignore)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_rules": {}, "_books": {}}
+        return vars(self) | {"_rules": {}, "_rulebooks": {}}
 
 
 def _names(given: Collection[str] | None) -> list[str]:
@@ -82,7 +85,7 @@ def _names(given: Collection[str] | None) -> list[str]:
 
 
 def _skipping_rule(names: list[str]) -> RuleSet:
-    """`skip_ops_for_coreml_delegation` is a rule like any other."""
+    """Expresses `skip_ops_for_coreml_delegation` as an ordinary `cpu` rule."""
     try:
         skipped = sorted({op for name in names if name != "getitem" for op in ops.resolve_loosely(name)})
     except ValueError as error:

@@ -34,10 +34,10 @@ def tag_program(program: Any, layout: Layout, conversions: Sequence[DelegateConv
         for value in partition.entering if graph.is_dynamic else ():
             _declare_sizes(program, value.meta)
     for weight in graph.inputs:
-        homes = [home for reader in weight.readers if (home := layout.of(reader).partition) is not None]
-        if weight.folds and homes:
-            # ExecuTorch copies it for its users elsewhere.
-            weight.fx.meta[hooks.DELEGATION_TAG] = tag_name(min(homes))
+        partitions = [owner for reader in weight.readers if (owner := layout.of(reader).partition) is not None]
+        if weight.folds and partitions:
+            # ExecuTorch copies the weight for its consumers in other partitions.
+            weight.fx.meta[hooks.DELEGATION_TAG] = tag_name(min(partitions))
             weight.fx.meta[hooks.WEIGHT] = weight.label
     for decision in layout.state:
         # Export leaves a written buffer marked as needing gradients, and to_executorch() then cannot write to it.
@@ -48,7 +48,7 @@ def tag_program(program: Any, layout: Layout, conversions: Sequence[DelegateConv
 
 
 def _declare_sizes(program: Any, tensor: Any) -> None:
-    """coremltools takes a dynamic input only if each size, a derived one such as 2*n too, has a listed range."""
+    """Lists a range for each dynamic size, even a derived one such as 2*n, as coremltools requires of inputs."""
     for size in getattr(tensor, "shape", ()):
         if isinstance(size, SYMBOLIC) and not isinstance(torch_internals.size_of(size), int):
             program.range_constraints.setdefault(*torch_internals.range_of(size))

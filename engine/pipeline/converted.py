@@ -1,4 +1,4 @@
-"""Between a method's plan and its delegates' conversions: what they are told, and what they find."""
+"""Passes the plan's settings to each delegate's conversion, and merges the conversion's findings back into the plan."""
 
 from __future__ import annotations
 
@@ -18,22 +18,25 @@ def node_at(place: OpLocation, finder: NodeFinder) -> str | None:
     return finder.find(place.name, [place.handle])
 
 
-def with_outcome(plan: Plan, number: int, outcome: ConversionLog, finder: NodeFinder) -> Plan:
-    """What cannot be traced to a node is told of the delegate's last."""
+def with_conversion_log(plan: Plan, number: int, log: ConversionLog, finder: NodeFinder) -> Plan:
+    """Adds a conversion's log to the plan.
+
+    A finding that cannot be traced to a node goes on the delegate's last node.
+    """
     partition = plan.partitions[number]
     found: dict[str, dict[object, Finding]] = defaultdict(dict)
-    for place, finding in outcome.findings:
+    for place, finding in log.findings:
         # A pass may run several times, and a node may become several ops.
         key = finding.rule, finding.case, finding.verdict, finding.draft and finding.draft.get("id")
         pieces = finder.all_of(place.handle) if finding.verdict == "float32" else []
         for name in pieces or [node_at(place, finder) or partition.nodes[-1]]:
             found[name].setdefault(key, finding)
     for node in (node for node in plan.nodes if node.name in found):
-        found[node.name] = {key: _with_whole_draft(finding, node) for key, finding in found[node.name].items()}
+        found[node.name] = {key: _with_complete_draft(finding, node) for key, finding in found[node.name].items()}
     partition = replace(
         partition,
-        skipped_passes=sorted({*partition.skipped_passes, *outcome.skipped}),
-        added_passes=list(dict.fromkeys(partition.added_passes + outcome.added)),
+        skipped_passes=sorted({*partition.skipped_passes, *log.skipped}),
+        added_passes=list(dict.fromkeys(partition.added_passes + log.added)),
     )
     return replace(
         plan,
@@ -41,12 +44,12 @@ def with_outcome(plan: Plan, number: int, outcome: ConversionLog, finder: NodeFi
             replace(n, findings=[*n.findings, *found[n.name].values()]) if n.name in found else n for n in plan.nodes
         ],
         partitions=[partition if each.id == number else each for each in plan.partitions],
-        notes=plan.notes + [f"Delegate {number}: {note}." for note in outcome.notes],
+        notes=plan.notes + [f"Delegate {number}: {note}." for note in log.notes],
     )
 
 
-def _with_whole_draft(finding: Finding, node: NodePlan) -> Finding:
-    """A choice that was measured, as a rule that makes it again for this node without data."""
+def _with_complete_draft(finding: Finding, node: NodePlan) -> Finding:
+    """Completes the draft of a measured float16 fix, as a rule that repeats it for this node without samples."""
     if finding.rule not in MEASURED or not finding.draft:
         return finding
     head = {
@@ -60,8 +63,8 @@ def _with_whole_draft(finding: Finding, node: NodePlan) -> Finding:
     return replace(finding, draft=head | finding.draft)
 
 
-def choices_in(layout: Layout, partition: Partition, shares_weights: bool) -> Float16Overrides:
-    """What the rules say of float16 for one delegate."""
+def float16_overrides_for(layout: Layout, partition: Partition, shares_weights: bool) -> Float16Overrides:
+    """Collects the float16 settings that rules give one delegate."""
     float32, scales = set[int](), dict[int, tuple[str, float]]()
     for decision in (each for each in map(layout.of, partition.calls) if each.firings or each.findings):
         if (handle := decision.call.fx.meta.get("debug_handle")) is not None:
@@ -74,11 +77,11 @@ def choices_in(layout: Layout, partition: Partition, shares_weights: bool) -> Fl
 
 
 def with_quiet_guards(
-    quiet: dict[str, list[QuietRule]], outcome: ConversionLog, finder: NodeFinder
+    quiet: dict[str, list[QuietRule]], log: ConversionLog, finder: NodeFinder
 ) -> dict[str, list[QuietRule]]:
-    fired = {(node_at(place, finder), finding.rule) for place, finding in outcome.findings}
+    fired = {(node_at(place, finder), finding.rule) for place, finding in log.findings}
     added: dict[str | None, dict[str, QuietRule]] = defaultdict(dict)
-    for place, rule in outcome.quiet:
+    for place, rule in log.quiet:
         if (node := node_at(place, finder), rule.rule) not in fired:
             added[node].setdefault(rule.rule, rule)
     return {node: [*rules, *added[node].values()] for node, rules in quiet.items()}

@@ -34,13 +34,16 @@ class Lowering:
         partitioners: Any,
         fallbacks: Sequence[Any] = (),
     ) -> None:
-        """`partitioners` is one for all methods, or one for each by name. `fallbacks` get what Core ML leaves."""
+        """`partitioners` is one for all methods, or one for each by name.
+
+        `fallbacks` get the ops that Core ML does not take.
+        """
         self.exported, self.fallbacks = dict(programs), list(fallbacks)
         self.partitioners = partitioners if isinstance(partitioners, Mapping) else dict.fromkeys(programs, partitioners)
 
     @functools.cached_property
     def edge(self) -> Any:
-        """The EdgeProgramManager. ExecuTorch uses its graphs up in making `pte`, so read them first."""
+        """The EdgeProgramManager. Making `pte` consumes its graphs, so read them first."""
         if all(program.dialect == "EDGE" for program in self.exported.values()):
             return EdgeProgramManager(self.exported).to_backend(dict(self.partitioners))
         chains = {name: [ours, *self.fallbacks] for name, ours in self.partitioners.items()}
@@ -59,14 +62,17 @@ class Lowering:
 
     @property
     def plans(self) -> list[Plan]:
-        """Of the methods that have been planned so far."""
+        """The plans of the methods that have been planned so far."""
         return [plan for name, ours in self.partitioners.items() for plan in ours.plans if plan.method == name]
 
     def eligibility(self, plan: Plan) -> Eligibility:
         return judge_lowered(self.delegates[plan.method], plan, self.partitioners[plan.method].settings)
 
     def verify(self, tolerance: Tolerance, samples: list[Any] | None = None) -> Verification:
-        """Several methods are run from the file, since only that shows which buffers they share."""
+        """Verifies the lowering.
+
+        Several methods are run from the .pte, since only that shows which buffers they share.
+        """
         if len(self.exported) > 1 or "pte" in vars(self):
             load: Any = functools.partial(PteRunner, self.pte.buffer, "the lowered program", self.delegates)
         else:
@@ -75,7 +81,7 @@ class Lowering:
 
     @functools.cached_property
     def failure(self) -> str | None:
-        """Runs every stage. A model that is planned but does not lower most needs explaining, so that is no error."""
+        """Runs every stage. If the model has a plan but does not lower, returns the error so it can be explained."""
         try:
             self.pte  # noqa: B018
         except Exception as error:
@@ -94,7 +100,7 @@ class Lowering:
 
 
 def stock_partitioner(ours: RulesPartitioner) -> Any:
-    """ExecuTorch's own, with the same keywords and at the rules' target."""
+    """Returns ExecuTorch's own partitioner, with the same keywords and the rules' target."""
     given, target = ours.delegation_spec.compile_specs, ours.settings.target
     return CoreMLPartitioner(
         skip_ops_for_coreml_delegation=ours.skip_ops_for_coreml_delegation,
@@ -106,7 +112,7 @@ def stock_partitioner(ours: RulesPartitioner) -> Any:
 
 
 def fallback_partitioner() -> Any:
-    # Late only because it takes seconds to import.
+    # Imported here because it takes seconds.
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
     return XnnpackPartitioner()

@@ -22,7 +22,7 @@ from engine.executorch.delegate_inputs import DelegateInputs
 from engine.executorch.forecast import Forecaster
 from engine.executorch.samples import Sample
 from engine.facts.edges import Partition
-from engine.pipeline.converted import choices_in, describe_place, with_outcome, with_quiet_guards
+from engine.pipeline.converted import describe_place, float16_overrides_for, with_conversion_log, with_quiet_guards
 from engine.pipeline.request import Request
 from engine.planning import carried
 from engine.planning.plan import Plan
@@ -41,23 +41,27 @@ class MethodStages:
         # Once it is planned: the plan, and the compile specs of each delegate.
         self.plan: Plan | None = None
         self.delegate_specs: list[list[Any]] = []
-        # If the request explains, by node: the rules that were quiet, and the exported node that it came of.
+        # Filled in only for explanations, by node: the rules that did not fire, and the exported node that it came
+        # from.
         self.quiet: dict[str, list[QuietRule]] = {}
         self.origins: dict[str, str | None] = {}
-        self._book = request.settings.book(ios)
+        self._rulebook = request.settings.book(ios)
         self._answered: tuple[Any, keep_whole.Answer] | None = None
 
     def ops_to_keep(self, program: Any, may_change: bool = True) -> keep_whole.Answer:
-        """ExecuTorch asks twice about the functional graph and, if it got a filter, again about the decomposed one."""
+        """Returns the ops not to decompose.
+
+        ExecuTorch asks twice about the functional graph and, if it got a filter, again about the decomposed one.
+        """
         if self._answered is None or self._answered[0]() is not program:
             if may_change:
                 carried.mark_shared(program, self.shared)
-            forecaster = Forecaster(RuleEvaluator(self._book), self.request.options, self.request.trial)
+            forecaster = Forecaster(RuleEvaluator(self._rulebook), self.request.options, self.request.trial)
             if self._answered is not None:
                 answer = keep_whole.second_answer(program, forecaster)
             else:
                 if may_change:
-                    rewrite(program, self._book, internals.libraries())
+                    rewrite(program, self._rulebook, internals.libraries())
                 answer = keep_whole.first_answer(program, forecaster, may_change)
             self._answered = weakref.ref(program), answer
         return self._answered[1]
@@ -67,10 +71,10 @@ class MethodStages:
         """`program` is the copy that ExecuTorch wants tagged, and `edge` has every method with its weights."""
         carried.mark_shared(program, self.shared)
         request, given = self.request, carried.findings_in(program.graph)
-        source = internals.source_of_program(program, self._book.environment, edge[self.name])
+        source = internals.source_of_program(program, self._rulebook.environment, edge[self.name])
         with Trial(self.ios) as trial:
             options = replace(request.options, trial=trial if request.trial else None, given=given)
-            layout = lay_out(source, RuleEvaluator(self._book), options)
+            layout = lay_out(source, RuleEvaluator(self._rulebook), options)
         self.plan = plan = refusals.with_missing_kernels(record_plan(layout, self.name), layout)
         if request.explains:
             self.quiet = {d.call.label: quiet_rules(layout, d) for d in layout.decisions.values()}
@@ -79,7 +83,7 @@ class MethodStages:
             refusals.require_full_graph(plan)
         inputs = DelegateInputs(layout, self.name, edge, samples)
         conversions = [
-            self._conversion(n, p, source.weights, inputs, choices_in(layout, p, len(edge) > 1))
+            self._conversion(n, p, source.weights, inputs, float16_overrides_for(layout, p, len(edge) > 1))
             for n, p in enumerate(layout.partitions)
         ]
         tagging.tag_program(program, layout, conversions)
@@ -89,7 +93,7 @@ class MethodStages:
         ]
 
     def _conversion(
-        self, number: int, partition: Partition, weights: Any, inputs: DelegateInputs, choices: Float16Overrides
+        self, number: int, partition: Partition, weights: Any, inputs: DelegateInputs, overrides: Float16Overrides
     ) -> DelegateConversion:
         finder = NodeFinder(call.fx for call in partition.calls)
 
@@ -97,13 +101,13 @@ class MethodStages:
             assert self.plan is not None
             return describe_place(self.plan, number, place, finder)
 
-        def report(outcome: ConversionLog) -> None:
+        def report(log: ConversionLog) -> None:
             assert self.plan is not None
-            self.plan = with_outcome(self.plan, number, outcome, finder)
-            self.quiet = with_quiet_guards(self.quiet, outcome, finder)
+            self.plan = with_conversion_log(self.plan, number, log, finder)
+            self.quiet = with_quiet_guards(self.quiet, log, finder)
 
-        around = DelegateContext(weights, inputs.of, describe, report, choices)
-        return DelegateConversion(self._book, around, self.request.trial, self.request.explains)
+        context = DelegateContext(weights, inputs.of, describe, report, overrides)
+        return DelegateConversion(self._rulebook, context, self.request.trial, self.request.explains)
 
     def add_notes(self, notes: list[str]) -> None:
         if self.plan and notes:

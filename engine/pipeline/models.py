@@ -62,7 +62,7 @@ def _as_program(made: Any, name: str, shapes: Shapes | None) -> Any:
 
 
 def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Any mapping, such as a tokenizer's output, gives keywords."""
+    """Splits example inputs into args and kwargs. Any mapping, such as a tokenizer's output, gives kwargs."""
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
     return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}

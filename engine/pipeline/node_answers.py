@@ -25,35 +25,35 @@ from engine.planning.verdicts import RuleEvaluator
 
 @dataclass(frozen=True)
 class NodeAnswer:
-    # None if nothing of the node is left to run.
+    # None if the node was optimized away.
     explanation: NodeExplanation | None
-    # The nodes that it became, if it became others. Empty where they are not known.
+    # The nodes that it was decomposed into, if any. Empty if they are not known.
     pieces: list[NodeExplanation] | None = None
 
 
-# A script may ask about each node in turn, so a program's latest answers are kept while it lives.
+# A script may ask about each node in turn, so the latest answers are cached for the life of the program.
 _LATEST: weakref.WeakKeyDictionary[Any, tuple[Any, dict[int, list[NodeExplanation]]]] = weakref.WeakKeyDictionary()
 
 
 def answer_by_lowering(node: Any, program: Any, partitioner: RulesPartitioner) -> NodeAnswer:
-    question = _question(program, partitioner)
-    if _LATEST.get(program, (None,))[0] != question:
-        _LATEST[program] = question, _explain_all(program, partitioner)
+    key = _cache_key(program, partitioner)
+    if _LATEST.get(program, (None,))[0] != key:
+        _LATEST[program] = key, _explain_all(program, partitioner)
     pieces = _LATEST[program][1].get(id(node))
     if pieces is None:
         raise EngineError(f"{node.name} is not a node of this program")
     if not pieces:
         return NodeAnswer(None)
     op = ops.name_of(node.target)
-    # Where the pieces differ, the one outside is what the user needs to know of.
+    # If the pieces are placed differently, report the one outside Core ML.
     main = next((piece for piece in pieces if piece.node.placement == "cpu"), pieces[-1])
     findings = list({(f.rule, f.case): f for piece in [*pieces, main] for f in piece.node.findings}.values())
     whole = replace(main, node=replace(main.node, name=node.name, op=op, findings=findings))
     return NodeAnswer(whole, pieces if len(pieces) > 1 else None)
 
 
-def _question(program: Any, partitioner: RulesPartitioner) -> Any:
-    """All that the answers depend on. A tensor's version counts its writes."""
+def _cache_key(program: Any, partitioner: RulesPartitioner) -> Any:
+    """Returns a cache key of everything that the answers depend on. A tensor's version counts its writes."""
     settings, weights = partitioner.settings, weights_of(program).values()
     rules = [(rule.id, rule.document.text) for rule in settings.given]
     nodes = [(id(fx), fx.format_node()) for fx in program.graph.nodes]
@@ -72,12 +72,12 @@ def _explain_all(program: Any, partitioner: RulesPartitioner) -> dict[int, list[
 
 
 def answer_by_forecast(node: Any, partitioner: RulesPartitioner) -> NodeAnswer:
-    """A graph without its weights cannot be lowered, so this is the forecast that a lowering begins with."""
+    """Explains a node from the forecast that starts a lowering, since a graph without weights cannot be lowered."""
     check_libraries()
-    book = partitioner.settings.book(partitioner.settings.target or lowest_target(node.graph, None))
-    source = GraphSource(node.graph, book.environment, internals.libraries())
-    forecast = Forecast(Forecaster(RuleEvaluator(book), Options(), trial=True), source)
-    layout, plan = forecast.hopeful, record_plan(forecast.hopeful)
+    rulebook = partitioner.settings.book(partitioner.settings.target or lowest_target(node.graph, None))
+    source = GraphSource(node.graph, rulebook.environment, internals.libraries())
+    forecast = Forecast(Forecaster(RuleEvaluator(rulebook), Options(), trial=True), source)
+    layout, plan = forecast.optimistic, record_plan(forecast.optimistic)
     decision = layout.decisions[node]
     planned = plan.nodes[decision.call.position]
     if node in forecast.decomposed:

@@ -56,7 +56,7 @@ class RulesPartitioner(CoreMLPartitioner):
             lower_full_graph=lower_full_graph,
             take_over_constant_data=take_over_constant_data,
         )
-        internals.admit_min_and_max_of_sizes()
+        internals.allow_sym_min_and_max()
         self.trial, self.samples = trial, listed(samples)
         skipped, device = skip_ops_for_coreml_delegation or (), Device.named(chip, os)
         self.settings = Settings(rules, compile_specs or (), fix, ignore, skipped, device)
@@ -64,7 +64,7 @@ class RulesPartitioner(CoreMLPartitioner):
         # The latest lowering, which the partitioners of all its methods share, and the method being decomposed.
         self._stages: ProgramStages | None = None
         self._decomposing: MethodStages | None = None
-        # Those of the partitioner that this one was copied from.
+        # The plans of the partitioner that this one was copied from.
         self._copied_plans: list[Plan] = []
 
     @property
@@ -114,7 +114,10 @@ class RulesPartitioner(CoreMLPartitioner):
         return Request(self.settings, specs, options, self.trial, self.samples, self.lower_full_graph, self._explains)
 
     def _join(self, caller: internals.Caller, step: str) -> tuple[ProgramStages, MethodStages]:
-        """The lowering that a call belongs to. The first call of a new one begins it for every method's partitioner."""
+        """Returns the lowering and the method that a call belongs to.
+
+        A first call starts one for all methods' partitioners.
+        """
         if self._stages and (method := self._stages.next_step(caller, self.settings, step)):
             return self._stages, method
         given = [(name, each) for name in caller.exported for each in caller.partitioners.get(name, ())]
@@ -135,6 +138,6 @@ def stages_of(partitioner: RulesPartitioner) -> list[MethodStages]:
 
 
 def explaining(partitioner: RulesPartitioner) -> RulesPartitioner:
-    """Has it also note what only explanations need."""
+    """Makes the partitioner also record the data that only explanations need."""
     partitioner._explains = True
     return partitioner

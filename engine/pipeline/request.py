@@ -17,5 +17,5 @@ class Request:
     trial: bool
     samples: list[Any] | None
     full_graph: bool
-    # Whether to note, for each node, the rules that stayed quiet. Only explanations need them.
+    # Whether to record, for each node, the rules that did not fire. Only explanations need them.
     explains: bool

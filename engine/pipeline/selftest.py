@@ -1,7 +1,7 @@
-"""One small conversion through the real hooks, once a process.
+"""Runs one small conversion through the real hooks, once per process.
 
-We rest on private names. If one changed, every trial would fail and send its op to the CPU; if a hook were bypassed,
-plans would say `repair` over wrong values. Neither may pass for a finding.
+We depend on private APIs. If one changed, every trial conversion would fail and send its op to the CPU. If a hook were
+bypassed, plans would report repairs that were never made. Both must be errors, not findings.
 """
 
 from __future__ import annotations
@@ -73,17 +73,17 @@ def _problem() -> str | None:
     coreml_internals.hook_converter()
     file = RuleFile(Document("the test conversion", json.dumps({"rules": _RULES})))
     rules = RuleSet({rule.id: rule for rule in file.rules})
-    book, program = Rulebook(rules, LANGUAGE, coreml_internals.environment(_IOS, "fp32")), _program()
+    rulebook, program = Rulebook(rules, LANGUAGE, coreml_internals.environment(_IOS, "fp32")), _program()
     with Trial(_IOS) as trial:
         layout = lay_out(
-            internals.source_of_program(program, book.environment), RuleEvaluator(book), Options(trial=trial)
+            internals.source_of_program(program, rulebook.environment), RuleEvaluator(rulebook), Options(trial=trial)
         )
     for decision in layout.decisions.values():
         if not decision.inside:
             why = [finding.reason for finding in decision.findings] or ["it seems to have no converter or no kernel"]
             return f"{decision.call.target_name} was refused in a test conversion ({why[0]})"
-    alone = DelegateContext({}, lambda program: [], str, lambda outcome: None)
-    tagging.tag_program(program, layout, [DelegateConversion(book, alone, net=False)])
+    context = DelegateContext({}, lambda program: [], str, lambda log: None)
+    tagging.tag_program(program, layout, [DelegateConversion(rulebook, context, validate=False)])
     given = [*specs.specs_for("fp32"), CoreMLBackend.generate_pass_pipeline_compile_spec([])]
     converted = CoreMLBackend.preprocess(program, specs.delegate_specs(given, _IOS, [], []))
     found = [op.op_type for op in read_delegate(converted.processed_bytes, lambda key: b"").function.operations]

@@ -15,7 +15,7 @@ Shapes = Mapping[str, list[list[int]]]
 
 
 def dynamic_shapes_for(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Shapes) -> Any:
-    """For a module that we export ourselves: each dim in which the listed shapes differ is dynamic."""
+    """Returns `dynamic_shapes` for a module that we export: each dim in which the listed shapes differ is dynamic."""
     named = inspect.signature(module.forward).bind_partial(*args).arguments | kwargs
     for name, value in list(named.items()):  # As export names the items of *inputs.
         named |= {f"{name}_{i}": item for i, item in enumerate(value)} if isinstance(value, tuple | list) else {}

@@ -19,12 +19,12 @@ from engine.pipeline.request import Request
 from engine.rules.rulebook import RULE_FAILED
 from engine.rules.versions import TARGETS
 
-# The first with state, with models that have no inputs, and with weights shared between methods.
+# The first target that supports state, models without inputs, and weights shared between methods.
 STATEFUL_TARGET = 18
 
 
 def choose_target(programs: Mapping[str, Any], requests: Sequence[tuple[str, Request]]) -> int:
-    """The one that is named, for any method, or else the lowest that every method can have."""
+    """Returns the target named for any method, or else the lowest that suits every method."""
     named = {request.settings.target: method for method, request in requests if request.settings.target}
     sharing = [specs.sharing_asked(request.compile_specs) for _, request in requests]
     several = len({method for method, _ in requests}) > 1
@@ -47,26 +47,28 @@ def choose_target(programs: Mapping[str, Any], requests: Sequence[tuple[str, Req
 
 
 def _is_too_old(ios: int, program: Any, request: Request) -> bool:
-    """Whether a rule that ends at a later target would keep an op, or what reads an input, outside Core ML."""
-    book = request.settings.book(ios)
-    newest = replace(book.environment, ios=TARGETS[-1])
-    passing = [r for r in book.compiled if r.rule.spec.verdict == "cpu" and not r.rule.spec.applies.holds(newest)]
-    if not passing:
+    """Whether a rule that a later target lifts would keep an op or an input's consumer outside Core ML."""
+    rulebook = request.settings.book(ios)
+    newest = replace(rulebook.environment, ios=TARGETS[-1])
+    lifted_later = [
+        r for r in rulebook.compiled if r.rule.spec.verdict == "cpu" and not r.rule.spec.applies.holds(newest)
+    ]
+    if not lifted_later:
         return False
-    graph = Graph(source_of_program(program, book.environment))
-    entering = [(Crossing(book.environment, v, c), c) for v in graph.inputs if v.role == "input" for c in v.readers]
+    graph = Graph(source_of_program(program, rulebook.environment))
+    entering = [(Crossing(rulebook.environment, v, c), c) for v in graph.inputs if v.role == "input" for c in v.readers]
     subjects: dict[str, list[tuple[Any, Any]]] = {"node": [(call, call) for call in graph.calls], "boundary": entering}
     return any(
         firing.verdict == "cpu" and not firing.reason.startswith(RULE_FAILED)
-        for rule in passing
+        for rule in lifted_later
         for subject, call in subjects.get(rule.scope, ())
         if rule.covers(call.target_name) and rule.covers_module(call.module_path)
-        for firing in book.apply(rule, subject, call.target_name)
+        for firing in rulebook.apply(rule, subject, call.target_name)
     )
 
 
 def lowest_target(graph: torch.fx.Graph, signature: Any, take_over_state: bool = True) -> int:
-    """Without a signature, the names that export gives to weights and buffers stand in for it."""
+    """Returns the oldest target that can run the graph. Without a signature, placeholder names identify the weights."""
     names = [fx.name for fx in graph.find_nodes(op="placeholder")]
     buffers = signature.inputs_to_buffers if signature else [name for name in names if name.startswith("b_")]
     has_inputs = signature.user_inputs if signature else any(name[:2] not in ("p_", "b_", "c_") for name in names)

@@ -45,7 +45,7 @@ def call_function(written: str) -> Any:
 
 @contextlib.contextmanager
 def _as_if_run_alone(name: str) -> Iterator[None]:
-    """A model's own argparse must not see our arguments."""
+    """Hides our command-line arguments from the model's own argparse."""
     ours, sys.argv = sys.argv, [name]
     try:
         yield
@@ -64,7 +64,7 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """It can import what stands beside it, what stands in the working folder, and its own package by any spelling."""
+    """Imports a file so that it can import its siblings, modules in the working folder, and its own package."""
     root = next((folder for folder in path.parents if not (folder / "__init__.py").is_file()), path.parent)
     if root == path.parent and path.is_relative_to(Path.cwd()):
         root = Path.cwd()  # Folders without __init__.py are packages too.
@@ -72,7 +72,7 @@ def _import_file(path: Path) -> ModuleType:
     # Beside pkg/pkg.py, `import pkg` must still find the package.
     hides_package = bool(package) and (path.parent / f"{package.partition('.')[0]}.py").exists()
     _search_first(*([] if hides_package else [path.parent]), root, Path.cwd())
-    # Under a name of its own, so that it is read afresh and hides no module called as it is.
+    # Use a unique module name, so that the file is read afresh and shadows no module of the same name.
     name = f"{package}." * bool(package and _is_dotted(f"_.{package}")) + f"_engine_model_{path.stem.replace('.', '_')}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None

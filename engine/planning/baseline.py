@@ -16,7 +16,7 @@ class Changes:
 
 
 def _counts(plan: Plan) -> Counter[str]:
-    """Each is better when lower. Nodes are not matched by name, since an edit to the model renames them."""
+    """Returns counts for which lower is better. Nodes are not matched by name, since editing the model renames them."""
     counts = Counter(
         {"delegates": len(plan.partitions), "ops outside Core ML": plan.summary.ops - plan.summary.ops_in_coreml}
     )
@@ -34,7 +34,7 @@ def compare_plans(before: Sequence[Plan], now: Sequence[Plan]) -> Changes:
     changes = Changes()
     for measure in sorted({*old, *new}):
         if old[measure] != new[measure]:
-            # No delegate at all is the worst number of them.
+            # Having no delegate at all is the worst case.
             from_or_to_none = measure == "delegates" and 0 in (old[measure], new[measure])
             improved = (new[measure] < old[measure]) != from_or_to_none
             (changes.better if improved else changes.worse).append(f"{measure}: {old[measure]} -> {new[measure]}")

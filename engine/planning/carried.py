@@ -21,7 +21,7 @@ def _mark(fx: Any, key: str, text: str) -> None:
 
 
 def attach(fx: Any, findings: Iterable[Finding], op: str | None = None) -> None:
-    """`op` is the op that they were found on, if that is not the node's."""
+    """Stores findings in the node's metadata. `op` is the op that they were found on, if that is not the node's."""
     earlier = json.loads(fx.meta.get("custom", {}).get(hooks.FINDINGS, "[]"))
     stored = [dataclasses.asdict(finding) | {"decomposed_from": op or ops.name_of(fx.target)} for finding in findings]
     if added := [finding for finding in stored if finding not in earlier]:
@@ -29,7 +29,7 @@ def attach(fx: Any, findings: Iterable[Finding], op: str | None = None) -> None:
 
 
 def _nodes(graph: torch.fx.Graph) -> list[Any]:
-    """Those in the branches of control flow too."""
+    """Returns all nodes, including those in control-flow subgraphs."""
     modules = graph.owning_module.modules() if graph.owning_module else ()
     graphs = dict.fromkeys([graph, *(m.graph for m in modules if isinstance(m, torch.fx.GraphModule))])
     return [fx for each in graphs for fx in each.nodes]
@@ -44,7 +44,10 @@ def findings_in(graph: torch.fx.Graph) -> dict[Any, list[Finding]]:
 
 
 def mark_shared(program: Any, buffers: Collection[str]) -> None:
-    """Marks the buffers that another method uses too. Such a one is no constant, even where it is only read."""
+    """Marks the buffers that another method also uses.
+
+    They are not constants, even in a method that only reads them.
+    """
     targets = program.graph_signature.inputs_to_buffers
     for fx in program.graph.find_nodes(op="placeholder") if buffers else ():
         if targets.get(fx.name) in buffers:
@@ -53,13 +56,13 @@ def mark_shared(program: Any, buffers: Collection[str]) -> None:
 
 @contextlib.contextmanager
 def origins_marked(graph: torch.fx.Graph) -> Iterator[dict[Any, str]]:
-    """Gives each node a mark that all that comes of it will have, and then leaves the user's graph as it was."""
+    """Temporarily gives each node a mark that all nodes derived from it inherit. The graph is restored on exit."""
     metas = {fx: fx.meta for fx in _nodes(graph)}
     marks = {fx: str(number) for number, fx in enumerate(metas)}
     try:
         for fx, meta in metas.items():
             fx.meta = dict(meta)
-            # torch gives a buffer's input the marks of an op of the same name, and raises if it has others.
+            # torch copies the marks of an op to a buffer placeholder of the same name, and raises if that has its own.
             if fx.op != "placeholder":
                 _mark(fx, hooks.ORIGIN, marks[fx])
         yield marks

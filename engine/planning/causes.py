@@ -26,7 +26,7 @@ class Cause:
 
 
 def root_refusals(plan: PlanRecord) -> dict[str, list[Finding]]:
-    """For each node outside Core ML, the findings at the ends of the chains that put it there."""
+    """Returns, for each node outside Core ML, the findings that are the root causes of its placement."""
     nodes = {node.name: node for node in plan.nodes}
     roots: dict[str, list[Finding]] = {}
     for start in plan.nodes:
@@ -46,7 +46,10 @@ def root_refusals(plan: PlanRecord) -> dict[str, list[Finding]]:
 
 
 def causes(plan: PlanRecord) -> list[Cause]:
-    """The costliest first. A node that is outside because of another counts toward the other's cause."""
+    """Returns the causes, costliest first.
+
+    A node that is outside because of another counts toward the other's cause.
+    """
     roots = root_refusals(plan)
     groups: dict[tuple[str, Verdict], dict[str, tuple[NodePlan, Finding]]] = defaultdict(dict)
     for node in plan.nodes:

@@ -21,7 +21,10 @@ def count_partitions(sources: Sources, inside: Sequence[bool]) -> int:
 def assign_stages(
     sources: Sources, inside: Sequence[bool], groups: Sequence[Collection[int]] = (), late: Collection[int] = ()
 ) -> list[int | None]:
-    """Each node's partition. Where that adds no partition, a group shares one and `late` nodes join their users."""
+    """Returns each node's partition.
+
+    If that adds no partition, each group shares one and `late` nodes join their users.
+    """
     floors: dict[int, int] = {}
     stages = _earliest(sources, inside, floors)
     last = max(stages, default=-1)
@@ -44,7 +47,7 @@ def assign_stages(
 
 
 def _earliest(sources: Sources, inside: Sequence[bool], floors: dict[int, int]) -> list[int]:
-    """An outside node gets the stage of the last partition that it waits for, or -1."""
+    """Returns each node's earliest stage. An outside node gets that of the last partition that it depends on, or -1."""
     stages: list[int] = []
     for node, kept in enumerate(inside):
         stage = floors.get(node, 0) if kept else -1

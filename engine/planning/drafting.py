@@ -1,4 +1,4 @@
-"""Writes what was found by trying and measuring as a rule file."""
+"""Writes the draft rules from trial conversions and measurements as a rule file."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from engine.rules.paths import DATA
 
 
 def drafted_rules(plans: Iterable[PlanRecord]) -> list[dict[str, Any]]:
-    """One for each distinct failure or choice."""
+    """Returns one draft for each distinct failure or float16 fix."""
     rules: dict[Any, dict[str, Any]] = {}
     for node in (node for plan in plans for node in plan.nodes):
         for draft in (finding.draft for finding in node.findings if finding.draft):
@@ -29,6 +29,6 @@ def drafted_rules(plans: Iterable[PlanRecord]) -> list[dict[str, Any]]:
 
 def rule_file_text(rules: list[dict[str, Any]]) -> str:
     header = f"# yaml-language-server: $schema={(DATA / 'schema' / 'rules.schema.json').as_uri()}\n"
-    advice = "# Drafts, each as narrow as what was seen. Widen one for a fault to all of it, and add a quiet example.\n"
+    advice = "# Each draft matches only the observed case. Generalize it, and add an example that does not fire.\n"
     body = yaml.safe_dump({"format": FORMAT, "rules": rules}, sort_keys=False, width=110, allow_unicode=True)
     return header + advice + body

@@ -1,4 +1,4 @@
-"""The limits that `engine check` holds a plan to."""
+"""The limits that `engine check` enforces on a plan."""
 
 from __future__ import annotations
 

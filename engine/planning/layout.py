@@ -18,13 +18,13 @@ class Decision(NamedTuple):
     call: Call
     # None outside Core ML.
     partition: int | None
-    # What node rules said, and then what boundary and partition rules said of a call that stays.
+    # The node rules that fired, then the boundary and partition rules that fired if the call is in Core ML.
     firings: list[Firing]
-    # Refusals for what is around it, failed trials, and findings that were made before planning.
+    # Refusals caused by its neighbours, failed trial conversions, and findings made before planning.
     findings: list[Finding]
-    # Equal for calls that no rule tells apart without looking around.
+    # Equal for calls that rules can tell apart only by their context.
     signature: Any
-    # Whether it stands for pieces that were taken to convert, and was not judged.
+    # Whether it will be decomposed and its pieces are assumed to convert, so that no rule was evaluated.
     trusted: bool
 
     @property
@@ -35,7 +35,7 @@ class Decision(NamedTuple):
 @dataclass(frozen=True)
 class Layout:
     graph: Graph
-    book: Rulebook
+    rulebook: Rulebook
     # By FX node, in the graph's order.
     decisions: Mapping[Any, Decision]
     partitions: list[Partition]

@@ -20,7 +20,7 @@ from engine.rules.compiled import CompiledRule
 from engine.rules.rulebook import Firing
 
 # Asking more questions than this costs about as much as evaluating the rule.
-_MOST_READS = 200
+_MAX_READS = 200
 
 
 class _Neighbourhood:
@@ -37,7 +37,7 @@ class _Neighbourhood:
         return self._numbers
 
     def answer(self, found: Any) -> Any:
-        """A fact's value, in a form that is equal at two places of a graph if the rules cannot tell them apart."""
+        """Returns a fact's value as a key that is equal wherever the rules cannot tell two places apart."""
         if found is None or found is True or found is False:
             return found
         if type(found) is Call:
@@ -65,7 +65,7 @@ class _Step:
 
 
 class RuleMemo:
-    """For the rules that see one signature."""
+    """Caches the results of the rules that apply to one signature."""
 
     def __init__(self, rules: Sequence[CompiledRule]) -> None:
         # Which modules a rule covers is no part of a signature.
@@ -74,25 +74,25 @@ class RuleMemo:
         self._roots: dict[Any, _Step] = {}
 
     def firings(self, call: Call, apply: Callable[[CompiledRule], list[Firing]]) -> list[Firing]:
-        """In no particular order. The list may be shared between calls, and must not be changed."""
-        found = self._replay(call)
+        """Returns the firings in no particular order. The list may be shared between calls, and must not be changed."""
+        found = self._lookup(call)
         if found is None:
             found = self._evaluate(call, apply)
         if not self._always:
             return found
         return found + [f for rule in self._always if rule.covers_module(call.module_path) for f in apply(rule)]
 
-    def _replay(self, call: Call) -> list[Firing] | None:
+    def _lookup(self, call: Call) -> list[Firing] | None:
         step = self._roots.get(_constant_results(call))
         if step is None or not (step.question or step.numbers):
             return step and step.firings
-        around = _Neighbourhood(call)
+        neighbourhood = _Neighbourhood(call)
         while step is not None and step.question:
             number, read, args = step.question
-            step = step.branches.get(around.answer(read(around.objects[number], *args)))
+            step = step.branches.get(neighbourhood.answer(read(neighbourhood.objects[number], *args)))
         if step is None or not step.numbers:
             return step and step.firings
-        return [_moved(firing, lambda each: around.objects[step.numbers[each]]) for firing in step.firings]
+        return [_relocated(firing, lambda each: neighbourhood.objects[step.numbers[each]]) for firing in step.firings]
 
     def _evaluate(self, call: Call, apply: Callable[[CompiledRule], list[Firing]]) -> list[Firing]:
         firings: list[Firing] = []
@@ -103,29 +103,29 @@ class RuleMemo:
                 own = apply(rule)
             finally:
                 call.graph.context_log = None
-            if len(log) <= _MOST_READS and all(read is not None for _, read, _ in log):
+            if len(log) <= _MAX_READS and all(read is not None for _, read, _ in log):
                 firings += own
                 reads |= log
             else:
                 self._shared.remove(rule)
                 self._always.append(rule)
                 self._roots.clear()  # Their questions and firings include this rule's.
-        around, step = _Neighbourhood(call), self._roots.setdefault(_constant_results(call), _Step())
+        neighbourhood, step = _Neighbourhood(call), self._roots.setdefault(_constant_results(call), _Step())
         for subject, read, args in reads:
             assert read is not None
-            step.question = around.numbers[subject], read, args
-            step = step.branches.setdefault(around.answer(read(subject, *args)), _Step())
+            step.question = neighbourhood.numbers[subject], read, args
+            step = step.branches.setdefault(neighbourhood.answer(read(subject, *args)), _Step())
         step.firings = firings
-        step.numbers = around.numbers if any(firing.match.nodes for firing in firings) else {}
+        step.numbers = neighbourhood.numbers if any(firing.match.nodes for firing in firings) else {}
         return firings
 
 
 def _constant_results(call: Call) -> int:
-    """Not part of a signature, since it is settled only after the call has been judged."""
+    """Counts the constant results. This is not in the signature, since it is known only after the rules have run."""
     return len([value for value in call.makes if value in call.graph.constants])
 
 
-def _moved(firing: Firing, counterpart: Callable[[Any], Any]) -> Firing:
+def _relocated(firing: Firing, counterpart: Callable[[Any], Any]) -> Firing:
     """The same firing, with its match at another place of the graph."""
 
     def moved(each: Any) -> Any:

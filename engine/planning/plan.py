@@ -20,7 +20,7 @@ class Plan(PlanRecord):
         return dataclasses.asdict(self) | derived
 
     def draft_rules(self) -> str:
-        """What was found by trying and measuring, as the text of a rule file."""
+        """Returns the draft rules from trial conversions and measurements, as the text of a rule file."""
         return rule_file_text(drafted_rules([self]))
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""Node, boundary, partition and state rules, repeated until nothing changes."""
+"""Applies node, boundary, partition and state rules repeatedly until nothing changes."""
 
 from __future__ import annotations
 
@@ -28,35 +28,35 @@ class Options:
     trial: Callable[[Layout], Mapping[Call, Finding]] | None = None
     # Findings made before planning, by FX node. A `cpu` one keeps its call outside.
     given: Mapping[Any, list[Finding]] = field(default_factory=dict)
-    # The FX nodes that stand for pieces not yet seen, and are taken to convert.
+    # The FX nodes that will be decomposed, and whose pieces are assumed to convert.
     trusted: Container[Any] = ()
 
 
-def lay_out(source: GraphSource, judge: RuleEvaluator, options: Options) -> Layout:
-    return _Planner(source, judge, options).run()
+def lay_out(source: GraphSource, evaluator: RuleEvaluator, options: Options) -> Layout:
+    return _Planner(source, evaluator, options).run()
 
 
 class _Planner:
     """Nodes only ever move out of Core ML, and values only ever stop being constants, so the loop ends."""
 
-    def __init__(self, source: GraphSource, judge: RuleEvaluator, options: Options) -> None:
-        # Which values fold follows from where their calls land, so the planner reads the graph through its own set.
+    def __init__(self, source: GraphSource, evaluator: RuleEvaluator, options: Options) -> None:
+        # Constant folding depends on placement, so the planner maintains the graph's set of constants itself.
         self.constants: set[Value] = set()
-        self.graph, self.book, self.options = Graph(source, self.constants), judge.book, options
-        self._judge = judge
+        self.graph, self.rulebook, self.options = Graph(source, self.constants), evaluator.rulebook, options
+        self._evaluator = evaluator
         calls = self.graph.calls
         self.inside = [True] * len(calls)
         self.stage: list[int | None] = [0] * len(calls)
         self.signatures: list[Any] = [None] * len(calls)
         self.node_firings: list[list[Firing]] = [[] for _ in calls]
-        # What boundary and partition rules said of the calls that stay, in the latest round.
+        # The boundary and partition rules that fired in the latest round on calls still in Core ML.
         self.edge_firings: dict[Call, list[Firing]] = {}
         self.findings: dict[Call, list[Finding]] = defaultdict(list)
         self.partitions: list[Partition] = []
         self.sources = [[producer.position for producer in call.producers] for call in calls]
         self._unfolded: set[Value] = set()
         self._refusals = 0
-        self._fresh: list[Call] = []
+        self._newly_refused: list[Call] = []
 
     def run(self) -> Layout:
         for call in self.graph.calls if self.options.given else ():
@@ -66,15 +66,15 @@ class _Planner:
                     self._refuse(call)
         while True:
             before = self._refusals, len(self._unfolded)
-            self._judge_nodes()
-            self._spread_refusals()
-            if self._refusals > before[0] and self._judge_nodes():
+            self._apply_node_rules()
+            self._propagate_refusals()
+            if self._refusals > before[0] and self._apply_node_rules():
                 continue
             before = self._refusals, len(self._unfolded)
             self._cut()
-            self._judge_edges()
+            self._apply_boundary_rules()
             if (self._refusals, len(self._unfolded)) == before:
-                self._judge_partitions()
+                self._apply_partition_rules()
             if (self._refusals, len(self._unfolded)) == before:
                 layout = self._layout()
                 failures = self.options.trial(layout) if self.options.trial else {}
@@ -97,8 +97,8 @@ class _Planner:
                 self.graph.calls, self.stage, self.node_firings, self.signatures, strict=True
             )
         }
-        state = decide_state(self.graph, self.partitions, self.book, self.options.take_over_state)
-        return Layout(self.graph, self.book, decisions, self.partitions, state)
+        state = decide_state(self.graph, self.partitions, self.rulebook, self.options.take_over_state)
+        return Layout(self.graph, self.rulebook, decisions, self.partitions, state)
 
     def _refuse(self, call: Call, finding: Finding | None = None) -> None:
         if finding and finding not in self.findings[call]:
@@ -106,10 +106,13 @@ class _Planner:
         if self.inside[call.position]:
             self.inside[call.position] = False
             self._refusals += 1
-            self._fresh.append(call)
+            self._newly_refused.append(call)
 
-    def _judge_nodes(self) -> bool:
-        """Judges each call that is new or whose inputs stopped being constants. Says whether one was refused."""
+    def _apply_node_rules(self) -> bool:
+        """Evaluates the rules on each call that is new or whose inputs stopped being constants.
+
+        True if one was refused.
+        """
         before, stale = self._refusals, set()
 
         def set_folds(value: Value, folds: bool) -> None:
@@ -126,7 +129,7 @@ class _Planner:
             if self.signatures[position] is None or (call in stale and self.inside[position]):
                 self.signatures[position] = call.signature()
                 if call.fx not in self.options.trusted:
-                    self.node_firings[position] = self._judge.node(call, self.signatures[position])
+                    self.node_firings[position] = self._evaluator.node(call, self.signatures[position])
                 if (firings := self.node_firings[position]) and any(firing.verdict in REFUSING for firing in firings):
                     self._refuse(call)
             folds = self.inside[position] and self.constants.issuperset(call.reads) and call.can_fold
@@ -135,14 +138,14 @@ class _Planner:
                     set_folds(value, folds and value not in self._unfolded)
         return self._refusals > before
 
-    def _spread_refusals(self) -> None:
-        """Follows boundary rules outward from the inputs and from each refusal, without cutting the graph each time."""
+    def _propagate_refusals(self) -> None:
+        """Propagates boundary refusals from the inputs and each refused call, without repartitioning each time."""
         if not self.partitions:
             for value in self.graph.inputs:
                 if not value.folds and value.role != "state":
                     self._enter(value, value.readers)
-        while self._fresh:
-            call = self._fresh.pop()
+        while self._newly_refused:
+            call = self._newly_refused.pop()
             for value in call.makes:
                 self._enter(value, value.readers)
             for value in call.reads:
@@ -157,7 +160,7 @@ class _Planner:
 
     def _cross(self, value: Value, call: Call, outside: Call | None) -> None:
         crossing = Crossing(self.graph.environment, value, call, outside is not None and value.made_by is call)
-        for firing in self._judge.crossing(crossing, self.signatures[call.position]):
+        for firing in self._evaluator.crossing(crossing, self.signatures[call.position]):
             if firing.verdict == "cpu":
                 self._refuse(call, finding_of(firing, outside.label if outside else None))
             elif firing not in (firings := self.edge_firings.setdefault(call, [])):
@@ -175,40 +178,40 @@ class _Planner:
                 self.partitions[stage].calls.append(call)
 
     def _size_groups(self) -> list[list[int]]:
-        """A size cannot cross an edge, so it belongs with all that reads it."""
+        """Groups each dynamic size with its consumers, since a size cannot cross a partition boundary."""
         sizes = [value for value in self.graph.values.values() if value.is_size and value.made_by]
         return [[call.position for call in (size.made_by, *size.readers) if call] for size in sizes]
 
-    def _judge_edges(self) -> None:
+    def _apply_boundary_rules(self) -> None:
         self.edge_firings = {}
         stage, written = self.stage, self.graph.new_states
         for value in dict.fromkeys(self.graph.values.values()):
-            maker = value.made_by
-            home = stage[maker.position] if maker else None
-            elsewhere = [reader for reader in value.readers if stage[reader.position] != home]
-            if maker and not (elsewhere or value.returned or value in written):
+            producer = value.made_by
+            producer_stage = stage[producer.position] if producer else None
+            elsewhere = [reader for reader in value.readers if stage[reader.position] != producer_stage]
+            if producer and not (elsewhere or value.returned or value in written):
                 continue
-            if value.folds and (self._weight_is_stuck(value) if maker is None else elsewhere):
+            if value.folds and (self._weight_cannot_be_copied(value) if producer is None else elsewhere):
                 self._unfolded.add(value)
-            if elsewhere and (maker or not value.folds):
+            if elsewhere and (producer or not value.folds):
                 for partition in {stage[reader.position] for reader in elsewhere}:
                     if partition is not None:
                         self.partitions[partition].entering.append(value)
                 self._enter(value, elsewhere)
-            if maker and home is not None and (elsewhere or value.returned or value in written):
-                self.partitions[home].leaving.append(value)
-                self._cross(value, maker, next((r for r in elsewhere if stage[r.position] is None), None))
+            if producer and producer_stage is not None and (elsewhere or value.returned or value in written):
+                self.partitions[producer_stage].leaving.append(value)
+                self._cross(value, producer, next((r for r in elsewhere if stage[r.position] is None), None))
 
-    def _weight_is_stuck(self, weight: Value) -> bool:
-        """Whether it has users in several places and cannot be copied for each, so that it stays in the program."""
+    def _weight_cannot_be_copied(self, weight: Value) -> bool:
+        """Whether the weight is used in several places and cannot be copied for each, so it stays in the program."""
         if not weight.returned and len({self.stage[reader.position] for reader in weight.readers}) < 2:
             return False
         listed = weight.returned or any(weight.fx not in reader.fx.args for reader in weight.readers)
         return bool(weight.fx.meta.get("no_copy")) or (listed and not self.options.copies_listed_weights)
 
-    def _judge_partitions(self) -> None:
+    def _apply_partition_rules(self) -> None:
         for partition in self.partitions:
-            for firing in self.book.judge("partition", partition):
+            for firing in self.rulebook.evaluate("partition", partition):
                 if firing.verdict == "cpu":
                     for call in partition.calls:
                         self._refuse(call, finding_of(firing))

@@ -1,4 +1,4 @@
-"""Writes down what the planner decided as a Plan."""
+"""Records the planner's decisions as a Plan."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from engine.planning.verdicts import finding_of
 from engine.rules.rulebook import Firing
 
 _TOO_LATE = (
-    "its change to the graph was not made: only a call that stands in the exported graph can be changed, "
+    "its change to the graph was not made: only a call that is in the exported graph can be changed, "
     "and only under to_edge_transform_and_lower"
 )
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in [^\n]*(?:\n(?!\s*File ")[ \t]+([^\n]*))?')
@@ -71,7 +71,7 @@ def record_plan(layout: Layout, method: str = "forward") -> Plan:
     for decision in layout.decisions.values():
         call, partition, signature = decision.call, decision.partition, decision.signature
         if signature not in flops:
-            flops[signature] = layout.book.flops(call, call.target_name, call.result and call.result.numel)
+            flops[signature] = layout.rulebook.flops(call, call.target_name, call.result and call.result.numel)
         own = _findings_of(decision, finding) if decision.firings or decision.findings else []
         inputs = [producer.label for producer in call.producers]
         place = _placement(partition), partition, call.module_path, *source_of(call.fx, folder)
@@ -115,10 +115,10 @@ def _findings_of(decision: Decision, finding: Callable[[Firing], Finding]) -> li
 
 def quiet_rules(layout: Layout, decision: Decision) -> list[QuietRule]:
     """The node rules that were checked for a call in Core ML and did not fire."""
-    call, book, fired = decision.call, layout.book, {firing.rule for firing in decision.firings}
-    rules = book.rules_for("node", call.target_name) if decision.inside and not decision.trusted else []
+    call, rulebook, fired = decision.call, layout.rulebook, {firing.rule for firing in decision.firings}
+    rules = rulebook.rules_for("node", call.target_name) if decision.inside and not decision.trusted else []
     quiet = [rule for rule in rules if rule not in fired and rule.covers_module(call.module_path)]
-    found = [QuietRule(rule.rule.id, *book.why_quiet(rule, call, call.target_name)) for rule in quiet]
+    found = [QuietRule(rule.rule.id, *rulebook.why_not_fired(rule, call, call.target_name)) for rule in quiet]
     return [rule for rule in found if rule.condition]
 
 

@@ -10,7 +10,7 @@ from engine.rules.format import Grade, Verdict
 PLAN_FORMAT: Literal[1] = 1
 Placement = Literal["coreml", "cpu"]
 
-# Findings that come from trying, not from a rule file.
+# The ids of findings that come from the engine's own checks, not from a rule file.
 TRIAL = "trial-conversion"
 PASS_CRASH = "mil-pass-crash"
 PASS_CHANGES_VALUES = "mil-pass-changes-values"
@@ -34,7 +34,7 @@ class Finding:
     reason: str
     help: str | None = None
     evidence: list[Evidence] = field(default_factory=list)
-    # What the condition read, by the text that read it.
+    # The values that the condition read, keyed by the expression that read them.
     values: dict[str, str] = field(default_factory=dict)
     # The rule's file and line.
     place: str | None = None
@@ -42,7 +42,7 @@ class Finding:
     cause: str | None = None
     # The op that the finding was made for, if the node is one of its pieces.
     decomposed_from: str | None = None
-    # For what was found by trying or measuring: a rule that says the same without that.
+    # For a finding from a trial conversion or a measurement: a rule that would predict it.
     draft: dict[str, Any] | None = None
     # For a rule's repair that only float16 needs: what it does.
     for_float16: Literal["rewritten", "rescaled"] | None = None

@@ -1,4 +1,7 @@
-"""Which buffers become Core ML state. One that is used on both sides would go stale, so it stays in the program."""
+"""Decides which buffers become Core ML state.
+
+One that is also used outside would go stale, so it stays in the program.
+"""
 
 from __future__ import annotations
 
@@ -29,30 +32,30 @@ def users_of_state(graph: Graph, buffer: Value) -> list[Call]:
     return list(dict.fromkeys(call for call in (*buffer.readers, new_value.made_by, *new_value.readers) if call))
 
 
-def decide_state(graph: Graph, partitions: list[Partition], book: Rulebook, take_over: bool) -> list[StateDecision]:
+def decide_state(graph: Graph, partitions: list[Partition], rulebook: Rulebook, take_over: bool) -> list[StateDecision]:
     if not graph.writes:
         return []
-    homes = {call: number for number, partition in enumerate(partitions) for call in partition.calls}
+    partition_of = {call: number for number, partition in enumerate(partitions) for call in partition.calls}
     new_values, decisions = Counter(graph.writes.values()), []
     for buffer in graph.writes:
-        obstacle = _obstacle(graph, partitions, homes, buffer, new_values) if take_over else _DECLINED
+        obstacle = _obstacle(graph, partitions, partition_of, buffer, new_values) if take_over else _DECLINED
         new_value = graph.writes[buffer]
-        leaving = partitions[homes[new_value.made_by]].leaving if new_value.made_by in homes else []
+        leaving = partitions[partition_of[new_value.made_by]].leaving if new_value.made_by in partition_of else []
         outputs = [value for value in leaving if value not in new_values]
-        firings = book.judge("state", Buffer(graph.environment, buffer, obstacle is None, new_value, outputs))
+        firings = rulebook.evaluate("state", Buffer(graph.environment, buffer, obstacle is None, new_value, outputs))
         obstacle = obstacle or next((firing.reason for firing in firings if firing.verdict == "cpu"), None)
-        home = None if obstacle else homes[buffer.readers[0]]
+        owner = None if obstacle else partition_of[buffer.readers[0]]
         reason = obstacle or "one delegate reads and writes it"
-        decisions.append(StateDecision(buffer, home, reason, [finding_of(firing) for firing in firings]))
+        decisions.append(StateDecision(buffer, owner, reason, [finding_of(firing) for firing in firings]))
     return decisions
 
 
 def _obstacle(
-    graph: Graph, partitions: list[Partition], homes: dict[Call, int], buffer: Value, new_values: Counter[Value]
+    graph: Graph, partitions: list[Partition], partition_of: dict[Call, int], buffer: Value, new_values: Counter[Value]
 ) -> str | None:
     new_value = graph.writes[buffer]
-    places = {homes.get(call) for call in users_of_state(graph, buffer)}
-    if not any(reader in homes for reader in buffer.readers):
+    places = {partition_of.get(call) for call in users_of_state(graph, buffer)}
+    if not any(reader in partition_of for reader in buffer.readers):
         return "no op in Core ML reads it"
     if None in places or new_value.made_by is None:
         return "it is used both inside and outside Core ML"

@@ -42,7 +42,7 @@ def _describe_cause(plan: PlanRecord, cause: Cause) -> str:
 
 
 def _describe_states(states: list[StatePlan]) -> list[str]:
-    """Buffers with one fate, such as the caches of all layers, are told once."""
+    """Describes buffers with the same placement and reason, such as the caches of all layers, only once."""
     groups: dict[object, list[StatePlan]] = {}
     for state in states:
         uses = [(use.op, use.role, use.placement) for use in state.uses if state.placement == "cpu"]

@@ -1,4 +1,4 @@
-"""Node and boundary rules over a graph. Subjects with one signature are judged once."""
+"""Evaluates node and boundary rules over a graph, once for each distinct signature."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ REFUSING = ("cpu", "decompose")
 def finding_of(firing: Firing, cause: str | None = None) -> Finding:
     rule, branch = firing.rule.rule, firing.branch
     evidence = [Evidence(item.grade, item.source) for item in rule.spec.evidence]
-    # Help says how to get rid of a finding, and an optional conversion has done that.
+    # The help says how to remove a finding, which an applied optional conversion has already done.
     help_text = None if firing.verdict != rule.spec.verdict and firing.applied else branch.help
     finding = Finding(
         rule.id,
@@ -37,35 +37,36 @@ def finding_of(firing: Firing, cause: str | None = None) -> Finding:
     return finding
 
 
-def _is_overdue(firing: Firing) -> bool:
-    """An optional change to the graph that is still due when it is planned was not made, so the verdict stands."""
+def _is_missed_rewrite(firing: Firing) -> bool:
+    """Whether an optional rewrite still fires at planning time. Then it was not made, so the `cpu` verdict stands."""
     spec = firing.rule.rule.spec
     return firing.applied and spec.verdict == "cpu" and bool(firing.branch.replace or spec.widen)
 
 
 class RuleEvaluator:
-    def __init__(self, book: Rulebook) -> None:
-        self.book = book
+    def __init__(self, rulebook: Rulebook) -> None:
+        self.rulebook = rulebook
         self._memos: dict[Any, RuleMemo] = {}
 
     def node(self, call: Call, signature: Any) -> list[Firing]:
-        firings = self._judge("node", call, call, signature)
-        if firings and any(map(_is_overdue, firings)):
+        firings = self._evaluate("node", call, call, signature)
+        if firings and any(map(_is_missed_rewrite, firings)):
             firings = [
-                f._replace(verdict=f.rule.rule.spec.verdict, applied=False) if _is_overdue(f) else f for f in firings
+                f._replace(verdict=f.rule.rule.spec.verdict, applied=False) if _is_missed_rewrite(f) else f
+                for f in firings
             ]
         return firings
 
     def crossing(self, crossing: Crossing, signature: Any) -> list[Firing]:
-        """`signature` is that of the call inside."""
+        """Returns the boundary rules that fire. `signature` is that of the call inside the partition."""
         value, call = crossing.crossing, crossing.inside
         key = signature, (call.reads + call.makes).index(value), value.folds, crossing.to_cpu
-        return self._judge("boundary", crossing, call, key)
+        return self._evaluate("boundary", crossing, call, key)
 
-    def _judge(self, scope: Scope, subject: Any, call: Call, signature: Any) -> list[Firing]:
+    def _evaluate(self, scope: Scope, subject: Any, call: Call, signature: Any) -> list[Firing]:
         op = call.target_name
         if (memo := self._memos.get(signature)) is None:
-            memo = self._memos[signature] = RuleMemo(self.book.rules_for(scope, op))
-        firings = memo.firings(call, lambda rule: self.book.apply(rule, subject, op))
-        # In the order of the rules, by which a later conversion wins.
-        return sorted(firings, key=lambda firing: self.book.order[firing.rule]) if len(firings) > 1 else firings
+            memo = self._memos[signature] = RuleMemo(self.rulebook.rules_for(scope, op))
+        firings = memo.firings(call, lambda rule: self.rulebook.apply(rule, subject, op))
+        # Sort into rule order, since the later of two conversions wins.
+        return sorted(firings, key=lambda firing: self.rulebook.order[firing.rule]) if len(firings) > 1 else firings
