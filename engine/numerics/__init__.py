@@ -1,1 +1,1 @@
-"""The one comparison of two results, the one perturbation of a run, generated inputs, and every threshold."""
+"""Shared numerics: comparing results, perturbing a run, generating inputs, and all thresholds."""

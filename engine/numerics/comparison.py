@@ -1,7 +1,7 @@
-"""The one comparison of results with their reference. `verify`, the pass check and the float16 measurement all use it.
+"""Compares results with their reference. `verify`, pass validation and the float16 measurement all use this.
 
 An error is accepted if rounding explains it: the reference is run again with exaggerated rounding, and each element may
-be off by about as much as that moves it. At float16 the signal must also stand far enough above the noise.
+be off by about as much as that changes it. At float16, the signal-to-noise ratio must also be high enough.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from engine.numerics.tolerance import Difference, ElementErrors, Tolerance, plai
 
 # The results of one run, by any key.
 Results = Mapping[Any, Any]
-# Fewer elements than this are too few to give up on early.
+# A result with fewer elements than this always gets all perturbed runs.
 _MANY_ELEMENTS = 64
 
 
@@ -30,19 +30,19 @@ class Reruns(Protocol):
     """Further runs, which a comparison asks for only when an error is not negligible."""
 
     def perturbed(self, strong: bool = False) -> Iterator[Results]:
-        """The reference under one perturbation after another."""
+        """Yields the reference's results under each perturbation in turn."""
 
     def unrounded(self) -> Results:
-        """The program under test, with nothing that it computes rounded to float16. Empty if that cannot be run."""
+        """Runs the program under test without rounding to float16. Returns no results if that is not possible."""
 
 
 class CachedReruns:
-    """For a reference without state, which may be compared with many results. Each run is made once."""
+    """Reruns of a stateless reference. Each is computed once, and can serve many comparisons."""
 
     def __init__(
         self, run: Callable[[Perturbation], Results | None], precision: str, unrounded: Callable[[], Results] = dict
     ) -> None:
-        """`run` gives None where the perturbed values make the reference fail."""
+        """`run` returns None if the perturbed values make the reference fail."""
         self._run, self._precision, self.unrounded = run, precision, unrounded
         self._results: dict[int, Results | None] = {}
 
@@ -53,20 +53,20 @@ class CachedReruns:
             if results := self._results[perturbation.number]:
                 yield results
 
-    def made_now(self) -> CachedReruns:
-        """Makes every run, for a reference that is about to be changed."""
+    def precomputed(self) -> CachedReruns:
+        """Computes every run now, because the reference is about to change."""
         for strong in (False, True):
             list(self.perturbed(strong))
         return self
 
 
 class ErrorBound:
-    """How far each element of one result may be off, by the perturbed runs so far."""
+    """The error allowed for each element of one result, based on the perturbed runs so far."""
 
     def __init__(self, errors: ElementErrors) -> None:
         self.errors, self.runs = errors, 0
         self._farthest, self._squares = torch.zeros_like(errors.error), torch.zeros_like(errors.error)
-        # For each element, how many runs ended where the result did.
+        # For each element, how many perturbed runs came close to the result under test.
         self._agreeing = torch.zeros_like(errors.error, dtype=torch.uint8)
         self.allowed = errors.negligible
 
@@ -87,7 +87,7 @@ class ErrorBound:
             self.allowed = errors.negligible + thresholds.FLOAT_SLACK * torch.maximum(self._farthest, pooled)
 
     @property
-    def holds(self) -> bool:
+    def is_met(self) -> bool:
         return bool((self.errors.error <= self.allowed).all())
 
     @property
@@ -101,14 +101,14 @@ class ErrorBound:
 
     @property
     def ties(self) -> Tensor:
-        """The elements that are on the other side of a threshold or a tie that the reference is near."""
+        """The elements that differ only because the reference is close to a threshold or a tie."""
         if self.errors.discrete:
             return (self.errors.error > 0) & (self.errors.error <= self.allowed)
         return (self._agreeing >= 2) & (self.errors.error > self.errors.tolerable)
 
     @property
     def snr_db(self) -> float:
-        """Without the ties, and without the steps of the format that the result is stored in."""
+        """The signal-to-noise ratio, ignoring ties and the rounding of the result's storage format."""
         if self.errors.discrete:
             return math.inf
         beyond = (self.errors.error - self.errors.storage).clamp(min=0)
@@ -116,7 +116,7 @@ class ErrorBound:
 
 
 class Comparison:
-    """Each result in `got` against the one of the same key in `want`."""
+    """Compares each result in `got` with the one under the same key in `want`."""
 
     def __init__(
         self,
@@ -128,9 +128,9 @@ class Comparison:
         generated: bool = False,
         quantized: bool = False,
     ) -> None:
-        """min_snr_db: the signal to noise that each float result must have.
-        generated: the inputs are not the user's, so an explicit tolerance is widened by what rounding explains.
-        quantized: the reference lacks the quantized weights, so only the signal to noise is judged.
+        """min_snr_db: the signal-to-noise ratio that each float result must reach.
+        generated: the inputs are not the user's, so an explicit tolerance is extended by what rounding explains.
+        quantized: the reference has unquantized weights, so only the signal-to-noise ratio is checked.
         """
         self._want, self._tolerance, self._reruns = want, tolerance, reruns
         self._min_snr_db, self._generated, self._quantized = min_snr_db, generated, quantized
@@ -138,29 +138,29 @@ class Comparison:
         self._bounds = {
             key: ErrorBound(ElementErrors(got[key], want[key], tolerance)) for key in got if not decided[key]
         }
-        self._tighten()
+        self._add_perturbed_runs()
         self.differences = {key: known or self._difference(key) for key, known in decided.items()}
         self.missed = [key for key, difference in self.differences.items() if not difference.passed]
 
     @property
     def problem(self) -> str | None:
-        """That of the first result that is wrong."""
+        """Describes the first mismatch, if there is one."""
         return self.differences[self.missed[0]].problem if self.missed else None
 
     @property
     def snr_db(self) -> float:
-        """Of the worst float result, as it is held against `min_snr_db`."""
+        """The signal-to-noise ratio of the worst float result, which is what `min_snr_db` limits."""
         return min((bound.snr_db for bound in self._bounds.values()), default=math.inf)
 
     @cached_property
     def only_float16(self) -> bool:
-        """Whether there are mismatches, and all of them go when nothing is rounded to float16."""
+        """Whether there are mismatches, and all of them disappear without rounding to float16."""
         return bool(self.missed) and all(map(self._is_right_unrounded, self.missed))
 
     def _uses_reruns(self, errors: ElementErrors) -> bool:
         return errors.discrete or (self._generated if self._tolerance.explicit else not self._quantized)
 
-    def _tighten(self) -> None:
+    def _add_perturbed_runs(self) -> None:
         """Adds perturbed runs for as long as one may still change a verdict."""
         keys = [key for key, bound in self._bounds.items() if self._uses_reruns(bound.errors)]
         self._add_runs(keys, self._reruns.perturbed())
@@ -176,10 +176,10 @@ class Comparison:
     def _is_accepted(self, key: Any) -> bool:
         bound = self._bounds[key]
         # A first perturbed run explains most results, and is cheaper than an unrounded run and then one.
-        holds = bound.holds or (bound.runs > 0 and self._is_rounding(key))
-        return holds and self._is_clear_of_noise(bound)
+        is_met = bound.is_met or (bound.runs > 0 and self._is_rounding(key))
+        return is_met and self._meets_snr(bound)
 
-    def _is_clear_of_noise(self, bound: ErrorBound) -> bool:
+    def _meets_snr(self, bound: ErrorBound) -> bool:
         return self._min_snr_db is None or bound.snr_db >= self._min_snr_db
 
     def _is_rounding(self, key: Any) -> bool:
@@ -197,10 +197,10 @@ class Comparison:
             return errors.within(torch.maximum(errors.asked, allowed) if self._generated else errors.asked)
         if self._quantized and not errors.discrete:
             allowed = torch.full_like(errors.error, float(errors.error.nan_to_num(0, 0).max()))
-        elif not (errors.discrete or bound.holds) and self._is_right_unrounded(key):
+        elif not (errors.discrete or bound.is_met) and self._is_right_unrounded(key):
             allowed = allowed + errors.tolerable
         difference = dataclasses.replace(errors.within(allowed), near_ties=int(bound.ties.sum()))
-        if difference.passed and not self._is_clear_of_noise(bound):
+        if difference.passed and not self._meets_snr(bound):
             worst = errors.within(errors.negligible)
             problem = f"{worst.problem}, and the signal is less than {self._min_snr_db} dB above the noise"
             return dataclasses.replace(worst, passed=False, problem=problem)
@@ -223,8 +223,8 @@ class Comparison:
         return self._reruns.unrounded()
 
 
-def proves_nothing(value: Any) -> bool:
-    """NaN equals NaN here, so a result of nothing else would pass whatever computed it."""
+def is_all_nan(value: Any) -> bool:
+    """Whether the value is all NaN. NaN equals NaN here, so comparing with it checks nothing."""
     if isinstance(value, Tensor):
         return value.numel() > 0 and bool(as_rows(value).isnan().all())
     return isinstance(value, float) and math.isnan(value)

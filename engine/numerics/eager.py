@@ -15,7 +15,7 @@ from engine.numerics.perturbation import Perturbation
 
 
 def run_program(program: Any, walk: Any, data: Mapping[str, Any], inputs: list[Any]) -> list[Any]:
-    """The user's outputs. What the program writes is written into `data`'s tensors and into `inputs`."""
+    """Runs the program and returns the user's outputs. Mutations are written back into `data` and `inputs`."""
     signature, given = program.graph_signature, iter(inputs)
     args = [next(given) if s.kind == InputKind.USER_INPUT else data[s.target] for s in signature.input_specs]
     by_name = {spec.arg.name: value for spec, value in zip(signature.input_specs, args, strict=True)}
@@ -53,9 +53,9 @@ class EagerInterpreter(torch.fx.Interpreter):
         widens: bool = False,
         keep_values: bool = False,
     ) -> None:
-        """perturbation: moves each op's result, and each of `weights`, which are placeholders that nothing writes.
+        """perturbation: perturbs each op's result, and each of `weights`, which are read-only placeholders.
         extreme: collects the nodes that give a NaN, or a value too large for float16.
-        widens: computes in float32 where the graph says bfloat16. The caller widens the arguments.
+        widens: computes in float32 where the graph says bfloat16. The caller casts the arguments.
         """
         super().__init__(module, garbage_collect_values=not keep_values)
         self.perturbation, self.extreme, self.extra_traceback = perturbation, extreme, False
@@ -67,7 +67,7 @@ class EagerInterpreter(torch.fx.Interpreter):
         if self._widens and checks_metadata(node):
             return None
         if self.perturbation:
-            # Each weight is perturbed when it is first read, so that no copy of all of them is ever held.
+            # Perturb each weight at its first use, so that copies of all weights never exist at once.
             for source in self._unperturbed.intersection(node.all_input_nodes):
                 self._unperturbed.remove(source)
                 self.env[source] = self.perturbation.weight(self.env[source])

@@ -14,7 +14,7 @@ _SMALL_INTEGERS = 9
 
 
 def resized(value: Tensor, shape: list[int], role: InputRole) -> Tensor:
-    """By repeating its own entries, so that ids and masks stay valid. A run of positions goes on counting."""
+    """Resizes by repeating entries, so that ids and masks stay valid. Consecutive positions keep counting up."""
     if role.is_position and value.dim() and value.numel() and bool((value.diff() == 1).all()):
         start = resized(value[..., :1], [*shape[:-1], 1], InputRole(role.name))
         return start + torch.arange(shape[-1], dtype=value.dtype)
@@ -26,26 +26,26 @@ def resized(value: Tensor, shape: list[int], role: InputRole) -> Tensor:
 
 
 def is_ordinary(value: Any) -> bool:
-    """A tensor with values that can be drawn anew."""
+    """Whether it is a dense, non-empty tensor for which new values can be generated."""
     plain = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
     return plain and value.numel() > 0 and (value.element_size() > 1 or not value.is_floating_point())
 
 
 class InputGenerator:
-    """Seeded, so that a verification always makes the same calls."""
+    """Generates inputs from a fixed seed, so that a verification always makes the same calls."""
 
     def __init__(self) -> None:
         self._generator = torch.Generator().manual_seed(0)
 
     def nudged(self, value: Any, role: InputRole) -> Any:
-        """Floats move a little toward zero. Whole ones may be a mask or ids, and stay."""
+        """Shrinks floats by up to 10%. Whole numbers are kept, since they may be a mask or ids."""
         if not is_ordinary(value) or not value.is_floating_point():
             return value
         moved = value * (1 - 0.1 * self._uniform(value))
         return torch.where(value == value.round(), value, moved.to(value.dtype))
 
-    def alike(self, value: Any, role: InputRole) -> Any:
-        """Within the example's own range, with any id that the vocabulary has."""
+    def in_range(self, value: Any, role: InputRole) -> Any:
+        """Draws values within the example's range, or any ids in the vocabulary."""
         if not is_ordinary(value) or role.is_position or value.is_complex() or _is_mask(value, role):
             return value
         if role.vocabulary:
@@ -59,10 +59,10 @@ class InputGenerator:
             return self._like(value, (low or 1) * (1 - 0.9 * self._uniform(value)))
         return self._like(value, low + (high - low) * self._uniform(value).double())
 
-    def unlike(self, value: Any, role: InputRole) -> Any:
-        """Of both signs and somewhat larger, with padding in a mask that has none."""
+    def out_of_range(self, value: Any, role: InputRole) -> Any:
+        """Draws somewhat larger values of both signs, and adds padding to a mask that has none."""
         if not is_ordinary(value) or role.is_position or role.vocabulary:
-            return self.alike(value, role)
+            return self.in_range(value, role)
         if _is_mask(value, role):
             return _padded(value)
         if value.is_floating_point() or value.is_complex():
@@ -71,13 +71,13 @@ class InputGenerator:
             drawn = torch.randn(value.shape, generator=self._generator, dtype=torch.result_type(value, torch.ones(1)))
             return self._like(value, drawn * scale)
         if role.is_constrained:
-            return self.alike(value, role)
+            return self.in_range(value, role)
         low = min(int(value.long().min()), -_SMALL_INTEGERS if value.dtype.is_signed else 0)
         high = min(max(int(value.long().max()), _SMALL_INTEGERS), 2**62)
         return self._integers(value, low, high + 1)
 
     def varied(self, value: Tensor) -> Tensor:
-        """Floats that are all alike, or all NaN, hide faults, so they get noise."""
+        """Adds noise to floats that are all equal or all NaN, since those would hide faults."""
         flat = value.flatten()
         differs = bool(flat[0] != 0) if len(flat) == 1 else bool((flat != flat[:1]).any())
         if differs and not flat.isnan().all():
@@ -92,7 +92,10 @@ class InputGenerator:
         return self._like(value, torch.randint(low, high, value.shape, generator=self._generator))
 
     def _shuffled(self, value: Tensor) -> Tensor:
-        """Along the last axis, so that indices that are distinct in a row stay so. Sorted ones may have to be."""
+        """Shuffles the last axis, so that distinct indices stay distinct.
+
+        Sorted values are kept, as their order may matter.
+        """
         if not value.dim() or bool((value.double().diff() >= 0).all()):
             return value
         return self._like(value, value[..., torch.randperm(value.shape[-1], generator=self._generator)])
@@ -102,7 +105,7 @@ class InputGenerator:
 
 
 def _is_whole(value: Tensor) -> bool:
-    """Floats that stand for integers. One value all over is a placeholder for any."""
+    """Whether the floats seem to represent integers. A tensor of one repeated value is taken to be a dummy instead."""
     return bool((value == value.round()).all() and value.min() != value.max())
 
 
@@ -117,7 +120,7 @@ def _is_mask(value: Tensor, role: InputRole) -> bool:
 
 
 def _padded(mask: Tensor) -> Tensor:
-    """Only its end is turned, since a row that is masked whole has no meaning."""
+    """Flips the last quarter of a uniform mask. Not all of it, since a fully masked row is meaningless."""
     if not mask.dim() or mask.shape[-1] < 2 or not bool((mask == mask.flatten()[0]).all()) or mask.flatten()[0] < 0:
         return mask
     padded = mask.clone()

@@ -1,4 +1,4 @@
-"""Exaggerated rounding. How far it moves the reference shows how far a right result may be from it."""
+"""Simulates exaggerated rounding. Its effect on the reference bounds how far off a correct result can be."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from engine.facts import torch_internals
 from engine.numerics import thresholds
 
-# The low bits of a float32 that each format lacks. Float32 is given some too, for the order of its sums.
+# The low mantissa bits of a float32 that each format lacks. Float32 loses some too, to model the order of summation.
 _LOST_BITS = {"fp32": 3, "fp16": 13, torch.float16: 13, torch.bfloat16: 16}
 NARROW = (torch.float16, torch.bfloat16)
 _SMALLEST_FLOAT16 = 2.0**-24
@@ -24,9 +24,9 @@ _LARGE_WEIGHT = 1 << 16
 
 
 class Perturbation:
-    """Moves a value by up to `gain` rounding errors. Numbers 2n and 2n + 1 move it in opposite directions.
+    """Changes a value by up to `gain` rounding errors. Perturbations 2n and 2n + 1 go in opposite directions.
 
-    As under real rounding, equal values stay equal, and whole numbers and those that the format holds stay as they are.
+    As with real rounding, equal values stay equal, and whole or exactly representable numbers do not change.
     """
 
     def __init__(self, precision: str, number: int, gain: float) -> None:
@@ -43,34 +43,34 @@ class Perturbation:
         if value.dtype not in (torch.float32, torch.float64):
             return value
         bits, flat = max(self._bits, _LOST_BITS.get(dtype, 0)), value.detach().float().reshape(-1)
-        moved = torch.empty_like(flat)
+        perturbed = torch.empty_like(flat)
         for start in range(0, len(flat), _CHUNK):
-            moved[start : start + _CHUNK] = self._moved(flat[start : start + _CHUNK].contiguous(), bits)
+            perturbed[start : start + _CHUNK] = self._perturbed(flat[start : start + _CHUNK].contiguous(), bits)
         # The strides are kept, since a view that follows may need them.
-        return torch.empty_like(value, dtype=dtype).copy_(moved.view(value.shape))
+        return torch.empty_like(value, dtype=dtype).copy_(perturbed.view(value.shape))
 
     def stored(self, value: Any) -> Any:
-        """An input or a constant. coremltools stores one that is too small for float16 as the smallest that it has."""
-        moved = self(value)
-        if self._bits == _LOST_BITS["fp16"] and moved is not value and moved.dtype == torch.float32:
-            for part in moved.view(-1).split(_CHUNK) if moved.is_contiguous() else [moved]:
+        """Perturbs an input or a constant. coremltools rounds a tiny one up to float16's smallest value."""
+        perturbed = self(value)
+        if self._bits == _LOST_BITS["fp16"] and perturbed is not value and perturbed.dtype == torch.float32:
+            for part in perturbed.view(-1).split(_CHUNK) if perturbed.is_contiguous() else [perturbed]:
                 if (tiny := (part.abs() < _SMALLEST_FLOAT16) & part.bool()).any():
                     part.copy_(torch.where(tiny, part.sign() * abs(self._gain) * _SMALLEST_FLOAT16, part))
-        return moved
+        return perturbed
 
     def weight(self, value: Any) -> Any:
-        """A constant that no op writes. A large one moves by a multiple of its own rounding error, which is quick."""
+        """Perturbs a read-only constant. For speed, a large one changes by a multiple of its own rounding error."""
         is_plain = type(value) in (Tensor, torch.nn.Parameter) and value.dtype == torch.float32
         if not is_plain or value.numel() <= _LARGE_WEIGHT or not value.is_contiguous():
             return self.stored(value)
-        moved = torch.empty_like(value)
-        for part, target in zip(value.detach().view(-1).split(_CHUNK), moved.view(-1).split(_CHUNK), strict=True):
+        perturbed = torch.empty_like(value)
+        for part, target in zip(value.detach().view(-1).split(_CHUNK), perturbed.view(-1).split(_CHUNK), strict=True):
             error = _rounded(part.view(torch.int32).clone(), self._bits).sub_(part).nan_to_num_(0, 0, 0)
             torch.add(part, error, alpha=self._gain, out=target)
-        return moved
+        return perturbed
 
     def call(self, op: Any, args: Any, kwargs: Any, declared: torch.dtype | None) -> Any:
-        """One op, with its result perturbed. `declared` is the result's dtype."""
+        """Runs one op and perturbs its result. `declared` is the result's dtype."""
         overload = torch_internals.overload_of(op)
         if overload is None:
             return op(*args, **kwargs)
@@ -84,28 +84,28 @@ class Perturbation:
         if overload.is_view and not casts:
             return overload(*args, **kwargs)
         if declared in NARROW:
-            wide_args, wide_kwargs = torch_internals.tree_map(_widened, (args, kwargs))
+            float32_args, float32_kwargs = torch_internals.tree_map(_as_float32, (args, kwargs))
             with contextlib.suppress(RuntimeError, AssertionError):  # The op may insist on its dtypes.
-                return self(overload(*wide_args, **wide_kwargs), declared).to(declared)
+                return self(overload(*float32_args, **float32_kwargs), declared).to(declared)
         return torch_internals.tree_map(self, overload(*args, **kwargs))
 
     def _number(self, value: Any) -> Any:
         return float(self(torch.tensor(value))) if isinstance(value, float) and abs(value) < 2**24 else value
 
-    def _moved(self, values: Tensor, bits: int) -> Tensor:
+    def _perturbed(self, values: Tensor, bits: int) -> Tensor:
         pattern, lost = values.view(torch.int32), (1 << bits) - 1
         inexact = (pattern & lost).bool()
         if not inexact.any():
             return values
         # A hash of the value is the noise, uniform between -2**31 and 2**31.
         noise = ((pattern & 0x7FFFFFFF) * self._multiplier).float()
-        moved = torch.addcmul(values, values, noise.mul_(self._gain * 2.0 ** (bits - 24 - 31)))
-        rounded = _rounded(moved.view(torch.int32), bits)
+        perturbed = torch.addcmul(values, values, noise.mul_(self._gain * 2.0 ** (bits - 24 - 31)))
+        rounded = _rounded(perturbed.view(torch.int32), bits)
         return torch.where(inexact & (values.frac().abs() > 0), rounded, values)
 
 
 def perturbations(precision: str, strong: bool = False) -> list[Perturbation]:
-    """Those that a comparison tries, in order. They are seeded, so a verdict never changes from run to run."""
+    """Returns the perturbations that a comparison tries, in order. They are seeded, so verdicts are reproducible."""
     gains = enumerate(thresholds.STRONG_GAINS, len(thresholds.GAINS)) if strong else enumerate(thresholds.GAINS)
     return [Perturbation(precision, number, gain) for number, gain in gains]
 
@@ -115,7 +115,7 @@ def _rounded(pattern: Tensor, bits: int) -> Tensor:
     return pattern.add_(1 << bits - 1).bitwise_and_(-1 << bits).view(torch.float32)
 
 
-def _widened(argument: Any) -> Any:
+def _as_float32(argument: Any) -> Any:
     if isinstance(argument, Tensor):
         return argument.float() if argument.dtype in NARROW else argument
     return torch.float32 if isinstance(argument, torch.dtype) and argument in NARROW else argument

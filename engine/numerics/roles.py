@@ -1,4 +1,4 @@
-"""What a graph shows of its inputs and outputs: which are ids, positions or indices, and which look like logits."""
+"""Infers from a graph which inputs are ids, positions or indices, and which outputs look like logits."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ _POSITION_ARGUMENTS = ("indices", "index", "start", "end")
 @dataclass(frozen=True)
 class InputRole:
     name: str
-    # It says where a cache is written.
+    # Whether it gives the position at which a cache is written.
     is_position: bool = False
-    # The rows of the smallest embedding that it looks up.
+    # The number of rows in the smallest embedding table that it indexes.
     vocabulary: int | None = None
-    # It reaches an op that may give its values a meaning, as an index or a size.
+    # Whether it reaches an op that may use it as an index or a size.
     is_constrained: bool = False
 
 
@@ -34,7 +34,7 @@ def roles_of(program: Any) -> list[InputRole]:
 
 
 def looks_like_logits(node: Any) -> bool:
-    """Scores along the last axis, from a product or a softmax, perhaps scaled or reshaped since."""
+    """Whether the node is the result of a product or a softmax, possibly scaled or reshaped afterwards."""
     for _ in range(_STEPS_BEHIND_LOGITS):
         if not isinstance(node, torch.fx.Node) or not (_keeps_values(node) or _is_pointwise(node)):
             break
@@ -49,7 +49,7 @@ def _role(node: Any) -> InputRole:
     direct = [user for source, user in _uses(node, _keeps_values) if _is(user, "TABLE_LOOKUPS")]
     tables = [size for user in direct if type(size := user.args[0].meta["val"].shape[0]) is int]
     constrained = any(not (_keeps_values(user) or _is_pointwise(user)) for _, user in uses)
-    return InputRole(node.name, any(_places(*use) for use in uses), min(tables, default=None), constrained)
+    return InputRole(node.name, any(_is_write_position(*use) for use in uses), min(tables, default=None), constrained)
 
 
 def _uses(start: Any, passes_on: Any) -> Iterator[tuple[Any, Any]]:
@@ -65,7 +65,7 @@ def _uses(start: Any, passes_on: Any) -> Iterator[tuple[Any, Any]]:
                     pending.append(user)
 
 
-def _places(source: Any, user: Any) -> bool:
+def _is_write_position(source: Any, user: Any) -> bool:
     """Whether `user` writes at `source`, or compares it with a range to make the mask of such a write."""
     first = user.args[0] if user.args else None
     if _is(user, "COMPARISONS"):
@@ -87,7 +87,10 @@ def _origin(node: Any) -> Any:
 
 @functools.cache
 def _group(name: str) -> frozenset[str]:
-    """From rules/roles.yaml. A finished file is verified without rules, so these are always the bundled ones."""
+    """Returns an op group of rules/roles.yaml.
+
+    Only bundled groups are used, since a saved file is verified without rules.
+    """
     return bundled_definitions().definitions_for(bundled=True).resolve(name, ops.resolve)
 
 

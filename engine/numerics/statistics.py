@@ -1,4 +1,4 @@
-"""Statistics of a tensor that one outlier cannot set. A tensor is read as rows along its last axis."""
+"""Statistics of a tensor that are robust to outliers. A tensor is treated as rows along its last axis."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-# Fewer values than this say nothing of the row or the column that they are in.
-_FEWEST = 4
-_FEWEST_TO_POOL = 8
+# A row or a column with fewer values than this is too short for statistics.
+_MIN_VALUES = 4
+_MIN_VALUES_TO_POOL = 8
 _QUANTILE_SAMPLE = 255
 
 
@@ -21,7 +21,10 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 
 def distance(got: Tensor, want: Tensor) -> Tensor:
-    """As rows. Equal infinities and two NaNs are at 0, and any other pair with one of them is infinitely far."""
+    """Returns the absolute errors as rows.
+
+    Equal infinities or two NaNs give 0, and other non-finite pairs give infinity.
+    """
     got, want = as_rows(got.to(want.dtype) if want.is_complex() else got), as_rows(want)
     same = (got == want) | (got.isnan() & want.isnan())
     if not (got.is_floating_point() or want.is_floating_point()):
@@ -30,35 +33,38 @@ def distance(got: Tensor, want: Tensor) -> Tensor:
 
 
 class Scales:
-    """How large eager's values are, element by element."""
+    """The magnitudes of the reference's values, element by element."""
 
     def __init__(self, want: Tensor) -> None:
         self.size = as_rows(want).double().nan_to_num(0, 0, 0)
         rows, self.size = self.size, self.size.abs()
-        # Without the offset that a row shares, as logits do.
+        # The magnitude without an offset that the whole row shares, as logits do.
         self.signal = self.size
-        if rows.shape[1] >= _FEWEST:
+        if rows.shape[1] >= _MIN_VALUES:
             self.signal = torch.minimum(self.size, (rows - _sample(rows).median(1, keepdim=True).values).abs())
 
     def typical(self, quantile: float) -> Tensor:
-        """The signal around each element: in its row or in its column, whichever is quieter."""
+        """Returns a quantile of the signal for each element: that of its row or its column, whichever is smaller."""
         by_row = _quantile(self.signal, quantile)
-        if self.signal.shape[0] >= _FEWEST:
+        if self.signal.shape[0] >= _MIN_VALUES:
             by_row = torch.fmin(by_row, _quantile(self.signal.T, quantile).T)
         return by_row.nan_to_num(0)
 
     def pooled(self, squares: Tensor) -> Tensor:
-        """The root mean of `squares` among like elements: a row, a column or those of one size, whichever is least."""
+        """Returns the smallest root mean of `squares` over each element's row, column and magnitude band."""
         counts = torch.bincount(self._bands.flatten())
         by_band = torch.bincount(self._bands.flatten(), squares.flatten()) / counts
-        least = by_band.masked_fill(counts < _FEWEST_TO_POOL, 0)[self._bands]
+        least = by_band.masked_fill(counts < _MIN_VALUES_TO_POOL, 0)[self._bands]
         for axis in (0, 1):
-            if squares.shape[axis] >= _FEWEST_TO_POOL:
+            if squares.shape[axis] >= _MIN_VALUES_TO_POOL:
                 least = torch.minimum(least, squares.mean(axis, keepdim=True))
         return least.sqrt()
 
     def decibels(self, error: Tensor) -> float:
-        """Signal to noise. A huge element, such as a mask value, counts as one of ten times the median."""
+        """Returns the signal-to-noise ratio.
+
+        A huge element, such as a mask value, is capped at ten times the median.
+        """
         signal = self.signal if self.signal.any() else self.size
         cap = max(10 * float(_quantile(signal.reshape(1, -1), 0.5).nan_to_num(0)), 1.0)
         weight = cap / signal.clamp(min=cap)
@@ -83,7 +89,10 @@ def _sample(rows: Tensor) -> Tensor:
 
 
 def _quantile(rows: Tensor, quantile: float) -> Tensor:
-    """Of each row's entries that are not zero, so that a sparse row has a size too. NaN if there is none."""
+    """Returns a quantile of each row's nonzero entries, so that sparse rows have a scale too.
+
+    NaN for a row of zeros.
+    """
     rows = _sample(rows)
     ordered = rows.masked_fill(rows == 0, math.nan).sort(1).values
     return ordered.gather(1, (((rows != 0).sum(1, keepdim=True) - 1).clamp(min=0) * quantile).long())

@@ -14,16 +14,16 @@ FIX_BELOW_DB, FIX_TARGET_DB = 35, 41
 
 @dataclass(frozen=True)
 class ErrorLimits:
-    """The error that an element may have, as the sum of shares of several scales."""
+    """The error allowed for an element, as a sum of fractions of several scales."""
 
     # A few steps of the number format: a share of the element, and an absolute amount for those near zero.
     storage: float
     storage_floor: float
-    # An error that needs no explanation adds shares of the element's signal, of the quiet values around it, and of 1.
+    # A negligible error adds fractions of the element's signal, of the small values near it, and of 1.
     signal: float
     quiet: float
     unit: float
-    # An error that is known to be rounding adds a share of the values around it, and an absolute amount.
+    # An error known to be rounding adds a fraction of the nearby values, and an absolute amount.
     rounding: float
     rounding_floor: float
 
@@ -37,19 +37,19 @@ GAINS = (4.0,) * 16
 STRONG_GAINS = (16.0,) * 8
 # A float may be this many times as far off as the perturbed runs. Tied indices can be far apart, so they get more.
 FLOAT_SLACK, INDEX_SLACK = 1.25, 4
-# A perturbed run that ends this near to a result, as a share of its error, has crossed the same threshold.
+# A perturbed run this close to a result, as a fraction of the result's error, is on the same side of a tie.
 SAME_SIDE_OF_TIE = 0.1
-# After this many runs, a result is wrong for certain if this share of it is at twice its bound.
+# After this many runs, a result is clearly wrong if this fraction of its elements exceeds twice the bound.
 RUNS_BEFORE_GIVING_UP, CLEARLY_WRONG_SHARE = 4, 0.5
 
-# Errors in multiples of a negligible one, for finding a cause. Rounding the weights does not reach the first, and a
-# buffer that reaches the second holds other values.
+# Thresholds for diagnosis, in multiples of a negligible error. Rounding the weights stays below the first. A buffer
+# that reaches the second is stale.
 GROSS_ERROR, STALE_BUFFER_ERROR = 30.0, 50.0
 
 # Other inputs may give larger values, so `fix` scales a peak above the first down to below the second.
 RESCALE_ABOVE, RESCALE_TO = 16384.0, 8192.0
 SMALLEST_SCALE = 2.0**-12
-# A constant this far below zero stands for "never", as in an attention mask, so its size is no peak.
+# A constant this far below zero is a mask value, as in attention, and does not count as a peak.
 MASK_CONSTANT = -16384.0
 # An input that holds only zeros and values below this is an additive mask.
 MASK_INPUT = -1e3

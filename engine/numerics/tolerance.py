@@ -1,4 +1,4 @@
-"""The error of a result, and the limits on it that hold whatever program made it."""
+"""Elementwise errors, and the tolerances that do not depend on the program."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Tolerance:
     precision: str
     atol: float | None = None
     rtol: float | None = None
-    # What the messages call the source of the right values.
+    # The name that messages use for the source of the expected values.
     reference: str = "eager"
 
     def __post_init__(self) -> None:
@@ -47,7 +47,7 @@ class Tolerance:
         return self.atol is not None or self.rtol is not None
 
     def compare(self, got: Any, want: Any) -> Difference:
-        """Two values by themselves. Integers and bools must be equal."""
+        """Compares two values without perturbed runs. Integers and bools must be equal."""
         if decided := plain_difference(got, want, self.reference):
             return decided
         pair = ElementErrors(got, want, self)
@@ -55,7 +55,7 @@ class Tolerance:
 
 
 def plain_difference(got: Any, want: Any, reference: str) -> Difference | None:
-    """The answer, where it needs no tolerance."""
+    """Decides the cases that need no tolerance, such as equal values or different shapes. Otherwise returns None."""
     if not all(isinstance(value, Tensor | int | float) for value in (got, want)):
         same = type(got) is type(want) and got == want
         return Difference(same, 0.0, 0.0, "" if same else f"{got!r:.60} where {reference} has {want!r:.60}")
@@ -70,7 +70,7 @@ class ElementErrors:
     """A result and its reference, of the same shape. The error and each limit are per element, as rows."""
 
     def __init__(self, got: Any, want: Any, tolerance: Tolerance, scales: Scales | None = None) -> None:
-        """`scales` are those of `want`, where they are at hand."""
+        """`scales` are those of `want`, if they have been computed already."""
         self.got, self.want, self.tolerance = torch.as_tensor(got), torch.as_tensor(want), tolerance
         self.discrete = not (self.want.is_floating_point() or self.want.is_complex())
         self.error, self.scales = distance(self.got, self.want), scales or Scales(self.want)
@@ -90,16 +90,16 @@ class ElementErrors:
 
     @cached_property
     def negligible(self) -> Tensor:
-        """An error that needs no explanation."""
+        """The error that is always accepted."""
         limits, scales = self._limits, self.scales
-        around = limits.quiet * scales.typical(0.1) + limits.unit * min(float(scales.size.max()), 1)
-        return self._for_floats(self.storage + limits.signal * scales.signal + around)
+        nearby = limits.quiet * scales.typical(0.1) + limits.unit * min(float(scales.size.max()), 1)
+        return self._for_floats(self.storage + limits.signal * scales.signal + nearby)
 
     @cached_property
     def tolerable(self) -> Tensor:
         """An error that is accepted once it is known to come from the number format."""
-        around = torch.maximum(self.scales.signal, self.scales.typical(0.5))
-        return self._for_floats(self.negligible + self._limits.rounding * around + self._limits.rounding_floor)
+        nearby = torch.maximum(self.scales.signal, self.scales.typical(0.5))
+        return self._for_floats(self.negligible + self._limits.rounding * nearby + self._limits.rounding_floor)
 
     def within(self, allowed: Tensor) -> Difference:
         decibels = math.inf if self.discrete else self.scales.decibels(self.error)

@@ -1,1 +1,1 @@
-"""A lowered program's values against eager's."""
+"""Compares a lowered program's values with eager PyTorch."""

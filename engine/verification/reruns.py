@@ -1,4 +1,4 @@
-"""Second runs of the calls so far, made only when a result is in doubt."""
+"""Perturbed and unrounded reruns of the calls so far, made only when an error is not negligible."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from engine.verification.calls.schedule import MethodCall
 Values = dict[ValueKey, Any]
 
 
-class Replay:
-    """A runner with its own state, which catches up with the calls that it has missed."""
+class LazyRunner:
+    """A runner with its own state, which runs the calls that it has missed when a result is requested."""
 
     def __init__(self, run: Callable[[str, list[Any]], Any]) -> None:
         self._run, self._done = run, 0
@@ -28,7 +28,7 @@ class Replay:
         self.problem: str | None = None
 
     def latest(self, history: list[tuple[str, list[Any]]], stateful: bool) -> Any:
-        """None if it fails."""
+        """Returns the result of the latest call, or None if it fails."""
         for method, inputs in history[self._done if stateful else max(self._done, len(history) - 1) :]:
             try:
                 self._latest = self._run(method, inputs)
@@ -43,46 +43,46 @@ class ProgramReruns:
         self._reference, self._runner, self._precision = reference, runner, precision
         self._history: list[tuple[str, list[Any]]] = []
         self._stateful = False
-        # Why the latest draw failed, if it did.
+        # Why the latest perturbed run failed, if it did.
         self.problem: str | None = None
-        # They depend on the calls alone, and not on the lowered program.
-        self.draws: dict[int, Replay] = {}
-        self._wide: tuple[Runner, Replay] | None = None
+        # The perturbed runners by number. They depend only on the calls, not on the lowered program.
+        self.perturbed_runners: dict[int, LazyRunner] = {}
+        self._unrounded: tuple[Runner, LazyRunner] | None = None
 
     def add(self, call: MethodCall, stateful: bool) -> None:
         self._history.append((call.method, call.inputs))
         self._latest, self._stateful = call, stateful
 
     def perturbed(self, strong: bool = False) -> Iterator[Values]:
-        """Eager's values of the latest call, under one perturbation after another."""
+        """Yields eager's values for the latest call under each perturbation in turn."""
         for perturbation in perturbations(self._precision, strong):
-            if perturbation.number not in self.draws:
-                self.draws[perturbation.number] = Replay(Eager(self._reference, perturbation))
-            replay = self.draws[perturbation.number]
-            result = replay.latest(self._history, self._stateful)
-            self.problem = None if result else replay.problem
+            if perturbation.number not in self.perturbed_runners:
+                self.perturbed_runners[perturbation.number] = LazyRunner(Eager(self._reference, perturbation))
+            lazy = self.perturbed_runners[perturbation.number]
+            result = lazy.latest(self._history, self._stateful)
+            self.problem = None if result else lazy.problem
             if result:
                 yield result.values
 
     def unrounded(self) -> Values:
-        """The lowered program's values of the latest call, if nothing that it computes were rounded to float16."""
+        """Returns the lowered program's values for the latest call, computed without rounding to float16."""
         call = self._latest
-        if self._wide is None:
+        if self._unrounded is None:
             runner = self._runner.widened()
-            self._wide = runner, Replay(partial(run_lowered, runner))
-        runner, replay = self._wide
-        result = replay.latest(self._history, self._stateful)
-        return placed(runner, self._reference.programs[call.method], call, *result) if result else {}
+            self._unrounded = runner, LazyRunner(partial(run_lowered, runner))
+        runner, lazy = self._unrounded
+        result = lazy.latest(self._history, self._stateful)
+        return keyed_values(runner, self._reference.programs[call.method], call, *result) if result else {}
 
 
 def run_lowered(runner: Runner, method: str, inputs: list[Any]) -> tuple[list[Any], list[Any]]:
-    """The outputs, and the inputs as the call left them."""
-    own = [cloned(value) for value in inputs]
-    return runner(method, own), own
+    """Returns the outputs, and the inputs after any mutation."""
+    copies = [cloned(value) for value in inputs]
+    return runner(method, copies), copies
 
 
-def placed(runner: Runner, program: Any, call: MethodCall, outputs: list[Any], inputs: list[Any]) -> Values:
-    """A lowered call's values, at the places that eager's have."""
+def keyed_values(runner: Runner, program: Any, call: MethodCall, outputs: list[Any], inputs: list[Any]) -> Values:
+    """Returns a lowered call's values under the same keys as eager's."""
     wanted = call.wanted.values
     count = sum(place.kind == "output" for place in wanted)
     # A file returns the inputs that it writes too, before the outputs.

@@ -26,9 +26,9 @@ class OutputCheck:
     snr_db: float | None = None
     # Elements that differ only because eager is within rounding of a threshold or a tie.
     near_ties: int = 0
-    # The share of rows whose largest element is eager's, where the output looks like logits.
+    # For an output that looks like logits: the share of rows with the same argmax as eager.
     top1: float | None = None
-    # An input or a buffer is one that the model writes. `output` is then its position among those, beside its name.
+    # "input" and "buffer" are values that the model mutates. `output` is then a position among the inputs or buffers.
     kind: Literal["output", "input", "buffer"] = "output"
     name: str | None = None
 
@@ -66,7 +66,7 @@ class SumWarning:
     op: str | None
     source: str | None
     reach: float
-    # Whether it gets there in any order of its products.
+    # Whether the sum reaches the limit in every summation order.
     certain: bool
     detail: str
 
@@ -128,7 +128,7 @@ def _describe_warnings(warnings: list[SumWarning]) -> list[str]:
         lines.append(f"warning: {warning.call}, at {warning.node} ({warning.op}): {warning.detail}")
         lines += [f"  --> {warning.source}"] * bool(warning.source)
     if more := warnings[_LISTED_WARNINGS:]:
-        lines.append(f"warning: and so for {counted(len(more), 'more op')}")
+        lines.append(f"warning: the same applies to {counted(len(more), 'more op')}")
     return lines + ["  Pass fix=True (--fix), with these samples, to scale such sums down."] * bool(warnings)
 
 

@@ -30,15 +30,15 @@ class SumWarnings:
         if op.enclosing_block in self._delegates and op not in self._warned and _is_float16(op):
             self._sums(op, arguments, results)
 
-    def news(self, call: str) -> Iterator[SumWarning]:
-        """Each op is told once, of the first call that takes it there."""
-        for op, reach in self._sums.reached.items():
+    def new_warnings(self, call: str) -> Iterator[SumWarning]:
+        """Yields the new warnings. Each op is reported once, for the first call on which it reaches the limit."""
+        for op, sum_peak in self._sums.reached.items():
             if op not in self._warned:
                 self._warned.add(op)
                 at = blame_op(self._delegates[op.enclosing_block], op, "float16 range", "")
-                certain = reach.surely >= ACCUMULATOR.limit
-                peak = reach.surely if certain else reach.at_most
-                yield SumWarning(call, at.node, at.op, at.source, peak, certain, str(reach))
+                certain = sum_peak.at_least >= ACCUMULATOR.limit
+                peak = sum_peak.at_least if certain else sum_peak.at_most
+                yield SumWarning(call, at.node, at.op, at.source, peak, certain, str(sum_peak))
 
 
 def _is_float16(op: Any) -> bool:

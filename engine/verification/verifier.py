@@ -1,4 +1,4 @@
-"""A whole lowered program against eager."""
+"""Verifies a whole lowered program against eager PyTorch."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from engine.executorch.samples import Sample, read_samples
 from engine.facts.program import returned_nodes, user_inputs
 from engine.interpreter.execution import InvalidProgram, NotChecked
 from engine.numerics import thresholds
-from engine.numerics.comparison import Comparison, proves_nothing
+from engine.numerics.comparison import Comparison, is_all_nan
 from engine.numerics.eager import identical
 from engine.numerics.perturbation import NARROW
 from engine.numerics.roles import looks_like_logits
@@ -29,16 +29,16 @@ from engine.runtime.runner import BufferValue, Runner
 from engine.verification.calls.eager import ValueKey
 from engine.verification.calls.reference import Reference
 from engine.verification.calls.schedule import CallSchedule, MethodCall
-from engine.verification.diagnosis.culprit import float16_culprit, meaning_culprit, stale_state
-from engine.verification.reruns import ProgramReruns, Values, placed, run_lowered
+from engine.verification.diagnosis.culprit import float16_culprit, semantic_culprit, stale_state
+from engine.verification.reruns import ProgramReruns, Values, keyed_values, run_lowered
 from engine.verification.result import Culprit, OutputCheck, Verification
 from engine.verification.sums import SumWarnings
 
 
 def verify_lowered(program: Any, lowered: Any, tolerance: Tolerance, thorough: bool = True) -> Verification:
-    """`lowered` is the edge program made from `program`.
+    """Verifies `lowered`, the edge program made from `program`.
 
-    Without `thorough` there are no seeded inputs, no search for a culprit and no trial of the portable kernels.
+    Without `thorough`, it generates no inputs, does not diagnose a mismatch, and does not run the portable kernels.
     """
     return verify_methods({"forward": program}, lambda: EdgeRunner({"forward": lowered}), tolerance, None, thorough)
 
@@ -46,7 +46,7 @@ def verify_lowered(program: Any, lowered: Any, tolerance: Tolerance, thorough: b
 def verify_shipped(
     programs: Mapping[str, Any], lowered: Any, atol: float | None, rtol: float | None, samples: list[Any] | None
 ) -> Verification:
-    """A finished lowering, at the precision that its own compile specs give."""
+    """Verifies a finished lowering, at the precision given by its own compile specs."""
     read = read_samples(samples or [], programs)
     try:
         runner = runner_for(lowered, programs)
@@ -81,7 +81,7 @@ def verify_methods(
 
 
 class Verifier:
-    """Stops at the first call that misses, since the state of later ones would be wrong too."""
+    """Stops at the first call with a mismatch, since the state of later calls would be wrong too."""
 
     def __init__(
         self,
@@ -98,24 +98,24 @@ class Verifier:
         self.report = Verification(tolerance.precision, len(delegates))
         enumerated = {method: runner.enumerated(method) for method in programs}
         self.schedule = CallSchedule(reference, samples, enumerated, self.report.notes, seeds=thorough)
-        self.replays = ProgramReruns(reference, runner, tolerance.precision)
+        self.reruns = ProgramReruns(reference, runner, tolerance.precision)
         self._quantized = any(delegate.quantized for delegate in delegates)
         self._sums = SumWarnings(delegates)
-        # Whether a delegate contradicted its own declarations, which has a culprit as a wrong value has.
+        # Whether a delegate contradicted its own declarations. That is diagnosed like a wrong value.
         self._invalid = False
         # The method that last wrote each of eager's buffers.
         self._writers: dict[Any, str] = {}
-        # By method and output, whether any call has given more than NaN.
-        self._proven: dict[tuple[str, int], bool] = {}
+        # By method and output: whether any call gave a result that is not all NaN.
+        self._has_non_nan: dict[tuple[str, int], bool] = {}
 
     def run(self) -> Verification:
         report = self.report
         self._read_delegates()
         holds_state = any(self.runner.held(method) for method in self.programs)
         if all(map(self._check, self.schedule.calls(holds_state))):
-            for (method, position), proven in self._proven.items():
-                if not proven:
-                    output = self._of(method, f"output {position}")
+            for (method, position), has_non_nan in self._has_non_nan.items():
+                if not has_non_nan:
+                    output = self._with_method(method, f"output {position}")
                     report.not_checked.append(f"{output} is NaN in eager on every call, which proves nothing")
         if self.thorough:
             faults, untried = check_portable(self.runner.cpu_calls.values())
@@ -124,13 +124,13 @@ class Verifier:
         report.notes[:] = dict.fromkeys(report.notes)
         return report
 
-    def _of(self, method: str, text: str) -> str:
+    def _with_method(self, method: str, text: str) -> str:
         return f"{method}: {text}" if len(self.programs) > 1 else text
 
     def _read_delegates(self) -> None:
         for method in self.programs:
             for number, delegate in enumerate(self.runner.delegates[method].values()):
-                which = self._of(method, f"delegate {number}")
+                which = self._with_method(method, f"delegate {number}")
                 self.report.faults += [f"{which}: {fault}" for fault in delegate.faults()]
                 if empty := [name for name, shape in delegate.saved.default_shapes.items() if 0 in shape]:
                     problem = f"the runtime warms it up at its default shape, where `{empty[0]}` is empty"
@@ -143,11 +143,11 @@ class Verifier:
     def _check(self, call: MethodCall) -> bool:
         report = self.report
         held = self.runner.held(call.method)
-        self.replays.add(call, self.schedule.stateful)
-        # Made-up values say nothing of how high a real sum runs.
+        self.reruns.add(call, self.schedule.stateful)
+        # Generated inputs say nothing about how large a real sum gets.
         self.runner.inspect(None if call.seeded else self._sums)
         found = self._run(call)
-        report.warnings += self._sums.news(call.label)
+        report.warnings += self._sums.new_warnings(call.label)
         if found is None:
             if self.thorough and report.faults and self._invalid:
                 report.culprit = self._culprit(call, held, False, math.inf)
@@ -156,22 +156,22 @@ class Verifier:
             found,
             call.wanted.values,
             self.tolerance,
-            self.replays,
+            self.reruns,
             self._min_snr_db(call),
             call.seeded,
             self._quantized,
         )
-        # Generated inputs may be unlike any that the model will get, so float16's damage to them is only noted.
+        # Generated inputs may be unrealistic, so a mismatch caused only by float16 is a note, not a failure.
         excused = call.seeded and comparison.only_float16
         differences = comparison.differences
         if excused:
             differences = {key: dataclasses.replace(each, passed=True, problem="") for key, each in differences.items()}
         report.outputs += self._rows(call, found, differences)
-        self._note(call, found, excused)
+        self._add_notes(call, found, excused)
         if missed := [place for place, difference in differences.items() if not difference.passed]:
-            if problem := self.replays.problem:
+            if problem := self.reruns.problem:
                 report.notes.append(
-                    f"the model fails when its values are rounded, so too little was allowed: {problem}"
+                    f"the model fails when its values are rounded, so the tolerance may be too tight: {problem}"
                 )
             if self.thorough:
                 miss = max(relative_error(found[place], call.wanted.values[place], self.tolerance) for place in missed)
@@ -188,10 +188,10 @@ class Verifier:
         return thresholds.MIN_SNR_DB if self.tolerance.precision == "fp16" and not coarse and not call.seeded else None
 
     def _run(self, call: MethodCall) -> Values | None:
-        """The outputs, the inputs that either side wrote, and the buffers. None if the call does not finish."""
+        """Returns the outputs, the inputs that either side mutated, and the buffers, or None if the call fails."""
         try:
             results = run_lowered(self.runner, call.method, call.inputs)
-            found = placed(self.runner, self.programs[call.method], call, *results)
+            found = keyed_values(self.runner, self.programs[call.method], call, *results)
         except NotChecked as error:
             (self.report.notes if call.seeded else self.report.not_checked).append(f"{call.label}: {error}")
         except EmptyResult as error:
@@ -211,7 +211,7 @@ class Verifier:
         return None
 
     def _rows(self, call: MethodCall, found: Values, differences: dict[ValueKey, Difference]) -> list[OutputCheck]:
-        """Of the buffers only the worst, since a language model has dozens."""
+        """Returns the report's rows. Only the worst buffer is listed, since a language model has dozens."""
         program, rows, buffers = self.programs[call.method], [], []
         for place, difference in differences.items():
             row = OutputCheck(call.label, place.key, **vars(difference), kind=place.kind)
@@ -226,20 +226,22 @@ class Verifier:
                 rows.append(dataclasses.replace(row, top1=top1_agreement(got, want) if scores else None))
         return rows + sorted(buffers, key=lambda row: (row.passed, not row.error, row.snr_db or 0))[:1]
 
-    def _note(self, call: MethodCall, found: Values, excused: bool) -> None:
+    def _add_notes(self, call: MethodCall, found: Values, excused: bool) -> None:
         notes = self.report.notes
         for place, want in call.wanted.values.items():
             if place.kind == "output":
-                key, empty = (call.method, place.key), proves_nothing(want)
-                self._proven[key] = self._proven.get(key, False) or not empty
+                key, empty = (call.method, place.key), is_all_nan(want)
+                self._has_non_nan[key] = self._has_non_nan.get(key, False) or not empty
                 if empty and not call.seeded:
                     notes.append(f"{call.label}: output {place.key} is all NaN in eager, so this call proves nothing")
         for name in call.wanted.changed:
             if ValueKey("buffer", name) not in found:
-                notes.append(self._of(call.method, f"the lowered program holds no `{name}`, so it was not compared"))
+                notes.append(
+                    self._with_method(call.method, f"the lowered program holds no `{name}`, so it was not compared")
+                )
         if excused:
-            problem = "the program's meaning is right, but float16 spoils these made-up inputs"
-            notes.append(f"{call.label}: {problem}; give samples to judge it on real ones")
+            problem = "the program is right in float32, but float16 is inaccurate on these generated inputs"
+            notes.append(f"{call.label}: {problem}; give samples to check it on real ones")
 
     def _culprit(self, call: MethodCall, held: list[BufferValue], only_float16: bool, miss: float) -> Culprit:
         slots = {name: self.schedule.eager.slot(call.method, name) for name in call.wanted.before}
@@ -247,7 +249,7 @@ class Verifier:
         if stale := stale_state(self.programs[call.method], call, held, writers):
             return stale
         calls = self.runner.delegate_calls
-        return float16_culprit(calls) if only_float16 else meaning_culprit(calls, self.tolerance, miss)
+        return float16_culprit(calls) if only_float16 else semantic_culprit(calls, self.tolerance, miss)
 
 
 def _computes_in_16_bits(program: Any) -> bool:

@@ -25,7 +25,7 @@ class ValueKey(NamedTuple):
 class EagerResult:
     # Every output and input, and the method's buffers.
     values: dict[ValueKey, Any]
-    # The buffers as the call found them, and those that it changed.
+    # The buffers before the call, and the names of those that it changed.
     before: dict[str, Tensor]
     changed: list[str]
     # The nodes that gave a NaN, or a value too large for float16. Empty unless they were watched.
@@ -33,7 +33,7 @@ class EagerResult:
 
 
 class Eager:
-    """Buffers of one name, that start alike, are one buffer in all methods."""
+    """Runs methods and tracks their buffers. Buffers with the same name and initial value are shared by all methods."""
 
     def __init__(self, reference: Reference, perturbation: Perturbation | None = None) -> None:
         self._reference, self._perturbation, programs = reference, perturbation, reference.programs
@@ -50,12 +50,12 @@ class Eager:
         self._previous = dict(self._store)
 
     def __call__(self, method: str, inputs: Sequence[Any], watch: bool = False) -> EagerResult:
-        """If it raises, the buffers are as they were."""
+        """Runs one call. If it raises, the buffers are unchanged."""
         program, slots = self._reference.programs[method], self._slots[method]
         before = {name: self._store[slot] for name, slot in slots.items()}
         widens = method in self._reference.widened
-        buffers = {name: self._own(value) for name, value in before.items()}
-        given = [self._own(widened(value) if widens else value) for value in inputs]
+        buffers = {name: self._input_copy(value) for name, value in before.items()}
+        given = [self._input_copy(widened(value) if widens else value) for value in inputs]
         walk = EagerInterpreter(
             program.graph_module, self._perturbation, set() if watch else None, weights=_weights(program), widens=widens
         )
@@ -72,14 +72,14 @@ class Eager:
         return EagerResult(values, before, changed, walk.extreme or set())
 
     def undo(self) -> None:
-        """Takes back the latest call."""
+        """Restores the buffers to their values before the latest call."""
         self._store = dict(self._previous)
 
     def slot(self, method: str, name: str) -> tuple[str, str]:
-        """The same for all methods that share the buffer."""
+        """Returns a key for the buffer that is the same in all methods that share it."""
         return self._slots[method][name]
 
-    def _own(self, value: Any) -> Any:
+    def _input_copy(self, value: Any) -> Any:
         return cloned(self._perturbation.stored(value) if self._perturbation else value)
 
 

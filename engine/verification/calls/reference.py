@@ -1,7 +1,7 @@
 """The model that a lowering is compared with.
 
-Eager bfloat16 is some 20 dB from what a deep model means, and would excuse any fault smaller than that. So a method
-that the lowering widened to float32 is compared with the same model in float32.
+A deep model in eager bfloat16 is only about 20 dB from its exact result, which would hide any smaller fault. So a
+method that the lowering converted to float32 is compared with the same model in float32.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The calls that a program is verified on, in order, each with what eager makes of it."""
+"""The calls that a program is verified on, in order, each with eager's results."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ class MethodCall:
     method: str
     inputs: list[Any]
     wanted: EagerResult
-    # Its values are ours, and may be unlike any that the model will meet.
+    # Whether its inputs were generated, and so may be unlike any real ones.
     seeded: bool = False
 
 
 class CallSchedule:
-    """The samples or the examples, later steps if there is state, other sizes, and seeded values."""
+    """Makes the calls: the samples or examples, further steps if there is state, other sizes, and generated values."""
 
     def __init__(
         self,
@@ -41,9 +41,9 @@ class CallSchedule:
     ) -> None:
         programs = reference.programs
         self.programs, self.samples, self.enumerated, self.notes = programs, samples, enumerated, notes
-        self.eager, self._seeds, self._drawing = Eager(reference), seeds, InputGenerator()
+        self.eager, self._seeds, self._generator = Eager(reference), seeds, InputGenerator()
         self._roles = {method: roles_of(program) for method, program in programs.items()}
-        # By method: its latest inputs as the model left them, the shapes it has had, and its extreme nodes.
+        # By method: its latest inputs after any mutation, the shapes tried so far, and the nodes with extreme values.
         self._latest: dict[str, list[Any]] = {}
         self._shapes: dict[str, list[Shapes]] = {method: [] for method in programs}
         self._extreme: dict[str, set[Any]] = {method: set() for method in programs}
@@ -51,32 +51,35 @@ class CallSchedule:
         self.stateful = False
 
     def calls(self, holds_state: bool) -> Iterator[MethodCall]:
-        """`holds_state` is whether the lowered program does, since an example may leave a buffer as it was."""
+        """Yields the calls.
+
+        `holds_state` is whether the lowered program has state, which an example may leave unchanged.
+        """
         self.stateful = holds_state
         for number, sample in enumerate(self.samples, start=1):
             if problem := outside_its_range(self.programs[sample.method], sample.inputs):
                 raise EngineError(f"samples[{number - 1}]: {problem}")
-            yield self._given(f"sample {number}", sample.method, sample.inputs)
+            yield self._given_call(f"sample {number}", sample.method, sample.inputs)
         unsampled = {method: program for method, program in self.programs.items() if method not in self._latest}
         for example in examples_of(unsampled):
-            yield self._given("example", example.method, self._fitted(example))
+            yield self._given_call("example", example.method, self._with_enumerated_shape(example))
         if missing := [method for method in unsampled if method not in self._latest]:
             which = f"method {missing[0]!r}" if len(self.programs) > 1 else "the program"
             raise EngineError(f"{which} was saved without example inputs, so give samples to verify it on")
         for number in range(2, STATEFUL_CALLS + 1) if self.stateful else ():
             for method in unsampled:
-                yield from self._made(f"call {number}", method, self._varied(method, self._step))
+                yield from self._derived_call(f"call {number}", method, self._varied(method, self._step))
         for method, program in self.programs.items():
             for shapes in other_shapes(program, self.enumerated[method]):
                 if not any(shapes.items() <= seen.items() for seen in self._shapes[method]):
-                    # Nudged last, since entries that are repeated would tie in a topk or an argmax.
+                    # Perturb after resizing, since repeated entries would tie in a topk or an argmax.
                     repeated = self._resized(method, self._latest[method], shapes)
-                    inputs = list(map(self._drawing.nudged, repeated, self._roles[method]))
-                    yield from self._made(" ".join(map(str, shapes.values())), method, inputs)
+                    inputs = list(map(self._generator.nudged, repeated, self._roles[method]))
+                    yield from self._derived_call(" ".join(map(str, shapes.values())), method, inputs)
         for method in self.programs if self._seeds else ():
-            yield from self._seeded(method)
+            yield from self._generated_calls(method)
 
-    def _given(self, label: str, method: str, inputs: list[Any]) -> MethodCall:
+    def _given_call(self, label: str, method: str, inputs: list[Any]) -> MethodCall:
         try:
             wanted = self.eager(method, inputs, watch=self._seeds)
         except Exception as error:
@@ -87,8 +90,8 @@ class CallSchedule:
         self._extreme[method] |= wanted.extreme
         return call
 
-    def _made(self, label: str, method: str, inputs: list[Any], seeded: bool = False) -> Iterator[MethodCall]:
-        """At the next free position or, if the cache is full, at the example's."""
+    def _derived_call(self, label: str, method: str, inputs: list[Any], seeded: bool = False) -> Iterator[MethodCall]:
+        """Yields a call at the next free cache position or, if the cache is full, at the example's position."""
         problem = ""
         for attempt in self._positioned(method, inputs):
             try:
@@ -105,12 +108,12 @@ class CallSchedule:
             label = self._label(label, method)
             self.notes.append(f"{label} was skipped, since the model itself fails on it: {problem}")
 
-    def _seeded(self, method: str) -> Iterator[MethodCall]:
-        made, drawing = 0, self._drawing
-        for draw in (drawing.alike, drawing.unlike, drawing.alike):
+    def _generated_calls(self, method: str) -> Iterator[MethodCall]:
+        made, generator = 0, self._generator
+        for draw in (generator.in_range, generator.out_of_range, generator.in_range):
             inputs = self._varied(method, draw)
             if made < 2 and not all(map(identical, inputs, self._latest[method])):
-                for call in self._made(f"seeded {made + 1}", method, inputs, seeded=True):
+                for call in self._derived_call(f"seeded {made + 1}", method, inputs, seeded=True):
                     made += 1
                     yield call
         if not made and any(map(is_ordinary, self._latest[method])):
@@ -127,7 +130,7 @@ class CallSchedule:
             if not identical(left := wanted.values[ValueKey("input", position)], value):
                 self.stateful = True
                 if method in self._latest and self._latest[method][position].shape == left.shape:
-                    self._latest[method][position] = left  # A cache that is passed in goes on from here.
+                    self._latest[method][position] = left  # A cache passed as an input carries over to the next call.
         self.stateful |= bool(wanted.changed)
         return MethodCall(self._label(label, method), method, inputs, wanted, seeded)
 
@@ -135,8 +138,8 @@ class CallSchedule:
         return f"{method}: {label}" if len(self.programs) > 1 else label
 
     def _step(self, value: Any, role: InputRole) -> Any:
-        """Another token, so that the rows of a cache differ."""
-        return (self._drawing.alike if role.vocabulary else self._drawing.nudged)(value, role)
+        """Varies an input for the next step. Token ids are redrawn, so that the rows of a cache differ."""
+        return (self._generator.in_range if role.vocabulary else self._generator.nudged)(value, role)
 
     def _varied(self, method: str, draw: Callable[[Any, InputRole], Any]) -> list[Any]:
         return [draw(value, role) for value, role in zip(self._latest[method], self._roles[method], strict=True)]
@@ -152,8 +155,8 @@ class CallSchedule:
         roles = self._roles[method]
         return [resized(value, shapes[n], roles[n]) if n in shapes else value for n, value in enumerate(inputs)]
 
-    def _fitted(self, example: Sample) -> list[Any]:
-        """An example need not have one of the enumerated shapes, and a device takes no other."""
+    def _with_enumerated_shape(self, example: Sample) -> list[Any]:
+        """Resizes an example to an enumerated shape if it has none of them, since a device accepts no other."""
         enumerated = self.enumerated[example.method]
         if all(list(example.inputs[position].shape) in listed for position, listed in enumerated.items()):
             return example.inputs

@@ -14,7 +14,7 @@ Shapes = dict[int, list[int]]
 
 
 def other_shapes(program: Any, enumerated: Mapping[int, list[list[int]]]) -> Iterator[Shapes]:
-    """By input: each enumerated shape, or else the smallest that the ranges allow and about twice the example."""
+    """Yields input shapes to test: each enumerated one, or else the smallest allowed and about twice the example."""
     if enumerated:
         for turn in range(max(map(len, enumerated.values()))):
             yield {position: listed[min(turn, len(listed) - 1)] for position, listed in enumerated.items()}
@@ -36,7 +36,10 @@ def other_shapes(program: Any, enumerated: Mapping[int, list[list[int]]]) -> Ite
 
 
 def outside_its_range(program: Any, inputs: list[Any]) -> str | None:
-    """The first size that the export does not allow. Export takes any size to be 2 or more, which 1 need not obey."""
+    """Describes the first size that the export does not allow.
+
+    A minimum of 2 is export's default, so 1 is accepted there.
+    """
     for node, value in zip(user_inputs(program), inputs, strict=True):
         for size, allowed in zip(getattr(value, "shape", ()), MetaTensor(node.meta.get("val")).shape, strict=False):
             if isinstance(allowed, Size) and (size > allowed.high or 2 < allowed.low > size):

@@ -1,4 +1,4 @@
-"""Names the cause of a miss: state that a method never got, float16, quantization, a converter or a MIL pass."""
+"""Finds the cause of a mismatch: stale state, float16, quantization, a converter or a MIL pass."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from engine.runtime.delegates import DelegateCall
 from engine.runtime.runner import BufferValue
 from engine.verification.buffers import match_buffers
 from engine.verification.calls.schedule import MethodCall
-from engine.verification.diagnosis.float16 import find_damage
+from engine.verification.diagnosis.float16 import find_precision_loss
 from engine.verification.diagnosis.reconversion import DelegateDiagnosis
 from engine.verification.result import Culprit
 
@@ -22,37 +22,44 @@ _QUANTIZED = "the backend's quantizer changed the weights; use more bits or smal
 
 
 def stale_state(
-    program: Any, call: MethodCall, held: Sequence[BufferValue], writers: Mapping[str, str]
+    program: Any, call: MethodCall, lowered_state: Sequence[BufferValue], writers: Mapping[str, str]
 ) -> Culprit | None:
-    """`held` is what the method had before the call, and `writers` names the method that last wrote each buffer."""
+    """Detects a call that started from wrong state.
+
+    `lowered_state` is the method's state before the call, and `writers` names the method that last wrote each buffer.
+    """
     before, signature = call.wanted.before, program.graph_signature
-    found = match_buffers(program, before, held)
+    found = match_buffers(program, before, lowered_state)
     read = {signature.inputs_to_buffers.get(n.name) for n in program.graph.find_nodes(op="placeholder") if n.users}
     for name, want in before.items():
-        writer, own = writers.get(name), found.get(name)
+        writer, actual = writers.get(name), found.get(name)
         if name not in read or writer == call.method:
             continue
-        if own and relative_error(own.value, want, Tolerance("fp16")) < STALE_BUFFER_ERROR:
+        if actual and relative_error(actual.value, want, Tolerance("fp16")) < STALE_BUFFER_ERROR:
             continue
         if writer:
-            why = "each delegate has its own Core ML state" if own and own.in_coreml else "the file does not share it"
+            why = (
+                "each delegate has its own Core ML state"
+                if actual and actual.in_coreml
+                else "the file does not share it"
+            )
             detail = f"{call.method} does not see what {writer} wrote to `{name}`, since {why}"
             return Culprit("state between methods", detail)
-        if own and not own.value.any():
-            why = "Core ML state starts at zero" if own.in_coreml else "the file holds no initial value for it"
+        if actual and not actual.value.any():
+            why = "Core ML state starts at zero" if actual.in_coreml else "the file holds no initial value for it"
             return Culprit("initial state", f"`{name}` is not zero in PyTorch, but {why}")
     return None
 
 
 def float16_culprit(calls: Sequence[DelegateCall]) -> Culprit:
-    found = [damage for call in calls if (damage := find_damage(call))]
+    found = [loss for call in calls if (loss := find_precision_loss(call))]
     if found:
-        return max(found, key=lambda damage: damage.growth).culprit
+        return max(found, key=lambda loss: loss.growth).culprit
     return Culprit("float16 rounding", "no op is off by itself, but their errors add up; try --precision fp32")
 
 
-def meaning_culprit(calls: Sequence[DelegateCall], tolerance: Tolerance, miss: float) -> Culprit:
-    """For a miss that stays when nothing is rounded. `miss` is its relative error."""
+def semantic_culprit(calls: Sequence[DelegateCall], tolerance: Tolerance, miss: float) -> Culprit:
+    """Finds the cause of a mismatch that remains without rounding. `miss` is its relative error."""
     if any(call.delegate.program is None for call in calls):
         if any(call.delegate.quantized for call in calls):
             return Culprit("quantization", f"{_QUANTIZED}. A file alone cannot tell that from a fault beside it")
@@ -67,12 +74,12 @@ def meaning_culprit(calls: Sequence[DelegateCall], tolerance: Tolerance, miss: f
                 culprit = worst.culprit()
                 if culprit is None and worst.call.delegate.quantized:
                     return Culprit("quantization", f"right until {_QUANTIZED}")
-                # Float16 weights put every delegate a little off, which explains no large miss.
+                # Float16 weights give every delegate a small error, which cannot explain a large mismatch.
                 if worst.error >= min(GROSS_ERROR, miss / 10) or (culprit and not culprit.cause.startswith("float16")):
                     return culprit or Culprit("unknown", "a delegate is wrong as saved, but right when converted again")
     except EngineError:
         raise
-    except (NotChecked, RuntimeError, ValueError, IndexError) as error:  # The miss is worth more than its cause.
+    except (NotChecked, RuntimeError, ValueError, IndexError) as error:  # Still report the mismatch itself.
         return Culprit("unknown", f"the search for it failed: {first_line(error)}")
     detail = "no delegate is off by itself: the ops around them differ from the model's, or amplify small errors"
     return Culprit("outside Core ML", detail)

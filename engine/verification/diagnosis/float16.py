@@ -1,4 +1,4 @@
-"""Finds where float16 spoils a delegate: its saved program runs with and without rounding, and is watched op by op."""
+"""Finds where float16 loses accuracy in a delegate, by comparing runs with and without rounding op by op."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from engine.planning.recording import source_of
 from engine.runtime.delegates import DelegateCall, SavedDelegate
 from engine.verification.result import Cause, Culprit
 
-# What passes add to the name of a value that they rebuild.
+# The prefixes and suffixes that passes add to the name of a value that they rebuild.
 RENAMING = re.compile(r"^_inversed_|(_cast_(fp16|u?int16)|_to_(fp16|fp32))+$")
 _KEPT_OF_EACH = 4096
 _SMALLEST_NORMAL = torch.finfo(torch.float16).tiny
@@ -30,14 +30,14 @@ _SUDDEN = 8
 
 
 @dataclass(frozen=True)
-class Damage:
-    # For an op, how many times it multiplies the error that it is given. Infinite if it leaves float16's range.
+class PrecisionLoss:
+    # The factor by which the op amplifies the error of its inputs. Infinite if it overflows float16.
     growth: float
     culprit: Culprit
 
 
-def find_damage(call: DelegateCall) -> Damage | None:
-    # By variable, without rounding: its largest value, and a part of it.
+def find_precision_loss(call: DelegateCall) -> PrecisionLoss | None:
+    # By variable, without rounding: its largest magnitude, and a sample of its elements.
     exact: dict[Any, tuple[float, Tensor]] = {}
     # By variable: its relative error, and the op at which some of its values underflowed.
     errors: dict[Any, float] = {}
@@ -77,11 +77,11 @@ def find_damage(call: DelegateCall) -> Damage | None:
     if not found:
         return None
     growth, cause, op, detail = max(found, key=lambda each: each[0])
-    return Damage(growth, blame_op(call.delegate, op, cause, detail))
+    return PrecisionLoss(growth, blame_op(call.delegate, op, cause, detail))
 
 
 def blame_op(delegate: SavedDelegate, op: Any, cause: Cause, detail: str) -> Culprit:
-    """At the node that the op came from or, failing that, the first that uses it."""
+    """Attributes a cause to the node that the MIL op came from, or else to its first consumer that has one."""
     if delegate.program is None:
         return Culprit(cause, detail, op.name, f"mil.{op.op_type}")
     nodes = [node for node in delegate.program.graph.nodes if node.op == "call_function"]

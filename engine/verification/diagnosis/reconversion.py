@@ -47,7 +47,7 @@ class _Stages(PassObserver):
         run()
         self._show(name)
 
-    def change_on_purpose(self, change: Callable[[], None]) -> None:
+    def apply_intended_change(self, change: Callable[[], None]) -> None:
         change()
         self._show(_REPLACEMENT)
 
@@ -73,7 +73,7 @@ def convert_in_stages(program: Any, delegate: SavedDelegate, after: AfterStage) 
 
 
 class DelegateDiagnosis:
-    """One call of one delegate, compared with torch on the very inputs that it got. Rounding is left out."""
+    """Compares one call of one delegate with torch on the same inputs, without rounding."""
 
     def __init__(self, call: DelegateCall, tolerance: Tolerance) -> None:
         self.call, self.tolerance, self.program = call, tolerance, call.delegate.program
@@ -86,11 +86,11 @@ class DelegateDiagnosis:
         self._threshold = max(1.0, _SHARE_OF_THE_ERROR * self.error) if self.error < torch.inf else GROSS_ERROR
         self._node_named: dict[str, Any] = {}
         self._folded: dict[Any, torch.Tensor] = {}
-        self._judged: list[Any] = []
+        self._checked_wiring: list[Any] = []
         self._culprit: Culprit | None = None
 
     def culprit(self) -> Culprit | None:
-        """None if every stage is right."""
+        """Returns the first conversion stage that gives wrong values, or None if all are right."""
         program = copy.deepcopy(self.program)  # Passes write into the constants that they are given.
         for handle, node in enumerate((node for node in program.graph.nodes if node.op == "call_function"), start=1):
             node.meta["debug_handle"] = handle
@@ -114,9 +114,11 @@ class DelegateDiagnosis:
             self._note_variables(variable_of)
         # Most passes change nothing, and running the program is what takes time.
         wiring = [*function.outputs, *(var for op in function.operations for var in op.get_flattened_inputs())]
-        if len(wiring) == len(self._judged) and all(a is b for a, b in zip(wiring, self._judged, strict=True)):
+        if len(wiring) == len(self._checked_wiring) and all(
+            a is b for a, b in zip(wiring, self._checked_wiring, strict=True)
+        ):
             return False
-        self._judged = wiring
+        self._checked_wiring = wiring
         try:
             if self._error(self.call.interpret(function, wide=True)) <= self._threshold:
                 return False
@@ -175,7 +177,7 @@ def _problem(got: torch.Tensor, want: Any, tolerance: Tolerance) -> str:
 
 
 def _constant_out_of_range(function: Any) -> str | None:
-    """Just after the pass, each float16 constant is still a cast of the float32 one."""
+    """Detects a constant that does not fit float16. Just after the float16 pass, each is still a cast from float32."""
     for op in function.operations:
         if op.op_type == "cast" and op.x.val is not None and mil.dtype_of(op.outputs[0]) == "float16":
             size = torch.as_tensor(op.x.val).float().abs()
