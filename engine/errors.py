@@ -19,7 +19,7 @@ class Location:
 
 
 class EngineError(ValueError):
-    """Any error of ours. As itself, bad usage or input."""
+    """The base class of our errors. Raised directly for bad usage or input."""
 
 
 class RuleError(EngineError):
@@ -42,7 +42,7 @@ class LoweringError(EngineError, RuntimeError):
 
 
 class LibraryError(LoweringError):
-    """An installed library does not work as the releases that we know do."""
+    """An installed library behaves differently from the supported releases."""
 
     def __str__(self) -> str:
         from importlib.metadata import version  # Slow to import, and every command loads this module.
@@ -56,7 +56,7 @@ class LibraryError(LoweringError):
 
 @contextlib.contextmanager
 def private_names() -> Iterator[None]:
-    """Around imports of names that a library may move in any release."""
+    """Turns a failed import of a library's private name into a LibraryError."""
     try:
         yield
     except (ImportError, AttributeError) as error:
@@ -64,14 +64,14 @@ def private_names() -> Iterator[None]:
 
 
 def near_matches(name: str, choices: Iterable[str]) -> str:
-    """The end of a message about a mistyped name, or nothing when no choice is close."""
+    """Returns a "did you mean" suffix for a mistyped name, or "" if no choice is close."""
     by_lowercase = {choice.lower(): choice for choice in sorted(choices)}
     close = difflib.get_close_matches(name[:200].lower(), by_lowercase, n=3, cutoff=0.6)
     return f"; did you mean {' or '.join(repr(by_lowercase[choice]) for choice in close)}?" if close else ""
 
 
 def first_line(error: BaseException, width: int = 300) -> str:
-    """A library's exception, short enough to quote."""
+    """Returns an exception's type and first line, shortened for quoting."""
     lines = str(error).strip().splitlines()
     cut = "..." if lines and len(lines[0]) > width else ""
     return f"{type(error).__name__}: {lines[0][:width]}{cut}" if lines else type(error).__name__

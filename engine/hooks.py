@@ -29,24 +29,24 @@ ORIGIN = "coreml_rules_origin"
 SHARED_BUFFER = "coreml_rules_shared"
 
 PATCHES = {
-    # For the rest of the process. What has none of the keys above takes the stock path.
+    # These last for the rest of the process. Nodes without the keys above take the stock path.
     "InternalTorchIRNode.from_exir_node": "Gives a node with CONVERSION an op kind of our own.",
     "TorchOpsRegistry.get_func": "Finds our converter for that op kind. No op's name is registered.",
     "CoreMLBackend._convert_to_mlmodel": "Hands a delegate with DELEGATE to our conversion.",
     "PassPipelineManager.apply_pipeline": "Lets that conversion run the MIL passes.",
     "verifier._EXECUTORCH_SYM_OPS": "Lets ExecuTorch 1.5.1 accept the minimum and maximum of sizes.",
-    # For the length of one call.
-    "AbstractGraphPass.op_selector": "Has a MIL pass leave single ops as they are.",
+    # These last for one call.
+    "AbstractGraphPass.op_selector": "Makes a MIL pass skip individual ops.",
     "AbstractGraphPass.fp16_overflow": "Looks for constants beyond float16 without copying every weight.",
-    "_converters_entry.gc": "Spares the conversion of a small delegate a full garbage collection.",
-    "partition.CoreMLPartitioner": "Has export_llm, which takes no partitioner, make ours.",
+    "_converters_entry.gc": "Skips the full garbage collection after converting a small delegate.",
+    "partition.CoreMLPartitioner": "Makes export_llm, which takes no partitioner, use ours.",
     "export_utils._materialize_cpp_cia_ops": "Scans torch's ops once, and not for each of many small programs.",
-    "exported_program._override_composite_implicit_decomp": "Sets a decomposition up from a cache, for the same.",
+    "exported_program._override_composite_implicit_decomp": "Caches the decomposition set-up across small programs.",
 }
 
 
 def patch(owner: Any, name: str, value: Any) -> None:
-    """`name` is a key of PATCHES, whose last part is the attribute of `owner`."""
+    """Sets an attribute of `owner`. `name` is a key of PATCHES, and its last part names the attribute."""
     if name not in PATCHES:
         raise LookupError(f"{name} is not listed in engine/hooks.py")
     setattr(owner, name.rpartition(".")[2], value)
@@ -54,7 +54,7 @@ def patch(owner: Any, name: str, value: Any) -> None:
 
 @contextlib.contextmanager
 def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """As `patch`, and undone on exit."""
+    """Like `patch`, but undone on exit."""
     attribute = name.rpartition(".")[2]
     own = [vars(owner)[attribute]] if attribute in vars(owner) else []
     patch(owner, name, value)

@@ -1,4 +1,4 @@
-"""What a rule file or a report may ask for. Each limit is far above real use, and the docs list them."""
+"""Resource limits for rule files and reports. Each is far above real use, and the docs list them."""
 
 FILE_BYTES = 1_000_000
 FILES = 500

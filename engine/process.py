@@ -1,4 +1,4 @@
-"""Settings of the whole process that our work changes for a while."""
+"""Temporary changes to process-wide settings."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def silence() -> Iterator[None]:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Our work makes many objects and frees few, so a garbage collection would only scan torch's heap in vain."""
+    """Pauses garbage collection. We allocate many objects and free few, so it would only waste time on torch's heap."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -25,7 +25,7 @@ class MethodAnswers:
     plan: Plan
     # By node, the rules that were checked and did not fire.
     quiet: dict[str, list[QuietRule]]
-    # None if there is no converted program to judge.
+    # None if there is no converted program.
     eligibility: Eligibility | None
 
     def explain(self, nodes: list[NodePlan]) -> list[NodeExplanation]:
@@ -47,12 +47,12 @@ class SavedPlan:
         return [method.plan for method in self.methods]
 
     def eligibility(self) -> Eligibility | None:
-        judged = [method.eligibility for method in self.methods if method.eligibility]
-        delegates = [delegate for each in judged for delegate in each.delegates]
-        return dataclasses.replace(judged[0], delegates=delegates) if judged else None
+        predictions = [method.eligibility for method in self.methods if method.eligibility]
+        delegates = [delegate for each in predictions for delegate in each.delegates]
+        return dataclasses.replace(predictions[0], delegates=delegates) if predictions else None
 
     def neural_engine(self) -> Eligibility:
-        """As `eligibility`, where there must be one."""
+        """Like `eligibility`, but raises if there is none, and adds the share of FLOPs outside Core ML."""
         if result := self.eligibility():
             summaries = [plan.summary for plan in self.plans]
             outside = sum(each.flops - each.flops_in_coreml for each in summaries)
@@ -81,9 +81,9 @@ def one_or_several(plans: list[dict[str, Any]]) -> dict[str, Any]:
 
 @dataclass
 class MethodExtras:
-    """What the file has beside each plan."""
+    """The keys that the file adds to each method's plan."""
 
-    # Layers repeat, so each quiet rule stands once, and a node lists positions among them.
+    # Layers repeat, so each rule that did not fire is stored once, and nodes list indices into these.
     quiet_rules: list[QuietRule] = field(default_factory=list)
     quiet_by_node: dict[str, list[int]] = field(default_factory=dict)
     neural_engine: Eligibility | None = None
@@ -91,7 +91,7 @@ class MethodExtras:
 
 @dataclass
 class About:
-    """What the file has once."""
+    """The keys that the file has once for all methods."""
 
     model: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
@@ -133,7 +133,7 @@ def _method_from(path: Path, plan: Plan, extras: MethodExtras) -> MethodAnswers:
         if not earlier.issuperset(node.inputs) or any(n not in known for n in extras.quiet_by_node.get(node.name, ())):
             raise EngineError(f"{path}: node {node.name!r} refers to something that the plan lacks; save it again")
         earlier.add(node.name)
-    if extras.neural_engine and not all(delegate.is_whole for delegate in extras.neural_engine.delegates):
+    if extras.neural_engine and not all(delegate.is_consistent for delegate in extras.neural_engine.delegates):
         raise EngineError(f"{path}: its Neural Engine findings and their estimates do not agree; save it again")
     quiet = {name: [extras.quiet_rules[n] for n in extras.quiet_by_node.get(name, ())] for name in earlier}
     return MethodAnswers(plan, quiet, extras.neural_engine)

@@ -1,4 +1,4 @@
-"""What all terminal output shares."""
+"""Formatting helpers for terminal output."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def plain(text: str) -> str:
-    """Names and source lines are users' text, and must not drive the terminal."""
+    """Escapes control characters, since names and source lines come from users and must not drive the terminal."""
     return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 

@@ -32,7 +32,7 @@ class PickColumns(torch.nn.Module):
 
     def __init__(self, entries: int) -> None:
         super().__init__()
-        # Not a run, so that the fix makes gathers and not a slice.
+        # The indices are unevenly spaced, so that the fix makes gathers and not a slice.
         self.register_buffer("index", torch.arange(entries) ** 2, persistent=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

@@ -85,14 +85,14 @@ def rebuild(row: dict[str, Any], given: Input) -> Any:
 
 
 def predict(row: dict[str, Any], settings: Settings, dtype: str) -> str:
-    function, book = internals.scratch_function(18), settings.book(18)
+    function, rulebook = internals.scratch_function(18), settings.book(18)
 
     def given(shape: list[int], own_dtype: str | None = None) -> Any:
         return internals.free_variable(function, types.string_to_builtin(own_dtype or dtype), shape)
 
     with internals.building(function):
         rebuild(row, given)
-    return judge_op(book, MilOp(MilProgram(book.environment, function), function.operations[-1])).status
+    return judge_op(rulebook, MilOp(MilProgram(rulebook.environment, function), function.operations[-1])).status
 
 
 def compare(row: dict[str, Any], settings: Settings) -> str:

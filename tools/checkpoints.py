@@ -31,13 +31,16 @@ from tools.published import CHECKPOINTS, Loaded
 
 
 def decibels(got: torch.Tensor, want: torch.Tensor) -> float:
-    """The mean of the last axis is no signal: logits share a large offset, which would flatter any result."""
+    """Returns the signal-to-noise ratio without each row's mean.
+
+    Logits share a large offset, which would inflate it.
+    """
     signal, noise = (want - want.mean(-1, keepdim=True)).double().norm(), (got.double() - want).norm()
     return float(20 * (signal / noise).log10().nan_to_num(-math.inf, math.inf, -math.inf))
 
 
 def float16_share(runner: EdgeRunner) -> float:
-    """Of the multiply-adds in Core ML's linear, matmul and conv ops."""
+    """Returns the float16 share of the multiply-adds in Core ML's linear, matmul and conv ops."""
     total = narrow = 0
     for delegate in runner.delegates["forward"].values():
         for op in delegate.saved.function.operations:

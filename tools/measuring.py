@@ -25,7 +25,7 @@ class Measurement:
 
 
 def measure(work: Callable[[], Any]) -> Measurement:
-    """In a fork, so that no run warms a cache or leaves a tag for the next. Needs Linux."""
+    """Measures the work in a forked process, so that no run warms a cache or leaves a tag for the next. Needs Linux."""
     _work[:] = [work]  # Inherited by the fork, since a closure cannot be pickled.
     gc.freeze()
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
@@ -33,7 +33,7 @@ def measure(work: Callable[[], Any]) -> Measurement:
 
 
 def fastest(runs: int, **work: Callable[[], Any]) -> dict[str, Measurement]:
-    """The contenders take turns, so that a busy spell of the machine hits them alike."""
+    """Returns each contender's fastest run. They take turns, so that background load affects them equally."""
     rounds = [{name: measure(each) for name, each in work.items()} for _ in range(runs)]
     return {name: min((results[name] for results in rounds), key=lambda m: m.seconds) for name in work}
 

@@ -116,7 +116,7 @@ def faults_of(op: Any) -> Iterator[Fault]:
 
 @contextlib.contextmanager
 def planted(fault: Fault) -> Iterator[None]:
-    """Every run of the saved program has the fault, with rounding or without."""
+    """Injects the fault into every run of the saved program, with or without rounding."""
     compute = execution.Interpreter._compute
 
     def faulty(self: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -131,7 +131,7 @@ def planted(fault: Fault) -> Iterator[None]:
 
 
 def choose(function: Any, count: int, seed: int) -> list[Fault]:
-    """As many of each kind as the model allows."""
+    """Picks `count` faults, spread as evenly over the kinds as the model allows."""
     faults = [fault for op in function.operations for fault in faults_of(op)]
     random.Random(seed).shuffle(faults)
     seen: Counter[str] = Counter()
@@ -153,13 +153,15 @@ def try_model(name: str, module: Any, example: torch.Tensor, count: int, seed: i
     right = runner.restart()("forward", [example])[0]
     noise, tally = float((right - want).norm()), Counter({"false alarms": int(not unchanged.passed)})
     function = max((d.saved.function for d in runner.delegates["forward"].values()), key=lambda f: len(f.operations))
-    draws: dict[int, Any] = {}
+    perturbed_runners: dict[int, Any] = {}
     for fault in choose(function, count, seed):
         with planted(fault):
             moved = float((runner.restart()("forward", [example])[0] - right).norm().nan_to_num(torch.inf)) / noise
             # Without seeded inputs, which could only catch more, and without the search for a culprit.
             verifier = Verifier(programs, runner.restart(), Tolerance("fp16"), thorough=False)
-            verifier.replays.draws = draws  # Each fault is tried on the same call, so eager need not run again.
+            verifier.reruns.perturbed_runners = (
+                perturbed_runners  # Each fault is tried on the same call, so eager need not run again.
+            )
             caught = verifier.run().status == "failed"
         size = "clear" if moved > CLEARLY else "slight"
         tally.update([size, *[f"{size} caught"] * caught])

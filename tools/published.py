@@ -1,4 +1,4 @@
-"""Published checkpoints, exported unchanged, each with two calls and what float32 eager makes of them."""
+"""Published checkpoints, exported unchanged, each with two inputs and their float32 eager results."""
 
 from __future__ import annotations
 

@@ -55,7 +55,7 @@ class Program(torch.nn.Module):
         return found
 
     def _weight(self, *shape: int) -> torch.Tensor:
-        """One for each shape, so that some are shared."""
+        """Returns a weight. There is one for each shape, so that some are shared."""
         name = "w" + "_".join(map(str, shape))
         if not hasattr(self, name):
             self.register_buffer(name, torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))))
@@ -85,7 +85,7 @@ def generate(seed: int) -> Program:
         while len(program.steps) < length:
             weights = dict(program._buffers)
             program.steps.append(_draw(rng, program))
-            if not _is_tame(program):
+            if not _is_stable(program):
                 program.steps.pop()
                 program._buffers = weights
     read = {int(number) for step in program.steps for number in re.findall(r"v\[(\d+)\]", step)}
@@ -110,8 +110,8 @@ def _draw(rng: random.Random, program: Program) -> str:
     return re.sub(r"\b[XYLCDEKB]\b", lambda letter: f"({parts[letter[0]]})", rng.choice(_STEPS))
 
 
-def _is_tame(program: Program) -> bool:
-    """Whether the last value is small and steady under rounding, with the same weights at every size."""
+def _is_stable(program: Program) -> bool:
+    """Whether the last value is small and stable under rounding, and needs the same weights at every size."""
     try:
         for size in SIZES:
             weights = len(program._buffers)

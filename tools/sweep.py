@@ -104,7 +104,7 @@ def placement(program: Any) -> str:
     return "all" if len(targets) == 1 else "part"
 
 
-def judge(model: Model, args: argparse.Namespace) -> tuple[str, str]:
+def check_model(model: Model, args: argparse.Namespace) -> tuple[str, str]:
     _, module, inputs = model
     tolerance = Tolerance("fp16" if any(tensor.dtype == torch.float16 for tensor in inputs) else args.precision)
     try:
@@ -134,8 +134,8 @@ def judge(model: Model, args: argparse.Namespace) -> tuple[str, str]:
         return "wrong", detail
     if broken := [f"{f.rule}: {f.reason}" for f in findings if f.reason.startswith("the rule failed")]:
         return "rule failed", broken[0]
-    if netted := [f"{f.draft['id']}: {f.reason}" for f in findings if f.draft]:
-        return "caught by the net", netted[0]
+    if caught := [f"{f.draft['id']}: {f.reason}" for f in findings if f.draft]:
+        return "caught by validation", caught[0]
     return f"right, {share} in Core ML" if report.passed else "not checked", ""
 
 
@@ -163,7 +163,7 @@ def main() -> int:
     deadline = time.monotonic() + args.seconds
     with silence(), many_small_programs():
         for model in models(args):
-            outcome, detail = judge(model, args)
+            outcome, detail = check_model(model, args)
             outcomes[outcome] += 1
             if detail:
                 print(outcome, model[0], detail, sep="\t", flush=True)

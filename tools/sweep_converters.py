@@ -1,4 +1,4 @@
-"""Checks coremltools' converters, with the node rules on and the net off, call by call against torch.
+"""Checks coremltools' converters, with the node rules on and the trial conversion off, call by call against torch.
 
     python -m tools.sweep_converters --per-op 20 --target 17 --constants
 
@@ -42,9 +42,9 @@ from tools.samples import Sample, samples
 class Sweep(torch_internals.TorchDispatchMode):
     """Sees each ATen call that a sample makes, and decomposes those that would not be kept whole."""
 
-    def __init__(self, book: Rulebook, constants: bool) -> None:
+    def __init__(self, rulebook: Rulebook, constants: bool) -> None:
         super().__init__()
-        self.book, self.constants = book, constants
+        self.rulebook, self.constants = rulebook, constants
         self.outcomes: Counter[str] = Counter()
         self.faults: Counter[Any] = Counter()
         self.seen: dict[str, bool] = {}
@@ -77,8 +77,8 @@ class Sweep(torch_internals.TorchDispatchMode):
         first = fx.call_function(operator.getitem, (node, 0)) if isinstance(wanted, list | tuple) and wanted else node
         fx.output([first])
         weights = {each.name: tensor for each, tensor in zip(inputs, tensors, strict=True)}
-        source = GraphSource(fx, self.book.environment, libraries(), _signature(inputs, first), weights)
-        layout = lay_out(source, RuleEvaluator(self.book), Options())
+        source = GraphSource(fx, self.rulebook.environment, libraries(), _signature(inputs, first), weights)
+        layout = lay_out(source, RuleEvaluator(self.rulebook), Options())
         inside = layout.decisions[node].inside
         outcome, detail = self._compare(layout, weights, wanted) if inside else ("refused", "")
         self.outcomes[outcome] += 1
@@ -103,7 +103,7 @@ class Sweep(torch_internals.TorchDispatchMode):
                 results = convert_call(
                     call, Conversion.of(layout.of(call).firings, graph.environment), operands.__getitem__
                 )
-                check_conversion(self.book, call, results, list(operands.values()))
+                check_conversion(self.rulebook, call, results, list(operands.values()))
                 function.set_outputs([result for result in results if result is not None])
         except Exception as error:
             return "crash", first_line(error, 140)

@@ -1,1 +1,1 @@
-"""For those who write rules: running examples, drafting rules, and generating the docs and the schemas."""
+"""Tools for rule authors: running examples, drafting rules, and generating the docs and the schemas."""

@@ -12,7 +12,7 @@ from engine.rules.ruleset import RuleSet
 
 
 def update_files(rules: RuleSet, folder: Path, write: bool) -> dict[str, str]:
-    """What was found, or done, for each file."""
+    """Checks the generated files, or with `write` updates them. Returns the status of each."""
     statuses = {}
     for name, fresh in (reference_pages(check_rules(rules)) | schema_files()).items():
         path = folder / name

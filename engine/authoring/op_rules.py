@@ -1,4 +1,4 @@
-"""`engine explain OP`: the rules that would see an op."""
+"""`engine explain OP`: the rules that apply to an op."""
 
 from __future__ import annotations
 
@@ -48,16 +48,18 @@ def rules_of_op(op: str, rules: RuleSet, precision: str, ignore: Collection[str]
     except ValueError as error:
         raise EngineError(f"{error} (a node, a module or a line needs --model)") from None
     settings = Settings(rules, specs.specs_for(precision), ignore=ignore, device=device)
-    book = settings.book(settings.target or OLDEST_TARGET)
+    rulebook = settings.book(settings.target or OLDEST_TARGET)
     scopes = ("mil",) if op.startswith("mil.") else ("node", "boundary")
-    seeing = [rule for rule in book.compiled if rule.scope in scopes and any(map(rule.covers, names))]
-    # A guard names MIL ops, so only its examples tell which of torch's ops can lead to it.
+    applicable = [rule for rule in rulebook.compiled if rule.scope in scopes and any(map(rule.covers, names))]
+    # A guard names MIL ops, so only its examples show which torch ops can trigger it.
     called = {f"{'.'.join(name.split('.')[:2])}(" for name in names}
-    guards = [r for r in book.compiled if r.points and any(c in e.call for e in r.rule.spec.examples for c in called)]
+    guards = [
+        r for r in rulebook.compiled if r.points and any(c in e.call for e in r.rule.spec.examples for c in called)
+    ]
     support = {name: _support(overload) for name in names if (overload := ops.overload_named(name))}
-    named, general = ([rule.rule for rule in seeing if (rule.ops is None) is wanted] for wanted in (False, True))
-    named += [rule.rule for rule in guards if rule not in seeing]
-    return OpRules(op, f"iOS{book.environment.ios}", support, named, general)
+    named, general = ([rule.rule for rule in applicable if (rule.ops is None) is wanted] for wanted in (False, True))
+    named += [rule.rule for rule in guards if rule not in applicable]
+    return OpRules(op, f"iOS{rulebook.environment.ios}", support, named, general)
 
 
 def _support(overload: Any) -> str:

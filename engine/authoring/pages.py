@@ -44,7 +44,7 @@ def is_for_other_libraries(saved: str, fresh: str) -> bool:
 
 
 def _escaped(text: str) -> str:
-    """Markup in a rule's prose stays text, but for code in backticks."""
+    """Escapes Markdown in a rule's prose, except in URLs and in code between backticks."""
     parts = re.split(r"(`[^`]*`|https://[\w./#%-]+)", " ".join(text.split()))
     return "".join(part if i % 2 else re.sub(r"([\\*_<\[\]&|`])", r"\\\1", part) for i, part in enumerate(parts))
 

@@ -49,7 +49,7 @@ def schema_files() -> dict[str, str]:
 
 
 def check_against_schema(files: tuple[RuleFile, ...]) -> None:
-    """So that what loads is also accepted by editors."""
+    """Validates the files against the JSON Schema, so that editors accept whatever the loader does."""
     validator = jsonschema.Draft202012Validator(rules_schema())
     for file in files:
         if error := jsonschema.exceptions.best_match(validator.iter_errors(file.document.data)):

@@ -38,7 +38,7 @@ def check(
     ] = None,
     draft_rules: Annotated[
         Path | None,
-        typer.Option(help="Write a rule for each failure of the trial, and for each choice that --fix measured."),
+        typer.Option(help="Write a rule for each failed trial conversion, and for each choice that --fix measured."),
     ] = None,
     plan_file: PlanFile = None,
     output_format: Format = OutputFormat.text,
@@ -81,7 +81,7 @@ def check(
 
 
 def _answers(model: str, choices: LoweringOptions, step: Step, saves: bool, needs_one: str) -> dict[str, SavedPlan]:
-    """By pack. The whole lowering is run, so that `check` fails where `lower` would."""
+    """Returns the results for each pack. It runs the whole lowering, so that `check` fails where `lower` would."""
     if is_saved_plan(model):
         return {"": choices.saved(model)}
     variants = split_by_target(choices.rules or [])

@@ -1,4 +1,4 @@
-"""The options that decide a lowering, which every command on a model takes alike."""
+"""The lowering options that all model commands share."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class LoweringOptions:
 
     @functools.cached_property
     def calls(self) -> list[Any] | None:
-        """What the function of --samples returns. It is called once."""
+        """The calls returned by the --samples function, which runs only once."""
         if self.samples is None:
             return None
         from engine.executorch.samples import listed
@@ -73,7 +73,7 @@ class LoweringOptions:
         from engine.pipeline.models import load_model
 
         programs = load_model(model, shapes)
-        read_samples(self.calls or [], programs)  # A mistake in them should not have to wait for the lowering.
+        read_samples(self.calls or [], programs)  # Report bad samples before the slow lowering starts.
         return programs
 
     def lowering(self, programs: dict[str, Any], rules: RuleSet, explains: bool = False, stock: bool = False) -> Any:
@@ -99,7 +99,7 @@ class LoweringOptions:
         return Lowering(programs, partitioners, [fallback_partitioner()] if self.fallback else [])
 
     def answers(self, model: str, step: Step, explains: bool = True) -> SavedPlan:
-        """From a saved plan, or else from a lowering."""
+        """Reads a saved plan, or lowers the model to make one."""
         if is_saved_plan(model):
             return self.saved(model)
         rules = read_rules(self.rules)
@@ -136,7 +136,7 @@ def is_saved_plan(model: str) -> bool:
 
 
 def with_choices(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer a command's `choices` parameter as the options that it holds."""
+    """Expands a command's `choices` parameter into one Typer option for each field of LoweringOptions."""
 
     @functools.wraps(command)
     def run(**given: Any) -> None:

@@ -64,7 +64,7 @@ Shapes = Annotated[
     list[str] | None,
     typer.Option(metavar="INPUT=1x16,1x64", help="The only shapes that a dynamic input will have. May be repeated."),
 ]
-Fallback = Annotated[Backend | None, typer.Option(help="A second backend, for what Core ML leaves.")]
+Fallback = Annotated[Backend | None, typer.Option(help="A second backend, for the ops that Core ML does not take.")]
 Samples = Annotated[
     str | None,
     typer.Option(metavar="FILE.py:FUNCTION", help="Returns the calls to measure and verify the model on, in order."),

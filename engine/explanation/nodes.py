@@ -25,7 +25,7 @@ class Link:
 class NodeExplanation:
     target: str
     node: NodePlan
-    # The nodes that put it outside, nearest first. The last is the root.
+    # The chain of nodes that forced it outside Core ML, from the nearest to the root cause.
     chain: list[Link] = field(default_factory=list)
     state: list[StatePlan] = field(default_factory=list)
     checked: list[QuietRule] = field(default_factory=list)
@@ -56,10 +56,10 @@ class Explainer:
             source, finding = self.nodes[cause].source, self.nodes[cause].refusals[0]
             chain[cause] = Link(cause, finding.rule, finding.reason, source)
             cause = finding.cause
-        # A rule that fired on the node is not told again for its MIL ops.
-        told = {finding.rule for finding in node.findings}
+        # A rule that fired on the node is not repeated for its MIL ops.
+        reported = {finding.rule for finding in node.findings}
         ops = [
-            dataclasses.replace(op, findings=[f for f in op.findings if f.rule not in told])
+            dataclasses.replace(op, findings=[f for f in op.findings if f.rule not in reported])
             for op in self.mil_ops.get(node.name, [])
         ]
         return NodeExplanation(
@@ -83,7 +83,7 @@ def _op_spellings(node: NodePlan) -> set[str]:
 
 
 def select_nodes(plans: list[Plan], query: str) -> list[list[NodePlan]]:
-    """Of each plan, by name, op, module path or file:line."""
+    """Returns, for each plan, the nodes that match a name, an op, a module path or file:line."""
     wanted = query.removeprefix("torch.ops.").removeprefix("./").replace("::", ".")
 
     def matches(node: NodePlan) -> bool:

@@ -22,7 +22,7 @@ def describe_finding(finding: Finding) -> list[str]:
 
 
 def _describe_mil_finding(finding: Finding) -> list[str]:
-    """Nearly every op is eligible, which takes one line."""
+    """Formats an `eligible` finding on one line, since nearly every op has one."""
     if finding.verdict != "eligible":
         return describe_finding(finding)
     return [f"eligible: {finding.rule}{''.join(f' [{e.grade}]' for e in finding.evidence[:1])}: {finding.reason}"]
@@ -43,13 +43,13 @@ def describe_node(explanation: NodeExplanation) -> str:
 
 
 def describe_pieces(whole: NodeExplanation, pieces: list[NodeExplanation]) -> str:
-    """A node of the user's graph that became several."""
+    """Describes a node of the user's graph that was decomposed into several."""
     node, text = whole.node, describe_node(whole)
     if not pieces:
-        head = f"{node.name} ({node.op}) is decomposed at {whole.target}, and its pieces are judged one by one"
+        head = f"{node.name} ({node.op}) is decomposed at {whole.target}, and its pieces are placed separately"
         return "\n".join([plain(head), *text.splitlines()[1:]])
     rows = [[p.node.name, "CPU" if p.node.partition is None else f"delegate {p.node.partition}"] for p in pieces]
-    return f"{text}\n\n  it is decomposed, and its pieces are judged one by one:\n{plain(table(rows, '    '))}"
+    return f"{text}\n\n  it is decomposed, and its pieces are placed separately:\n{plain(table(rows, '    '))}"
 
 
 def _blocks(explanation: NodeExplanation) -> list[list[str]]:
@@ -73,6 +73,6 @@ def _blocks(explanation: NodeExplanation) -> list[list[str]]:
         links and ["because:", *links],
         *(describe_state(state).splitlines() for state in explanation.state),
         mil_ops and ["Neural Engine (predicted, not measured):", *mil_ops],
-        quiet and ["checked, and quiet:", *quiet],
+        quiet and ["rules that did not fire:", *quiet],
         explanation.notes,
     ]

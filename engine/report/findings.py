@@ -15,11 +15,11 @@ from engine.report.rows import Row, Tag, objections
 @dataclass(frozen=True)
 class FindingEntry:
     tag: Tag
-    # The first that is no side effect.
+    # The first finding that is not a side effect of another node.
     finding: Finding
     nodes: int
     delegates_saved: int = 0
-    # MIL ops that come of no known node, and so have no row.
+    # The number of MIL ops that cannot be traced to a node, and so have no row.
     untraced: int = 0
     # The estimated time that its ineligible ops add, and the row of those that add most.
     microseconds: float = 0.0
@@ -35,7 +35,7 @@ def _rows_by_tag(rows: list[Row]) -> dict[Tag, list[Row]]:
 
 
 def plan_entries(plans: list[Plan], rows: list[Row]) -> list[FindingEntry]:
-    """The costliest first, and one for all methods."""
+    """Returns the plan's findings, merged over all methods, costliest first."""
     saved, tagged = Counter[Tag](), _rows_by_tag(rows)
     for cause in (cause for plan in plans for cause in causes(plan)):
         saved[Tag(cause.verdict, cause.rule)] += cause.delegates_saved
@@ -48,7 +48,7 @@ def plan_entries(plans: list[Plan], rows: list[Row]) -> list[FindingEntry]:
 
 
 def neural_engine_entries(eligibility: Eligibility, rows: list[Row]) -> list[FindingEntry]:
-    """What is not eligible before what is only warned of, and then by its time and its work."""
+    """Returns the Neural Engine findings: ineligible ops before warnings, then by added time and by FLOPs."""
     first, flops, untraced, tagged = dict[Tag, Finding](), Counter[Tag](), Counter[Tag](), _rows_by_tag(rows)
     for op in eligibility.ops:
         for tag, finding in objections(op).items():

@@ -20,7 +20,7 @@ from engine.text import counted, share
 
 
 def _share(part: float, whole: float) -> str:
-    """Beside a block that can be seen, 0% would look wrong."""
+    """Formats a share, with "<0.1%" for a tiny one, since 0% would look wrong beside a visible block."""
     return "<0.1%" if 0 < 1000 * part < whole else share(part, whole)
 
 

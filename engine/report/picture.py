@@ -1,4 +1,4 @@
-"""The picture of a run: blocks as wide as their work, with what happens inside each."""
+"""The timeline of a run: blocks whose widths are proportional to their FLOPs, and the strips inside each."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Span(NamedTuple):
 class Block:
     """A delegate, or the ops on the CPU between two delegates."""
 
-    # Among the blocks of all methods.
+    # Its index among the blocks of all methods.
     number: int
     rows: list[Row]
 
@@ -41,7 +41,7 @@ class Block:
 
     @property
     def rules(self) -> list[str]:
-        """Those that put it on the CPU, the commonest first."""
+        """The rules that put it on the CPU, most frequent first."""
         causes = (
             f.rule for row in self.rows for tag, f in row.findings.items() if tag.verdict == "cpu" and not f.cause
         )
@@ -53,13 +53,13 @@ class Block:
 
     @property
     def devices(self) -> list[Span]:
-        """A node that left no op of its own, having been fused or folded away, goes with the one before it."""
+        """The spans by device. A node that was fused or folded away takes the device of the node before it."""
         own = [row.device for row in self.rows]
         first = next(filter(None, own), "")
         return self._spans(list(itertools.accumulate(own, lambda before, device: device or before, initial=first))[1:])
 
     def _spans(self, kinds: list[str]) -> list[Span]:
-        """`kinds` has one for each row, which is empty where nothing is to be drawn."""
+        """Merges rows of one kind into spans. `kinds` has an entry for each row, empty if nothing is to be drawn."""
         spans, start, flops = [], 0.0, self.flops
         for kind, run in itertools.groupby(zip(kinds, self.rows, strict=True), lambda pair: pair[0]):
             width = sum(row.node.flops / flops if flops else 1 / len(self.rows) for _, row in run)
@@ -79,7 +79,7 @@ class Run:
 
 
 def run_of(method: str, rows: list[Row], numbers: Iterator[int]) -> Run:
-    """In running order. A CPU op is drawn just after the last delegate that it waits for."""
+    """Groups rows into blocks in execution order. A CPU op is drawn just after the last delegate that it depends on."""
     turns: dict[str, int] = {}
     for node in (row.node for row in rows):
         waits_for = max((turns[name] for name in node.inputs), default=0)

@@ -15,7 +15,7 @@ from engine.saved_plan import MethodAnswers
 
 # The estimate does not tell Core ML's other devices apart.
 DEVICES = {"ane": "Neural Engine", "cpu": "CPU or GPU"}
-# The gravest first, with the words for each in the picture's key.
+# The marks and their legend labels, most severe first.
 FLOAT16_MARKS = {
     "spoiled": "at risk in float16",
     "float32": "kept in float32",
@@ -33,24 +33,24 @@ class Tag(NamedTuple):
 class Row:
     method: str
     node: NodePlan
-    # Led by the method's, if there are several.
+    # Prefixed with the method's name if there are several methods.
     name: str
     mil_ops: list[MilOpPlan]
-    # What fired on the node or on its MIL ops, and the rules that put it outside by way of other nodes.
+    # The findings on the node or its MIL ops, and the rules that forced it outside Core ML through other nodes.
     findings: dict[Tag, Finding]
-    # Those of the tags that are only a side effect of another node.
+    # The tags that are only a side effect of another node.
     inherited: set[Tag]
     explanation: str
 
     @property
     def eligibility(self) -> str:
-        """That of its worst MIL op."""
+        """The status of its worst MIL op."""
         statuses = {op.status for op in self.mil_ops}
         return next((status for status in ("not eligible", "no evidence", "eligible") if status in statuses), "")
 
     @property
     def device(self) -> str:
-        """Where most of its work in Core ML is expected. A plan of an earlier release does not say."""
+        """The device expected to run most of its FLOPs. Empty for a plan from an earlier release."""
         work = Counter[str]()
         for op in self.mil_ops:
             work[op.device or ""] += op.flops

@@ -3,7 +3,7 @@ function element(tag, text, className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
 }
 
-// A line that wraps goes on under its own text, and a source's address is a link.
+// Wrapped lines get a hanging indent, and an evidence URL becomes a link.
 function explanationLine(text) {
   const line = element("span", "");
   const [lead] = text.match(/^ *((values|evidence|rule|help) {2,}|--> |\| +)?/);

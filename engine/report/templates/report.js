@@ -1,7 +1,7 @@
 const byId = (id) => document.getElementById(id);
 const { rows, paragraphs, devices } = JSON.parse(byId("data").textContent);
 const body = document.querySelector("#nodes tbody");
-// The fields are the only filters there are, so none can be on without showing.
+// The form fields hold all filter state, so every active filter is visible.
 const fields = [...document.querySelectorAll("#filters input, #filters select")];
 const filters = () => Object.fromEntries(fields.map((field) => [field.id, field.value]));
 // Rows are added as the list is scrolled, which keeps a large model quick.
@@ -82,7 +82,7 @@ function refresh(preferred) {
   byId("list").scrollTop = line ? line.offsetTop - byId("list").clientHeight / 2 : 0;
 }
 
-// The address holds the view, so that Back, Reload and a copied link all show it again.
+// The URL holds the view's state, so that Back, Reload and a copied link all show it again.
 function address() {
   return `#${new URLSearchParams(Object.entries({ ...filters(), node: chosen?.name }).filter(([, value]) => value))}`;
 }
@@ -101,7 +101,7 @@ function restore() {
   refresh(rows.find((row) => row.name === wanted.node));
 }
 
-// Only if too little of it shows, since a page that jumps on every click is hard to follow.
+// Scrolls to a section only if too little of it is visible, so that the page does not jump on every click.
 function reveal(section) {
   const { top, bottom, height } = section.getBoundingClientRect();
   const seen = Math.min(bottom, innerHeight) - Math.max(top, 0);
