@@ -34,7 +34,7 @@ def test_a_run_becomes_a_slice_and_an_overlong_index_is_left():
     assert "too long" in finding.reason
 
 
-def test_ops_are_traced_to_their_nodes_and_edge_casts_stand_apart():
+def test_ops_are_traced_to_their_nodes_and_edge_casts_are_listed_separately():
     result = eligibility(lower(export(lambda s, x: x.relu().cumsum(1).sigmoid().cos(), values(1, 8))))
     found = [(op.node, op.status) for op in result.ops]
     statuses = ["eligible", "not eligible", "eligible", "no evidence"]

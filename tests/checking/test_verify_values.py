@@ -87,7 +87,7 @@ def test_seeded_inputs_stay_valid():
 
     inputs = torch.zeros(1, 40).long(), torch.ones(1, 40).bool(), torch.tensor([2, 0, 1]), values(3).abs()
     program = export(body, *inputs, table=nn.Embedding(7, 2))
-    ids, mask, rows, _ = map(InputGenerator().unlike, inputs, roles_of(program))
+    ids, mask, rows, _ = map(InputGenerator().out_of_range, inputs, roles_of(program))
     assert (set(ids.flatten().tolist()), sorted(rows.tolist())) == (set(range(7)), [0, 1, 2])
     assert mask[0, 0] and not mask[0, -1]
     report = engine.verify(program, rules="ios18")
@@ -166,7 +166,7 @@ def test_right_programs_with_awkward_values_pass():
     assert report.passed, str(report)
 
 
-def test_a_model_in_bfloat16_is_not_held_to_its_own_rounding():
+def test_a_bfloat16_models_own_rounding_is_not_a_mismatch():
     layers = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 8))
     wide = export(lambda s, x: s.layers(x), values(4, 32), layers=layers.bfloat16().float())
     narrow = export(lambda s, x: s.layers(x.bfloat16()).float(), values(4, 32), layers=copy.deepcopy(layers).bfloat16())
@@ -187,7 +187,7 @@ def test_quantization_is_named(dtype, cause):
     assert "float16" not in str(report)
 
 
-def test_a_culprit_costs_one_conversion_at_most(monkeypatch):
+def test_diagnosis_converts_at_most_once(monkeypatch):
     calls, frontend = [], internals.run_frontend
     monkeypatch.setattr(internals, "run_frontend", lambda *args: calls.append(args) or frontend(*args))
     assert verify(lambda s, x: (x * 9).exp().sqrt(), values(4) + 3, stock=True).culprit.cause == "float16 range"

@@ -105,7 +105,7 @@ def test_shapes_that_cannot_be_had(returning, made, shapes, words):
     assert words in run("check", returning(made), "--shapes", shapes, status=2).stderr
 
 
-def test_check_tells_alike_buffers_once():
+def test_check_lists_similar_buffers_once():
     text = run("check", "examples/decoder.py:decode", "--rules", "ios18").stdout
     assert text.count("state:") == 1 and "like 3 other buffers" in text
 

@@ -190,7 +190,7 @@ def test_widths_follow_the_work_and_the_run_fits(open_page, layers, window):
     assert page.evaluate("document.documentElement.scrollWidth") <= window
 
 
-def test_each_method_has_a_bar_of_its_own_and_its_causes_are_told_once(page_of):
+def test_each_method_has_its_own_bar_and_causes_are_listed_once(page_of):
     small = dataclasses.replace(policy_plan(), method="decode")
     small.nodes = [dataclasses.replace(node, flops=0) for node in small.nodes]
     page = page_of(policy_plan(), small)

@@ -66,14 +66,14 @@ def test_a_partitioner_for_each_method_settles_sharing_as_one_would(pack, second
 
 
 @pytest.mark.parametrize("shared", [True, False])
-def test_every_method_is_judged_for_the_programs_target(shared):
+def test_every_method_is_planned_for_the_programs_target(shared):
     programs = {"a": export(lambda s, x: x + torch.arange(4.0).asinh(), values(4)), "b": accumulating()}
     first = RulesPartitioner()
     ours = {"a": [first], "b": [first if shared else RulesPartitioner()]}
     edge = to_edge_transform_and_lower(programs, partitioner=ours)
     assert saved_targets(edge) == {18}
     assert {plan.target for (partitioner,) in ours.values() for plan in partitioner.plans} == {"iOS18"}
-    assert list(first.settings._books) == [18]
+    assert list(first.settings._rulebooks) == [18]
 
 
 def test_two_targets_for_one_program_are_an_error():

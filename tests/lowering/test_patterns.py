@@ -53,7 +53,7 @@ def test_spellings_orders_casts_and_copies(rule_file, body):
         lambda s, x: x / (x.long().abs() + 1),
     ],
 )
-def test_what_only_looks_alike_is_left(rule_file, body):
+def test_a_similar_subgraph_does_not_match(rule_file, body):
     assert replaced(rule_file, body) == []
 
 

@@ -72,11 +72,11 @@ def test_a_mistake_in_a_rule_is_named(rule_file, keys, problem):
         engine.RulesPartitioner(rule_file(RULE % keys))
 
 
-def test_runs_of_chips_are_told_briefly():
+def test_consecutive_chips_are_printed_as_ranges():
     assert describe_chips(["A12", "A13", "A14", "M2", *CHIPS[-5:]]) == "A12 to A14, M2, M4 and later"
 
 
-def test_a_refusal_that_was_seen_on_a_device_names_it():
+def test_a_refusal_measured_on_a_device_names_the_device():
     for rule in engine.load_rules():
         spec = rule.spec
         if spec.verdict == "not_ane" and all(evidence.grade != "documented" for evidence in spec.evidence):

@@ -83,7 +83,7 @@ def test_drafts_from_xcodes_report_settle_its_disagreements_on_that_chip_alone(l
 
 @pytest.mark.parametrize(
     ("keys", "note", "drafted"),
-    [({"computeUnit": 0}, "compute units bar", False), ({"product": "MacBook Pro"}, "Give --chip", True)],
+    [({"computeUnit": 0}, "compute units exclude", False), ({"product": "MacBook Pro"}, "Give --chip", True)],
 )
 def test_a_report_that_shows_less_says_so(lowered, tmp_path, keys, note, drafted):
     answer = run_json("ane", lowered / "plan.json", "--measured", xcode_report(tmp_path, lowered, ["conv"], **keys))

@@ -1,4 +1,4 @@
-"""The net under the MIL passes, through a bare partitioner. `lower` also checks the values."""
+"""Pass validation, through a bare partitioner. `lower` also checks the values."""
 
 import numpy as np
 import pytest
@@ -83,7 +83,7 @@ def test_losing_the_float16_pass_is_a_warning(monkeypatch):
     assert "computes in float32" in lower(layers()).findings("warn")[0].reason
 
 
-def test_a_crash_that_no_omission_cures_is_a_lowering_error(monkeypatch):
+def test_a_crash_that_skipping_passes_cannot_avoid_is_a_lowering_error(monkeypatch):
     break_pass(monkeypatch, "common::lower_complex_dialect_ops", crash)
     with pytest.raises(LoweringError, match=r"(?s)cannot convert.*lower_complex_dialect_ops crashed"):
         lower(export(lambda s, x: torch.fft.irfft(torch.fft.rfft(x)), values(2, 8)), ignore=["fft-as-products"])
@@ -102,7 +102,7 @@ REAL_FAULTS = {
 
 
 @pytest.mark.parametrize("rule", REAL_FAULTS)
-def test_a_real_fault_is_found_and_its_draft_replaces_the_net(rule_file, rule):
+def test_a_real_fault_is_found_and_its_draft_makes_validation_unnecessary(rule_file, rule):
     found, body = REAL_FAULTS[rule]
     program = export(body, values(1, 2, 4, 4), g=values(1, 5, 1, 1), conv=nn.Conv2d(2, 2, 1))
     plan = lower(program, precision="fp32", ignore=[rule]).plan
