@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from engine.ane.chips import OtherChips, other_chips
-from engine.ane.comparing import Comparison, attach, compare
+from engine.ane.comparing import DeviceComparison, attach, compare
 from engine.ane.drafting import draft_rules
 from engine.ane.eligibility import Eligibility
 from engine.ane.measured_text import describe_comparison, describe_drafts
@@ -23,7 +23,7 @@ from engine.rules.devices import OLDEST, Device
 class NeuralEngineAnswer:
     prediction: Eligibility
     other_chips: list[OtherChips] = field(default_factory=list)
-    measured: list[Comparison] = field(default_factory=list)
+    measured: list[DeviceComparison] = field(default_factory=list)
     drafts: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 

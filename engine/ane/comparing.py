@@ -29,7 +29,7 @@ class Disagreement:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class DeviceComparison:
     """One function of a report, and the delegate that it is about."""
 
     report: str
@@ -92,10 +92,10 @@ def _fits(ours: list[int], theirs: list[int] | None) -> bool:
     return len(ours) == len(theirs) and all(a == b or -1 in (a, b) for a, b in zip(ours, theirs, strict=True))
 
 
-def compare(report: DeviceReport, delegate: DelegateEligibility, only_in_report: list[str]) -> Comparison:
+def compare(report: DeviceReport, delegate: DelegateEligibility, only_in_report: list[str]) -> DeviceComparison:
     matched = [(op, op.measured) for op in every_op(delegate) if op.measured]
     work = [(op.flops, op.measured.device) for op in delegate.ops if op.measured]
-    return Comparison(
+    return DeviceComparison(
         report.kind,
         report.device.chip,
         report.device.os,

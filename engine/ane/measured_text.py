@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from engine.ane.comparing import Comparison, Disagreement, every_op
+from engine.ane.comparing import DeviceComparison, Disagreement, every_op
 from engine.ane.eligibility import Eligibility, MeasuredOp, MilOpPlan
 from engine.text import counted, share, table
 
@@ -27,7 +27,7 @@ def describe_measured(measured: MeasuredOp) -> str:
     return f"{'supported' if measured.supported else 'not supported'}, on {measured.device}"
 
 
-def describe_comparison(found: Comparison, result: Eligibility) -> list[str]:
+def describe_comparison(found: DeviceComparison, result: Eligibility) -> list[str]:
     (delegate,) = (d for d in result.delegates if (d.method, d.delegate) == (found.method, found.delegate))
     device = "".join(f", {part}" for part in (found.chip, found.os and f"OS {found.os}") if part)
     lines = [
@@ -53,7 +53,7 @@ def describe_comparison(found: Comparison, result: Eligibility) -> list[str]:
     return ["\n".join(lines), _disagreements(found)]
 
 
-def _disagreements(found: Comparison) -> str:
+def _disagreements(found: DeviceComparison) -> str:
     if not found.disagreements:
         return f"of {counted(found.matched, 'measured op')}, none differs from the prediction"
     groups: dict[tuple[str, ...], list[Disagreement]] = defaultdict(list)

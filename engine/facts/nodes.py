@@ -100,9 +100,7 @@ class Value(MetaTensor):
         self.stored: Any = None
         self.returned = self.shared = False
         sizes = tuple([size.symbol if type(size) is Size else size for size in self._shape])
-        self.form = graph.interned(
-            (self._dtype, sizes, str(meta) if type(meta) in NUMBER_DTYPES else None, made_by is None)
-        )
+        self.form = graph.interned((self._dtype, sizes, str(meta) if type(meta) in NUMBER_DTYPES else None))
 
     @property
     def folds(self) -> bool:
@@ -110,7 +108,7 @@ class Value(MetaTensor):
 
     def data(self) -> Any:
         data = self._data if self.folds or self.role == "state" else None
-        note_read(self, Value.data if data is None or data.numel() == 1 else None)
+        note_read(self, Value.data if data is None or (data.numel() == 1 and not data.is_meta) else None)
         return data
 
     @functools.cached_property
@@ -230,7 +228,7 @@ class Call(Declared):
         self.arguments = graph.interned((self._form(fx.args), self._form(list(fx.kwargs.items())) if fx.kwargs else ()))
         self.makes: list[Value] = []
         self.getitems: list[Any] = []
-        self._call_form = ""
+        self._form_text = ""
         stack = fx.meta.get("nn_module_stack")
         self.module_path = next(reversed(stack.values()))[0] if stack else ""
 
@@ -243,13 +241,18 @@ class Call(Declared):
         """Whether constant operands make its results constants."""
         return not self.branch and torch.Tag.nondeterministic_seeded not in getattr(self.fx.target, "tags", ())
 
+    @property
+    def form(self) -> str:
+        """The op, its literal arguments, and the shapes and dtypes of its operands and results."""
+        if not self._form_text:
+            forms = tuple([value.form for value in self.reads]), tuple([value.form for value in self.makes])
+            self._form_text = self.graph.interned((self.target_name, bool(self.branch), self.arguments, forms))
+        return self._form_text
+
     def signature(self) -> tuple[Any, ...]:
         """Returns a key that is equal for two calls that no `fact` can tell apart."""
-        if not self._call_form:
-            forms = tuple([value.form for value in self.reads]), tuple([value.form for value in self.makes])
-            self._call_form = self.graph.interned((self.target_name, bool(self.branch), self.arguments, forms))
         constants = self.graph.constants
-        return self._call_form, *[value in constants for value in self.reads]
+        return self.form, *[(value in constants) + 2 * (value.made_by is None) for value in self.reads]
 
     def _form(self, argument: Any) -> Any:
         if isinstance(argument, torch.fx.Node):

@@ -66,8 +66,9 @@ class ErrorBound:
     def __init__(self, errors: ElementErrors) -> None:
         self.errors, self.runs = errors, 0
         self._farthest, self._squares = torch.zeros_like(errors.error), torch.zeros_like(errors.error)
-        # For each element, how many perturbed runs came close to the result under test.
+        # For each element, how many perturbed runs came close to the result under test, and how many to the reference.
         self._agreeing = torch.zeros_like(errors.error, dtype=torch.uint8)
+        self._staying = torch.zeros_like(self._agreeing)
         self.allowed = errors.negligible
 
     def add(self, perturbed: Any) -> None:
@@ -80,6 +81,7 @@ class ErrorBound:
         self._squares += moved.square()
         near = thresholds.SAME_SIDE_OF_TIE * errors.error.nan_to_num(0, 0)
         self._agreeing += distance(perturbed, errors.got) <= near
+        self._staying += moved <= near
         if errors.discrete:
             self.allowed = thresholds.INDEX_SLACK * self._farthest
         else:
@@ -104,15 +106,22 @@ class ErrorBound:
         """The elements that differ only because the reference is close to a threshold or a tie."""
         if self.errors.discrete:
             return (self.errors.error > 0) & (self.errors.error <= self.allowed)
-        return (self._agreeing >= 2) & (self.errors.error > self.errors.tolerable)
+        # At a jump the runs end on one side or the other. Under plain rounding they spread, and meet either by chance.
+        on_a_side = self._agreeing + self._staying >= thresholds.RUNS_AT_A_TIE * self.runs
+        return (self._agreeing >= 2) & (self._staying >= 1) & on_a_side & (self.errors.error > self.errors.tolerable)
 
     @property
     def snr_db(self) -> float:
         """The signal-to-noise ratio, ignoring ties and the rounding of the result's storage format."""
-        if self.errors.discrete:
+        if self.errors.discrete or self._is_zero:
             return math.inf
         beyond = (self.errors.error - self.errors.storage).clamp(min=0)
         return self.errors.scales.decibels(beyond.masked_fill(self.ties, 0))
+
+    @property
+    def _is_zero(self) -> bool:
+        """Whether the reference has cancelled to zero, and holds only float32's own rounding. That is no signal."""
+        return float(self.errors.scales.size.max()) < thresholds.CANCELLED_TO_ZERO * float(self._farthest.median())
 
 
 class Comparison:

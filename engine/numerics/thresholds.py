@@ -39,6 +39,10 @@ STRONG_GAINS = (16.0,) * 8
 FLOAT_SLACK, INDEX_SLACK = 1.25, 4
 # A perturbed run this close to a result, as a fraction of the result's error, is on the same side of a tie.
 SAME_SIDE_OF_TIE = 0.1
+# At a tie, at least this share of the runs ends at the result or at the reference.
+RUNS_AT_A_TIE = 1 / 3
+# A result that is this much smaller than what perturbed float16 runs move it by is zero, up to float32's rounding.
+CANCELLED_TO_ZERO = 2**-10
 # After this many runs, a result is clearly wrong if this fraction of its elements exceeds twice the bound.
 RUNS_BEFORE_GIVING_UP, CLEARLY_WRONG_SHARE = 4, 0.5
 

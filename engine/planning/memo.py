@@ -85,20 +85,21 @@ class RuleMemo:
     def _lookup(self, call: Call) -> list[Firing] | None:
         step = self._roots.get(_constant_results(call))
         if step is None or not (step.question or step.numbers):
-            return step and step.firings
+            return None if step is None else step.firings
         neighbourhood = _Neighbourhood(call)
         while step is not None and step.question:
             number, read, args = step.question
             step = step.branches.get(neighbourhood.answer(read(neighbourhood.objects[number], *args)))
         if step is None or not step.numbers:
-            return step and step.firings
+            return None if step is None else step.firings
         return [_relocated(firing, lambda each: neighbourhood.objects[step.numbers[each]]) for firing in step.firings]
 
     def _evaluate(self, call: Call, apply: Callable[[CompiledRule], list[Firing]]) -> list[Firing]:
         firings: list[Firing] = []
         reads: dict[ContextRead, None] = {}
         for rule in list(self._shared):
-            call.graph.context_log = log = {}
+            log: dict[ContextRead, None] = {}
+            call.graph.context_log = log
             try:
                 own = apply(rule)
             finally:

@@ -24,7 +24,7 @@ def nearest_codes():
 
 
 MODELS = {
-    "28 dB": (lambda: export(lambda s, x: ((x + 150).abs() - 150).sin(), values(256)), False),
+    "26 dB": (lambda: export(lambda s, x: ((x + 200).abs() - 200).sin(), values(256)), False),
     "single elements": (timestep_embedding, False),
     "overflow below zero": (lambda: export(lambda s, x: -(x * x).sum(-1), torch.tensor([[3e2, 2e2], [3, 4]])), False),
     "near ties": (nearest_codes, True),

@@ -77,7 +77,7 @@ class Trial:
             return []  # MIL lacks an operand's dtype, and its producer may yet be rejected.
         conversion = Conversion.of(decision.firings, call.graph.environment)
         used = tuple(bool(value.readers or value.returned) for value in call.makes)
-        key = decision.signature, conversion, used, *map(_cache_key, operands.values())
+        key = call.form, conversion, used, *map(_cache_key, operands.values())
         if key in self._outcomes:
             return self._outcomes[key]
         results = _attempt(rulebook, call, conversion, operands)
