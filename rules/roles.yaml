@@ -20,3 +20,5 @@ groups:
   # An output of one of these is treated as logits.
   SCORE_MAKERS: [aten.linear, aten.addmm, aten.matmul, aten.mm, aten.softmax, aten._softmax, aten.log_softmax,
     aten._log_softmax]
+  # The indices that these return among equal elements are not specified, so a check compares only their values.
+  UNORDERED_TIES: [aten.topk, aten.sort]

@@ -21,8 +21,8 @@ from coremltools.converters.mil.mil import Function, types
 from torch.export import graph_signature as gs
 
 from engine.coreml import internals, specs
-from engine.coreml.conversion.expressions import Conversion
-from engine.coreml.conversion.trial import check_conversion, convert_call
+from engine.coreml.conversion.expressions import Conversion, convert_call
+from engine.coreml.conversion.trial import check_conversion
 from engine.errors import first_line
 from engine.executorch.internals import decomposition_table, libraries
 from engine.executorch.settings import Settings

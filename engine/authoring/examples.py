@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -68,6 +69,8 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _call_op(namespace: str, frame: Frame, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if namespace == "mil":
+        return MIL_NAMESPACE.call(frame, name, args, kwargs)
     op: Any = functools.reduce(getattr, [namespace, *name.split(".")], torch.ops)
     return _wrapped(
         op(*_unwrapped(args), **{key.removesuffix("_"): _unwrapped(value) for key, value in kwargs.items()})
@@ -95,7 +98,7 @@ EXAMPLE_FUNCTIONS = {
 
 
 @dataclass
-class _Names:
+class Names:
     values: dict[str, Any]
 
     def lookup(self, name: str) -> Any:
@@ -114,7 +117,22 @@ class _Model(torch.nn.Module):
         values = dict(zip(self.given, tensors, strict=True)) | {
             name: getattr(self, f"stored_{name}") for name in self.stored
         }
-        return _unwrapped(self.call(Frame(_Names({name: _Tensor(tensor) for name, tensor in values.items()}))))
+        return _unwrapped(self.call(Frame(Names({name: _Tensor(tensor) for name, tensor in values.items()}))))
+
+
+def example_vocabulary(
+    inputs: Collection[str], is_mil: bool, call_op: Callable[..., Any], functions: Mapping[str, Function]
+) -> Vocabulary:
+    """`call_op` takes an op's namespace, and then what a Namespace passes to its `call`."""
+    namespaces = {
+        name: Namespace(functools.partial(ops.callable_ops, name), functools.partial(call_op, name))
+        for name in _NAMESPACES
+    }
+    if is_mil:
+        namespaces = {"mil": replace(MIL_NAMESPACE, call=functools.partial(call_op, "mil"))}
+    return Vocabulary(
+        dict.fromkeys(inputs, Entry("any")), {**FUNCTIONS, **functions}, {"example": _Tensor.facts}, namespaces
+    )
 
 
 class BuiltExample:
@@ -133,15 +151,7 @@ class BuiltExample:
             for name, written in self.spec.inputs.items()
         }
         self.is_mil = rule.spec.scope == "mil" and self.spec.call.lstrip("[").startswith("mil.")
-        torch_ops = {
-            n: Namespace(functools.partial(ops.callable_ops, n), functools.partial(_call_op, n)) for n in _NAMESPACES
-        }
-        words = Vocabulary(
-            dict.fromkeys(self.inputs, Entry("any")),
-            FUNCTIONS | EXAMPLE_FUNCTIONS,
-            {"example": _Tensor.facts},
-            {"mil": MIL_NAMESPACE} if self.is_mil else torch_ops,
-        )
+        words = example_vocabulary(self.inputs, self.is_mil, _call_op, EXAMPLE_FUNCTIONS)
         self.call = compile_expression(rule.source(self.spec.call, "examples", position, "call"), words, {})
 
     def export(self) -> Any:
@@ -172,12 +182,12 @@ class BuiltExample:
 
     def build_mil(self) -> Any:
         try:
-            fed = {name: _placeholder(given) for name, given in self.inputs.items() if given.role != "const"}
+            fed = {name: mil_placeholder(given) for name, given in self.inputs.items() if given.role != "const"}
             function = MilFunction(fed, opset_version=internals.opset(self.ios))
             with internals.building(function):
                 stored = {n: mb.const(val=v.tensor.numpy()[()].copy()) for n, v in self.inputs.items() if n not in fed}
                 results = self.call(
-                    Frame(_Names({name: MilTensor(v) for name, v in (function.inputs | stored).items()}))
+                    Frame(Names({name: MilTensor(v) for name, v in (function.inputs | stored).items()}))
                 )
                 function.set_outputs(torch_internals.tree_leaves(unwrap(results)))
         except RuleError:
@@ -194,7 +204,7 @@ def _dynamic(low: int, high: int | None) -> Any:
     return torch.export.Dim.DYNAMIC(min=low, max=high) if low else torch.export.Dim(f"up_to_{high}", max=high)
 
 
-def _placeholder(given: Input) -> Any:
+def mil_placeholder(given: Input) -> Any:
     shape = [get_new_symbol() if dim in given.dynamic else size for dim, size in enumerate(given.tensor.shape)]
     dtype = dtype_name(given.tensor.dtype).replace("float", "fp").replace("int64", "int32")
     return mb.placeholder(shape, types.string_to_builtin(dtype), allow_rank0_input=True)

@@ -51,7 +51,7 @@ def parse_input(written: Any, source: Source, generator: torch.Generator) -> Inp
             )
             tensor = values.reshape(shape) if values.dim() else values.new_empty(shape).fill_(values)
         else:
-            tensor = _random(shape, dtype, generator)
+            tensor = random_tensor(shape, dtype, generator)
         if "channels_last" in written.partition("[")[0]:
             tensor = tensor.contiguous(memory_format=torch.channels_last)
     except RuleError:
@@ -62,7 +62,7 @@ def parse_input(written: Any, source: Source, generator: torch.Generator) -> Inp
     return Input(tensor, match[1] if match[1] in ("const", "state") else "input", dynamic)
 
 
-def _random(shape: list[int], dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
+def random_tensor(shape: list[int], dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
     if dtype.is_floating_point or dtype.is_complex:
         return torch.randn(shape, generator=generator).to(dtype)
     low, high = (0, 2) if dtype == torch.bool else (1, 6)

@@ -1,56 +1,131 @@
-"""`engine test`: runs rules' examples through a real export, and checks their conversions against eager."""
+"""`engine test`: lowers each rule's examples, and tries its repair on programs generated from its own text."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
+from engine.authoring.coverage import Coverage, can_be_missed
 from engine.authoring.export_cache import many_small_programs
+from engine.authoring.generated.oracle import Rulebooks
+from engine.authoring.generated.search import Search
 from engine.authoring.schemas import check_against_schema
 from engine.authoring.trying import ExampleRun, Inconclusive, RuleTestResult
+from engine.coreml import internals
 from engine.coreml.language import check_rules
 from engine.rules.files import Rule
 from engine.rules.ruleset import RuleSet, check_ids
+from engine.rules.versions import TARGETS
+
+# How many times as many programs are tried on a user's own rule, which no long run has seen, and in a long run.
+_OWN_RULE, _LONG_RUN = 5, 8
+# A long run goes on after a failure, and reports this many for a rule.
+_MOST_FAILURES = 5
+
+
+@dataclass(frozen=True)
+class Generation:
+    """How the generated programs are drawn. The same settings always give the same programs."""
+
+    seed: int = 0
+    long: bool = False
+    # Multiplies their number.
+    effort: float = 1
 
 
 def run_rule_sets(
-    loaded: list[RuleSet], only: list[str], audit: bool, step: Callable[[str], None]
+    loaded: list[RuleSet],
+    only: list[str],
+    audit: bool,
+    step: Callable[[str], None],
+    generation: Generation | None = None,
 ) -> list[RuleTestResult]:
     """Bundled rules that a user's file only includes are not tested again."""
     work = []
     for rules in map(check_rules, loaded):
         check_against_schema(rules.files)
-        work += [(rule, rules) for rule in [rule for rule in rules if not rule.bundled] or rules]
+        tester = RuleTester(rules, generation or Generation())
+        work += [(rule, tester) for rule in [rule for rule in rules if not rule.bundled] or rules]
     check_ids("--rule", only, [rule.id for rule, _ in work])
-    work = [(rule, rules) for rule, rules in work if not only or rule.id in only]
-    outcomes: list[RuleTestResult] = []
+    work = [(rule, tester) for rule, tester in work if not only or rule.id in only]
+    results: list[RuleTestResult] = []
     with many_small_programs():
-        for number, (rule, rules) in enumerate(work, start=1):
+        for number, (rule, tester) in enumerate(work, start=1):
             step(f"{rule.id} ({number} of {len(work)})")
-            outcomes += [*check_rule(rule, rules), *(audit_rule(rule, rules) if audit else ())]
-    return outcomes
+            results += [*tester.test(rule), *(tester.audit(rule) if audit else ())]
+    return results
 
 
-def check_rule(rule: Rule, rules: RuleSet) -> Iterator[RuleTestResult]:
-    if not rule.spec.examples:
-        yield RuleTestResult(rule.id, rule.place, "failed" if rule.bundled else "note", "it has no examples")
-    elif rule.bundled and (gaps := coverage_gaps(rule)):
-        yield RuleTestResult(rule.id, rule.place, "failed", f"it lacks {', '.join(gaps)}")
-    for position in range(len(rule.spec.examples)):
-        yield ExampleRun(rule, rules, position).test()
+class RuleTester:
+    """Each method yields its results one by one, so that a caller may stop at the first that it needs."""
 
+    def __init__(self, rules: RuleSet, generation: Generation) -> None:
+        self._rules, self._generation, self._rulebooks = rules, generation, Rulebooks(rules)
 
-def audit_rule(rule: Rule, rules: RuleSet) -> Iterator[RuleTestResult]:
-    """With the rule off, each firing example should still crash or give wrong values."""
-    if not any(evidence.grade == "reproduced" for evidence in rule.spec.evidence):
-        return
-    runs = [ExampleRun(rule, rules, position) for position, example in enumerate(rule.spec.examples) if example.fires]
-    outcomes = [_audit(run) for run in runs if run.applies]
-    if outcomes and all(outcome.status == "note" for outcome in outcomes):
-        yield RuleTestResult(
-            rule.id, rule.place, "stale", "with the rule off, its examples lower and give the right values"
-        )
-    else:
-        yield from outcomes
+    def test(self, rule: Rule) -> Iterator[RuleTestResult]:
+        if not rule.spec.examples:
+            yield RuleTestResult(rule.id, rule.place, "failed" if rule.bundled else "note", "it has no examples")
+        elif rule.bundled and (missing := self.missing_examples(rule)):
+            yield RuleTestResult(rule.id, rule.place, "failed", f"it lacks {', '.join(missing)}")
+        coverage = self.coverage(rule)
+        yield from self.examples(rule, range(len(rule.spec.examples)), coverage)
+        if coverage:
+            yield from self.generated(rule, coverage)
+            if unreached := coverage.unreached():
+                yield RuleTestResult(rule.id, rule.place, "note", f"no test reached {', '.join(unreached)}")
+
+    def coverage(self, rule: Rule) -> Coverage | None:
+        """None for a rule that has no `replace` or `convert`, or that is for other releases of the libraries."""
+        if not rule.spec.applies.fits_libraries(internals.environment(TARGETS[0], "fp16")):
+            return None
+        coverage = Coverage(rule, self._rules)
+        return coverage if coverage.repairs else None
+
+    def examples(
+        self, rule: Rule, positions: Iterable[int], coverage: Coverage | None = None
+    ) -> Iterator[RuleTestResult]:
+        for position in positions:
+            run = ExampleRun(rule, self._rules, position)
+            yield run.test()
+            if coverage:
+                coverage.reached.update(run.reached)
+
+    def generated(self, rule: Rule, coverage: Coverage) -> Iterator[RuleTestResult]:
+        """Yields only failures."""
+        generation = self._generation
+        effort = generation.effort * (_LONG_RUN if generation.long else 1) * (1 if rule.bundled else _OWN_RULE)
+        search = Search(rule, self._rulebooks, coverage, generation.seed, effort, generation.long)
+        for found in itertools.islice(search.counterexamples(), _MOST_FAILURES if generation.long else 1):
+            yield RuleTestResult(rule.id, rule.place, "failed", found.problem, found.example)
+
+    def audit(self, rule: Rule) -> Iterator[RuleTestResult]:
+        """With the rule off, a firing example should still crash or give wrong values."""
+        if not any(evidence.grade == "reproduced" for evidence in rule.spec.evidence):
+            return
+        firing = (n for n, example in enumerate(rule.spec.examples) if example.fires)
+        results = (_audit(run) for n in firing if (run := ExampleRun(rule, self._rules, n)).applies)
+        without_fault: list[RuleTestResult] = []
+        for result in results:
+            if result.status != "note":
+                yield from itertools.chain([result], without_fault, results)
+                return
+            without_fault.append(result)
+        if without_fault:
+            problem = "with the rule off, its examples lower and give the right values"
+            yield RuleTestResult(rule.id, rule.place, "stale", problem)
+
+    def missing_examples(self, rule: Rule) -> list[str]:
+        """What a bundled rule must have: an example that fires and one that does not, and so for each case."""
+        examples, compiled = rule.spec.examples, Coverage(rule, self._rules).compiled
+        quiet = [example for example in examples if example.fires is False]
+        missing = ["an example that fires"] * (len(quiet) == len(examples)) + ["a near miss"] * (not quiet)
+        for branch in (branch for branch in compiled.branches if branch.name):
+            if all(branch.name not in example.cases for example in examples):
+                missing.append(f"an example that fires {branch.name}")
+            if can_be_missed(compiled, branch) and all(branch.name not in example.near for example in quiet):
+                missing.append(f"a near miss for {branch.name}")
+        return missing
 
 
 def _audit(run: ExampleRun) -> RuleTestResult:
@@ -61,11 +136,3 @@ def _audit(run: ExampleRun) -> RuleTestResult:
     if fault:
         return run.outcome("passed", f"without it: {fault}")
     return run.outcome("note", "this example is right without it")
-
-
-def coverage_gaps(rule: Rule) -> list[str]:
-    examples = rule.spec.examples
-    quiet = [example for example in examples if example.fires is False]
-    gaps = ["an example that fires"] * (len(quiet) == len(examples)) + ["a near miss"] * (not quiet)
-    gaps += [f"an example that fires {case}" for case in rule.spec.cases if all(case not in e.cases for e in examples)]
-    return gaps + [f"a near miss for {case}" for case in rule.spec.cases if all(case not in e.near for e in quiet)]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from engine.ane.judging import judge_op
+from engine.authoring.coverage import Reached, RuleObserver
 from engine.authoring.examples import BuiltExample
 from engine.authoring.trying_guards import run_guarded
 from engine.coreml import internals, specs
@@ -21,6 +22,7 @@ from engine.pipeline.lowering import Lowering
 from engine.pipeline.partitioner import RulesPartitioner
 from engine.planning.plan import Plan
 from engine.planning.records import MEASURED, NO_KERNEL, Finding
+from engine.rules.devices import Device
 from engine.rules.files import Rule
 from engine.rules.format import PARTITIONING
 from engine.rules.loading import read_rules
@@ -37,6 +39,8 @@ class RuleTestResult:
     place: str
     status: Literal["passed", "failed", "stale", "note"]
     detail: str = ""
+    # For a failure on a generated program: that program as an entry for `examples`.
+    example: str | None = None
 
 
 class Inconclusive(Exception):
@@ -60,6 +64,7 @@ class ExampleRun:
         """`rules` holds the rule, and is laid over the bundled pack of the example's target."""
         self.rule, self.example = rule, BuiltExample(rule, position)
         self._rules = read_rules([f"ios{self.example.ios}", replace(rules, target=None)])
+        self._observer = RuleObserver(rule.id, counts_misses=bool(self.example.spec.near))
         self.applies = rule.spec.applies.fits_libraries(internals.environment(self.example.ios, self.example.precision))
 
     def outcome(self, status: Any, detail: str = "") -> RuleTestResult:
@@ -69,7 +74,7 @@ class ExampleRun:
         if not self.applies:
             return self.outcome("note", f"skipped: the rule is for {self.rule.spec.applies}")
         try:
-            problem = self._problem()
+            problem = self._problem() or self._not_near()
         except (LimitError, LibraryError):
             raise
         except BrokenConversion as error:
@@ -98,15 +103,35 @@ class ExampleRun:
         return faults[0] if faults else None
 
     def _partitioner(self, kind: type[RulesPartitioner] = RulesPartitioner, **options: Any) -> RulesPartitioner:
-        # The net is off, so that the rules alone are judged. An app may link the kernel of an op that is refused.
-        # Nor is the example's op to be computed away, or a fault of float16 to be mended by measuring.
+        # The trial conversion is off, so that the rules alone are tested. An app may link a refused op's kernel.
+        # The example's op must not be constant-folded, nor a fault of float16 repaired by the measurement.
         storing = [r.id for r in self._rules if r.spec.replace == "stored()" and r.id != self.rule.id]
         options["ignore"] = [*options.get("ignore", []), *self.example.spec.ignore, NO_KERNEL, *MEASURED, *storing]
         options |= {"chip": self.example.chip, "os": self.example.spec.os}
         options |= {"fix": [self.rule.id]} if self.rule.spec.needs_fix else {}
         trial = PARTITIONING in self._points
         given = specs.specs_for(self.example.precision, self.example.spec.compute_units)
-        return kind(self._rules, compile_specs=given, trial=trial, **options)
+        partitioner = kind(self._rules, compile_specs=given, trial=trial, **options)
+        partitioner.settings.observer = self._observer
+        return partitioner
+
+    @property
+    def reached(self) -> list[Reached]:
+        return self._observer.reached
+
+    def _not_near(self) -> str | None:
+        """A near miss has a call of the case's ops for which one clause of the conditions, or the pattern, fails."""
+        spec, example = self.rule.spec, self.example
+        device = Device.named(example.chip, example.spec.os)
+        environment = replace(internals.environment(example.ios, example.precision), device=device)
+        for case in example.spec.near:
+            if not (spec.applies.holds(environment) and spec.cases[case].applies.holds(environment)):
+                continue  # It misses by its target, its precision or its device.
+            if (count := self._observer.misses.get(case)) is None:
+                return f"it is no near miss for {case}, since it has no op that this case is for"
+            if count > 1:
+                return f"it is no near miss for {case}, since {count} clauses of the condition are false, and not one"
+        return None
 
     def _book(self, **options: Any) -> Rulebook:
         return self._partitioner(**options).settings.book(self.example.ios)

@@ -64,18 +64,26 @@ def test(
     only: Annotated[
         list[str] | None, typer.Option("--rule", metavar="ID", help="Test only this rule. May be repeated.")
     ] = None,
+    long: Annotated[
+        bool, typer.Option("--long", help="Try many more generated programs, and PyTorch's own samples of each op.")
+    ] = False,
+    seed: Annotated[int, typer.Option(help="Which generated programs are tried.")] = 0,
     output_format: Format = _TEXT,
     verbose: Verbose = False,
 ) -> None:
-    """Validate rule files and run their examples."""
+    """Validate rule files, run their examples, and try each repair on generated programs."""
     with console.working(verbose) as step:
         loaded = [read_rules(file) for file in files or [f"ios{_DEFAULT_TARGET}"]]
         step("loading torch")
-        from engine.authoring.testing import run_rule_sets
+        from engine.authoring.testing import Generation, run_rule_sets
 
-        outcomes = run_rule_sets(loaded, only or [], audit, step)
+        outcomes = run_rule_sets(loaded, only or [], audit, step, Generation(seed, long))
     counts = Counter(outcome.status for outcome in outcomes)
-    lines = [f"{o.status}: {o.rule} ({o.place}): {o.detail}" for o in outcomes if o.detail]
+    lines = [
+        f"{o.status}: {o.rule} ({o.place}): {o.detail}" + f"\n  {o.example}" * bool(o.example)
+        for o in outcomes
+        if o.detail
+    ]
     lines.append(f"{counts['passed']} passed, {counts['failed']} failed" + f", {counts['stale']} stale" * audit)
     console.show(output_format, lambda: plain("\n".join(lines)), lambda: [vars(outcome) for outcome in outcomes])
     if counts["failed"] or counts["stale"]:

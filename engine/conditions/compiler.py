@@ -33,6 +33,8 @@ class Expression:
     kind: str
     # The functions that it calls, directly or through a `let`.
     calls: frozenset[str]
+    # Compiles the operands of its outermost `and`, or else the whole of it. Only tests of rules need them.
+    clauses: Callable[[], list[Run]] = list
 
     def __call__(self, frame: Frame) -> Any:
         try:
@@ -43,8 +45,9 @@ class Expression:
 
 def compile_expression(source: Source, vocabulary: Vocabulary, lets: Mapping[str, Expression]) -> Expression:
     compiler = _Compiler(source, vocabulary, lets)
-    run, kind = compiler.visit(syntax.parse(source))
-    return Expression(source, run, kind, frozenset(compiler.calls))
+    run, kind = compiler.visit(tree := syntax.parse(source))
+    parts = tree.values if isinstance(tree, ast.BoolOp) and isinstance(tree.op, ast.And) else [tree]
+    return Expression(source, run, kind, frozenset(compiler.calls), lambda: [compiler.visit(p).run for p in parts])
 
 
 def compile_condition(source: Source, vocabulary: Vocabulary, lets: Mapping[str, Expression]) -> Expression:

@@ -11,6 +11,7 @@ import torch
 
 from engine import hooks
 from engine.coreml import internals, specs
+from engine.coreml.equivalence import MilReplacementCheck
 from engine.coreml.float16.fitting import Float16Fitter, Float16Overrides
 from engine.coreml.passes.drafts import draft_guard
 from engine.coreml.passes.guards import ConversionLog, Float16Hook, GuardedPasses, OpLocation, PassObserver
@@ -45,9 +46,10 @@ class DelegateConversion:
     """Converts one delegate. It reaches the backend through the metadata of the delegate's first node."""
 
     def __init__(self, rulebook: Rulebook, context: DelegateContext, validate: bool, explains: bool = False) -> None:
-        self._rulebook, self._validate, self._explains = rulebook, validate, explains
+        self.rulebook, self._validate, self._explains = rulebook, validate, explains
         self._context: DelegateContext | None = context
         self._overrides = context.overrides
+        self._check = MilReplacementCheck(rulebook.environment.precision) if validate else None
         self._skipped: dict[str, tuple[OpLocation, Finding]] = {}
         # Passes that change values, but that the conversion cannot do without.
         self._required: dict[str, tuple[OpLocation, Finding]] = {}
@@ -61,7 +63,7 @@ class DelegateConversion:
         _drop_static_size_ranges(program)
         if specs.is_enumerated(compile_specs):
             _declare_ids_as_int32(program)
-        measures = context and (self._validate or any(map(self._rulebook.fixes, MEASURED)))
+        measures = context and (self._validate or any(map(self.rulebook.fixes, MEASURED)))
         samples = functools.cache(lambda: context.samples(program)) if context and measures else None
         attempt = functools.partial(self._convert_once, program, compile_specs, samples=samples, skip_load=skip_load)
         if context and samples and self._validate:
@@ -76,7 +78,7 @@ class DelegateConversion:
     def _convert_once(
         self, program: Any, given: list[Any], observer: PassObserver, samples: Any = None, skip_load: bool = True
     ) -> tuple[Any, ConversionLog]:
-        fitter = Float16Fitter(self._rulebook, self._overrides, samples, specs.allows_neural_engine(given))
+        fitter = Float16Fitter(self.rulebook, self._overrides, samples, specs.allows_neural_engine(given))
         passes = self.guarded(observer, fitter, specs.compute_units_of(given))
         return internals.convert(program, given, passes.run_pipeline, skip_load), passes.outcome
 
@@ -84,7 +86,7 @@ class DelegateConversion:
         self, observer: PassObserver, float16_hook: Float16Hook | None = None, units: str | None = None
     ) -> GuardedPasses:
         """Returns a pass runner that skips the passes found faulty so far."""
-        return GuardedPasses(self._rulebook, observer, self._skipped, self._explains, float16_hook, units)
+        return GuardedPasses(self.rulebook, observer, self._skipped, self._explains, float16_hook, units, self._check)
 
     def _convert_with_validation(
         self, program: Any, attempt: Callable[[PassObserver], Any], given: Any, context: DelegateContext
@@ -101,7 +103,7 @@ class DelegateConversion:
                     raise ConversionCrash(
                         f"{_MAX_SKIPPED_PASSES} MIL passes fail on this model; the last: {fault}"
                     ) from None
-                self._skipped[fault.name] = OpLocation.of(fault.op), _finding(fault, self._rulebook)
+                self._skipped[fault.name] = OpLocation.of(fault.op), _finding(fault, self.rulebook)
             except Exception as error:
                 if isinstance(validator, PerPassValidator) and not self._restore_last_skipped():
                     raise self._crash(error, context) from error

@@ -12,6 +12,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from engine.coreml.conversion.checking import ConversionCheck
 from engine.coreml.conversion.trial import Trial
 from engine.executorch import internals
 from engine.executorch.preview import pieces_of
@@ -23,6 +24,7 @@ from engine.planning.layout import Layout
 from engine.planning.planner import Options, lay_out
 from engine.planning.records import Finding
 from engine.planning.verdicts import REFUSING, RuleEvaluator, finding_of
+from engine.rules.rulebook import REJECTED
 
 _UNKNOWN_PIECES = Finding("", None, "cpu", "its pieces are not known yet")
 
@@ -31,12 +33,13 @@ _UNKNOWN_PIECES = Finding("", None, "cpu", "its pieces are not known yet")
 class Forecaster:
     evaluator: RuleEvaluator
     options: Options
-    trial: bool
+    # None turns the trial conversion off.
+    check: ConversionCheck | None
 
     def lay_out(self, source: GraphSource, trusted: Collection[Any] = (), outside: Collection[Any] = ()) -> Layout:
         given = carried.findings_in(source.fx_graph) | {fx: [_UNKNOWN_PIECES] for fx in outside}
-        with Trial(source.environment.ios, _worth_a_trial) as trial:
-            options = replace(self.options, given=given, trusted=trusted, trial=trial if self.trial else None)
+        with Trial(source.environment.ios, self.check, _worth_a_trial) as trial:
+            options = replace(self.options, given=given, trusted=trusted, trial=trial if self.check else None)
             return lay_out(source, self.evaluator, options)
 
 
@@ -102,7 +105,11 @@ class Forecast:
                 carried.attach(fx, self.decomposed[fx])
             elif decision.call.decomposes:
                 # It was refused because of its neighbours, which may not affect its pieces.
-                own = [finding for finding in decision.findings if not finding.decomposed_from]
+                own = [
+                    finding
+                    for finding in decision.findings
+                    if not finding.decomposed_from and finding.verdict != "warn"
+                ]
                 carried.attach(fx, [replace(finding, verdict="decompose", cause=None) for finding in own])
 
     @functools.cached_property
@@ -141,6 +148,7 @@ def _always_decomposed(layout: Layout, evaluator: RuleEvaluator) -> dict[Any, li
         elif decision.call.decomposes:
             firings = evaluator.node(decision.call, decision.signature)
             failed = [f for f in decision.findings if f.verdict == "decompose" and not f.decomposed_from]
+            failed += [f for f in decision.findings if failed and f.reason.startswith(REJECTED)]
             if decision.call.is_view or failed or any(firing.verdict in REFUSING for firing in firings):
                 # A rule that applies to every op will be evaluated on the pieces anyway.
                 named = [firing for firing in firings if firing.rule.ops and firing.verdict != "repair"]

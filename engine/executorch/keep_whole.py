@@ -21,7 +21,7 @@ from engine.executorch.forecast import Forecast, Forecaster, is_non_core_op
 from engine.facts import torch_internals
 from engine.planning.layout import Layout
 from engine.process import collector_paused
-from engine.rewriting.rewriter import rewrite_sizes
+from engine.rewriting.rewriter import Rewriter
 
 NodeFilter = Callable[[torch.fx.Node], bool]
 
@@ -32,26 +32,22 @@ class Answer:
     filter: NodeFilter | None
 
 
-def first_answer(program: Any, forecaster: Forecaster, may_change: bool) -> Answer:
-    """Chooses the ops to keep whole. `may_change` means that the program is ExecuTorch's copy, and not the user's."""
-    forecast = _prepare(program, forecaster) if may_change else _forecast(program, forecaster)
+def first_answer(program: Any, forecaster: Forecaster, rewriter: Rewriter | None) -> Answer:
+    """Chooses the ops to keep whole. Without a `rewriter`, the program is the user's own, and stays as it is."""
+    forecast = _prepare(program, forecaster, rewriter) if rewriter else _forecast(program, forecaster)
     if forecast.is_certain():
         return _answer(forecast, forecast.optimistic)
     # Only the real pieces can settle it, so a copy is decomposed as a dry run.
     dry_run = _forecast(internals.decompose_except(program, forecast.kept_ops(forecast.optimistic)), forecaster)
-    if (
-        may_change
-        and dry_run.splits_a_size()
-        and rewrite_sizes(program, forecaster.evaluator.rulebook, internals.libraries())
-    ):
+    if rewriter and dry_run.splits_a_size() and rewriter.rewrite_sizes(program):
         # The dry run no longer describes the program, so the choice is left to the second answer.
         return _answer(forecast, forecast.optimistic, with_filter=True)
     return _answer(dry_run, dry_run.conservative)
 
 
-def second_answer(program: Any, forecaster: Forecaster) -> Answer:
+def second_answer(program: Any, forecaster: Forecaster, rewriter: Rewriter) -> Answer:
     """Answers again after the other ops were decomposed. This answer is final, so it uses the conservative layout."""
-    forecast = _prepare(program, forecaster)
+    forecast = _prepare(program, forecaster, rewriter)
     answer = _answer(forecast, forecast.conservative, with_filter=True)
     _turn_views_into_copies(program)
     return answer
@@ -62,10 +58,10 @@ def _forecast(program: Any, forecaster: Forecaster) -> Forecast:
     return Forecast(forecaster, internals.source_of_program(program, forecaster.evaluator.rulebook.environment))
 
 
-def _prepare(program: Any, forecaster: Forecaster) -> Forecast:
+def _prepare(program: Any, forecaster: Forecaster, rewriter: Rewriter) -> Forecast:
     """Makes a forecast, rewrites dynamic sizes if it would split one, and attaches its findings to the graph."""
     forecast = _forecast(program, forecaster)
-    if forecast.splits_a_size() and rewrite_sizes(program, forecaster.evaluator.rulebook, internals.libraries()):
+    if forecast.splits_a_size() and rewriter.rewrite_sizes(program):
         forecast = _forecast(program, forecaster)
     forecast.attach_findings()
     return forecast

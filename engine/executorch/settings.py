@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -44,6 +44,8 @@ class Settings:
         self.fix = fix if isinstance(fix, bool) else _names(fix)
         self.ignore, self.device = _names(ignore), device
         self._skipped = _skipping_rule(_names(skip_ops))
+        # For testing rules; see Rulebook.observer.
+        self.observer: Callable[..., None] | None = None
         self._rules: dict[int, RuleSet] = {}
         self._rulebooks: dict[int, Rulebook] = {}
 
@@ -65,6 +67,7 @@ class Settings:
         if ios not in self._rulebooks:
             environment = replace(internals.environment(ios, self.precision), device=self.device)
             self._rulebooks[ios] = Rulebook(self.rules_at(ios), LANGUAGE, environment, self.fix, self.ignore)
+            self._rulebooks[ios].observer = self.observer
         return self._rulebooks[ios]
 
     def rulebook_for_saved(self, ios: int) -> Rulebook:
@@ -74,7 +77,9 @@ class Settings:
         """
         rules = with_times(self.rules_at(self.target or ios))
         environment = replace(internals.environment(ios, self.precision), device=None)
-        return Rulebook(rules, LANGUAGE, environment, ignore=self.ignore)
+        rulebook = Rulebook(rules, LANGUAGE, environment, ignore=self.ignore)
+        rulebook.observer = self.observer
+        return rulebook
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_rules": {}, "_rulebooks": {}}

@@ -52,7 +52,7 @@ class Graph:
         """
         self.environment, self.support = source.environment, source.support
         self.sizes_cross_edges = sizes_cross_edges
-        self.calls: list[Call] = []
+        self.call_at: dict[Any, Call] = {}
         self.values: dict[Any, Value] = {}
         self.inputs: list[Value] = []
         # For each buffer that the model writes, its new value.
@@ -61,10 +61,25 @@ class Graph:
         self.context_log: dict[ContextRead, None] | None = None
         self._forms: dict[Any, str] = {}
         self._from_integers: dict[tuple[str, ...], set[Value]] = {}
+        # For a call with several results, the value of each.
+        self._unpacked: dict[Any, dict[int, Value]] = {}
         self._add(source.fx_graph, "")
         self._assign_roles(source.fx_graph, source.signature, source.weights)
         self.new_states = set(self.writes.values())
         self.constants: Container[Value] = self._from_weights_alone() if constants is None else constants
+
+    @functools.cached_property
+    def calls(self) -> list[Call]:
+        return self._in_order()
+
+    def _in_order(self) -> list[Call]:
+        return list(self.call_at.values())
+
+    def forget_analyses(self) -> None:
+        """After an edit, those of the whole graph are made again when they are next needed."""
+        self._from_integers.clear()
+        for name in ("calls", "expressions", "beyond_int32"):
+            vars(self).pop(name, None)
 
     def _from_weights_alone(self) -> set[Value]:
         found = {value for value in self.inputs if value.role == "weight"}
@@ -74,36 +89,38 @@ class Graph:
         return found
 
     def _add(self, fx_graph: torch.fx.Graph, branch: str) -> None:
-        unpacked: dict[Any, dict[int, Value]] = {}
         for fx in fx_graph.nodes:
-            meta = fx.meta.get("val")
-            if fx.op == "placeholder":
-                value = self.values[fx] = Value(self, fx, meta)
-                value.role = "input"
-                if not branch:
-                    self.inputs.append(value)
-            elif fx.op == "get_attr":
-                body = operator.attrgetter(fx.target)(fx_graph.owning_module)
-                if isinstance(body, torch.fx.GraphModule):
-                    self._add(body.graph, f"{branch}.{fx.target}".lstrip("."))
-                elif isinstance(body, torch.Tensor):
-                    self.values[fx] = Value(self, fx, body)
-            elif fx.target is operator.getitem and fx.args[1] in unpacked.get(fx.args[0], ()):
-                value = self.values[fx] = unpacked[fx.args[0]][fx.args[1]]
-                assert value.made_by is not None
-                value.fx = fx
-                value.made_by.getitems.append(fx)
-            elif fx.op != "output":
-                call = self._add_call(fx, branch)
-                if isinstance(meta, list | tuple):
-                    unpacked[fx] = {i: Value(self, fx, item, call) for i, item in enumerate(meta)}
-                    call.makes = list(unpacked[fx].values())
-                elif meta is not None or fx.users:
-                    call.makes = [self.values.setdefault(fx, Value(self, fx, meta, call))]
+            self._add_node(fx, branch)
+
+    def _add_node(self, fx: Any, branch: str) -> None:
+        meta = fx.meta.get("val")
+        if fx.op == "placeholder":
+            value = self.values[fx] = Value(self, fx, meta)
+            value.role = "input"
+            if not branch:
+                self.inputs.append(value)
+        elif fx.op == "get_attr":
+            body = operator.attrgetter(fx.target)(fx.graph.owning_module)
+            if isinstance(body, torch.fx.GraphModule):
+                self._add(body.graph, f"{branch}.{fx.target}".lstrip("."))
+            elif isinstance(body, torch.Tensor):
+                self.values[fx] = Value(self, fx, body)
+        elif fx.target is operator.getitem and fx.args[1] in self._unpacked.get(fx.args[0], ()):
+            value = self.values[fx] = self._unpacked[fx.args[0]][fx.args[1]]
+            assert value.made_by is not None
+            value.fx = fx
+            value.made_by.getitems.append(fx)
+        elif fx.op != "output":
+            call = self._add_call(fx, branch)
+            if isinstance(meta, list | tuple):
+                self._unpacked[fx] = {i: Value(self, fx, item, call) for i, item in enumerate(meta)}
+                call.makes = list(self._unpacked[fx].values())
+            elif meta is not None or fx.users:
+                call.makes = [self.values.setdefault(fx, Value(self, fx, meta, call))]
 
     def _add_call(self, fx: Any, branch: str) -> Call:
-        call = Call(self, fx, len(self.calls), branch)
-        self.calls.append(call)
+        call = Call(self, fx, len(self.call_at), branch)
+        self.call_at[fx] = call
         for value in call.reads:
             value.readers.append(call)
         return call
@@ -173,15 +190,4 @@ class Graph:
                 operands = [call.written.get(p.name) for p in ops.parameters(call.target_name) if p.is_operand]
                 if found.intersection(call.reads) or any(type(n) is int and n not in _INT32 for n in operands):
                     found.update(results)
-        return found
-
-    @functools.cached_property
-    def strided(self) -> set[Value]:
-        """The values with a non-default dim order. Views become copies, so they and their consumers do not count."""
-        odd = {value for value in self.values.values() if torch_internals.has_odd_strides(value.meta)}
-        found = {value for value in self.inputs if value in odd}
-        for call in self.calls:
-            inherited = [value in found for value in call.reads if value in odd]
-            if (results := odd.intersection(call.makes)) and not call.is_view and (not inherited or any(inherited)):
-                found |= results
         return found

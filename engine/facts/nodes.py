@@ -84,9 +84,6 @@ class GraphContext(Protocol):
     @property
     def beyond_int32(self) -> Container[Value]: ...
 
-    @property
-    def strided(self) -> Container[Value]: ...
-
 
 class Value(MetaTensor):
     """A tensor or a size in a graph."""
@@ -150,7 +147,17 @@ class Value(MetaTensor):
     @context_fact("bool")
     def contiguous(self) -> bool:
         """Whether it is laid out in the default dim order once views have become copies."""
-        return not torch_internals.has_odd_strides(self.meta) or self not in self.graph.strided
+        # A non-default order begins at an input or at an op that asks for it, and is handed on by all but views.
+        pending, seen = [self] * torch_internals.has_odd_strides(self.meta), {self}
+        while pending:
+            if (call := pending.pop().made_by) is None:
+                return False
+            if not call.is_view:
+                if not (odd := [value for value in call.reads if torch_internals.has_odd_strides(value.meta)]):
+                    return False
+                pending += sorted((value for value in odd if value not in seen), key=lambda value: not value.made_by)
+                seen.update(odd)
+        return True
 
     @context_fact("bool")
     def from_wide_constant(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,9 +17,15 @@ with private_names():
     from executorch.exir.dialects.edge._ops import EdgeOpOverload
     from executorch.exir.passes.dim_order_ops_registry import DimOrderOpsMap
     from torch._dispatch.python import enable_python_dispatcher
+    from torch._dynamo.source import LocalSource
     from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket, _higher_order_ops
     from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
-    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+    from torch.fx.experimental.symbolic_shapes import (
+        DimDynamic,
+        ShapeEnv,
+        StatelessSymbolicContext,
+        has_free_unbacked_symbols,
+    )
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._pytree import tree_leaves, tree_map
 
@@ -94,6 +100,57 @@ def _bounds(bounds: Any) -> tuple[float, float]:
 def range_of(size: Any) -> tuple[Any, Any]:
     """A symbolic size as a key and a value of a program's range_constraints."""
     return size.node.expr, size.node.shape_env.bound_sympy(size.node.expr)
+
+
+def symbol_ranges(numbers: list[Any]) -> dict[Any, Size]:
+    """The range and the example of each symbol in these symbolic numbers."""
+    found: dict[Any, Size] = {}
+    for number in numbers:
+        sizes = number.node.shape_env
+        examples = getattr(sizes, "backed_var_to_val", None) or getattr(sizes, "var_to_val", {})
+        for symbol in sorted(number.node.expr.free_symbols - found.keys(), key=str):
+            low, high = _bounds(sizes.bound_sympy(symbol))
+            # A size that depends on data has no example.
+            found[symbol] = Size(low, high, int(examples[symbol]) if symbol in examples else min(max(low, 2), high))
+    return found
+
+
+def value_at(number: Any, symbols: Mapping[Any, int]) -> Any:
+    """A symbolic number's value. A plain one is returned as it is."""
+    node = getattr(number, "node", None)
+    return number if node is None else node.pytype(node.expr.subs(symbols))
+
+
+def guards_allow(number: Any, symbols: Mapping[Any, int]) -> bool:
+    """Whether what the export has assumed of its sizes still holds for these values of their symbols."""
+    sizes = number.node.shape_env
+    asserted = [each for listed in sizes.deferred_runtime_asserts.values() for each in listed]
+    conditions = {each.expr for each in (*sizes.guards, *asserted) if each.expr.free_symbols & symbols.keys()}
+    return not any(str(condition.subs(symbols)) == "False" for condition in conditions)
+
+
+def fake_mode(dynamic: bool) -> Any:
+    return FakeTensorMode(shape_env=ShapeEnv() if dynamic else None)
+
+
+def fake_like(mode: Any, name: str, tensor: Any, dynamic: Mapping[int, tuple[int, int | None]]) -> Any:
+    """`dynamic` has the bounds of each dynamic dim. Dynamic sizes that are equal share a symbol."""
+    if not dynamic:
+        return mode.from_tensor(tensor, static_shapes=True)
+    kinds = [DimDynamic.DUCK if dim in dynamic else DimDynamic.STATIC for dim in range(tensor.dim())]
+    context = StatelessSymbolicContext(dynamic_sizes=kinds)
+    fake = mode.from_tensor(tensor, static_shapes=False, source=LocalSource(name), symbolic_context=context)
+    for dim, (low, high) in dynamic.items():
+        if not isinstance(fake.shape[dim], int):
+            mode.shape_env.constrain_symbol_range(fake.shape[dim].node.expr, max(low, 2), high or 1 << 40)
+    return fake
+
+
+def operator_infos() -> list[Any]:
+    """PyTorch's descriptions of its ops, with their samples. Importing them takes seconds."""
+    with private_names():
+        from torch.testing._internal.common_methods_invocations import op_db
+    return [info for info in op_db if not info.has_nondeterministic_output and "empty" not in info.name]
 
 
 def _strides(meta: Any) -> list[Any]:

@@ -83,6 +83,14 @@ class Interpreter:
             # Copied because an output may be a view of an input, a constant or the state.
             return [_as_tensor(value).clone() for value in self._run_block(self._function, live, observe)]
 
+    def run_ops(self, ops: Sequence[Operation], given: Mapping[Var, Any], results: Sequence[Var]) -> list[torch.Tensor]:
+        """Runs some of the function's ops, in order. `given` has what they read from the others, but for constants."""
+        with torch.no_grad():
+            live = {var: self._stored(value, var) for var, value in given.items()}
+            for op in ops:
+                self._run_op(op, live, None)
+            return [_as_tensor(self._value(var, live)) for var in results]
+
     def _input(self, name: str, var: Var, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor | StateSlot:
         if types.is_state(var.sym_type):
             return StateSlot(self.state, name)

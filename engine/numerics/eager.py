@@ -42,6 +42,9 @@ def identical(first: Any, second: Any) -> bool:
     return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
+_NO_MODULE = torch.nn.Module()
+
+
 class EagerInterpreter(torch.fx.Interpreter):
     def __init__(
         self,
@@ -57,7 +60,8 @@ class EagerInterpreter(torch.fx.Interpreter):
         extreme: collects the nodes that give a NaN, or a value too large for float16.
         widens: computes in float32 where the graph says bfloat16. The caller casts the arguments.
         """
-        super().__init__(module, garbage_collect_values=not keep_values)
+        graph = module if isinstance(module, torch.fx.Graph) else module.graph
+        super().__init__(_NO_MODULE if graph is module else module, not keep_values, graph)
         self.perturbation, self.extreme, self.extra_traceback = perturbation, extreme, False
         self._unperturbed, self._widens = set(weights), widens
 

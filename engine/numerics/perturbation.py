@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from engine.facts import torch_internals
+from engine.facts.tensors import FLOAT16_MAX
 from engine.numerics import thresholds
 
 # The low mantissa bits of a float32 that each format lacks. Float32 loses some too, to model the order of summation.
@@ -102,6 +103,34 @@ class Perturbation:
         perturbed = torch.addcmul(values, values, noise.mul_(self._gain * 2.0 ** (bits - 24 - 31)))
         rounded = _rounded(perturbed.view(torch.int32), bits)
         return torch.where(inexact & (values.frac().abs() > 0), rounded, values)
+
+
+class Float16Rounding(Perturbation):
+    """Real rounding to float16, with its overflow and underflow, in place of an exaggerated one."""
+
+    def __init__(self) -> None:
+        super().__init__("fp16", 0, 1.0)
+
+    def __call__(self, value: Any, dtype: torch.dtype | None = None) -> Any:
+        if not isinstance(value, Tensor) or not (value.is_floating_point() or value.is_complex()):
+            return value
+        if value.is_complex():
+            return torch.view_as_complex(self(torch.view_as_real(value.resolve_conj())).contiguous())
+        return value.half().to(dtype or value.dtype)
+
+    def stored(self, value: Any) -> Any:
+        return self(value)
+
+    def weight(self, value: Any) -> Any:
+        """coremltools keeps a tiny constant from vanishing, and an op with a large one in float32."""
+        if not isinstance(value, Tensor) or not value.is_floating_point():
+            return self(value)
+        size = value.abs()
+        tiny = torch.where(size < _SMALLEST_FLOAT16, value.sign() * _SMALLEST_FLOAT16, self(value))
+        return torch.where(size > FLOAT16_MAX, value, tiny)
+
+    def _number(self, value: Any) -> Any:
+        return float(self.weight(torch.tensor(value, dtype=torch.float64))) if isinstance(value, float) else value
 
 
 def perturbations(precision: str, strong: bool = False) -> list[Perturbation]:

@@ -39,14 +39,14 @@ def looks_like_logits(node: Any) -> bool:
         if not isinstance(node, torch.fx.Node) or not (_keeps_values(node) or _is_pointwise(node)):
             break
         node = node.all_input_nodes[0]
-    return isinstance(node, torch.fx.Node) and _is(node, "SCORE_MAKERS")
+    return isinstance(node, torch.fx.Node) and is_in_group(node, "SCORE_MAKERS")
 
 
 def _role(node: Any) -> InputRole:
     if not _is_integral(node):
         return InputRole(node.name)
     uses = list(_uses(node, _is_integral))
-    direct = [user for source, user in _uses(node, _keeps_values) if _is(user, "TABLE_LOOKUPS")]
+    direct = [user for source, user in _uses(node, _keeps_values) if is_in_group(user, "TABLE_LOOKUPS")]
     tables = [size for user in direct if type(size := user.args[0].meta["val"].shape[0]) is int]
     constrained = any(not (_keeps_values(user) or _is_pointwise(user)) for _, user in uses)
     return InputRole(node.name, any(_is_write_position(*use) for use in uses), min(tables, default=None), constrained)
@@ -58,7 +58,7 @@ def _uses(start: Any, passes_on: Any) -> Iterator[tuple[Any, Any]]:
     while pending:
         source = pending.pop()
         for user in source.users:
-            if user.op == "call_function" and not _is(user, "SHAPE_READERS"):
+            if user.op == "call_function" and not is_in_group(user, "SHAPE_READERS"):
                 yield source, user
                 if user not in seen and passes_on(user):
                     seen.add(user)
@@ -68,19 +68,19 @@ def _uses(start: Any, passes_on: Any) -> Iterator[tuple[Any, Any]]:
 def _is_write_position(source: Any, user: Any) -> bool:
     """Whether `user` writes at `source`, or compares it with a range to make the mask of such a write."""
     first = user.args[0] if user.args else None
-    if _is(user, "COMPARISONS"):
-        return any(_is(_origin(other), "RANGES") for other in user.all_input_nodes if other is not source)
+    if is_in_group(user, "COMPARISONS"):
+        return any(is_in_group(_origin(other), "RANGES") for other in user.all_input_nodes if other is not source)
     if first is source or not isinstance(first, torch.fx.Node):
         return False
-    if _is(user, "INDEXED_WRITES"):
+    if is_in_group(user, "INDEXED_WRITES"):
         given = ops.bind(ops.name_of(user.target), user.args, user.kwargs)
         index = [given.get(name) for name in _POSITION_ARGUMENTS]
         return source in torch_internals.tree_leaves(index) and _origin(first).op == "placeholder"
-    return _is(user, "PART_VIEWS") and any(_is(reader, "OVERWRITES") for reader in user.users)
+    return is_in_group(user, "PART_VIEWS") and any(is_in_group(reader, "OVERWRITES") for reader in user.users)
 
 
 def _origin(node: Any) -> Any:
-    while node.op == "call_function" and (_keeps_values(node) or _is(node, "INDEXED_WRITES")):
+    while node.op == "call_function" and (_keeps_values(node) or is_in_group(node, "INDEXED_WRITES")):
         node = node.all_input_nodes[0]
     return node
 
@@ -94,7 +94,7 @@ def _group(name: str) -> frozenset[str]:
     return bundled_definitions().definitions_for(bundled=True).resolve(name, ops.resolve)
 
 
-def _is(node: Any, group: str) -> bool:
+def is_in_group(node: Any, group: str) -> bool:
     return node.op == "call_function" and ops.name_of(node.target) in _group(group)
 
 
@@ -107,7 +107,7 @@ def _is_integral(node: Any) -> bool:
 
 def _keeps_values(node: Any) -> bool:
     overload = torch_internals.overload_of(node.target)
-    return overload is not None and (overload.is_view or _is(node, "VALUE_COPIES"))
+    return overload is not None and (overload.is_view or is_in_group(node, "VALUE_COPIES"))
 
 
 def _is_pointwise(node: Any) -> bool:

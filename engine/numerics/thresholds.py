@@ -10,6 +10,8 @@ MIN_SNR_DB = 30
 MIN_SNR_DB_GENERATED = 20
 # Below the first, `fix` keeps ops in float32, until the results reach the second.
 FIX_BELOW_DB, FIX_TARGET_DB = 35, 41
+# A repair does harm if float16 brings it below this, on values where it has MIN_SNR_DB without the repair.
+HARMED_BELOW_DB = 15
 
 
 @dataclass(frozen=True)

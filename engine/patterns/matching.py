@@ -34,9 +34,11 @@ class Match:
     names: Mapping[str, Any] = field(default_factory=dict)
     # The matched nodes, starting from the last op.
     nodes: tuple[Any, ...] = ()
+    # For each of them, the text of the part of the pattern that it matched.
+    parts: tuple[str, ...] = ()
 
     def with_name(self, name: str, value: Any) -> Match:
-        return Match({**self.names, name: value}, self.nodes)
+        return Match({**self.names, name: value}, self.nodes, self.parts)
 
     def shown(self) -> dict[str, str]:
         """Returns the matched nodes as an entry for a finding's values."""
@@ -81,6 +83,11 @@ class Matcher:
         producer = getattr(found, "producer", None)
         shown = f"{producer!r} ({producer.op})" if producer else show(found)
         return {"matched": match.describe(), "then wanted": wanted, "but found": shown}
+
+    def looked_through(self, match: Match) -> list[Any]:
+        """The nodes that only forward a value to a matched node."""
+        values = [value for node in match.nodes for value in node.inputs]
+        return [form.producer for value in values for form in list(self._forms(value))[:-1]]
 
     def _miss(self, match: Match, wanted: str, found: Any) -> None:
         if self.nearest is None or len(match.nodes) > len(self.nearest[0].nodes):
@@ -127,7 +134,7 @@ class Matcher:
             self._miss(match, pattern.text, form)
 
     def _op(self, pattern: Op, node: Node, result: Any, match: Match) -> Iterator[Match]:
-        match, declared = Match(match.names, (*match.nodes, node)), node.parameter_names
+        match, declared = Match(match.names, (*match.nodes, node), (*match.parts, pattern.text)), node.parameter_names
         named = [*declared[: len(pattern.args)], *pattern.kwargs]
         if len(pattern.args) > len(declared) or any(name not in declared for name in pattern.kwargs):
             self._miss(match, pattern.text, f"{node.op}, which has other arguments")

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from engine.coreml import specs
+from engine.coreml.conversion.checking import ConversionCheck
 from engine.coreml.conversion.trial import Trial
 from engine.coreml.delegate import DelegateContext, DelegateConversion
 from engine.coreml.float16.fitting import Float16Overrides
@@ -22,6 +23,7 @@ from engine.executorch.delegate_inputs import DelegateInputs
 from engine.executorch.forecast import Forecaster
 from engine.executorch.samples import Sample
 from engine.facts.edges import Partition
+from engine.numerics.equivalence import EquivalenceCheck
 from engine.pipeline.converted import describe_place, float16_overrides_for, with_conversion_log, with_quiet_guards
 from engine.pipeline.request import Request
 from engine.planning import carried
@@ -31,7 +33,8 @@ from engine.planning.recording import quiet_rules, record_plan
 from engine.planning.records import QuietRule
 from engine.planning.verdicts import RuleEvaluator
 from engine.process import collector_paused
-from engine.rewriting.rewriter import rewrite
+from engine.rewriting.checking import ReplacementCheck
+from engine.rewriting.rewriter import Rewriter
 
 
 class MethodStages:
@@ -46,6 +49,11 @@ class MethodStages:
         self.quiet: dict[str, list[QuietRule]] = {}
         self.origins: dict[str, str | None] = {}
         self._rulebook = request.settings.book(ios)
+        precision, checks = request.settings.precision, request.trial
+        self._check = ConversionCheck(EquivalenceCheck(precision)) if checks else None
+        self._rewriter = Rewriter(
+            self._rulebook, internals.libraries(), ReplacementCheck(precision) if checks else None
+        )
         self._answered: tuple[Any, keep_whole.Answer] | None = None
 
     def ops_to_keep(self, program: Any, may_change: bool = True) -> keep_whole.Answer:
@@ -56,13 +64,13 @@ class MethodStages:
         if self._answered is None or self._answered[0]() is not program:
             if may_change:
                 carried.mark_shared(program, self.shared)
-            forecaster = Forecaster(RuleEvaluator(self._rulebook), self.request.options, self.request.trial)
+            forecaster = Forecaster(RuleEvaluator(self._rulebook), self.request.options, self._check)
             if self._answered is not None:
-                answer = keep_whole.second_answer(program, forecaster)
+                answer = keep_whole.second_answer(program, forecaster, self._rewriter)
             else:
                 if may_change:
-                    rewrite(program, self._rulebook, internals.libraries())
-                answer = keep_whole.first_answer(program, forecaster, may_change)
+                    self._rewriter.rewrite(program)
+                answer = keep_whole.first_answer(program, forecaster, self._rewriter if may_change else None)
             self._answered = weakref.ref(program), answer
         return self._answered[1]
 
@@ -72,7 +80,7 @@ class MethodStages:
         carried.mark_shared(program, self.shared)
         request, given = self.request, carried.findings_in(program.graph)
         source = internals.source_of_program(program, self._rulebook.environment, edge[self.name])
-        with Trial(self.ios) as trial:
+        with Trial(self.ios, self._check) as trial:
             options = replace(request.options, trial=trial if request.trial else None, given=given)
             layout = lay_out(source, RuleEvaluator(self._rulebook), options)
         self.plan = plan = refusals.with_missing_kernels(record_plan(layout, self.name), layout)

@@ -6,6 +6,7 @@ import weakref
 from dataclasses import dataclass, replace
 from typing import Any
 
+from engine.coreml.conversion.checking import ConversionCheck
 from engine.errors import EngineError
 from engine.executorch import internals
 from engine.executorch.forecast import Forecast, Forecaster
@@ -13,6 +14,7 @@ from engine.explanation.nodes import Explainer, NodeExplanation
 from engine.facts import ops
 from engine.facts.graph import GraphSource
 from engine.facts.program import weights_of
+from engine.numerics.equivalence import EquivalenceCheck
 from engine.pipeline.lowering import Lowering
 from engine.pipeline.partitioner import RulesPartitioner, explaining, stages_of
 from engine.pipeline.selftest import check_libraries
@@ -76,7 +78,12 @@ def answer_by_forecast(node: Any, partitioner: RulesPartitioner) -> NodeAnswer:
     check_libraries()
     rulebook = partitioner.settings.book(partitioner.settings.target or lowest_target(node.graph, None))
     source = GraphSource(node.graph, rulebook.environment, internals.libraries())
-    forecast = Forecast(Forecaster(RuleEvaluator(rulebook), Options(), trial=True), source)
+    forecast = Forecast(
+        Forecaster(
+            RuleEvaluator(rulebook), Options(), ConversionCheck(EquivalenceCheck(partitioner.settings.precision))
+        ),
+        source,
+    )
     layout, plan = forecast.optimistic, record_plan(forecast.optimistic)
     decision = layout.decisions[node]
     planned = plan.nodes[decision.call.position]

@@ -73,3 +73,9 @@ def origins_marked(graph: torch.fx.Graph) -> Iterator[dict[Any, str]]:
 
 def origin_of(fx: Any) -> str | None:
     return fx.meta.get("custom", {}).get(hooks.ORIGIN)
+
+
+def rules_on(fx: Any, verdict: str | None = None) -> set[str]:
+    """The ids of the rules whose findings the node carries: all, or those with this verdict."""
+    findings = json.loads(fx.meta.get("custom", {}).get(hooks.FINDINGS, "[]"))
+    return {finding["rule"] for finding in findings if verdict in (None, finding["verdict"])}

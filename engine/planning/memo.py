@@ -137,4 +137,4 @@ def _relocated(firing: Firing, counterpart: Callable[[Any], Any]) -> Firing:
     if not firing.match.nodes:
         return firing
     names = {name: moved(value) for name, value in firing.match.names.items()}
-    return firing._replace(match=Match(names, tuple(map(counterpart, firing.match.nodes))))
+    return firing._replace(match=Match(names, tuple(map(counterpart, firing.match.nodes)), firing.match.parts))

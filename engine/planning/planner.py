@@ -24,7 +24,7 @@ class Options:
     take_over_state: bool = True
     # Whether ExecuTorch can copy a weight for a user that reads it from a list.
     copies_listed_weights: bool = True
-    # Converts what is inside and returns the calls that failed.
+    # Converts what is inside and returns the calls that failed. A `warn` is about a rule's conversion alone.
     trial: Callable[[Layout], Mapping[Call, Finding]] | None = None
     # Findings made before planning, by FX node. A `cpu` one keeps its call outside.
     given: Mapping[Any, list[Finding]] = field(default_factory=dict)
@@ -55,6 +55,8 @@ class _Planner:
         self.partitions: list[Partition] = []
         self.sources = [[producer.position for producer in call.producers] for call in calls]
         self._unfolded: set[Value] = set()
+        # For a call, the rules whose conversions have been found wrong.
+        self._dropped: dict[Call, set[str]] = defaultdict(set)
         self._refusals = 0
         self._newly_refused: list[Call] = []
 
@@ -81,21 +83,33 @@ class _Planner:
                 if not failures:
                     return layout
                 for call, finding in failures.items():
-                    self._refuse(call, finding)
+                    (self._drop_conversion if finding.verdict == "warn" else self._refuse)(call, finding)
+
+    def _drop_conversion(self, call: Call, finding: Finding) -> None:
+        """The rule's conversion is wrong, so the call is left to the others. If it was optional, the verdict stands."""
+        self.findings[call].append(finding)
+        self._dropped[call].add(finding.rule)
+        for firing in (*self.node_firings[call.position], *self.edge_firings.get(call, ())):
+            if firing.rule.rule.id == finding.rule and firing.rule.rule.spec.verdict == "cpu":
+                self._refuse(call, finding_of(firing._replace(verdict="cpu", applied=False)))
+
+    def _firings(self, call: Call) -> list[Firing]:
+        firings = self.node_firings[call.position]
+        if call in self.edge_firings:
+            firings = firings + self.edge_firings[call]
+        return [f for f in firings if f.rule.rule.id not in self._dropped[call]] if call in self._dropped else firings
 
     def _layout(self) -> Layout:
         decisions = {
             call.fx: Decision(
                 call,
                 stage,
-                firings + self.edge_firings[call] if call in self.edge_firings else firings,
+                self._firings(call),
                 self.findings.get(call, []),
                 signature,
                 call.fx in self.options.trusted,
             )
-            for call, stage, firings, signature in zip(
-                self.graph.calls, self.stage, self.node_firings, self.signatures, strict=True
-            )
+            for call, stage, signature in zip(self.graph.calls, self.stage, self.signatures, strict=True)
         }
         state = decide_state(self.graph, self.partitions, self.rulebook, self.options.take_over_state)
         return Layout(self.graph, self.rulebook, decisions, self.partitions, state)

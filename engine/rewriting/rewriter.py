@@ -1,117 +1,212 @@
-"""Changes a program as its rules say, before it is planned."""
+"""Applies the rules' `widen:` and `replace:` to a program, before it is planned."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator
-from dataclasses import replace
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from engine import limits
 from engine.conditions.frame import Frame
 from engine.errors import LimitError, first_line
 from engine.facts import torch_internals
+from engine.facts.declaring import ContextRead
 from engine.facts.graph import Graph, GraphSource
 from engine.facts.nodes import Call, Support
 from engine.facts.program import checks_metadata
 from engine.facts.tensors import MetaTensor
+from engine.numerics.equivalence import Mismatch
 from engine.planning import carried
 from engine.planning.verdicts import finding_of
 from engine.process import collector_paused
 from engine.rewriting import weights
-from engine.rewriting.building.builder import FxBuilder, FxTensor
+from engine.rewriting.building.builder import FxTensor, ReplacementBuilder
+from engine.rewriting.checking import Replacement
+from engine.rewriting.graph import EditableGraph
 from engine.rewriting.strides import Strides, store_buffers_plainly
 from engine.rewriting.widening import widen
-from engine.rules.rulebook import Firing, Rulebook, failure
+from engine.rules.rulebook import Firing, Rulebook, failure, rejection
 
-# A replacement may complete another rule's pattern, and so travel along a chain of ops, one each round. No rule is
-# applied to what it made itself, so the rounds end long before this.
-_ROUNDS = 200
 _aten = torch.ops.aten
+Check = Callable[[Replacement], Mismatch | None]
 
 
-def rewrite(program: Any, book: Rulebook, support: Support) -> None:
-    """Makes each `widen:` and `replace:`."""
-    _widen(program, book, support)
-    store_buffers_plainly(program)
-    for _ in range(_ROUNDS):
-        if not _round(program, book, support, of_sizes=False):
+@dataclass(frozen=True)
+class Rewriter:
+    rulebook: Rulebook
+    support: Support
+    # Without one, a replacement is trusted once its shapes are right.
+    check: Check | None = None
+
+    def rewrite(self, program: Any) -> None:
+        self._widen(program)
+        store_buffers_plainly(program)
+        _Worklist(self, program, sizes_cross_edges=False).run()
+
+    def rewrite_sizes(self, program: Any) -> bool:
+        """Makes the replacements that wait until a size would reach a delegate's edge. Says whether there were any."""
+        return _Worklist(self, program, sizes_cross_edges=True).run()
+
+    def _widen(self, program: Any) -> None:
+        rulebook = self.rulebook
+        for rule in rulebook.compiled:
+            spec = rule.rule.spec
+            if not spec.widen or not (spec.verdict == "repair" or rulebook.fixes(spec.id)):
+                continue
+            calls = Graph(GraphSource.of(program, rulebook.environment, self.support)).calls
+            covered = (c for c in calls if not c.branch and rule.covers(c.target_name) and not checks_metadata(c.fx))
+            if found := next(
+                ((c, f) for c in covered for f in rulebook.apply(rule, c, c.target_name) if f.applied), None
+            ):
+                widen(program, getattr(torch, spec.widen))
+                reason = f"the method's {spec.widen} is widened; its inputs and outputs keep their dtypes"
+                carried.attach(found[0].fx, [replace(finding_of(found[1]), reason=reason)])
+
+
+class _Latest:
+    """Orders a heap of nodes from the outputs back, so that a long pattern is found before a part of it is replaced."""
+
+    __slots__ = ("fx",)
+
+    def __init__(self, fx: Any) -> None:
+        self.fx = fx
+
+    def __lt__(self, other: _Latest) -> bool:
+        return bool(other.fx < self.fx)
+
+
+class _Worklist:
+    """Visits each call once, and again whenever a node that the rules read for it has changed."""
+
+    def __init__(self, rewriter: Rewriter, program: Any, sizes_cross_edges: bool) -> None:
+        self._rulebook, self._check, self._program = rewriter.rulebook, rewriter.check, program
+        source = GraphSource.of(program, self._rulebook.environment, rewriter.support)
+        self._graph = EditableGraph(source, sizes_cross_edges)
+        self._weights_in_use = {value.fx for value in self._graph.inputs if value.readers}
+        self._heap: list[_Latest] = []
+        self._queued: set[Any] = set()
+        # For each node, the calls whose latest evaluation read it.
+        self._dependents: dict[Any, set[Any]] = defaultdict(set)
+        self._applied: Counter[Any] = Counter()
+        self._most = limits.REPLACEMENTS + limits.REPLACEMENTS_A_NODE * len(self._graph.calls)
+
+    @collector_paused()
+    def run(self) -> bool:
+        """Says whether any rule fired."""
+        self._queue(self._graph.call_at)
+        while self._heap:
+            fx = heapq.heappop(self._heap).fx
+            self._queued.remove(fx)
+            if (call := self._graph.call_at.get(fx)) is not None:
+                self._visit(call)
+        if self._applied:
+            weights.drop_unused(self._program, self._weights_in_use)
+            self._program.graph_module.recompile()
+        return bool(self._applied)
+
+    def _queue(self, nodes: Iterable[Any]) -> None:
+        for fx in nodes:
+            if fx not in self._queued and (call := self._graph.call_at.get(fx)) is not None and not call.branch:
+                self._queued.add(fx)
+                heapq.heappush(self._heap, _Latest(fx))
+
+    def _visit(self, call: Call) -> None:
+        log: dict[ContextRead, None] = {}
+        self._graph.context_log = log
+        try:
+            firing = self._due(call)
+            built = firing and self._build(call, firing)
+        finally:
+            self._graph.context_log = None
+        subjects = {subject for subject, _, _ in log}
+        for subject in subjects:
+            self._dependents[subject.fx].add(call.fx)
+            if producer := getattr(subject, "made_by", None):
+                self._dependents[producer.fx].add(call.fx)
+        if firing and built:
+            self._count(firing)
+            self._finish(call, firing, *built, subjects)
+
+    def _due(self, call: Call) -> Firing | None:
+        """The last rule that fits wins. None is applied to a node that it has made itself, or has failed on."""
+        rules = [rule for rule in self._rulebook.rules_for("node", call.target_name) if rule.changes_graph]
+        done = carried.rules_on(call.fx)
+        for rule in reversed(rules):
+            if rule.rule.id not in done and rule.covers_module(call.module_path):
+                for firing in self._rulebook.apply(rule, call, call.target_name):
+                    if firing.applied and firing.branch.replace:
+                        return firing
+        return None
+
+    def _count(self, firing: Firing) -> None:
+        self._applied[firing.rule] += 1
+        if self._applied.total() > self._most:
+            (rule, count), *others = self._applied.most_common(3)
+            partners = "".join(f", and {other.rule.id} {times:,} times" for other, times in others)
+            problem = f"rule {rule.rule.id} never settles: it has been applied {count:,} times{partners}"
+            raise LimitError(rule.rule.where(), f"{problem}. Narrow its `when`, so that it stops matching new nodes")
+
+    def _build(self, call: Call, firing: Firing) -> tuple[ReplacementBuilder, dict[Any, Any] | Firing]:
+        """Adds the new nodes. Gives the new node for each old result, or else the rule's failure."""
+        builder, root = ReplacementBuilder(call, self._add_constant), call.fx
+        try:
+            assert firing.branch.replace is not None
+            built = firing.branch.replace(Frame(firing.subject(builder, builder.operand)))
+            several = isinstance(root.meta["val"], list | tuple)
+            parts = {user: built[user.args[1]] for user in root.users if user.users} if several else {root: built}
+            return builder, {old: _fitted(builder, old.meta["val"], new).fx for old, new in parts.items()}
+        except LimitError:
+            raise
+        except Exception as error:
+            return builder, failure(firing.rule, f"in its `replace:` ({first_line(error)})")
+
+    def _add_constant(self, name: str, tensor: torch.Tensor, example: Any) -> Any:
+        fx = weights.add_constant(self._program, name, tensor, example)
+        self._graph.add_weight(fx, tensor)
+        self._weights_in_use.add(fx)
+        return fx
+
+    def _finish(
+        self,
+        call: Call,
+        firing: Firing,
+        builder: ReplacementBuilder,
+        results: dict[Any, Any] | Firing,
+        subjects: set[Any],
+    ) -> None:
+        root, sources, strides = call.fx, call.fx.all_input_nodes, Strides()
+        if isinstance(results, dict) and self._check and not firing.branch.precomputes:
+            matched = {root, *(each.fx for each in self._rulebook.matched_nodes(firing))}
+            visited = {producer.fx for subject in subjects if (producer := getattr(subject, "made_by", None))}
+            if mismatch := self._check(
+                Replacement(self._graph, firing.rule.rule.id, results, builder.added, matched, visited)
+            ):
+                results = rejection(firing.rule, "replace", call.label, mismatch)
+        if isinstance(results, Firing):
+            carried.attach(root, [finding_of(results)])
+            _erase_unused(root.graph, list(builder.added), within=set(builder.added))
+            self._queue([root])  # An earlier rule may fit too.
             return
+        for node in [*results, *builder.added]:
+            carried.attach(node, [finding_of(firing)], call.target_name)
+        leftovers = [*sources, *builder.added, *([] if root in results else [root, *root.users])]
+        # Each old result's node becomes its last new op, so that its users and the signature stay as they are.
+        for old, last in results.items():
+            old.target, old.args, old.kwargs = last.target, last.args, last.kwargs
+            strides.update(old, last.meta["val"])
+        erased = _erase_unused(root.graph, leftovers)
+        changed = [*builder.added, *results, *strides.pass_on()]
+        for fx in self._graph.update(changed, erased):
+            self._queue([fx, *self._dependents.pop(fx, ())])
 
 
-def rewrite_sizes(program: Any, book: Rulebook, support: Support) -> bool:
-    """Makes the replacements that wait until a size would reach a delegate's edge. Says whether there were any."""
-    return _round(program, book, support, of_sizes=True)
-
-
-def _widen(program: Any, book: Rulebook, support: Support) -> None:
-    wanted = [
-        r for r in book.compiled if r.rule.spec.widen and (r.rule.spec.verdict == "repair" or book.fixes(r.rule.id))
-    ]
-    for rule in wanted:
-        calls = [call for call in Graph(GraphSource.of(program, book.environment, support)).calls if not call.branch]
-        covered = (c for c in calls if rule.covers(c.target_name) and not checks_metadata(c.fx))
-        if found := next(((c, f) for c in covered for f in book.apply(rule, c, c.target_name) if f.applied), None):
-            widen(program, getattr(torch, str(rule.rule.spec.widen)))
-            reason = f"the method's {rule.rule.spec.widen} is widened; its inputs and outputs keep their dtypes"
-            carried.attach(found[0].fx, [replace(finding_of(found[1]), reason=reason)])
-
-
-@collector_paused()
-def _round(program: Any, book: Rulebook, support: Support, of_sizes: bool) -> bool:
-    graph, changed = Graph(GraphSource.of(program, book.environment, support), sizes_cross_edges=of_sizes), False
-    earlier, erased, strides = carried.findings_in(program.graph), set[Any](), Strides()
-    # From the outputs back, so that a long pattern is found before a part of it is replaced.
-    for call in reversed(graph.calls):
-        if call.branch or call.fx in erased:
-            continue
-        done = {finding.rule for finding in earlier.get(call.fx, ())}
-        if firing := next(_due(book, call, done), None):
-            sources = call.fx.all_input_nodes
-            touched = _replace(program, call, firing, strides)
-            erased |= _erase_unused(program.graph, [*sources, *touched])
-            changed = True
-    if changed:
-        strides.pass_on(program.graph)
-        weights.drop_unused(program, {value.fx for value in graph.inputs if value.readers})
-        program.graph_module.recompile()
-    return changed
-
-
-def _due(book: Rulebook, call: Call, done: set[str]) -> Iterator[Firing]:
-    """The last rule first, since it wins."""
-    for rule in reversed(book.rules_for("node", call.target_name)):
-        if rule.changes_graph and rule.rule.id not in done and rule.covers_module(call.module_path):
-            firings = book.apply(rule, call, call.target_name)
-            yield from (firing for firing in firings if firing.applied and firing.branch.replace)
-
-
-def _replace(program: Any, call: Call, firing: Firing, strides: Strides) -> list[Any]:
-    """Each result's own node becomes its last new op, so that its users and the signature stay as they are."""
-    tracer, root = FxBuilder(call, functools.partial(weights.add_constant, program)), call.fx
-    try:
-        assert firing.branch.replace is not None
-        built = firing.branch.replace(Frame(firing.subject(tracer, tracer.seen)))
-        several = isinstance(root.meta["val"], list | tuple)
-        parts = {user: built[user.args[1]] for user in root.users if user.users} if several else {root: built}
-        lasts = {old: _fitted(tracer, old.meta["val"], new).fx for old, new in parts.items()}
-    except LimitError:
-        raise
-    except Exception as error:
-        carried.attach(root, [finding_of(failure(firing.rule, f"in its `replace:` ({first_line(error)})"))])
-        return tracer.added
-    for node in [*lasts, *tracer.added]:
-        carried.attach(node, [finding_of(firing)], call.target_name)
-    for old, last in lasts.items():
-        old.target, old.args, old.kwargs = last.target, last.args, last.kwargs
-        strides.update(old, last.meta["val"])
-    return [root, *root.users, *tracer.added] if several else tracer.added
-
-
-def _fitted(tracer: FxBuilder, old: Any, result: Any) -> FxTensor:
+def _fitted(builder: ReplacementBuilder, old: Any, result: Any) -> FxTensor:
     """A new node with the old result's shape and dtype."""
-    result = tracer.seen(result)
+    result = builder.operand(result)
     if not isinstance(result, FxTensor) or result.is_size or not torch.is_tensor(old):
         raise TypeError("it must give a tensor for each that the op gives")
     # Two ways to a dynamic size seldom give the same expression, so those are compared at the example.
@@ -120,16 +215,21 @@ def _fitted(tracer: FxBuilder, old: Any, result: Any) -> FxTensor:
         raise ValueError(f"it gives shape {list(result.meta.shape)} for {list(old.shape)}")
     if result.meta.dtype != old.dtype:
         result = result.apply(_aten._to_copy.default, dtype=old.dtype)
-    is_new = result.fx in tracer.added and torch_internals.overload_of(result.fx.target)
+    is_new = result.fx in builder.added and torch_internals.overload_of(result.fx.target)
     return result if is_new else result.apply(_aten.clone.default, memory_format=torch.contiguous_format)
 
 
-def _erase_unused(graph: Any, candidates: list[Any]) -> set[Any]:
-    """And what only they read. A check of a tensor's metadata does not keep the tensor."""
+def _erase_unused(graph: Any, candidates: list[Any], within: set[Any] | None = None) -> set[Any]:
+    """Erases the candidates that have no user, and then the nodes that only they read, if those are `within`.
+
+    A check of a tensor's metadata does not count as a user.
+    """
     erased = set()
     while candidates:
         node = candidates.pop()
-        if node not in erased and node.op == "call_function" and all(map(checks_metadata, node.users)):
+        if node in erased or node.op != "call_function" or (within is not None and node not in within):
+            continue
+        if all(map(checks_metadata, node.users)):
             candidates += node.all_input_nodes
             for unused in [*node.users, node]:
                 graph.erase_node(unused)

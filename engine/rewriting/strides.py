@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ _aten = torch.ops.aten
 
 class Strides:
     def __init__(self) -> None:
-        # For each node whose strides have changed, its stand-in from before.
+        # For each node whose strides have changed, its earlier fake tensor.
         self._former: dict[Any, Any] = {}
 
     def update(self, fx: Any, example: Any) -> None:
@@ -25,17 +26,26 @@ class Strides:
             self._former.setdefault(fx, fx.meta["val"])
         fx.meta["val"] = example
 
-    def pass_on(self, graph: torch.fx.Graph) -> None:
-        """An op that counts on the former strides, as a view may, is given a copy that has them."""
-        for fx in list(graph.nodes) if self._former else ():
-            changed = [source for source in fx.all_input_nodes if source in self._former]
-            if not changed or not _layout(fx.meta.get("val")) or fx.meta.get("unbacked_bindings"):
+    def pass_on(self) -> list[Any]:
+        """Updates the nodes after those that changed, and returns every node that it touched or added.
+
+        An op that counts on the former strides, as a view may, is given a copy that has them.
+        """
+        pending, touched = sorted({user for fx in self._former for user in fx.users}), list[Any]()
+        while pending:
+            fx = heapq.heappop(pending)
+            if (touched and touched[-1] is fx) or not _layout(fx.meta.get("val")) or fx.meta.get("unbacked_bindings"):
                 continue
             if (example := _recomputed(fx)) is None:
-                for source in changed:
-                    fx.replace_input_with(source, _in_order_of(self._former[source], source, fx))
+                for source in [source for source in fx.all_input_nodes if source in self._former]:
+                    touched += (copy := _in_order_of(self._former[source], source, fx))
+                    fx.replace_input_with(source, copy[-1])
             elif _layout(example) != _layout(fx.meta["val"]):
                 self.update(fx, example)
+                for user in fx.users:
+                    heapq.heappush(pending, user)
+            touched.append(fx)
+        return touched
 
 
 def store_buffers_plainly(program: Any) -> None:
@@ -48,7 +58,7 @@ def store_buffers_plainly(program: Any) -> None:
             weights.store(program, name, weights_of(program)[name].detach().contiguous())
             with torch_internals.like(example):
                 strides.update(fx, example.contiguous())
-    strides.pass_on(program.graph)
+    strides.pass_on()
 
 
 def _layout(example: Any) -> list[tuple[str, bool]]:
@@ -67,8 +77,9 @@ def _recomputed(fx: Any) -> Any:
         return None
 
 
-def _in_order_of(former: Any, source: Any, reader: Any) -> Any:
-    order = torch_internals.dims_by_stride(former)
+def _in_order_of(former: Any, source: Any, reader: Any) -> list[Any]:
+    """The nodes that copy `source` to the dim order of `former`."""
+    order, added = torch_internals.dims_by_stride(former), []
     steps: list[tuple[Any, list[Any], dict[str, Any]]] = [
         (_aten.permute.default, [order], {}),
         (_aten.clone.default, [], {"memory_format": torch.contiguous_format}),
@@ -77,4 +88,5 @@ def _in_order_of(former: Any, source: Any, reader: Any) -> Any:
     for op, args, kwargs in steps[1:2] if order == sorted(order) else steps:
         with torch_internals.like(former):
             source = insert_before(reader, op, [source, *args], kwargs, op(source.meta["val"], *args, **kwargs))
-    return source
+            added.append(source)
+    return added

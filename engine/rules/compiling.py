@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import keyword
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol, get_args
 
@@ -137,14 +137,11 @@ class _RuleCompiler:
 
     def compile(self) -> CompiledRule:
         rule, spec = self.rule, self.spec
-        for name, text in spec.let.items():
-            if not name.isidentifier() or keyword.iskeyword(name) or name in self.vocabulary.names:
-                raise RuleError(rule.where("let", name, key=True), f"{name!r} is taken or is not a name")
-            self.lets.define(name, compile_expression(rule.source(text, "let", name), self.let_vocabulary, self.lets))
+        self._define(spec.let, self.lets)
         whole = self._branch(None, spec, None)
         branches = tuple(self._branch(name, case, whole) for name, case in spec.cases.items()) or (whole,)
         excepted, through = (self._ops(getattr(spec, key), key) or frozenset() for key in ("except_ops", "through"))
-        when = self._condition(spec.when, "when")
+        when = self._condition(spec.when, self.lets, "when")
         return CompiledRule(rule, spec.scope, self.ops, excepted, when, branches, through, self.bound)
 
     def converted(self) -> CompiledRule:
@@ -157,6 +154,12 @@ class _RuleCompiler:
         reason = compile_template(rule.source(spec.reason, "converted", "reason"), vocabulary, lets)
         branch = Branch(None, None, None, reason, rule.spec.help, None, None)
         return CompiledRule(rule, "mil", ops, frozenset(), when, (branch,))
+
+    def _define(self, written: Mapping[str, str], lets: Lets, *path: str) -> None:
+        for name, text in written.items():
+            if not name.isidentifier() or keyword.iskeyword(name) or name in self.vocabulary.names:
+                raise RuleError(self.rule.where(*path, "let", name, key=True), f"{name!r} is taken or is not a name")
+            lets.define(name, compile_expression(self.rule.source(text, *path, "let", name), self.let_vocabulary, lets))
 
     def _with_bound(self, vocabulary: Vocabulary) -> Vocabulary:
         return replace(vocabulary, names={**vocabulary.names, **dict.fromkeys(self.bound, Entry("any"))})
@@ -173,28 +176,26 @@ class _RuleCompiler:
     def _ops(self, names: Sequence[str], *path: str) -> frozenset[str] | None:
         return self.resolver.ops(names, self.spec.scope, *path)
 
-    def _condition(self, text: str | None, *path: str) -> Expression | None:
-        return None if text is None else compile_condition(self.rule.source(text, *path), self.vocabulary, self.lets)
+    def _condition(self, text: str | None, lets: Lets, *path: str) -> Expression | None:
+        return None if text is None else compile_condition(self.rule.source(text, *path), self.vocabulary, lets)
 
     def _branch(self, name: str | None, part: Case | RuleSpec, whole: Branch | None) -> Branch:
         rule, path = self.rule, ("cases", name) if name else ()
+        lets = self.lets.copy() if whole else self.lets
+        self._define(part.let if whole else {}, lets, *path)
         reason = whole.reason if whole else lambda frame: self.spec.summary
         if part.reason:
-            reason = compile_template(rule.source(part.reason, *path, "reason"), self.vocabulary, self.lets)
+            reason = compile_template(rule.source(part.reason, *path, "reason"), self.vocabulary, lets)
         convert, replacement = (whole.convert, whole.replace) if whole else (None, None)
         if part.convert:
-            convert = compile_expression(
-                rule.source(part.convert, *path, "convert"), self.convert_vocabulary, self.lets
-            )
+            convert = compile_expression(rule.source(part.convert, *path, "convert"), self.convert_vocabulary, lets)
         if part.replace:
-            replacement = compile_expression(
-                rule.source(part.replace, *path, "replace"), self.replace_vocabulary, self.lets
-            )
+            replacement = compile_expression(rule.source(part.replace, *path, "replace"), self.replace_vocabulary, lets)
         self._check_passes(part, path)
         ops = self._ops(part.ops, *path, "ops") if whole else None
         if ops and self.ops and not ops <= self.ops:
             raise RuleError(rule.where(*path, "ops"), "a case's ops must be among the rule's")
-        when = self._condition(part.when, *path, "when") if whole else None
+        when = self._condition(part.when, lets, *path, "when") if whole else None
         match, before = self.patterns[name] or self.patterns[None], frozenset(part.before or self.spec.before)
         help_text, passes = part.help or self.spec.help, part.passes or self.spec.passes
         return Branch(name, ops, when, reason, help_text, convert, passes, replacement, match, before)

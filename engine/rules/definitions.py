@@ -32,6 +32,10 @@ class Definitions:
                 raise RuleError(group.where(position), str(error)) from None
         return frozenset(found)
 
+    def members(self, name: str) -> list[str]:
+        """The ops of a group, as it writes them, or else the op itself."""
+        return [member for _, _, member in self._members(self._by_name[name])] if name.isupper() else [name]
+
     def _members(self, first: Definition) -> Iterator[tuple[Definition, int, str]]:
         """Yields a group's ops, expanding nested groups. Each group is read once, so a cycle does no harm."""
         groups = [first]
@@ -70,6 +74,12 @@ class Lets(Mapping[str, Expression]):
 
     def define(self, name: str, expression: Expression) -> None:
         self._compiled[name] = expression
+
+    def copy(self) -> Lets:
+        """For a case, whose own names must not reach the other cases."""
+        other = Lets(self._definitions, self._vocabulary)
+        other._compiled = dict(self._compiled)
+        return other
 
     def __getitem__(self, name: str) -> Expression:
         if name not in self._compiled:

@@ -147,6 +147,7 @@ class Case(Spec):
 
     when: Code | None = None
     match: Patterns = []
+    let: dict[str, Code] = Field({}, max_length=limits.LET_NAMES, description="Names for this case alone.")
     before: Names = []
     ops: Names = Field([], description="Limits the case to some of the rule's ops.")
     applies: OnDevices = Field(OnDevices.model_construct(), description="Limits the case to some chips or systems.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -21,6 +22,8 @@ from engine.rules.versions import Environment
 
 # The prefix of a finding's reason when the rule itself is broken.
 RULE_FAILED = "the rule failed"
+# And when a rule's repair was left out, because it gave other values than what it repairs.
+REJECTED = "the repair was not applied"
 _NO_MATCH = Match()
 
 
@@ -62,6 +65,14 @@ class Rulebook:
         self._transparent = [compile_entry(entry, rules, language) for entry in rules.transparent]
         self._definitions, self._language = rules.definitions_for(bundled=False), language
         self._index: dict[tuple[Scope, str], list[CompiledRule]] = {}
+        # For testing rules: it is shown each evaluation, with the arguments and the result of `apply`.
+        self.observer: Callable[..., None] | None = None
+
+    def only(self, rule_id: str) -> Rulebook:
+        """A copy with this one rule in force."""
+        alone = copy.copy(self)
+        alone.compiled, alone._index = [rule for rule in self.compiled if rule.rule.id == rule_id], {}
+        return alone
 
     def rules_for(self, scope: Scope, op: str = "") -> list[CompiledRule]:
         """The rules for this op, without the guards on passes."""
@@ -130,6 +141,39 @@ class Rulebook:
         return next(file.spec.charges for file in reversed(self._files) if file.spec.charges)
 
     def apply(self, rule: CompiledRule, subject: Any, op: str, point: str | None = None) -> list[Firing]:
+        firings = self._apply(rule, subject, op, point)
+        if self.observer:
+            self.observer(self, rule, subject, op, point, firings)
+        return firings
+
+    def looked_through(self, rule: CompiledRule) -> set[str]:
+        """The ops that the rule's patterns may look through."""
+        return {*rule.through, *(op for entry in self._transparent for op in entry.ops)}
+
+    def matched_nodes(self, firing: Firing) -> list[Any]:
+        """The nodes that its pattern matched or looked through."""
+        if not firing.match.nodes:
+            return []
+        return [*firing.match.nodes, *self._matcher(firing.rule, firing.match.nodes[0]).looked_through(firing.match)]
+
+    def false_clauses(self, rule: CompiledRule, branch: Branch, subject: Any, op: str, point: str | None) -> int | None:
+        """How many clauses of the conditions are false, where a pattern that does not match counts as one.
+
+        None if the branch is not for this op.
+        """
+        roots = {root for form in branch.match for root in form.roots}
+        if branch not in _branches(rule, op, point) or (roots and op not in roots):
+            return None
+        counts = []
+        for match in _matches(self._matcher(rule, subject), branch, subject):
+            frame, count = Frame(_subject(rule, subject, match), rules=self), 0
+            for clause in (clause for when in (rule.when, branch.when) if when for clause in when.clauses()):
+                with contextlib.suppress(Exception):  # A clause may count on those before it.
+                    count += not _fires(branch, truth(clause(frame)))
+            counts.append(count)
+        return min(counts, default=1)
+
+    def _apply(self, rule: CompiledRule, subject: Any, op: str, point: str | None) -> list[Firing]:
         try:
             if rule.has_patterns:
                 return [f for branch in _branches(rule, op, point) for f in self._first_match(rule, branch, subject)]
@@ -216,3 +260,11 @@ def failure(rule: CompiledRule, problem: str) -> Firing:
     verdict = rule.rule.spec.verdict
     branch = Branch(None, None, None, str, f"Correct the rule at {rule.rule.place}.", None, None)
     return Firing(rule, branch, verdict if verdict in ("cpu", "decompose") else "warn", f"{RULE_FAILED} {problem}", {})
+
+
+def rejection(rule: CompiledRule, key: str, node: str, mismatch: object) -> Firing:
+    """Reports a `replace` or a `convert` that computes something else than the op that it is for."""
+    branch = Branch(None, None, None, str, f"Correct the rule at {rule.rule.place}, and run `engine test`.", None, None)
+    return Firing(
+        rule, branch, "warn", f"{REJECTED}: at {node}, the `{key}:` of {rule.rule.id} is wrong; {mismatch}", {}
+    )

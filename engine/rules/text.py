@@ -64,7 +64,9 @@ def rule_fields(rule: Rule) -> list[tuple[str, str, bool]]:
         if label:
             fields += [(f"{label}applies", str(part.applies), False)] * bool(part.applies.chip or part.applies.os)
             fields += [(f"{label}before", ", ".join(part.before), True), (f"{label}ops", ", ".join(part.ops), True)]
-            fields += [*((f"{label}match", text, True) for text in part.match), (f"{label}when", part.when, True)]
+            fields += [(f"{label}match", text, True) for text in part.match]
+            fields += [(f"{label}let {name}", text, True) for name, text in part.let.items()]
+            fields.append((f"{label}when", part.when, True))
             fields += [(f"{label}reason", part.reason, True), (f"{label}help", part.help, False)]
         fields += [
             (f"{label}convert", part.convert, True),

@@ -34,6 +34,7 @@ class OutputCheck:
 
 
 Cause = Literal[
+    "rewrite",
     "converter",
     "pass",
     "float16 range",

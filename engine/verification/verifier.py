@@ -249,7 +249,9 @@ class Verifier:
         if stale := stale_state(self.programs[call.method], call, held, writers):
             return stale
         calls = self.runner.delegate_calls
-        return float16_culprit(calls) if only_float16 else semantic_culprit(calls, self.tolerance, miss)
+        if only_float16:
+            return float16_culprit(calls)
+        return semantic_culprit(self.programs[call.method], call, calls, self.tolerance, miss)
 
 
 def _computes_in_16_bits(program: Any) -> bool:

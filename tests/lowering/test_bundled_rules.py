@@ -1,37 +1,43 @@
-"""Every example of every bundled rule, and a proof that each reproduced fault is still there."""
+"""Every example of every bundled rule, each repair on generated programs, and a proof that each fault remains."""
 
 import pytest
 
 from engine import load_rules
-from engine.authoring.testing import coverage_gaps
-from engine.authoring.trying import ExampleRun
+from engine.authoring.testing import Generation, RuleTester
 
 RULES = load_rules("ios18")
+TESTER = RuleTester(RULES, Generation(effort=0.25))
 REPRODUCED = [rule for rule in RULES if any(evidence.grade == "reproduced" for evidence in rule.spec.evidence)]
+REPAIRS = [rule for rule in RULES if TESTER.coverage(rule)]
 
 
-def firing(rule):
-    return [position for position, example in enumerate(rule.spec.examples) if example.fires]
+def first_firing(rule):
+    return next(position for position, example in enumerate(rule.spec.examples) if example.fires)
 
 
-def failures(rule, positions):
-    outcomes = [ExampleRun(rule, RULES, position).test() for position in positions]
-    return [outcome for outcome in outcomes if outcome.status != "passed"]
+def failures(results):
+    return [result for result in results if result.status != "passed"]
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.id)
 def test_the_first_example_that_fires(rule):
-    assert coverage_gaps(rule) == []
-    assert failures(rule, firing(rule)[:1]) == []
+    assert TESTER.missing_examples(rule) == []
+    assert failures(TESTER.examples(rule, [first_firing(rule)])) == []
 
 
 @pytest.mark.further_examples
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.id)
 def test_the_other_examples(rule):
-    assert failures(rule, [n for n in range(len(rule.spec.examples)) if n != firing(rule)[0]]) == []
+    assert failures(TESTER.examples(rule, set(range(len(rule.spec.examples))) - {first_firing(rule)})) == []
+
+
+@pytest.mark.further_examples
+@pytest.mark.parametrize("rule", REPAIRS, ids=lambda rule: rule.id)
+def test_generated_programs(rule):
+    assert failures(TESTER.generated(rule, TESTER.coverage(rule))) == []
 
 
 @pytest.mark.audit
 @pytest.mark.parametrize("rule", REPRODUCED, ids=lambda rule: rule.id)
 def test_the_fault_is_still_there_without_the_rule(rule):
-    assert any(ExampleRun(rule, RULES, position).fault_without_rule() for position in firing(rule))
+    assert any(result.status == "passed" for result in TESTER.audit(rule))

@@ -17,7 +17,7 @@ from engine.coreml.conversion.tensors import MilTensor, cast_exactly, unwrap, wo
 from engine.errors import LimitError, LoweringError, first_line
 from engine.facts import ops, torch_internals
 from engine.facts.declaring import Declared, fact
-from engine.facts.nodes import TARGET_NAMES, literal
+from engine.facts.nodes import TARGET_NAMES, Call, literal
 from engine.facts.tensors import MetaTensor
 from engine.rules.files import Rule
 from engine.rules.rulebook import Firing
@@ -195,3 +195,13 @@ STOCK_FUNCTIONS = {
         takes_frame=True,
     ),
 }
+
+
+def convert_call(call: Call, conversion: Conversion | None, variable_of: Callable[[Any], Any]) -> list[Any]:
+    fx = call.fx
+    if conversion:
+        result = conversion.build(fx, variable_of)
+    else:
+        args, kwargs = torch.fx.map_arg((fx.args, fx.kwargs), variable_of)
+        result = internals.run_stock_converter(fx.target, args, kwargs, fx.name)
+    return list(result) if isinstance(result, list | tuple) else [result]

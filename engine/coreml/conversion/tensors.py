@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 from coremltools.converters.mil import Builder as mb
-from coremltools.converters.mil.mil import Var, types
+from coremltools.converters.mil.mil import Var, get_new_symbol, types
 from coremltools.converters.mil.mil.input_type import TupleInputType
 
 from engine.conditions.values import Size
 from engine.conditions.vocabulary import FLOAT_DTYPES
 from engine.coreml import facts as mil
+from engine.coreml import internals
 from engine.facts.declaring import fact
 from engine.facts.tensors import TensorFacts
 
@@ -23,6 +24,21 @@ _INT32 = np.iinfo(np.int32)
 def working_dtype(dtype: str) -> str:
     """Maps a dtype to one of the three that conversions compute in. coremltools casts float32 to float16 later."""
     return "bool" if dtype == "bool" else "float32" if dtype in FLOAT_DTYPES else "int32"
+
+
+def stored_dtype(dtype: str) -> str | None:
+    """The dtype in which MIL holds an operand of this one, if it can."""
+    name = {"int64": "int32", "float64": "float32"}.get(dtype, dtype)
+    return name if name in ("bool", "int8", "uint8", "int16", "int32", "float16", "float32") else None
+
+
+def free_variable(function: Any, value: Any, symbols: dict[Any, Any]) -> Any:
+    """A variable for a value of the graph that is known only at run time. `symbols` has one for each dynamic size."""
+    for size in (size for size in value.shape if not isinstance(size, int) and size.symbol not in symbols):
+        symbols[size.symbol] = get_new_symbol()
+    shape = [size if isinstance(size, int) else symbols[size.symbol] for size in value.shape]
+    dtype = types.string_to_builtin(str(stored_dtype(value.dtype)).replace("float", "fp"))
+    return internals.free_variable(function, dtype, shape)
 
 
 def _operator(op: str, reflected: bool = False, at_least: str = "int32") -> Any:

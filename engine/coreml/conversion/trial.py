@@ -8,28 +8,26 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from coremltools.converters.mil import Builder as mb
-from coremltools.converters.mil.mil import get_new_symbol, types
+from coremltools.converters.mil.mil import types
 
 from engine.conditions.vocabulary import COMPLEX_DTYPES
 from engine.coreml import facts as mil
 from engine.coreml import internals
+from engine.coreml.conversion.checking import ConversionCheck
 from engine.coreml.conversion.drafts import draft_rule
-from engine.coreml.conversion.expressions import BrokenConversion, Conversion
-from engine.coreml.conversion.tensors import working_dtype
+from engine.coreml.conversion.expressions import BrokenConversion, Conversion, convert_call
+from engine.coreml.conversion.tensors import free_variable, stored_dtype, working_dtype
 from engine.errors import LimitError, first_line
 from engine.facts.nodes import Call, Value
 from engine.facts.tensors import MOST_LISTED_VALUES
 from engine.planning.layout import Decision, Layout
 from engine.planning.records import TRIAL, Evidence, Finding
 from engine.planning.verdicts import finding_of
-from engine.rules.format import PARTITIONING
-from engine.rules.rulebook import RULE_FAILED, Rulebook
+from engine.rules.format import PARTITIONING, Verdict
+from engine.rules.rulebook import REJECTED, RULE_FAILED, Firing, Rulebook, rejection
 
 _HELP = "No rule foresaw this. `engine check MODEL --draft-rules FILE` writes one for it."
-_NARROWED = {"int64": "int32", "float64": "float32"}
-_MIL_DTYPES = ("bool", "int8", "uint8", "int16", "int32", "float16", "float32")
 
 
 class Rejected(Exception):
@@ -43,8 +41,11 @@ class Refused(Exception):
 class Trial:
     """Converts calls in order, feeding results forward, so that converters see realistic shapes and dtypes."""
 
-    def __init__(self, ios: int, wanted: Callable[[Call], bool] = lambda call: True) -> None:
-        self._function, self._wanted = internals.scratch_function(ios), wanted
+    def __init__(
+        self, ios: int, check: ConversionCheck | None = None, wanted: Callable[[Call], bool] = lambda call: True
+    ) -> None:
+        """With a `check`, the values of each rule's conversion are compared too."""
+        self._function, self._check, self._wanted = internals.scratch_function(ios), check, wanted
         self._outcomes: dict[Any, list[Any] | Finding] = {}
         self._placeholders: dict[Any, Any] = {}
         self._symbols: dict[Any, Any] = {}
@@ -66,6 +67,8 @@ class Trial:
                     outcome = self._try(layout.rulebook, decision, variables)
                     if isinstance(outcome, Finding):
                         failures[decision.call] = outcome
+                    elif outcome and (wrong := self._wrong_values(decision)):
+                        failures[decision.call] = wrong
                     else:
                         variables.update(zip(decision.call.makes, outcome, strict=False))
         return failures
@@ -92,9 +95,31 @@ class Trial:
             self._outcomes[key] = results
         return results
 
+    def _wrong_values(self, decision: Decision) -> Finding | None:
+        """A `warn` for the rule whose conversion is to be left out, or a refusal if the op is wrong without it too."""
+        call, converting = decision.call, [f for f in decision.firings if f.applied and f.branch.convert]
+        was_rejected = any(finding.reason.startswith(REJECTED) for finding in decision.findings)
+        if self._check is None or not (converting or was_rejected):
+            return None
+        conversion = Conversion.of(converting, call.graph.environment)
+        if (mismatch := self._check(call, conversion)) is None:
+            return None
+        if conversion is None:
+            reason = f"coremltools' own converter is wrong too: {mismatch}"
+            return Finding(TRIAL, None, _refusal(call), reason, None, [Evidence("reproduced")])
+
+        def is_right_without(firing: Firing) -> bool:
+            others = Conversion.of([each for each in converting if each is not firing], call.graph.environment)
+            return self._check is not None and not self._check(call, others)
+
+        # A user's rule is suspected first, and then one that builds the op by itself.
+        in_use = [f for f in converting if any(f.rule.rule is rule for rule, _ in conversion.steps)]
+        suspects = sorted(in_use, key=lambda f: (f.rule.rule.bundled, not f.branch.replaces_converter))
+        culprit = next(filter(is_right_without, suspects), suspects[0])
+        return finding_of(rejection(culprit.rule, "convert", call.label, mismatch))
+
     def _placeholder(self, value: Value) -> Any:
-        name = _NARROWED.get(value.dtype, value.dtype)
-        if name not in _MIL_DTYPES:
+        if (name := stored_dtype(value.dtype)) is None:
             return None
         small = value.folds and value.numel <= (1 if "float" in name else MOST_LISTED_VALUES)
         data = value.data() if small else None
@@ -106,13 +131,8 @@ class Trial:
                 # A broadcast scalar represents the weight without allocating it.
                 self._placeholders[key] = mb.const(val=np.broadcast_to(np.array("float" in name, name), value.shape))
             else:
-                shape = [size if isinstance(size, int) else self._symbol(size.symbol) for size in value.shape]
-                dtype = types.string_to_builtin(name.replace("float", "fp"))
-                self._placeholders[key] = internals.free_variable(self._function, dtype, shape)
+                self._placeholders[key] = free_variable(self._function, value, self._symbols)
         return self._placeholders[key]
-
-    def _symbol(self, size: Any) -> Any:
-        return self._symbols.get(size) or self._symbols.setdefault(size, get_new_symbol())
 
 
 def _cache_key(variable: Any) -> Any:
@@ -125,16 +145,6 @@ def _cache_key(variable: Any) -> Any:
         variable.val is None,
         str(known) if is_small else None,
     )
-
-
-def convert_call(call: Call, conversion: Conversion | None, variable_of: Callable[[Any], Any]) -> list[Any]:
-    fx = call.fx
-    if conversion:
-        result = conversion.build(fx, variable_of)
-    else:
-        args, kwargs = torch.fx.map_arg((fx.args, fx.kwargs), variable_of)
-        result = internals.run_stock_converter(fx.target, args, kwargs, fx.name)
-    return list(result) if isinstance(result, list | tuple) else [result]
 
 
 def check_conversion(rulebook: Rulebook, call: Call, results: list[Any], operands: list[Any]) -> None:
@@ -188,6 +198,10 @@ def _attempt(
     return results
 
 
+def _refusal(call: Call) -> Verdict:
+    return "decompose" if call.decomposes else "cpu"
+
+
 def _finding(
     rulebook: Rulebook, call: Call, conversion: Conversion | None, operands: dict[Value, Any], error: Exception
 ) -> Finding:
@@ -195,7 +209,7 @@ def _finding(
 
     A rule is blamed if its `convert:` raised, or if the stock converter did not cause the failure.
     """
-    verdict: Any = "decompose" if call.decomposes else "cpu"
+    verdict = _refusal(call)
     if isinstance(error, Refused):
         return replace(finding_of(error.args[0]), verdict=verdict)
     problem = str(error) if isinstance(error, Rejected) else first_line(error)

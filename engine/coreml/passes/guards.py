@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+import functools
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from engine.coreml import internals
+from engine.coreml.equivalence import MilReplacementCheck
 from engine.coreml.facts import MilOp, MilProgram, WholeProgram
 from engine.coreml.passes.replacing import replace_op
 from engine.errors import LimitError, first_line
+from engine.numerics.equivalence import Mismatch
 from engine.planning.records import Finding, QuietRule
 from engine.planning.verdicts import finding_of
 from engine.rules.compiled import CompiledRule
 from engine.rules.format import SAVING, Passes
-from engine.rules.rulebook import Firing, Rulebook, failure
+from engine.rules.rulebook import Firing, Rulebook, failure, rejection
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,8 @@ class PassObserver:
     def run_pass(self, name: str, run: Callable[[], None]) -> None:
         run()
 
-    def apply_intended_change(self, change: Callable[[], None]) -> None:
+    def apply_intended_change(self, change: Callable[[], None], rules: Sequence[str] = ()) -> None:
+        """`rules` are the ids of those whose `replace:` it makes."""
         change()
 
     def end(self) -> None:
@@ -76,7 +80,10 @@ class GuardedPasses:
         explains: bool = False,
         float16_hook: Float16Hook | None = None,
         compute_units: str | None = None,
+        check: MilReplacementCheck | None = None,
     ) -> None:
+        """Without a `check`, a replacement is trusted once its shape is right."""
+        self._check = check
         self.outcome, self._compute_units = ConversionLog(), compute_units
         self._rulebook, self._observer, self._explains = rulebook, observer, explains
         self._skipped, self._float16_hook = set(skipped), float16_hook or Float16Hook()
@@ -96,6 +103,11 @@ class GuardedPasses:
         if is_last:
             self._observer.end()
             self._program = None
+
+    def apply_guards(self, program: Any, point: str) -> None:
+        """Makes the repairs that are due before a pass, without running it."""
+        self._program = program
+        self._guard(point)
 
     def _step(self, name: str, options: Any) -> None:
         skip, spared = (True, set()) if name in self._skipped else self._guard(name)
@@ -128,7 +140,8 @@ class GuardedPasses:
                 spared.update([operation] if point in passes.spare else [])
                 added += passes.add
         if replacements:
-            self._observer.apply_intended_change(lambda: self._replace(list(replacements.values())))
+            rules = list(dict.fromkeys(firing.rule.rule.id for _, firing in replacements.values()))
+            self._observer.apply_intended_change(lambda: self._replace(list(replacements.values())), rules)
         for name in dict.fromkeys(added):
             self.outcome.added.append(name)
             self._observer.run_pass(name, lambda name=name: internals.run_pass(self._program, name))  # type: ignore[misc]
@@ -151,12 +164,19 @@ class GuardedPasses:
         order = {operation: n for n, operation in enumerate(replacements[0][0].program.function.operations)}
         for op, firing in sorted(replacements, key=lambda pair: -order.get(pair[0].operation, 0)):
             try:
-                replace_op(op, firing)
+                if mismatch := replace_op(op, firing, functools.partial(self._compare, op, firing, order)):
+                    firing = rejection(firing.rule, "replace", f"MIL's {op.operation.op_type} {op!r}", mismatch)
             except LimitError:
                 raise
             except Exception as error:
                 firing = failure(firing.rule, f"in its `replace:` ({first_line(error)})")
             self._record(op.operation, firing)
+
+    def _compare(self, op: MilOp, firing: Firing, earlier: Container[Any], old: Any, new: Any) -> Mismatch | None:
+        if self._check is None:
+            return None
+        matched = {each.operation for each in self._rulebook.matched_nodes(firing)}
+        return self._check(op.program.function, old, new, matched, earlier)
 
     def _record(self, operation: Any, firing: Firing) -> None:
         self.outcome.findings.append((OpLocation.of(operation), finding_of(firing)))

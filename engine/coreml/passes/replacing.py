@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from engine.conditions.vocabulary import Function
 from engine.coreml import internals
 from engine.coreml.conversion.tensors import MilTensor, call, cast_exactly, wrap
 from engine.coreml.facts import MilOp, MilValue, dtype_of
+from engine.numerics.equivalence import Mismatch
 from engine.rules.rulebook import Firing
 
 
@@ -48,8 +50,11 @@ def _as_tensor(value: Any) -> Any:
     return MilTensor(value.var) if isinstance(value, MilValue) else value
 
 
-def replace_op(op: MilOp, firing: Firing) -> None:
-    """Replaces the op. Anything built before a failure is dead code, which a later pass removes."""
+def replace_op(op: MilOp, firing: Firing, check: Callable[[Any, Any], Mismatch | None]) -> Mismatch | None:
+    """Replaces the op, unless `check` finds that the old and the new value differ.
+
+    Anything built before a failure is dead code, which a later pass removes.
+    """
     operation, block = op.operation, op.operation.enclosing_block
     assert firing.branch.replace is not None
     with internals.building(block, like=operation), mb.set_before_op(operation):
@@ -60,9 +65,12 @@ def replace_op(op: MilOp, firing: Firing) -> None:
         new = cast_exactly(built, dtype_of(old)).var
         if [n if type(n) is int else None for n in new.shape] != [n if type(n) is int else None for n in old.shape]:
             raise ValueError(f"it gives shape {list(new.shape)} for {list(old.shape)}")
+        if mismatch := check(old, new):
+            return mismatch
         if old in block.outputs:
             new = mb.identity(x=new)  # The new value takes the output's name, and an input must keep its own.
         block.replace_uses_of_var_after_op(
             anchor_op=operation, old_var=old, new_var=new, force_replace=True, no_check_var_types=True
         )
         block.remove_ops([operation])
+    return None

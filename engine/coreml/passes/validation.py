@@ -6,7 +6,7 @@ after every pass that changed the program, which finds the pass to skip.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,7 +67,7 @@ class PassValidator(PassObserver):
             run()
             self._retry_if_lowered()
 
-    def apply_intended_change(self, change: Callable[[], None]) -> None:
+    def apply_intended_change(self, change: Callable[[], None], rules: Sequence[str] = ()) -> None:
         self._require_same_values()
         change()
         self._record_values()

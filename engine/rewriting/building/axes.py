@@ -46,7 +46,7 @@ def _merged(x: FxTensor, shape: Sequence[Any], bounds: Sequence[int]) -> FxTenso
     return reshape(x, [math.prod(shape[start:stop]) for start, stop in itertools.pairwise([0, *bounds, len(shape)])])
 
 
-def around(x: FxTensor, dims: list[int]) -> FxTensor:
+def collapse_to_3d(x: FxTensor, dims: list[int]) -> FxTensor:
     """`x` with three axes: all before `dims`, those dims as one, and all after. Dims that lie apart are moved last."""
     dims = sorted(dim % x.rank for dim in dims)
     if dims[-1] - dims[0] >= len(dims):

@@ -25,27 +25,27 @@ def _operator(on_tensors: Any, on_sizes: Any, reflected: bool = False) -> Any:
     def apply(self: FxTensor, other: Any) -> Any:
         operands = [other, self] if reflected else [self, other]
         if not any(isinstance(operand, FxTensor) and not operand.is_size for operand in operands):
-            return self.tracer.add(on_sizes, operands, {})
+            return self.builder.add(on_sizes, operands, {})
         if not isinstance(first := operands[0], FxTensor) or first.is_size:
             wanted = torch.result_type(operands[1].meta, 1.0 if isinstance(first, float) else 1)
-            operands[0] = self.tracer.add(_aten.scalar_tensor, [first], {"dtype": wanted})
-        return self.tracer.add(on_tensors, operands, {})
+            operands[0] = self.builder.add(_aten.scalar_tensor, [first], {"dtype": wanted})
+        return self.builder.add(on_tensors, operands, {})
 
     return apply
 
 
 class FxTensor(MetaTensor):
-    def __init__(self, tracer: FxBuilder, fx: Any, known: Value | None = None) -> None:
+    def __init__(self, builder: Any, fx: Any, known: Value | None = None) -> None:
         super().__init__(fx.meta["val"])
-        self.tracer, self.fx, self._known = tracer, fx, known
+        self.builder, self.fx, self._known = builder, fx, known
 
     @fact("list[number]")
     def shape(self) -> list[Any]:
         """A dynamic size is a node too. Those that go unused are removed."""
         if self.rank > MOST_AXES or self.dtype in COMPLEX_DTYPES:  # Reading it would keep what is meant to go.
-            return self.tracer.seen(self._shape)
+            return self.builder.operand(self._shape)
         sizes = enumerate(self._shape)
-        return [self.tracer.add(_aten.sym_size.int, [self, d], {}) if isinstance(n, Size) else n for d, n in sizes]
+        return [self.builder.add(_aten.sym_size.int, [self, d], {}) if isinstance(n, Size) else n for d, n in sizes]
 
     @fact("bool")
     def constant(self) -> bool:
@@ -64,16 +64,16 @@ class FxTensor(MetaTensor):
 
     def apply(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """For helpers: an op with this as its first operand."""
-        return self.tracer.add(op, [self, *args], kwargs)
+        return self.builder.add(op, [self, *args], kwargs)
 
     def __bool__(self) -> bool:
         raise TypeError("a tensor is not true or false in a replacement; use aten.where")
 
     def __neg__(self) -> Any:
-        return self.tracer.add(operator.neg if self.is_size else _aten.neg, [self], {})
+        return self.builder.add(operator.neg if self.is_size else _aten.neg, [self], {})
 
     def __abs__(self) -> Any:
-        return self.tracer.add(_aten.abs, [self], {})
+        return self.builder.add(_aten.abs, [self], {})
 
     __add__, __radd__ = _operator(_aten.add.Tensor, operator.add), _operator(_aten.add.Tensor, operator.add, True)
     __sub__, __rsub__ = _operator(_aten.sub.Tensor, operator.sub), _operator(_aten.sub.Tensor, operator.sub, True)
@@ -89,34 +89,27 @@ class FxTensor(MetaTensor):
 
 
 class FxBuilder:
-    """The subject of a `replace:`. It adds nodes just before the call that they are to stand for."""
+    """Adds nodes to a graph, just before one of its nodes."""
 
-    def __init__(self, call: Call, add_constant: Callable[[str, Any, Any], Any]) -> None:
-        """`add_constant` takes a name, a tensor and its stand-in, and gives the placeholder for it."""
-        self.call, self._add_constant = call, add_constant
+    def __init__(self, before: Any, example: Any) -> None:
+        """`example` is any fake tensor of the graph."""
+        self._before, self._example = before, example
         self.added: list[Any] = []
-        self._examples = [leaf for leaf in torch_internals.tree_leaves(call.fx.meta["val"]) if torch.is_tensor(leaf)]
-        self._sizes = SizeNodes(call.fx, lambda op, *args: self.add(op, args, {}).fx)
+        self._sizes = SizeNodes(before, lambda op, *args: self.add(op, args, {}).fx)
 
-    def seen(self, value: Any) -> Any:
+    def operand(self, value: Any) -> Any:
+        """A value of the graph, or a dynamic size, as an operand to build on."""
         if isinstance(value, list | tuple):
-            return [self.seen(item) for item in value]
+            return [self.operand(item) for item in value]
         if isinstance(value, Size):
             return value.low if value.low == value.high else FxTensor(self, self._sizes.node_for(value.symbol))
         return FxTensor(self, value.fx, value) if isinstance(value, Value) else value
-
-    def lookup(self, name: str) -> Any:
-        found = self.call.lookup(name)
-        return found if name in ("result", "results") else self.seen(found)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.call, name)
 
     def add(self, op: Any, args: Any, kwargs: dict[str, Any], in_pieces: bool = False) -> Any:
         """`in_pieces` adds the ops that torch composes this one of."""
         args, kwargs = torch.fx.node.map_aggregate((tuple(args), kwargs), self.as_argument)
         examples, keywords = torch.fx.map_arg((args, kwargs), lambda node: node.meta["val"])
-        with torch_internals.like(self._examples[0]):
+        with torch_internals.like(self._example):
             op = torch_internals.overload_for(op, examples, keywords)
             overload = torch_internals.overload_of(op)
             # A functional graph has no op such as reshape, only the views and copies that it comes down to.
@@ -124,30 +117,49 @@ class FxBuilder:
                 with _Unfolding(self, torch_internals.tree_leaves((args, kwargs))) as unfolding:
                     made = op(*examples, **keywords)
                 return torch_internals.tree_map(lambda value: FxTensor(self, unfolding.node_of(value)), made)
-            return self.seen_result(self.node(op, args, kwargs, op(*examples, **keywords)))
-
-    def constant(self, tensor: torch.Tensor) -> FxTensor:
-        with torch_internals.like(self._examples[0]):
-            example = torch.empty(tensor.shape, dtype=tensor.dtype)
-        stored = tensor.clone(memory_format=torch.contiguous_format)
-        return FxTensor(self, self._add_constant(self.call.fx.name, stored, example))
+            return self.results_of(self.node(op, args, kwargs, op(*examples, **keywords)))
 
     def node(self, op: Any, args: Any, kwargs: Any, result: Any) -> Any:
         if (overload := torch_internals.overload_of(op)) and torch_internals.schema(overload).is_mutable:
             raise ValueError(f"{op} writes in place, which a replacement may not")
-        self.added.append(insert_before(self.call.fx, op, args, kwargs, result))
+        self.added.append(insert_before(self._before, op, args, kwargs, result))
         return self.added[-1]
 
-    def seen_result(self, node: Any) -> Any:
+    def results_of(self, node: Any) -> Any:
         if not isinstance(result := node.meta["val"], list | tuple):
             return FxTensor(self, node)
         return [FxTensor(self, self.node(operator.getitem, (node, n), {}, item)) for n, item in enumerate(result)]
 
     def as_argument(self, value: Any) -> Any:
+        value = self.operand(plain_number(value))
+        return value.fx if isinstance(value, FxTensor) else ops.as_argument(value)
+
+
+class ReplacementBuilder(FxBuilder):
+    """The subject of a `replace:`. It builds just before the call that is to be replaced."""
+
+    def __init__(self, call: Call, add_constant: Callable[[str, Any, Any], Any]) -> None:
+        """`add_constant` takes a name, a tensor and its fake tensor, and returns the placeholder for it."""
+        super().__init__(call.fx, next(filter(torch.is_tensor, torch_internals.tree_leaves(call.fx.meta["val"])), None))
+        self.call, self._add_constant = call, add_constant
+
+    def lookup(self, name: str) -> Any:
+        found = self.call.lookup(name)
+        return found if name in ("result", "results") else self.operand(found)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.call, name)
+
+    def constant(self, tensor: torch.Tensor) -> FxTensor:
+        with torch_internals.like(self._example):
+            example = torch.empty(tensor.shape, dtype=tensor.dtype)
+        stored = tensor.clone(memory_format=torch.contiguous_format)
+        return FxTensor(self, self._add_constant(self.call.fx.name, stored, example))
+
+    def as_argument(self, value: Any) -> Any:
         if isinstance(value, Value) and value.made_by is self.call:
             raise TypeError("`result` cannot be built on; take the call from stock()")
-        value = self.seen(plain_number(value))
-        return value.fx if isinstance(value, FxTensor) else ops.as_argument(value)
+        return super().as_argument(value)
 
 
 def insert_before(node: Any, op: Any, args: Any, kwargs: Any, result: Any) -> Any:
@@ -161,19 +173,19 @@ def insert_before(node: Any, op: Any, args: Any, kwargs: Any, result: Any) -> An
 class _Unfolding(torch_internals.TorchDispatchMode):
     """Adds a node for each op that a composite one calls."""
 
-    def __init__(self, tracer: FxBuilder, given: list[Any]) -> None:
+    def __init__(self, builder: FxBuilder, given: list[Any]) -> None:
         super().__init__()
-        self._tracer, self._nodes = tracer, [node for node in given if isinstance(node, torch.fx.Node)]
+        self._builder, self._nodes = builder, [node for node in given if isinstance(node, torch.fx.Node)]
 
     def node_of(self, value: Any) -> Any:
         if torch.is_tensor(value):
             return next(node for node in self._nodes if node.meta["val"] is value)
-        return self._tracer.as_argument(value)
+        return self._builder.as_argument(value)
 
     def __torch_dispatch__(self, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         if any(map(torch.is_tensor, torch_internals.tree_leaves(result))):
             given = torch.fx.node.map_aggregate((tuple(args), kwargs or {}), self.node_of)
-            made = self._tracer.seen_result(self._tracer.node(op, given[0], given[1], result))
+            made = self._builder.results_of(self._builder.node(op, given[0], given[1], result))
             self._nodes += [each.fx for each in torch_internals.tree_leaves(made)]
         return result

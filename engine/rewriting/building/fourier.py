@@ -10,7 +10,7 @@ import torch
 from engine import limits
 from engine.facts import torch_internals
 from engine.rewriting.building.axes import reshape
-from engine.rewriting.building.builder import FxBuilder, FxTensor
+from engine.rewriting.building.builder import FxTensor, ReplacementBuilder
 
 _aten = torch.ops.aten
 # A transform's matrix grows with the square of its length, so a longer one is done as two shorter ones.
@@ -35,13 +35,13 @@ def _is_complex(x: Any) -> bool:
 
 
 def _part(x: FxTensor, position: int) -> FxTensor:
-    tracer, view = x.tracer, _aten.view_as_real.default
-    both = next((user for user in x.fx.users if user.target is view and user in tracer.added), None)
+    builder, view = x.builder, _aten.view_as_real.default
+    both = next((user for user in x.fx.users if user.target is view and user in builder.added), None)
     if both is None:
         # torch has no such view of a tensor that it conjugates lazily, but a rule is about to replace that tensor.
         with torch_internals.like(x.meta):
-            both = tracer.node(view, [x.fx], {}, view(x.meta.resolve_conj()))
-    return FxTensor(tracer, both).apply(_aten.select.int, -1, position)
+            both = builder.node(view, [x.fx], {}, view(x.meta.resolve_conj()))
+    return FxTensor(builder, both).apply(_aten.select.int, -1, position)
 
 
 def _turns(rows: int, columns: int, length: int) -> torch.Tensor:
@@ -52,9 +52,9 @@ def _turns(rows: int, columns: int, length: int) -> torch.Tensor:
     return torch.complex(*(torch.where(part.abs() < 1e-12, 0.0, part) for part in (angles.cos(), angles.sin())))
 
 
-def waves(tracer: FxBuilder, length: int, count: int) -> list[FxTensor]:
+def waves(builder: ReplacementBuilder, length: int, count: int) -> list[FxTensor]:
     turns = _turns(count, length, length)
-    return [tracer.constant(part.float()) for part in (turns.real, turns.imag)]
+    return [builder.constant(part.float()) for part in (turns.real, turns.imag)]
 
 
 def _factor(length: int) -> int:
@@ -94,7 +94,7 @@ def _times(pair: _Pair, op: Any, factor: torch.Tensor, only_real: bool = False) 
     a, b = pair
 
     def stored(part: torch.Tensor) -> FxTensor:
-        return a.tracer.constant(part.to(a.meta.dtype))
+        return a.builder.constant(part.to(a.meta.dtype))
 
     c = stored(factor.real)
     if b is None:
@@ -122,7 +122,7 @@ def _transform(pair: _Pair, weights: torch.Tensor, length: int, bins: int, inver
     # The weights' common scale is shared between the steps, so that no value leaves float16's range on the way.
     second, root = length // first, float(weights[0]) ** 0.5
     if weights.max() > weights[0]:
-        pair = _each(pair, _aten.mul.Tensor, pair[0].tracer.constant((weights / weights[0]).to(pair[0].meta.dtype)))
+        pair = _each(pair, _aten.mul.Tensor, pair[0].builder.constant((weights / weights[0]).to(pair[0].meta.dtype)))
     pair = _each(pair, _aten.constant_pad_nd.default, [0, length - len(weights)]) if len(weights) < length else pair
     pair = _each(_reshaped(pair, [math.prod(batch), first, second]), _aten.transpose.int, 1, 2)
     pair = _transform(pair, torch.full([first], root, dtype=torch.float64), first, first, inverse, False)

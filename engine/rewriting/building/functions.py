@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ def stock_on(frame: Frame, operands: list[Any]) -> Any:
 
 
 def axis_by_axis(frame: Frame, x: Any, dims: list[int], arguments: list[list[Any]]) -> Any:
-    """The call's op once for each of `dims`, with its own `arguments`, on `x` as `around` that dim gives it."""
+    """The call's op once for each of `dims`, with its own `arguments`, on `x` as `collapse_to_3d` that dim gives it."""
     op = frame.subject.call.fx.target
     steps = [lambda part, args=args: part.apply(op, *args) for args in arguments]
     return axes.axis_by_axis(x, list(zip(dims, steps, strict=True)))
@@ -51,8 +52,8 @@ def pieces(frame: Frame) -> Any:
 
 def stored(frame: Frame, x: Any = None) -> Any:
     """A constant, computed now and stored. Without `x`, it is the call's result."""
-    tracer = frame.subject
-    known, last = tracer.call.graph.values, tracer.call.fx if x is None else x.fx
+    builder = frame.subject
+    known, last = builder.call.graph.values, builder.call.fx if x is None else x.fx
     needed, walk = [last], torch.fx.Interpreter(last.graph.owning_module)
     for fx in needed:
         needed += [source for source in fx.all_input_nodes if source not in needed]
@@ -61,7 +62,7 @@ def stored(frame: Frame, x: Any = None) -> Any:
             if fx.op == "placeholder" and (fx not in known or not known[fx].folds or known[fx].stored is None):
                 raise ValueError("the result does not come of stored tensors alone")
             walk.env[fx] = known[fx].stored if fx.op == "placeholder" else walk.run_node(fx)
-    return tracer.constant(walk.env[last])
+    return builder.constant(walk.env[last])
 
 
 def waves(frame: Frame, length: int, count: int) -> Any:
@@ -79,11 +80,12 @@ def _helper(run: Callable[..., Any], parameters: str) -> tuple[str, Function]:
 
     @functools.wraps(run)
     def on_operands(frame: Frame, first: Any, *args: Any) -> Any:
-        return run(frame.subject.seen(first), *args)
+        return run(frame.subject.operand(first), *args)
 
     return _on_call(on_operands, parameters)
 
 
+_OLD_NAME = "The earlier name of `collapse_to_3d`."
 ATEN_NAMESPACE = Namespace(functools.partial(ops.callable_ops, "aten"), _call_aten)
 REPLACE_FUNCTIONS = dict(
     [
@@ -93,7 +95,8 @@ REPLACE_FUNCTIONS = dict(
         _on_call(pieces, ""),
         _helper(axes.reshape, "x, shape"),
         _helper(axes.broadcast, "x, shape"),
-        _helper(axes.around, "x, dims"),
+        _helper(axes.collapse_to_3d, "x, dims"),
+        ("around", replace(_helper(axes.collapse_to_3d, "x, dims")[1], signature="around(x, dims)", doc=_OLD_NAME)),
         _helper(axes.permuted, "x, order"),
         _helper(axes.aligned, "operands, last"),
         _on_call(axis_by_axis, "x, dims, arguments"),

@@ -1,4 +1,4 @@
-"""Finds the cause of a mismatch: stale state, float16, quantization, a converter or a MIL pass."""
+"""Finds the cause of a mismatch: stale state, float16, quantization, a rewrite, a converter or a MIL pass."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from engine.verification.buffers import match_buffers
 from engine.verification.calls.schedule import MethodCall
 from engine.verification.diagnosis.float16 import find_precision_loss
 from engine.verification.diagnosis.reconversion import DelegateDiagnosis
+from engine.verification.diagnosis.rewrites import rewrite_culprit
 from engine.verification.result import Culprit
 
 _QUANTIZED = "the backend's quantizer changed the weights; use more bits or smaller blocks, or accept it with --atol"
@@ -58,7 +59,9 @@ def float16_culprit(calls: Sequence[DelegateCall]) -> Culprit:
     return Culprit("float16 rounding", "no op is off by itself, but their errors add up; try --precision fp32")
 
 
-def semantic_culprit(calls: Sequence[DelegateCall], tolerance: Tolerance, miss: float) -> Culprit:
+def semantic_culprit(
+    program: Any, failing: MethodCall, calls: Sequence[DelegateCall], tolerance: Tolerance, miss: float
+) -> Culprit:
     """Finds the cause of a mismatch that remains without rounding. `miss` is its relative error."""
     if any(call.delegate.program is None for call in calls):
         if any(call.delegate.quantized for call in calls):
@@ -67,6 +70,9 @@ def semantic_culprit(calls: Sequence[DelegateCall], tolerance: Tolerance, miss: 
         return Culprit("unknown", detail + "verify the model without --lowered, or pass the edge program")
     try:
         with silence(), collector_paused():
+            # Each delegate is compared with its own graph below, and that has been rewritten already.
+            if culprit := rewrite_culprit(program, failing, [call.delegate for call in calls]):
+                return culprit
             worst = max(
                 (DelegateDiagnosis(call, tolerance) for call in calls), key=lambda each: each.error, default=None
             )

@@ -15,6 +15,7 @@ from torch import Tensor
 from engine.facts import ops
 from engine.facts.tensors import FLOAT16_MAX
 from engine.interpreter.execution import InvalidProgram
+from engine.planning import carried
 from engine.planning.recording import source_of
 from engine.runtime.delegates import DelegateCall, SavedDelegate
 from engine.verification.result import Cause, Culprit
@@ -91,7 +92,8 @@ def blame_op(delegate: SavedDelegate, op: Any, cause: Cause, detail: str) -> Cul
         var = pending.popleft()
         handles = [handled[handle] for handle in delegate.saved.handles.get(var.name, ()) if handle in handled]
         if node := named.get(RENAMING.sub("", var.name)) or next(iter(handles), None):
-            return blame(cause, node, detail)
+            built_by = ", ".join(sorted(carried.rules_on(node, "repair")))
+            return blame(cause, node, f"{detail}; this node was built by rule {built_by}" if built_by else detail)
         later = [result for user in var.child_ops for result in user.outputs if result not in seen]
         seen.update(later)
         pending += later

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import coremltools as ct
 import torch
 
+from engine import hooks
 from engine.coreml import facts as mil
 from engine.coreml import internals, specs
 from engine.coreml.passes.guards import PassObserver
@@ -24,7 +25,8 @@ from engine.runtime.delegates import DelegateCall, SavedDelegate
 from engine.verification.diagnosis.float16 import RENAMING, blame
 from engine.verification.result import Culprit
 
-_REPLACEMENT = "replace"
+# The name of a stage in which rules replace ops begins so, and goes on with their ids.
+_REPLACEMENT = "the `replace:` of "
 _FLOAT16_ONLY = (internals.FLOAT16_PASS, "common::add_int16_cast")
 # A stage is to blame once it has this share of the saved program's error.
 _SHARE_OF_THE_ERROR = 0.3
@@ -47,9 +49,9 @@ class _Stages(PassObserver):
         run()
         self._show(name)
 
-    def apply_intended_change(self, change: Callable[[], None]) -> None:
+    def apply_intended_change(self, change: Callable[[], None], rules: Sequence[str] = ()) -> None:
         change()
-        self._show(_REPLACEMENT)
+        self._show(_REPLACEMENT + " or ".join(f"rule {rule}" for rule in rules))
 
     def _show(self, stage: str | None) -> None:
         if self._after(stage):
@@ -128,10 +130,13 @@ class DelegateDiagnosis:
         except InvalidProgram as error:
             handle = internals.debug_handle(error.op) or len(self.nodes)
             node, problem = self.nodes[handle - 1], f"an invalid program ({error})"
-        if pass_name is None:
+        if pass_name is None and (conversion := node.meta.get(hooks.CONVERSION)):
+            rules = " or ".join(f"rule {rule.id}" for rule, _ in conversion.steps)
+            self._culprit = blame("converter", node, f"the `convert:` of {rules} gives {problem}")
+        elif pass_name is None:
             self._culprit = blame("converter", node, f"coremltools' converter gives {problem}")
-        elif pass_name == _REPLACEMENT:
-            self._culprit = blame("pass", node, f"right until a rule's `replace:` on MIL, then {problem}")
+        elif pass_name.startswith(_REPLACEMENT):
+            self._culprit = blame("rewrite", node, f"right until {pass_name} on MIL, then {problem}")
         elif pass_name != internals.FLOAT16_PASS:
             self._culprit = blame("pass", node, f"right until the MIL pass {pass_name}, then {problem}", pass_name)
         elif lost := _constant_out_of_range(function):

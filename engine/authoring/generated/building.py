@@ -1,0 +1,123 @@
+"""Builds a small program as a functional FX graph or as a MIL function, far faster than an export would."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil.mil import Function as MilFunction
+from torch.export.graph_signature import (
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
+
+from engine.authoring.examples import mil_placeholder
+from engine.authoring.generated.programs import ITEM, SIZE, Ref, SmallProgram, Step
+from engine.coreml import internals
+from engine.coreml.conversion import tensors as mil_tensors
+from engine.facts import ops, torch_internals
+from engine.rewriting.building.builder import FxBuilder, FxTensor
+
+_ON_SIZES = {f"sym.{name}": getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")}
+_ON_SIZES |= {"sym.min": torch.sym_min, "sym.max": torch.sym_max}
+
+
+@dataclass
+class GraphProgram:
+    """As much of an ExportedProgram as rewriting and planning read."""
+
+    graph: torch.fx.Graph
+    graph_signature: ExportGraphSignature
+    _constants: dict[str, Any]
+    _state_dict: dict[str, Any] = field(default_factory=dict)
+
+    constants = property(lambda self: self._constants)
+    state_dict = property(lambda self: self._state_dict)
+    graph_module = property(lambda self: self)
+
+    def recompile(self) -> None:
+        """Its graph is only ever interpreted."""
+
+
+def call_arguments(step: Step, resolve: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """As export writes them: by position where that is possible, and without the trailing defaults."""
+    given = dict(step.arguments)
+    for parameter in reversed(ops.parameters(step.op)):
+        value = given.get(parameter.name, parameter.default)
+        if not parameter.required and type(value) is type(parameter.default) and value == parameter.default:
+            given.pop(parameter.name, None)
+    changes = {name: torch_internals.tree_map(resolve, value) for name, value in given.items()}
+    return ops.with_arguments(step.op, (), {}, changes)
+
+
+def _evaluate(program: SmallProgram, values: dict[str, Any], apply: Callable[..., Any]) -> dict[str, Any]:
+    def resolve(leaf: Any) -> Any:
+        return values[leaf.name] if isinstance(leaf, Ref) else ops.as_argument(leaf)
+
+    for name, step in program.steps.items():
+        if step.op in (ITEM, SIZE) or step.op in _ON_SIZES:
+            a, b = resolve(step.arguments["a"]), resolve(step.arguments["b"])
+            is_plain = isinstance(a, int) and isinstance(b, int)
+            if step.op in _ON_SIZES:
+                values[name] = _ON_SIZES[step.op](a, b) if is_plain else apply(_ON_SIZES[step.op], (a, b), {})
+            else:
+                values[name] = (a.shape if step.op == SIZE else a)[b]
+        elif step.op.startswith("mil."):
+            values[name] = apply(step.op, (), torch_internals.tree_map(resolve, step.arguments))
+        else:
+            values[name] = apply(ops.overload_named(step.op), *call_arguments(step, resolve))
+    return values
+
+
+def evaluate(program: SmallProgram) -> dict[str, Any]:
+    """The value of every input and step, from torch. Raises if the program is not valid."""
+    inputs = {name: given.tensor for name, given in program.inputs.items()}
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        return _evaluate(program, inputs, lambda op, args, kwargs: op(*args, **kwargs))
+
+
+def as_graph(program: SmallProgram) -> GraphProgram:
+    graph, specs = torch.fx.Graph(), []
+    mode = torch_internals.fake_mode(any(given.dynamic for given in program.inputs.values()))
+    # Constants come before the user's inputs.
+    for name, given in sorted(program.inputs.items(), key=lambda item: item[1].role != "const"):
+        fx = graph.placeholder(name)
+        fx.name = fx.target = name
+        fx.meta["val"] = torch_internals.fake_like(mode, name, given.tensor, given.dynamic)
+        is_constant = given.role == "const"
+        kind = InputKind.CONSTANT_TENSOR if is_constant else InputKind.USER_INPUT
+        specs.append(InputSpec(kind, TensorArgument(name), name if is_constant else None))
+    output = graph.output(())
+    builder = FxBuilder(output, torch_internals.fake_like(mode, "", torch.zeros(()), {}))
+    inputs = {fx.name: FxTensor(builder, fx) for fx in graph.find_nodes(op="placeholder")}
+    values = _evaluate(program, inputs, builder.add)
+    results = [leaf.fx for ref in program.outputs for leaf in torch_internals.tree_leaves(values[ref.name])]
+    output.args = (tuple(results),)
+    for fx in reversed(graph.nodes):
+        if fx.op == "call_function" and not fx.users:
+            graph.erase_node(fx)
+    signature = ExportGraphSignature(
+        specs, [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(fx.name), None) for fx in results]
+    )
+    constants = {name: given.tensor for name, given in program.inputs.items() if given.role == "const"}
+    return GraphProgram(graph, signature, constants)
+
+
+def as_mil(program: SmallProgram) -> Any:
+    """For a program of mil.* steps."""
+    fed = {name: mil_placeholder(given) for name, given in program.inputs.items() if given.role != "const"}
+    function = MilFunction(fed, opset_version=internals.opset(program.setting.ios))
+    with internals.building(function):
+        stored = {n: mb.const(val=v.tensor.numpy()[()].copy()) for n, v in program.inputs.items() if n not in fed}
+        inputs = {name: mil_tensors.wrap(variable) for name, variable in (function.inputs | stored).items()}
+        values = _evaluate(program, inputs, lambda op, _, kwargs: mil_tensors.call(op.removeprefix("mil."), **kwargs))
+        function.set_outputs(torch_internals.tree_leaves(mil_tensors.unwrap([values[r.name] for r in program.outputs])))
+    return function

@@ -1,0 +1,200 @@
+"""Applies one rule to a small program, and says whether the result is still right."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from engine.authoring.coverage import Coverage, Reached, RuleObserver
+from engine.authoring.generated.building import GraphProgram, as_graph, as_mil
+from engine.authoring.generated.programs import Setting, SmallProgram
+from engine.coreml import internals
+from engine.coreml.conversion.checking import ConversionCheck, convert_calls
+from engine.coreml.conversion.expressions import Conversion
+from engine.coreml.conversion.trial import Trial
+from engine.coreml.equivalence import MilReplacementCheck, interpreted, operands_for
+from engine.coreml.language import LANGUAGE
+from engine.coreml.passes.guards import GuardedPasses, PassObserver
+from engine.errors import LimitError
+from engine.executorch.internals import libraries, source_of_program
+from engine.facts.program import returned_nodes, user_inputs
+from engine.numerics.distributions import Distribution
+from engine.numerics.equivalence import EquivalenceCheck, Mismatch, Rewrite, Run
+from engine.numerics.subgraphs import Subgraph, has_complex, largest_tensor, operand_for, size_choices
+from engine.planning import carried
+from engine.planning.layout import Layout
+from engine.planning.planner import Options, lay_out
+from engine.planning.verdicts import RuleEvaluator
+from engine.rewriting.checking import ReplacementCheck
+from engine.rewriting.rewriter import Rewriter
+from engine.rules.devices import Device
+from engine.rules.files import Rule
+from engine.rules.loading import read_rules
+from engine.rules.rulebook import REJECTED, RULE_FAILED, Rulebook
+from engine.rules.ruleset import RuleSet
+
+
+class Invalid(Exception):
+    """The program cannot be built, whatever the rule does."""
+
+
+@dataclass
+class OracleResult:
+    # The ways in which the rule was applied and compared.
+    reached: list[Reached] = field(default_factory=list)
+    problem: str | None = None
+    mismatch: Mismatch | None = None
+
+    @classmethod
+    def of(cls, reached: list[Reached], mismatch: Mismatch | None) -> OracleResult:
+        return cls(reached, mismatch.summary if mismatch else None, mismatch)
+
+
+class Rulebooks:
+    """One for each setting, shared by the tests of all rules of a set."""
+
+    def __init__(self, rules: RuleSet) -> None:
+        self._rules = replace(rules, target=None)
+        self._made: dict[Any, Rulebook] = {}
+
+    def for_rule(self, rule: Rule, setting: Setting) -> Rulebook:
+        fix = (rule.id,) * rule.spec.has_fix
+        if (setting, fix) not in self._made:
+            device = Device.named(setting.chip, setting.os)
+            environment = replace(internals.environment(setting.ios, setting.precision), device=device)
+            rules = read_rules([f"ios{setting.ios}", self._rules])
+            self._made[setting, fix] = Rulebook(rules, LANGUAGE, environment, fix)
+        return self._made[setting, fix]
+
+
+class Oracle:
+    def __init__(self, rule: Rule, rulebooks: Rulebooks, coverage: Coverage, as_lowering: bool) -> None:
+        """With `as_lowering`, the check that a lowering makes of a `replace` runs too, and must not reject it."""
+        self._rule, self._rulebooks, self._as_lowering = rule, rulebooks, as_lowering
+        self._replaces = any(branch.replace for branch in coverage.repairs)
+        self._converts = any(branch.convert for branch in coverage.repairs)
+
+    def __call__(self, program: SmallProgram, kinds: Sequence[Distribution], seed: int) -> OracleResult:
+        rulebook = self._rulebooks.for_rule(self._rule, program.setting)
+        check = EquivalenceCheck(program.setting.precision, kinds, seed, finds_harm=True)
+        rulebook.observer = observer = RuleObserver(self._rule.id)
+        tests = [self._on_mil] if self._rule.spec.is_guard else [self._on_graph] * self._replaces
+        reached = []
+        try:
+            for test in tests + [self._converted] * self._converts:
+                verdict = test(program, rulebook, check)
+                if verdict.problem or observer.errors:
+                    return replace(verdict, problem=verdict.problem or observer.errors[0])
+                reached += verdict.reached
+        finally:
+            rulebook.observer = None
+            internals.forget_scratch_names()
+        return OracleResult(reached if check.compared else [])
+
+    def _on_graph(self, small: SmallProgram, rulebook: Rulebook, check: EquivalenceCheck) -> OracleResult:
+        program = _built(as_graph, small)
+        nodes, original = list(program.graph.nodes), _as_function(program)
+        choices, observer = size_choices(nodes), rulebook.observer
+        operands = [[operand_for(fx, s, small.inputs[fx.name].tensor) for fx in user_inputs(program)] for s in choices]
+        traits = largest_tensor(nodes, choices[0]), None, has_complex(nodes)
+        at_lowering = ReplacementCheck(small.setting.precision) if self._as_lowering else None
+        rewriter = Rewriter(rulebook.only(self._rule.id), libraries(), at_lowering)
+        rewriter.rewrite(program)
+        rewriter.rewrite_sizes(program)
+        findings = [finding for each in carried.findings_in(program.graph).values() for finding in each]
+        if problem := next((f.reason for f in findings if f.reason.startswith((RULE_FAILED, REJECTED))), None):
+            return OracleResult(problem=problem)
+        if not findings:
+            return OracleResult()
+        assert isinstance(observer, RuleObserver)
+        replacement = _as_function(program)
+        mismatch = check.mismatch([Rewrite(each, original, replacement, *traits) for each in operands])
+        return OracleResult.of(observer.reached, mismatch)
+
+    def _converted(self, small: SmallProgram, rulebook: Rulebook, check: EquivalenceCheck) -> OracleResult:
+        layout, ours = _layout(small, rulebook), dict[Any, Conversion]()
+        for decision in layout.decisions.values():
+            conversion = Conversion.of(decision.firings, rulebook.environment)
+            # Where another rule warns, the values are known to be off.
+            if conversion and decision.inside and all(firing.verdict != "warn" for firing in decision.firings):
+                in_use = any(rule.id == self._rule.id for rule, _ in conversion.steps)
+                ours |= {decision.call: conversion} if in_use else {}
+        if not ours:
+            return OracleResult()
+        values = ConversionCheck(check, {name: given.tensor for name, given in small.inputs.items()})
+        failures = Trial(rulebook.environment.ios, values, ours.__contains__)(layout)
+        for call, finding in failures.items():
+            if finding.rule == self._rule.id:
+                mismatch = values(call, ours[call]) if finding.reason.startswith(REJECTED) else None
+                return OracleResult.of([], mismatch) if mismatch else OracleResult(problem=finding.reason)
+        fired = ((call, f) for call in ours if call not in failures for f in layout.of(call).firings)
+        return OracleResult([Reached.by(f, call.target_name) for call, f in fired if f.rule.rule.id == self._rule.id])
+
+    def _on_mil(self, small: SmallProgram, rulebook: Rulebook, check: EquivalenceCheck) -> OracleResult:
+        alone, observer = rulebook.only(self._rule.id), rulebook.observer
+        function, inputs = _built(_as_mil, small, rulebook)
+        at_lowering = MilReplacementCheck(small.setting.precision) if self._as_lowering else None
+        passes = GuardedPasses(alone, PassObserver(), check=at_lowering)
+        for point in sorted({point for rule in alone.compiled for point in rule.points}):
+            passes.apply_guards(SimpleNamespace(functions={"main": function}), point)
+        findings = [finding for _, finding in passes.outcome.findings]
+        if problem := next((f.reason for f in findings if f.reason.startswith((RULE_FAILED, REJECTED))), None):
+            return OracleResult(problem=problem)
+        if not any(finding.verdict == "repair" for finding in findings):
+            return OracleResult()
+        assert isinstance(observer, RuleObserver)
+        before, own = _as_mil(small, rulebook)
+        sides = (
+            interpreted(before, before.outputs, [*own.values()]),
+            interpreted(function, function.outputs, [*inputs.values()]),
+        )
+        variants = [
+            [
+                replace(operand, name=name, example=small.inputs[name].tensor)
+                for name, operand in zip(own, each, strict=True)
+            ]
+            for each in operands_for([*own.values()])
+        ]
+        return OracleResult.of(
+            observer.reached, check.mismatch([Rewrite(each, *sides, small.elements) for each in variants])
+        )
+
+
+def _built(build: Any, *arguments: Any) -> Any:
+    try:
+        with np.errstate(all="ignore"):
+            return build(*arguments)
+    except LimitError:
+        raise
+    except Exception as error:
+        raise Invalid from error
+
+
+def _as_function(program: GraphProgram) -> Run:
+    """Of its user inputs, as the graph is now."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    constants = {n: program.constants[fx.name] for n, fx in enumerate(placeholders) if fx.name in program.constants}
+    return Subgraph(returned_nodes(program), placeholders).bound(constants)
+
+
+def _layout(small: SmallProgram, rulebook: Rulebook) -> Layout:
+    program = _built(as_graph, small)
+    return lay_out(source_of_program(program, rulebook.environment), RuleEvaluator(rulebook), Options())
+
+
+def _as_mil(small: SmallProgram, rulebook: Rulebook) -> tuple[Any, dict[str, Any]]:
+    """A function, and its inputs by name. ATen ops are converted as a lowering would, but no pass runs."""
+    if small.is_mil:
+        function = as_mil(small)
+        return function, dict(function.inputs)
+    layout = _layout(small, rulebook)
+    if not all(decision.inside for decision in layout.decisions.values()):
+        raise Invalid
+    calls = [(d.call, Conversion.of(d.firings, rulebook.environment)) for d in layout.decisions.values()]
+    function, variables = convert_calls(calls, {value: value.stored for value in layout.graph.inputs if value.folds})
+    function.set_outputs([variable for value, variable in variables.items() if value.returned])
+    return function, {value.fx.name: variables[value] for value in layout.graph.inputs if not value.folds}

@@ -1,0 +1,217 @@
+"""Varies programs on which a rule fires, in search of one that it gets wrong."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from engine.authoring.coverage import Coverage, Reached
+from engine.authoring.examples import BuiltExample
+from engine.authoring.generated import seeds
+from engine.authoring.generated.arguments import ArgumentSource
+from engine.authoring.generated.building import evaluate
+from engine.authoring.generated.oracle import Invalid, Oracle, OracleResult, Rulebooks
+from engine.authoring.generated.patterns import from_pattern, is_in_exported_graphs
+from engine.authoring.generated.programs import ITEM, Ref, Setting, SmallProgram, Step, example_text, is_op
+from engine.authoring.generated.shrinking import shrink
+from engine.authoring.generated.variations import Variations, cut_at
+from engine.coreml import internals
+from engine.errors import LimitError
+from engine.facts import torch_internals
+from engine.numerics.distributions import EXTREME, ORDINARY, Distribution
+from engine.rules.files import Rule
+from engine.rules.versions import TARGETS
+
+# Programs that are tried: for any rule, and for each of its ops, cases and spellings.
+_TRIES, _TRIES_A_PART = 60, 8
+# A program with this many elements counts as one more try, and none is larger than this or than the rule's examples.
+_ELEMENTS_A_TRY, _MOST_ELEMENTS = 30_000, 300_000
+_MOST_STEPS = 24
+_KEPT_OF_EACH = 12
+_ALL_KINDS = (*ORDINARY, *EXTREME)
+
+
+@dataclass(frozen=True)
+class Counterexample:
+    problem: str
+    # An entry for the rule's `examples`, as one line of YAML.
+    example: str
+
+
+class Search:
+    def __init__(
+        self, rule: Rule, rulebooks: Rulebooks, coverage: Coverage, seed: int, effort: float, long: bool
+    ) -> None:
+        """`effort` multiplies the number of tries. A `long` search also starts from PyTorch's own samples."""
+        self._rule, self._coverage, self._long = rule, coverage, long
+        self._rng = random.Random(f"{seed} {rule.id}")
+        self._oracle = Oracle(rule, rulebooks, coverage, as_lowering=long)
+        spec, compiled = rule.spec, coverage.compiled
+        self._examples = _built_examples(rule)
+        self._settings = _settings(rule, self._examples)
+        texts = [text for part in (spec, *spec.cases.values()) for text in (part.when, *part.let.values()) if text]  # type: ignore[attr-defined]
+        self._source = ArgumentSource(self._rng, texts)
+        self._ops = [op for overloads in coverage.ops.values() for op in overloads if is_in_exported_graphs(op)]
+        self._ops += sorted({op for part in coverage.parts for op in part.ops if is_in_exported_graphs(op)})
+        skipped = rulebooks.for_rule(rule, self._settings[0]).looked_through(compiled) if coverage.parts else ()
+        through = [op for op in sorted(skipped) if is_in_exported_graphs(op) and op.startswith("mil.") == spec.is_guard]
+        self._variations = Variations(self._source, self._settings, self._ops, through)
+        parts = len(coverage.ops) + len(coverage.repairs) + len(coverage.parts)
+        self._tries_left = effort * (_TRIES + _TRIES_A_PART * parts)
+        # By the way in which the rule fired on them, and under None those on which it did not.
+        self._programs: dict[Reached | None, list[SmallProgram]] = defaultdict(list)
+        self._most_elements = _MOST_ELEMENTS
+        self.compared = 0
+
+    def counterexamples(self) -> Iterator[Counterexample]:
+        """Each as it is found. The search goes on for as long as the caller asks."""
+        starts = ((program, _ALL_KINDS) for program in self._starts())
+        for program, kinds in itertools.chain(starts, self._variants()):
+            seed = self._rng.getrandbits(31)
+            result = self._try(program, kinds, seed)
+            if result.problem:
+                yield self._shrunk(program, result, kinds, seed)
+                continue
+            self.compared += bool(result.reached)
+            self._coverage.reached.update(result.reached)
+            for key in dict.fromkeys(result.reached) or [None] * (kinds is _ALL_KINDS):
+                kept = self._programs[key]
+                if key is None or len(kept) < _KEPT_OF_EACH:
+                    kept.append(program)
+                else:  # The first few stay, since they are nearest to what the rule's author had in mind.
+                    kept[self._rng.randrange(3, _KEPT_OF_EACH)] = program
+
+    def _starts(self) -> Iterator[SmallProgram]:
+        for program in filter(None, map(seeds.from_example, self._examples)):
+            self._most_elements = max(self._most_elements, 2 * program.elements)
+            yield from _parts_of(program, self._ops)
+            yield program
+        if self._long and not self._rule.spec.is_guard and not self._coverage.parts:
+            wanted = None if self._coverage.compiled.ops is None else set(self._ops)
+            yield from seeds.from_operator_samples(wanted, self._settings[0], self._rng)
+
+    def _variants(self) -> Iterator[tuple[SmallProgram, Sequence[Distribution]]]:
+        while self._tries_left > 0:
+            self._tries_left -= 1
+            try:
+                program = self._variant()
+            except LimitError:
+                raise
+            except Exception:  # A change need not fit the program that it is tried on.
+                self._tries_left += 0.75
+                continue
+            self._tries_left -= program.elements / _ELEMENTS_A_TRY
+            yield program, (self._rng.choice(ORDINARY), self._rng.choice(_ALL_KINDS))
+
+    def _variant(self) -> SmallProgram:
+        rng, firing = self._rng, [programs for key, programs in self._programs.items() if key]
+        forms = [form for branch in self._coverage.repairs for form in branch.match]
+        if forms and (not firing or rng.random() < 0.3):
+            like = self._source.tensor(self._source.shape(), torch.float32)
+            program = from_pattern(rng.choice(forms).pattern, rng.choice(self._settings), self._source, like).pruned()
+        else:
+            program, op = rng.choice(rng.choice(firing or [self._programs[None]])), None
+            if (unreached := self._coverage.unreached_ops()) and rng.random() < 0.4:
+                op = rng.choice([op for op in self._coverage.ops[rng.choice(unreached)] if op in self._ops])
+            quiet = [p for p in self._programs[None] if op is None or any(s.op == op for s in p.steps.values())]
+            if quiet and rng.random() < (0.5 if op else 0.15):
+                program, op = rng.choice(quiet), None
+            program = self._variations.vary(program, _values(program), op)
+        if not program.steps or len(program.steps) > _MOST_STEPS or program.elements > self._most_elements:
+            raise Invalid
+        return program if program.is_mil else _with_real_outputs(program, self._valid_values(program), rng)
+
+    def _valid_values(self, program: SmallProgram) -> Mapping[str, Any]:
+        values = evaluate(program)
+        sizes = [leaf.numel() for leaf in torch_internals.tree_leaves(values) if torch.is_tensor(leaf)]
+        if max(sizes) > 8 * self._most_elements:
+            raise Invalid
+        return values
+
+    def _try(self, program: SmallProgram, kinds: Sequence[Distribution], seed: int) -> OracleResult:
+        try:
+            return self._oracle(program, kinds, seed)
+        except Invalid:
+            return OracleResult()
+
+    def _shrunk(
+        self, program: SmallProgram, result: OracleResult, kinds: Sequence[Distribution], seed: int
+    ) -> Counterexample:
+        kinds = [kind for kind in kinds if result.mismatch and kind.name == result.mismatch.kind] or kinds
+        latest = [result]
+
+        def fails(simpler: SmallProgram) -> bool:
+            if not (simpler.is_mil or _values(simpler)):
+                return False
+            found = self._try(simpler, kinds, seed)
+            latest.extend([found] if found.problem else [])
+            return bool(found.problem)
+
+        program = shrink(program, fails, _values)
+        values = latest[-1].mismatch.inputs if latest[-1].mismatch else None
+        return Counterexample(str(latest[-1].problem), example_text(program.as_example(values)))
+
+
+def _built_examples(rule: Rule) -> list[BuiltExample]:
+    """One that cannot be built is reported by its own test."""
+    built = []
+    for position in range(len(rule.spec.examples)):
+        with contextlib.suppress(ValueError):
+            built.append(BuiltExample(rule, position))
+    return built
+
+
+def _settings(rule: Rule, examples: Sequence[BuiltExample]) -> list[Setting]:
+    """Every target and precision that the rule applies to. The first is that of its first example."""
+    first = [Setting(e.ios, e.precision, e.chip, e.spec.os) for e in examples if e.spec.fires][:1]
+    chip = first[0].chip if first else None
+    others = [Setting(ios, precision, chip) for ios in reversed(TARGETS) for precision in ("fp16", "fp32")]
+    applies = rule.spec.applies.model_copy(update={"chip": None, "os": None})
+    return [s for s in first + others if applies.holds(internals.environment(s.ios, s.precision))] or first or others
+
+
+def _values(program: SmallProgram) -> Mapping[str, Any]:
+    """Empty if torch cannot run it."""
+    try:
+        return {} if program.is_mil else evaluate(program)
+    except Exception:
+        return {}
+
+
+def _parts_of(program: SmallProgram, ops: Sequence[str]) -> Iterator[SmallProgram]:
+    """Each of the rule's ops in a larger example: with all that leads to it, and alone."""
+    values = _values(program)
+    for name, step in program.steps.items() if sum(map(is_op, program.steps.values())) > 1 else ():
+        if step.op in ops or (not ops and is_op(step)):
+            yield _with_real_outputs(part := replace(program, outputs=(Ref(name),)).pruned(), values)
+            for ref in step.refs():
+                if ref.name in part.steps and torch.is_tensor(values.get(ref.name)):
+                    part = cut_at(part, ref.name, values[ref.name]).pruned()
+            yield _with_real_outputs(part, values)
+
+
+def _with_real_outputs(
+    program: SmallProgram, values: Mapping[str, Any], rng: random.Random | None = None
+) -> SmallProgram:
+    """A complex result is taken apart, as a model's would be. Now and then it is returned as it is."""
+    outputs = []
+    for ref in program.outputs:
+        value = values.get(ref.name)
+        items: list[Any] = list(enumerate(value)) if isinstance(value, list | tuple) else [(None, value)]
+        if not any(torch.is_tensor(item) and item.is_complex() for _, item in items) or (rng and rng.random() < 0.05):
+            outputs.append(ref)
+            continue
+        for position, _ in items:
+            program, item = (
+                (program, ref) if position is None else program.with_step(Step(ITEM, {"a": ref, "b": position}))
+            )
+            program, item = program.with_step(Step("aten.view_as_real.default", {"self": item}))
+            outputs.append(item)
+    return replace(program, outputs=tuple(outputs)).pruned()

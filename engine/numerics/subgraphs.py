@@ -1,0 +1,97 @@
+"""A few nodes of an FX graph as a function of the values that they read, to run on generated inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from engine.facts import torch_internals
+from engine.facts.tensors import SYMBOLIC
+from engine.numerics.distributions import Operand
+from engine.numerics.eager import EagerInterpreter
+from engine.numerics.equivalence import Run
+from engine.numerics.perturbation import Perturbation
+
+# A value for each symbol of the dynamic sizes.
+Sizes = Mapping[Any, int]
+
+
+def cone(results: Iterable[Any], is_inner: Callable[[Any], bool]) -> tuple[list[Any], list[Any]]:
+    """The inner nodes that the results come from, and the other nodes that those read. Both are in graph order."""
+    reached = list(dict.fromkeys(results))
+    seen = set(reached)
+    for fx in reached:
+        sources = [source for source in fx.all_input_nodes if source not in seen] if is_inner(fx) else []
+        reached += sources
+        seen.update(sources)
+    reached.sort()
+    return [fx for fx in reached if is_inner(fx)], [fx for fx in reached if not is_inner(fx)]
+
+
+class Subgraph:
+    """A copy, so it stays as it is when the graph changes."""
+
+    def __init__(self, results: Sequence[Any], inputs: Sequence[Any]) -> None:
+        """The results must be computable from `inputs` alone."""
+        self.graph, outside = torch.fx.Graph(), set(inputs)
+        copies = {fx: self.graph.placeholder(f"input_{n}") for n, fx in enumerate(inputs)}
+        for fx in cone(results, lambda node: node not in outside)[0]:
+            copies[fx] = self.graph.call_function(
+                fx.target, *torch.fx.map_arg((fx.args, fx.kwargs), copies.__getitem__)
+            )
+            copies[fx].meta["val"] = fx.meta.get("val")
+        self.graph.output([copies[fx] for fx in results])
+
+    def structure(self) -> str:
+        """Equal for subgraphs that compute the same from their inputs."""
+        return repr([(str(fx.target), fx.args, fx.kwargs) for fx in self.graph.nodes])
+
+    def bound(self, fixed: Mapping[int, Any]) -> Run:
+        """With the inputs at these positions given. The function takes the others, in order."""
+        placeholders = self.graph.find_nodes(op="placeholder")
+
+        def run(values: list[Any], rounding: Perturbation | None) -> list[Any]:
+            rest = iter(values)
+            args = [fixed[n] if n in fixed else next(rest) for n in range(len(placeholders))]
+            walk = EagerInterpreter(self.graph, rounding, weights=[placeholders[n] for n in fixed])
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)
+                return list(walk.run(*args))
+
+        return run
+
+
+def size_choices(nodes: Collection[Any]) -> list[Sizes]:
+    """The example's sizes, and then the smallest and slightly larger ones, as far as the export allows those."""
+    metas = [leaf for fx in nodes for leaf in torch_internals.tree_leaves(fx.meta.get("val"))]
+    numbers = [n for meta in metas for n in getattr(meta, "shape", [meta]) if isinstance(n, SYMBOLIC)]
+    ranges = torch_internals.symbol_ranges(numbers)
+    choices = [
+        {symbol: int(size.example) for symbol, size in ranges.items()},
+        {symbol: int(min(max(size.low, 2), size.example)) for symbol, size in ranges.items()},
+        {symbol: int(min(size.example + 3, size.high)) for symbol, size in ranges.items()},
+    ]
+    others = [each for n, each in enumerate(choices) if each not in choices[:n]][1:]
+    return [choices[0], *(each for each in others if torch_internals.guards_allow(numbers[0], each))]
+
+
+def operand_for(fx: Any, sizes: Sizes, example: torch.Tensor | None = None) -> Operand:
+    meta = fx.meta["val"]
+    order = torch_internals.dims_by_stride(meta) if torch_internals.has_odd_strides(meta) else None
+    shape = [torch_internals.value_at(size, sizes) for size in meta.shape]
+    return Operand(fx.name, shape, meta.dtype, order, example)
+
+
+def largest_tensor(nodes: Iterable[Any], sizes: Sizes) -> int:
+    tensors = (
+        leaf for fx in nodes for leaf in torch_internals.tree_leaves(fx.meta.get("val")) if torch.is_tensor(leaf)
+    )
+    return max((math.prod(torch_internals.value_at(n, sizes) for n in t.shape) for t in tensors), default=0)
+
+
+def has_complex(nodes: Iterable[Any]) -> bool:
+    metas = (leaf for fx in nodes for leaf in torch_internals.tree_leaves(fx.meta.get("val")))
+    return any(torch.is_tensor(meta) and meta.is_complex() for meta in metas)
