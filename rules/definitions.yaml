@@ -53,7 +53,7 @@ look_through:
   - ops: [aten.clone, aten.alias, aten.detach, aten.lift_fresh_copy]
   - ops: [aten._to_copy]
     when: self.dtype == result.dtype or self.dtype in FLOATS and result.dtype in FLOATS
-  - ops: [aten.view, aten._unsafe_view, aten.expand, aten.slice]
+  - ops: [aten.view.default, aten._unsafe_view, aten.expand, aten.slice]
     when: self.shape == result.shape
   - ops: [aten.mul, aten.div.Tensor, aten.div.Scalar]
     when: self.shape == result.shape and self.dtype == result.dtype and other.constant and other.value == 1

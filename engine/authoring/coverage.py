@@ -90,6 +90,9 @@ class RuleObserver:
 
 
 def can_be_missed(rule: CompiledRule, branch: Branch) -> bool:
-    """A case that fires on every call of its ops has no near miss."""
+    """A case has no near miss if it fires on every call of its ops, or if another case fires wherever it does not."""
     conditions = [when.source.text.strip() for when in (rule.when, branch.when) if when]
-    return bool(branch.match) or any(text != "True" for text in conditions)
+    others = {other.when.source.text.strip() for other in rule.branches if other.when and other.ops == branch.ops}
+    conditions = [text for text in conditions if not {f"not {text}", text.removeprefix("not ")} & (others - {text})]
+    has_inner_ops = any(len(list(_ops_in(form.pattern))) > 1 for form in branch.match)
+    return has_inner_ops or any(text != "True" for text in conditions)

@@ -26,6 +26,8 @@ with private_names():
 def many_small_programs() -> Iterator[None]:
     """Ops that are registered meanwhile are not seen by torch's scan for composite ones."""
     scan = functools.cache(export_utils._materialize_cpp_cia_ops)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # Threads would spend longer waiting for each other than computing.
     gc.freeze()
     try:
         with (
@@ -35,6 +37,7 @@ def many_small_programs() -> Iterator[None]:
             yield
     finally:
         gc.unfreeze()
+        torch.set_num_threads(threads)
 
 
 class _Overrides:

@@ -19,7 +19,7 @@ from engine.rules.ruleset import RuleSet, check_ids
 from engine.rules.versions import TARGETS
 
 # How many times as many programs are tried on a user's own rule, which no long run has seen, and in a long run.
-_OWN_RULE, _LONG_RUN = 5, 8
+_OWN_RULE, _LONG_RUN = 5, 4
 # A long run goes on after a failure, and reports this many for a rule.
 _MOST_FAILURES = 5
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import traceback
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -159,8 +158,15 @@ class ExampleRun:
         # What a `warn` rule's example shows is a wrong value.
         converts = fires and spec.verdict in ("cpu", "decompose")
         lowering = self._lowering(RulesPartitioner if converts or spec.is_guard else _StopsAtThePlan)
-        with contextlib.suppress(_Planned):
+        try:
             lowering.edge  # noqa: B018
+        except _Planned:
+            pass
+        except Exception:
+            # What a rewrite narrowly misses may be something that ExecuTorch cannot lower at all.
+            if fires or not self._observer.misses or self._observer.reached or self._observer.errors:
+                raise
+            return None
         if problem := self._mismatch(_findings(lowering.plans[0])):
             return problem
         if converts and (faults := self._faults(lowering)):

@@ -18,7 +18,7 @@ from engine.conditions.vocabulary import DTYPES, Facts, Vocabulary, common_kind,
 from engine.errors import LimitError, RuleError, near_matches
 
 Run = Callable[[Frame], Any]
-_SCALAR_KINDS = {bool: "bool", int: "number", float: "number", str: "str", type(None): "any"}
+_SCALAR_KINDS = {bool: "bool", int: "number", float: "number", complex: "number", str: "str", type(None): "any"}
 
 
 class Typed(NamedTuple):

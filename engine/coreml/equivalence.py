@@ -13,8 +13,9 @@ from engine.coreml import facts as mil
 from engine.coreml import internals
 from engine.interpreter.execution import Interpreter, NotChecked
 from engine.numerics.distributions import Operand
-from engine.numerics.equivalence import CannotRun, EquivalenceCheck, Mismatch, Rewrite, Run
+from engine.numerics.equivalence import CannotRun, EquivalenceCheck, Mismatch, Rewrite
 from engine.numerics.perturbation import Float16Rounding, Perturbation
+from engine.numerics.refinement import Run
 
 # What every dynamic size is taken to be. MIL does not say which of them are equal at run time.
 _DYNAMIC_SIZES = (3, 6)
@@ -44,6 +45,8 @@ def interpreted(function: Any, results: Sequence[Any], inputs: Sequence[Any]) ->
     """Computes the results from values for the inputs."""
     given = set(inputs)
     ops, _ = ops_behind(results, lambda op: given.isdisjoint(op.outputs))
+    # What coremltools has computed while it built the ops is what it will store, whatever a kernel would give.
+    ops, folded = _without_folded(ops)
 
     def run(values: list[Any], rounding: Perturbation | None) -> list[Any]:
         in_float16 = isinstance(rounding, Float16Rounding)
@@ -55,11 +58,20 @@ def interpreted(function: Any, results: Sequence[Any], inputs: Sequence[Any]) ->
             float16_ops=internals.narrows if in_float16 else None,
         )
         try:
-            return interpreter.run_ops(ops, dict(zip(inputs, map(torch.as_tensor, values), strict=True)), results)
+            return interpreter.run_ops(
+                ops, folded | dict(zip(inputs, map(torch.as_tensor, values), strict=True)), results
+            )
         except NotChecked as error:
             raise CannotRun from error
 
     return run
+
+
+def _without_folded(ops: Sequence[Any]) -> tuple[list[Any], dict[Any, torch.Tensor]]:
+    """The ops that are left to run, and the results of those that compute known integers."""
+    known = [op for op in ops if all(mil.dtype_of(v) == "int32" and v.val is not None for v in op.outputs)]
+    folded = {v: torch.as_tensor(np.array(v.val, dtype=np.int32)) for op in known for v in op.outputs}
+    return [op for op in ops if op.outputs[0] not in folded], folded
 
 
 def operands_for(variables: Sequence[Any]) -> list[list[Operand]]:

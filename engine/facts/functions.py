@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 from engine.conditions.frame import Frame
-from engine.conditions.vocabulary import Function
+from engine.conditions.values import UNKNOWN
+from engine.conditions.vocabulary import Facts, Function
 from engine.errors import near_matches
 
 
@@ -33,17 +36,34 @@ def _upstream(frame: Frame, value: Any, through: list[str]) -> list[Any]:
     return [node for node, passed in reached.items() if not passed]
 
 
-def _holds(frame: Frame, value: Any, number: float, through: list[str]) -> bool:
+def _sources(frame: Frame, value: Any, through: list[str]) -> Iterator[Any]:
+    """The value, and all that it is computed from through these ops, as far back as the constants."""
     found, seen = [value], {value}
     for reached in found:
         frame.spend(1)
-        if reached.constant:
-            if (data := reached.data()) is not None and bool((data == number).any()):
-                return True
-        elif reached.producer is not None and reached.producer.op in through:
+        yield reached
+        if not reached.constant and reached.producer is not None and reached.producer.op in through:
             found += [source for source in reached.producer.inputs if source not in seen]
             seen.update(reached.producer.inputs)
+
+
+def _holds(frame: Frame, value: Any, number: float, through: list[str]) -> bool:
+    constants = (source.data() for source in _sources(frame, value, through) if source.constant)
+    return any(data is not None and bool((data == number).any()) for data in constants)
+
+
+def _holds_beyond(frame: Frame, value: Any, limit: float, through: list[str]) -> bool:
+    for source in _sources(frame, value, through) if isinstance(value, Facts) else ():
+        is_made_here = source.producer is not None and source.producer.op in through
+        numbers = [source.peak] if source.constant else source.producer.args if is_made_here else []
+        if any(isinstance(number, float) and limit <= abs(number) < math.inf for number in numbers):
+            return True
     return False
+
+
+def _has_row_of(value: Any, number: float) -> Any:
+    data = value.data() if value.constant else None
+    return UNKNOWN if data is None else bool((data == number).all(-1).any())
 
 
 def _from_integers(value: Any, through: list[str]) -> bool:
@@ -87,6 +107,19 @@ GRAPH_FUNCTIONS = {
         "holds(value, number, ops)",
         "Whether the value is a constant that contains this number, or is computed from one through `ops`.",
         takes_frame=True,
+    ),
+    "holds_beyond": Function(
+        _holds_beyond,
+        "bool",
+        "holds_beyond(value, limit, ops)",
+        "Whether the value is computed through `ops` from a finite constant of at least this magnitude.",
+        takes_frame=True,
+    ),
+    "has_row_of": Function(
+        _has_row_of,
+        "bool",
+        "has_row_of(value, number)",
+        "Whether a constant has only this number in some row along its last axis. Unknown for any other value.",
     ),
     "argument": Function(_argument, "any", "argument(node, 'name')", "An argument of any node, such as a producer."),
     "origin": Function(

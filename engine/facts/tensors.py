@@ -96,7 +96,7 @@ class TensorFacts(Declared):
     def peak(self) -> Any:
         """A constant's largest finite magnitude; otherwise unknown."""
         data = self.data()
-        if data is None or data.numel() == 0:
+        if data is None or data.numel() == 0 or data.is_complex():
             return UNKNOWN
         if data.numel() == 1:
             return abs(number) if math.isfinite(number := data.item()) else 0
@@ -105,7 +105,7 @@ class TensorFacts(Declared):
 
     def _extreme(self, choose: Any, if_empty: float) -> Any:
         data = self.data()
-        return UNKNOWN if data is None else choose(data).item() if data.numel() else if_empty
+        return UNKNOWN if data is None or data.is_complex() else choose(data).item() if data.numel() else if_empty
 
     def __repr__(self) -> str:
         return f"{short_dtype(self._dtype)}[{','.join(map(str, self._shape))}]"

@@ -50,6 +50,11 @@ class Distribution:
     one_operand: bool = False
     # The share of bools that are true.
     true_share: float = 0.5
+    # Whether a sum of their products may leave float16's range.
+    is_large: bool = False
+    # Whether their squares, or their differences, may vanish in float16.
+    is_small: bool = False
+    is_mask: bool = False
 
 
 BOTH_SIGNS = Distribution("values of both signs", _normal(1.5), 7)
@@ -59,13 +64,14 @@ ORDINARY = (
     Distribution("zeros and ties", _ties, 1, true_share=0.2),
 )
 EXTREME = (
-    Distribution("large values", _normal(300), 1000),
-    Distribution("values in the tens", _normal(20), 100),
-    Distribution("small values", _normal(0.01), 2),
-    Distribution("equal small values", _uniform(0.01, 0.01), 1),
+    Distribution("large values", _normal(300), 1000, is_large=True),
+    Distribution("values in the tens", _normal(20), 100, is_large=True),
+    Distribution("small values", _normal(0.01), 2, is_small=True),
+    Distribution("equal small values", _uniform(0.01, 0.01), 1, is_small=True),
     Distribution("infinities", _with_some([-math.inf, math.inf]), 3, one_operand=True),
-    Distribution("a mask of -inf", _with_some([-math.inf], whole_row=True), 3, one_operand=True),
-    Distribution("values near float16's limit", _with_some([-65504.0, 60000.0]), 3, one_operand=True),
+    Distribution("a mask of -inf", _with_some([-math.inf]), 3, one_operand=True, is_mask=True),
+    Distribution("a row of -inf", _with_some([-math.inf], whole_row=True), 3, one_operand=True, is_mask=True),
+    Distribution("values near float16's limit", _with_some([-60000.0, 60000.0]), 3, one_operand=True, is_large=True),
 )
 
 

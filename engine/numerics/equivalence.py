@@ -1,12 +1,8 @@
-"""Tests that a rewrite computes what it replaces, by running both on generated inputs.
-
-The rewrite may refine the original: where that gives NaN, any result will do.
-"""
+"""Tests that a rewrite computes what it replaces, by running both on generated inputs."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,15 +10,14 @@ import torch
 from torch import Tensor
 
 from engine.errors import LimitError, first_line
-from engine.facts.tensors import FLOAT16_MAX, dtype_name, short_dtype
+from engine.facts.tensors import dtype_name, short_dtype
 from engine.numerics import thresholds
 from engine.numerics.comparison import CachedReruns, Comparison
 from engine.numerics.distributions import ORDINARY, Distribution, Operand, draw_operands
 from engine.numerics.perturbation import Float16Rounding, Perturbation
+from engine.numerics.refinement import Run, attempt, refined
 from engine.numerics.tolerance import Tolerance
 
-# Takes the operands' values, and how to round on the way, if at all.
-Run = Callable[[list[Any], Perturbation | None], list[Any]]
 _LISTED_VALUES = 8
 # Above this many elements in one tensor, a rewrite is tried on one set of values only.
 _LARGE = 1 << 20
@@ -74,11 +69,11 @@ def _describe(value: Tensor) -> str:
 
 class EquivalenceCheck:
     def __init__(
-        self, precision: str, kinds: Sequence[Distribution] = ORDINARY, seed: int = 0, finds_harm: bool = False
+        self, precision: str, kinds: Sequence[Distribution] = ORDINARY, seed: int = 0, harm_on: Container[Any] = ()
     ) -> None:
-        """With `finds_harm`, at fp16, it also asks whether float16 does more harm with the rewrite than without."""
+        """At fp16, on the kinds in `harm_on`, it also asks whether float16 does more harm with the rewrite."""
         self._tolerance = Tolerance(precision, reference="the original")
-        self._all_kinds, self._seed, self._finds_harm = kinds, seed, finds_harm and precision == "fp16"
+        self._all_kinds, self._seed, self._harm_on = kinds, seed, harm_on if precision == "fp16" else ()
         # How many sets of values both sides have been compared on.
         self.compared = 0
 
@@ -87,19 +82,19 @@ class EquivalenceCheck:
         generator = torch.Generator().manual_seed(self._seed)
         for position, rewrite in enumerate(variants):
             for kind in self._kinds(rewrite) if position == 0 else self._all_kinds[:1]:
-                if found := self.on_values(rewrite, draw_operands(rewrite.operands, kind, generator), kind.name):
+                if found := self._on_values(rewrite, draw_operands(rewrite.operands, kind, generator), kind):
                     return found
         return None
 
     def _kinds(self, rewrite: Rewrite) -> Sequence[Distribution]:
-        if not rewrite.operands or (rewrite.elements > _LARGE and not self._finds_harm):
+        if not rewrite.operands or (rewrite.elements > _LARGE and not self._harm_on):
             return self._all_kinds[:1]
         return [kind for kind in self._all_kinds if not (kind.one_operand and rewrite.is_complex)]
 
-    def on_values(self, rewrite: Rewrite, candidates: Iterator[list[Any]], kind: str) -> Mismatch | None:
+    def _on_values(self, rewrite: Rewrite, candidates: Iterator[list[Any]], kind: Distribution) -> Mismatch | None:
         """On the first of the candidates that the original accepts."""
         for values in candidates:
-            if (want := _attempt(rewrite.original, values)) is None:
+            if (want := attempt(rewrite.original, values)) is None:
                 continue
             inputs = {operand.name: value for operand, value in zip(rewrite.operands, values, strict=True)}
             try:
@@ -109,69 +104,52 @@ class EquivalenceCheck:
             except LimitError:
                 raise
             except Exception as error:
-                return Mismatch(f"an error ({first_line(error, 160)})", kind, inputs, is_error=True)
+                return Mismatch(f"an error ({first_line(error, 160)})", kind.name, inputs, is_error=True)
             self.compared += 1
-            if problem := self._compare(rewrite, values, got, want).problem:
-                return Mismatch(problem, kind, inputs)
-            if self._finds_harm and (harm := self._harm(rewrite, values, want)):
-                return Mismatch(harm, kind, inputs, in_float16=True)
+            problem = self._compare(rewrite, values, got, want, kind).problem
+            # A repair for float16 may give up what float16 could not have computed without it either.
+            if problem and not (kind in self._harm_on and kind.is_small and self._fails_anyway(rewrite, values, kind)):
+                return Mismatch(problem, kind.name, inputs)
+            if kind in self._harm_on and (harm := self._harm(rewrite, values, kind)):
+                return Mismatch(harm, kind.name, inputs, in_float16=True)
             return None
         return None
 
     def _compare(
-        self, rewrite: Rewrite, values: list[Any], got: list[Any], want: list[Any], min_snr_db: int | None = None
+        self,
+        rewrite: Rewrite,
+        values: list[Any],
+        got: list[Any],
+        want: list[Any],
+        kind: Distribution,
+        min_snr_db: int | None = None,
     ) -> Comparison:
         """With `min_snr_db`, `got` was computed in float16, and its errors are known to be rounding."""
 
         def perturbed(perturbation: Perturbation) -> dict[int, Any] | None:
-            results = _attempt(rewrite.original, [perturbation.stored(value) for value in values], perturbation)
+            results = attempt(rewrite.original, [perturbation.stored(value) for value in values], perturbation)
             return None if results is None else dict(enumerate(results))
 
-        wanted = dict(enumerate(want))
-        has_infinity = any(value.is_floating_point() and bool(value.isinf().any()) for value in values)
-        found = {n: self._refined(own, want[n], has_infinity) for n, own in enumerate(got)}
-        reruns = CachedReruns(perturbed, self._tolerance.precision, wanted.copy if min_snr_db else dict)
+        precision, wanted = self._tolerance.precision, dict(enumerate(want))
+        found = dict(enumerate(refined(got, want, rewrite.original, values, kind, precision)))
+        reruns = CachedReruns(perturbed, precision, wanted.copy if min_snr_db else dict)
         return Comparison(found, wanted, self._tolerance, reruns, min_snr_db)
 
-    def _refined(self, got: Any, want: Any, from_infinity: bool) -> Any:
-        """`got`, made equal to `want` wherever it need not be."""
-        if not (torch.is_tensor(got) and torch.is_tensor(want)) or got.shape != want.shape:
-            return got
-        if not (want.is_floating_point() or want.is_complex()):
-            return got
-        got, free = got.to(want.dtype), want.isnan()
-        if want.is_complex():
-            return torch.where(free | want.isinf(), want, got)
-        # Values beyond the format's range are as good as infinite, and what an infinite input spoils need only not
-        # be NaN, which would spread.
-        limit = FLOAT16_MAX / 2 if self._tolerance.precision == "fp16" else torch.finfo(want.dtype).max / 2
-        beyond = want.isinf() | (want.abs() > 2 * limit)
-        free |= beyond & (got.abs() >= limit) & (got.sign() == want.sign())
-        if from_infinity:
-            free |= want.isinf() & ~got.isnan()
-        return torch.where(free, want, got)
-
-    def _harm(self, rewrite: Rewrite, values: list[Any], want: list[Any]) -> str | None:
+    def _harm(self, rewrite: Rewrite, values: list[Any], kind: Distribution) -> str | None:
         """What is grossly wrong in float16 with the rewrite, and right in float16 without it."""
+        after = self._in_float16(rewrite, rewrite.replacement, values, kind, thresholds.HARMED_BELOW_DB)
+        if after is None or not after.missed or not after.snr_db < thresholds.HARMED_BELOW_DB:
+            return None
+        return None if self._fails_anyway(rewrite, values, kind) else after.problem
+
+    def _fails_anyway(self, rewrite: Rewrite, values: list[Any], kind: Distribution) -> bool:
+        before = self._in_float16(rewrite, rewrite.unrepaired or rewrite.original, values, kind, thresholds.MIN_SNR_DB)
+        return before is None or bool(before.missed)
+
+    def _in_float16(
+        self, rewrite: Rewrite, run: Run, values: list[Any], kind: Distribution, min_snr_db: int
+    ) -> Comparison | None:
         rounding = Float16Rounding()
         values = [rounding.stored(value) for value in values]
-        exact, got = _attempt(rewrite.original, values), _attempt(rewrite.replacement, values, rounding)
-        if exact is None or got is None:
-            return None
-        after = self._compare(rewrite, values, got, exact, thresholds.HARMED_BELOW_DB)
-        if not after.missed or after.snr_db >= thresholds.HARMED_BELOW_DB or math.isnan(after.snr_db):
-            return None
-        unrepaired = _attempt(rewrite.unrepaired or rewrite.original, values, rounding)
-        if unrepaired is None or self._compare(rewrite, values, unrepaired, exact, thresholds.MIN_SNR_DB).missed:
-            return None
-        return after.problem
-
-
-def _attempt(run: Run, values: list[Any], rounding: Perturbation | None = None) -> list[Any] | None:
-    """None if it fails, as it does for an index that is out of range."""
-    try:
-        return run(values, rounding)
-    except LimitError:
-        raise
-    except Exception:
-        return None
+        exact, got = attempt(rewrite.original, values), attempt(run, values, rounding)
+        return None if exact is None or got is None else self._compare(rewrite, values, got, exact, kind, min_snr_db)

@@ -86,16 +86,20 @@ def _origin(node: Any) -> Any:
 
 
 @functools.cache
-def _group(name: str) -> frozenset[str]:
+def ops_in_group(name: str) -> frozenset[str]:
     """Returns an op group of rules/roles.yaml.
 
     Only bundled groups are used, since a saved file is verified without rules.
     """
-    return bundled_definitions().definitions_for(bundled=True).resolve(name, ops.resolve)
+    return (
+        bundled_definitions()
+        .definitions_for(bundled=True)
+        .resolve(name, lambda op: {op} if op.startswith("mil.") else ops.resolve(op))
+    )
 
 
 def is_in_group(node: Any, group: str) -> bool:
-    return node.op == "call_function" and ops.name_of(node.target) in _group(group)
+    return node.op == "call_function" and ops.name_of(node.target) in ops_in_group(group)
 
 
 def _is_integral(node: Any) -> bool:

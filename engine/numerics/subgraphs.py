@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from engine.facts import torch_internals
+from engine.facts import ops, torch_internals
 from engine.facts.tensors import SYMBOLIC
 from engine.numerics.distributions import Operand
 from engine.numerics.eager import EagerInterpreter
-from engine.numerics.equivalence import Run
 from engine.numerics.perturbation import Perturbation
+from engine.numerics.refinement import Run
+from engine.numerics.roles import is_in_group
 
 # A value for each symbol of the dynamic sizes.
 Sizes = Mapping[Any, int]
@@ -43,6 +44,7 @@ class Subgraph:
                 fx.target, *torch.fx.map_arg((fx.args, fx.kwargs), copies.__getitem__)
             )
             copies[fx].meta["val"] = fx.meta.get("val")
+            copies[fx] = _made_definite(copies[fx])
         self.graph.output([copies[fx] for fx in results])
 
     def structure(self) -> str:
@@ -62,6 +64,22 @@ class Subgraph:
                 return list(walk.run(*args))
 
         return run
+
+
+def _made_definite(fx: Any) -> Any:
+    """Settles what torch leaves unspecified: the values of an empty tensor, complex infinities, an unsorted order."""
+    if is_in_group(fx, "UNINITIALIZED"):
+        filler = math.nan if fx.meta["val"].is_floating_point() else 0
+        return fx.graph.call_function(torch.ops.aten.full_like.default, (fx, filler))
+    if has_complex([fx]) and torch.Tag.pointwise in getattr(fx.target, "tags", ()):
+        return fx.graph.call_function(_nan_unless_finite, (fx,))
+    if is_in_group(fx, "UNORDERED_TIES") and "sorted" in ops.bind(name := ops.name_of(fx.target), fx.args, fx.kwargs):
+        fx.args, fx.kwargs = ops.with_arguments(name, fx.args, fx.kwargs, {"sorted": True})
+    return fx
+
+
+def _nan_unless_finite(z: torch.Tensor) -> torch.Tensor:
+    return z if z.isfinite().all() else z.masked_fill(~z.isfinite(), complex(math.nan, math.nan))
 
 
 def size_choices(nodes: Collection[Any]) -> list[Sizes]:

@@ -158,7 +158,9 @@ class Matcher:
     def _same(self, first: Any, second: Any) -> bool:
         if not (isinstance(first, Facts) and isinstance(second, Facts)):
             return equal(first, second) is True
-        return list(self._forms(first))[-1] == list(self._forms(second))[-1]
+        # Two unsqueezes of one tensor hold the same numbers, but broadcast differently.
+        alike = equal(getattr(first, "shape", None), getattr(second, "shape", None)) is not False
+        return alike and list(self._forms(first))[-1] == list(self._forms(second))[-1]
 
 
 def _plain(value: Any, listed: bool) -> Any:

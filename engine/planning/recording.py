@@ -101,7 +101,9 @@ def _findings_of(decision: Decision, finding: Callable[[Firing], Finding]) -> li
     for firing in decision.firings:
         needs_replacing = firing.branch.replace and not firing.branch.convert
         if firing.applied and (needs_replacing or firing.rule.rule.spec.widen):
-            if decision.inside and firing.rule.rule.id not in earlier and not firing.branch.precomputes:
+            # The float16 forecast reports any overflow that a bundled rewrite would have prevented.
+            is_precaution = firing.branch.precomputes or (firing.rule.rule.bundled and finding(firing).for_float16)
+            if decision.inside and firing.rule.rule.id not in earlier and not is_precaution:
                 own.append(
                     replace(finding(firing), verdict="warn", reason=f"{firing.rule.rule.spec.summary}, and {_TOO_LATE}")
                 )

@@ -85,6 +85,9 @@ def _in_order_of(former: Any, source: Any, reader: Any) -> list[Any]:
         (_aten.clone.default, [], {"memory_format": torch.contiguous_format}),
         (_aten.permute.default, [[order.index(dim) for dim in range(len(order))]], {}),
     ]
+    # An op that addresses memory is given it flat, since ExecuTorch would copy a permuted view to the default order.
+    if torch_internals.names_strides(reader.target):
+        steps[2] = (_aten.view.default, [[-1]], {})
     for op, args, kwargs in steps[1:2] if order == sorted(order) else steps:
         with torch_internals.like(former):
             source = insert_before(reader, op, [source, *args], kwargs, op(source.meta["val"], *args, **kwargs))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from engine.conditions.frame import Frame, OutOfSteps
 from engine.conditions.values import UNKNOWN, Size, Truth, all_of, truth
+from engine.conditions.vocabulary import FLOAT_DTYPES
 from engine.errors import LimitError, first_line
 from engine.patterns.matching import Match, Matched, Matcher
 from engine.rules.compiled import Branch, CompiledRule
@@ -198,7 +199,11 @@ class Rulebook:
                 return None
             tensors = [value for value in node.inputs if not getattr(value, "is_size", False)]
             computed = [value for value in tensors if not value.constant] or tensors[:1]
-            return computed[0] if len(computed) == 1 else None
+            if len(computed) != 1:
+                return None
+            # A rewrite leaves out what it looks through, so that must not be a cast that drops fractions.
+            truncates = computed[0].dtype in FLOAT_DTYPES and node.result.dtype not in FLOAT_DTYPES
+            return None if truncates and any(branch.replace for branch in rule.branches) else computed[0]
 
         return Matcher(looks_through, Frame(subject))
 

@@ -2,11 +2,12 @@
 # Attention rewrites that others have measured to be faster on a Neural Engine.
 format: 2
 groups:
-  VIEWS: [aten.view, aten._unsafe_view]
+  VIEWS: [aten.view.default, aten._unsafe_view]
 patterns:
   # Each head repeated in place, as transformers' repeat_kv and repeat_interleave do it.
-  REPEATED_KEYS: VIEWS(expand(unsqueeze(keys, 2 | -3), ...), _) | repeat_interleave(keys, _, 1 | -3)
-  REPEATED_VALUES: VIEWS(expand(unsqueeze(values, 2 | -3), ...), _) | repeat_interleave(values, _, 1 | -3)
+  REPEATED_KEYS: VIEWS((key_copies := expand(unsqueeze(keys, 2 | -3), ...)), _) | repeat_interleave(keys, _, 1 | -3)
+  REPEATED_VALUES: >-
+    VIEWS((value_copies := expand(unsqueeze(values, 2 | -3), ...)), _) | repeat_interleave(values, _, 1 | -3)
   MIL_SCORES: >-
     mil.matmul(x=queries, y=keys, transpose_x=False, transpose_y=turned)
     | mil.matmul(x=queries, y=keys, transpose_x=False, transpose_y=turned) * factor
@@ -45,6 +46,12 @@ rules:
     evidence: [{grade: measured, source: "https://github.com/apple/coremltools/pull/2418"}]
     examples:
       - {call: "aten.scaled_dot_product_attention(q, k, k, m)", q: "f32[1,2,1283,4]", k: "f32[1,2,3,4]", m: "f32[1,1,1283,3]"}
+      - call: >-
+          [mil.matmul(x=mil.softmax(x=scores), y=k)
+          for scores in [mil.matmul(x=q, y=k) * 0.5 + m, mil.real_div(x=mil.matmul(x=q, y=k, transpose_y=True), y=2.0)]]
+        q: f32[1280,2]
+        k: f32[2,2]
+        m: f32[1280,2]
       - {call: "mil.matmul(x=mil.softmax(x=mil.matmul(x=q, y=k)), y=k)", q: "f32[1279,4]", k: "f32[4,4]", fires: false}
 
   - id: attention-shared-keys
@@ -68,6 +75,8 @@ rules:
     when: >-
       query.rank == keys.rank == values.rank == 4 and static([query.shape[1], heads]) and values.shape[1] == heads
       and keys.shape[0] == query.shape[0] and keys.shape[2:] == key.shape[2:] and values.shape[2:] == value.shape[2:]
+      and all(copies is None or copies.shape[:2] + copies.shape[3:] == t.shape
+      for copies, t in [[key_copies, keys], [value_copies, values]])
       and group > 1 and (attn_mask is None or attn_mask.rank < 3 or attn_mask.shape[-3] == 1)
     verdict: repair
     reason: the {group} query heads of each key head are stacked, so that no key or value is repeated
@@ -76,4 +85,15 @@ rules:
     evidence: [{grade: measured, source: "https://github.com/pytorch/executorch/pull/16144"}]
     examples:
       - {call: "aten.scaled_dot_product_attention(q, k, k, None, 0.0, True, enable_gqa=True)", q: "f32[1,4,3,8]", k: "f32[1,2,3,8]"}
-      - {call: "aten.scaled_dot_product_attention(q, q, q)", q: "f32[1,4,3,8]", fires: false}
+      - call: >-
+          [aten.scaled_dot_product_attention(q, r, r, m) for r in [aten.repeat_interleave(k, 2, 1),
+          aten.reshape(aten.expand(aten.unsqueeze(k, 2), [1, 2, 2, 3, 2]), [1, 4, 3, 2])]]
+        q: f32[1,4,2,2]
+        k: f32[1,2,3,2]
+        m: f32[2,3]
+      - call: >-
+          [aten.scaled_dot_product_attention(q, r, r)
+          for r in [aten.reshape(aten.expand(aten.unsqueeze(k, 2), [2, 2, 1, 3, 2]), [1, 4, 3, 2])]]
+        q: f32[1,4,2,2]
+        k: f32[1,2,3,2]
+        fires: false

@@ -52,6 +52,7 @@ rules:
       - {call: "aten.index_select(x, 1, aten.arange(0, 20, 2))", x: "f32[2,20]", fires: constant}
       - {call: "aten.index(x, [None, i])", x: "f32[2,20]", i: "const i64[600]", fires: too-long}
       - {call: "aten.embedding(w, i)", w: "const f32[20,2]", i: "i64[10]", fires: false, near: constant}
-      - {call: "aten.index(x, [None, i])", x: "f32[2,20]", i: "const i64[9]", fires: false, near: [constant, too-long]}
+      - {call: "aten.index(x, [None, i])", x: "f32[2,20]", i: "const i64[9]", fires: false, near: constant}
+      - {call: "aten.index(x, [None, i])", x: "f32[2,20]", i: "const i64[600]", target: 17, fires: false, near: too-long}
       - {call: "aten.index(x, [None, i])", x: "f32[2,20]", i: "const i64[10]", target: 17, fires: false, near: constant}
       - {call: "aten.index(x, [None, i])", x: "f32[2,20]", i: "const i64[10]", chip: M4, fires: false, near: constant}

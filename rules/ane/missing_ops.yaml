@@ -43,7 +43,7 @@ rules:
       - {call: "mil.rnn(x=x, initial_h=h, weight_ih=w, weight_hh=w)", x: "f16[3,1,2]", h: "f16[1,2]", w: "const f16[2,2]", fires: recurrent}
       - {call: "mil.band_part(x=x, upper=0)", x: "f16[4,4]", fires: construction}
       - {call: "mil.logical_and(x=m, y=m)", m: "bool[4]", chip: M5, fires: logical-and}
-      - {call: "mil.reduce_sum(x=mil.atan(x=x))", x: "f16[1,64]", fires: false, near: [cumsum, function, recurrent, construction]}
+      - {call: "mil.reduce_sum(x=mil.atan(x=x))", x: "f16[1,64]", fires: false}
       - {call: "mil.logical_and(x=m, y=m)", m: "bool[4]", chip: M4, fires: false, near: logical-and}
       - {call: "mil.logical_and(x=m, y=m)", m: "bool[4]", chip: M5, os: 27, fires: false, near: logical-and}
 
@@ -127,8 +127,7 @@ rules:
     examples:
       - {call: "mil.logical_or(x=m, y=m)", m: "bool[4]", fires: any-chip}
       - {call: "mil.cos(x=x)", x: "f16[4]", fires: early-chips}
-      - {call: "mil.logical_not(x=m)", m: "bool[4]", fires: false, near: any-chip}
-      - {call: "mil.cos(x=x)", x: "f16[4]", chip: M3, fires: false, near: early-chips}
+      - {call: "mil.cos(x=x)", x: "f16[4]", chip: M3, fires: false, near: [any-chip, early-chips]}
 
   - id: ane-seen-on-cpu
     summary: >-

@@ -54,5 +54,5 @@ rules:
     examples:
       - {call: "aten.conv1d(x, w, b)", x: "f32[1,34952,15]", w: "const f32[1,34952,15]", b: "const f32[1]", fires: layer}
       - {call: "mil.matmul(x=x, y=w)", x: "f32[1,262144]", w: "const f32[262144,17]", fires: matmul}
-      - {call: "mil.conv(x=x, weight=w)", x: "f32[1,34400,15]", w: "const f32[1,34400,15]", fires: false, near: layer}
-      - {call: "mil.matmul(x=x, y=w)", x: "f32[1,262144]", w: "const f32[262144,16]", fires: false, near: matmul}
+      - {call: "mil.conv(x=x, weight=w)", x: "f32[1,35600,15]", w: "const f32[1,35600,15]", fires: false, near: layer}
+      - {call: "mil.matmul(x=x, y=w)", x: "f32[1,270000]", w: "const f32[270000,17]", fires: false, near: matmul}

@@ -106,7 +106,10 @@ rules:
     ops: [aten.log_softmax, aten._log_softmax]
     let:
       x: cast(self, 'float32')
-      shifted: x - mil.reduce_max(x=x, axes=[dim], keep_dims=True)
+      below_top: x - mil.reduce_max(x=x, axes=[dim], keep_dims=True)
+      # Each term of the sum is at most 1, so in float16 the terms of a very long sum must be smaller.
+      is_long: precision == 'fp16' and x.rank > 0 and static(x.shape[dim]) and x.shape[dim] > 60000
+      shifted: below_top - mil.log(x=x.shape[dim] / 60000, epsilon=0.0) if is_long else below_top
     verdict: repair
     convert: shifted - mil.log(x=mil.reduce_sum(x=mil.exp(x=shifted), axes=[dim], keep_dims=True), epsilon=0.0)
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/42b8300b540bffe35103be6dba668383858ae064"}]

@@ -26,7 +26,7 @@ rules:
       built: >-
         stock(reshape(args[0], [1]), index=None if index is None else reshape(index, [-1]),
         src=None if src is None else reshape(src, [-1]))
-    when: args[0].rank == 0
+    when: args[0].rank == 0 and k != 0
     cases:
       unchanged:
         ops: [REARRANGEMENTS]
@@ -45,7 +45,7 @@ rules:
 
   - id: scalar-view
     summary: a view to rank 0, or a scalar read from a tensor, is converted with its input's rank
-    ops: [aten.view, aten._unsafe_view, aten._local_scalar_dense]
+    ops: [aten.view.default, aten._unsafe_view, aten._local_scalar_dense]
     when: result.rank == 0 and self.rank > 0
     verdict: repair
     convert: reshape(self, [])

@@ -27,7 +27,8 @@ rules:
     examples:
       - {call: "aten.bitwise_and(i, j)", i: [5, -7, 70001, -1], j: [3, 12, -70002, -9], fires: by-planes}
       - {call: "aten.bitwise_and(i, j)", i: "i32[1,1,1,1,4]", j: "i32[4]", fires: other}
-      - {call: "aten.bitwise_and(a, j)", a: "bool[4]", j: "i32[4]", fires: false, near: [by-planes, other]}
+      - {call: "aten.bitwise_and(a, j)", a: "bool[4]", j: "i32[4]", fires: false, near: by-planes}
+      - {call: "aten.bitwise_and(a, j)", a: "bool[1,1,1,1,4]", j: "i32[4]", fires: false, near: other}
 
   - id: integer-bits
     summary: coremltools has no converter for |, ^ or a shift of integers
@@ -52,4 +53,30 @@ rules:
         j: [3, 12, -70002, -9]
         precision: fp16
         fires: [or, xor, shift]
-      - {call: "aten.bitwise_or(a, a)", a: "bool[4]", fires: false, near: [or, xor, shift]}
+      - call: "[aten.bitwise_or(a, a), aten.bitwise_xor(a, a), aten.bitwise_left_shift(i, 31)]"
+        a: bool[4]
+        i: [1, 0]
+        fires: false
+        near: [or, xor, shift]
+
+  - id: float-bits
+    summary: neither Core ML nor ExecuTorch can reinterpret a float32 as an int32, so its bits are computed
+    why: At float16 precision the value has been rounded before it gets here, so its bits would not be torch's.
+    ops: [aten.view.dtype]
+    applies: {precision: fp32}
+    let:
+      x: reshape(self, [-1])
+      size: aten.where(aten.ne(x, x), 0.0, abs(x))
+      powers: stored(aten.pow(2.0, aten.arange(-126, 128, dtype='float32')))
+      # The rounded logarithm is the exponent or one more. A comparison with the exact power tells which.
+      guess: aten._to_copy(aten.clamp(aten.round(aten.log2(size)), -125, 127) + 126, dtype='int32')
+      exponent: guess - aten._to_copy(size < aten.index_select(powers, 0, guess), dtype='int32')
+      significand: aten.clamp(size / aten.index_select(powers, 0, exponent), None, 2.0) * 8388608
+      magnitude: aten.where(aten.ne(x, x), 2143289344, exponent * 8388608 + aten._to_copy(significand, dtype='int32'))
+      sign: aten._to_copy(aten.minimum(x, 1 / x) < 0, dtype='int32') * -2147483648
+    when: self.dtype == 'float32' and result.dtype == 'int32'
+    verdict: repair
+    replace: reshape(magnitude + sign, result.shape)
+    examples:
+      - {call: "aten.view.dtype(x, 'int32')", x: "f32[8] = [0.0, -0.0, 1.0, -1.9999999, 1.5e-38, 3.0e+38, -inf, 0.3]"}
+      - {call: "aten.view(x, [2, 2])", x: "f32[4]", fires: false}

@@ -1,17 +1,18 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Complex arithmetic on pairs of real tensors.
 #
-# A replacement reads its operands through view_as_real, and makes its result with aten.complex. Where the two meet,
-# both go. So the pairs spread back from where the model turns real, and stop short of a complex tensor that is needed.
+# A replacement reads its operands through view_as_real, and builds its result with aten.complex. Where one replacement
+# feeds another, those two ops cancel. The rewriting therefore spreads backwards from where the model turns real, and
+# stops at a tensor that is needed in complex form.
 format: 2
 groups:
   SPLITS: [aten.split, aten.split_with_sizes, aten.unbind]
-  # Linear in each complex operand, with real coefficients.
-  ON_EACH_PART: [aten.view, aten._unsafe_view, aten.permute, aten.transpose, aten.t, aten.unsqueeze, aten.squeeze,
-    aten.expand, aten.slice, aten.select, aten.cat, aten.stack, aten.repeat, aten.tile, aten.clone, aten.alias,
-    aten.detach, aten.lift_fresh_copy, aten.flip, aten.roll, aten.index,
-    aten.index_select, aten.gather, aten.embedding, aten.index_put, aten.slice_scatter, aten.select_scatter, aten.pad,
-    aten.constant_pad_nd, aten.neg, aten.sum, aten.mean, aten.cumsum, aten.repeat_interleave, SPLITS]
+  # These read one complex tensor, and are linear in it with real coefficients.
+  ON_EACH_PART: [aten.view.default, aten._unsafe_view, aten.permute, aten.transpose, aten.t, aten.unsqueeze,
+    aten.squeeze, aten.expand, aten.slice, aten.select, aten.repeat, aten.tile, aten.clone, aten.alias, aten.detach,
+    aten.lift_fresh_copy, aten.flip, aten.roll, aten.index, aten.index_select, aten.gather, aten.embedding,
+    aten.index_put, aten.neg, aten.sum, aten.mean, aten.cumsum, aten.repeat_interleave, SPLITS]
+  JOINS: [aten.cat, aten.stack, aten.slice_scatter, aten.select_scatter]
   PRODUCTS: [aten.mul, aten.matmul, aten.mm, aten.bmm, aten.outer, aten.einsum]
 let:
   # Whether nothing needs a result as a complex tensor.
@@ -21,69 +22,110 @@ let:
 rules:
   - id: complex-as-pairs
     summary: Core ML has no complex tensors, so this is computed on the real and the imaginary part
-    ops: [ON_EACH_PART, PRODUCTS, aten.add, aten.sub, aten.rsub, aten.div.Tensor, aten.div.Scalar, aten.reciprocal,
-          aten.pow.Tensor_Scalar, aten.square, aten._conj, aten._conj_physical, aten.conj_physical, aten.exp, aten.polar,
-          aten.view_as_complex, aten._to_copy, aten.copy, aten.where.self, aten.zeros, aten.new_zeros, aten.zeros_like]
+    ops: [ON_EACH_PART, JOINS, PRODUCTS, aten.pad, aten.constant_pad_nd, aten.add, aten.sub, aten.rsub, aten.div.Tensor,
+          aten.div.Scalar, aten.reciprocal, aten.pow.Tensor_Scalar, aten.square, aten._conj, aten._conj_physical,
+          aten.conj_physical, aten.exp, aten.polar, aten.view_as_complex, aten._to_copy, aten.copy, aten.where.self,
+          aten.where.ScalarSelf, aten.where.ScalarOther, aten.masked_fill, aten.fill, aten.full, aten.full_like,
+          aten.new_full, aten.scalar_tensor, aten.zeros, aten.new_zeros, aten.zeros_like, aten.ones, aten.new_ones,
+          aten.ones_like]
     let:
-      operands: tensors if node.op == 'aten.einsum' else args[:2]
-      complex_count: sum([t.dtype in COMPLEX for t in operands])
-      reals: stock_on([real(t) for t in inputs])
-      imags: stock_on([imag(t) if t.dtype in COMPLEX else t for t in inputs])
-      a: real(self)
-      b: imag(self)
-      c: real(other)
-      d: imag(other)
-      products: >-
-        [stock(tensors=[p, q]) if node.op == 'aten.einsum' else stock(p, q)
-        for p in [real(operands[0]), imag(operands[0])] for q in [real(operands[1]), imag(operands[1])]]
-      part_dtype: "'float64' if result.dtype == 'complex128' else 'float32'"
-      zero: aten.zeros(result.shape, dtype=part_dtype)
-      # Divided by its peak, the divisor can be squared in float16.
-      peak: aten.maximum(abs(real(args[-1])), abs(imag(args[-1])))
-      unit: "[real(args[-1]) / peak, imag(args[-1]) / peak]"
-      length: (unit[0] * unit[0] + unit[1] * unit[1]) * peak
+      # The operands are a + bi and c + di.
+      a: parts(self)[0]
+      b: parts(self)[1]
+      c: parts(other)[0]
+      d: parts(other)[1]
     when: len(results) > 0 and result.dtype in COMPLEX and is_read_in_parts
     cases:
       each-part:
-        ops: [ON_EACH_PART, PRODUCTS, aten.div.Tensor, aten.div.Scalar]
-        when: >-
-          dtype is None and not value and (complex_count == 1 and any(t.dtype in COMPLEX for t in inputs)
-          and (node.op in PRODUCTS or self.dtype in COMPLEX) if node.op not in ON_EACH_PART
-          else all(t.dtype not in FLOATS for t in inputs))
-        replace: "[aten.complex(p, q) for p, q in zip(reals, imags)] if is_list(reals) else aten.complex(reals, imags)"
+        ops: [ON_EACH_PART]
+        when: dtype is None and args[0].dtype in COMPLEX
+        let:
+          re: stock_on([real(t) for t in inputs])
+          im: stock_on([imag(t) if t.dtype in COMPLEX else t for t in inputs])
+        replace: "[aten.complex(p, q) for p, q in zip(re, im)] if is_list(re) else aten.complex(re, im)"
+      joined:
+        ops: [JOINS]
+        replace: from_parts(stock_on([parts(t)[0] for t in inputs]), stock_on([parts(t)[1] for t in inputs]))
+      padded:
+        ops: [aten.pad, aten.constant_pad_nd]
+        replace: from_parts(stock(a, value=value and real(value)), stock(b, value=value and imag(value)))
       product:
         ops: [PRODUCTS]
-        when: len(operands) == 2 and (complex_count == 2 or not any(t.dtype in COMPLEX for t in inputs))
-        replace: >-
-          aten.complex(products[0] - products[3], products[1] + products[2]) if complex_count == 2
-          else aten.complex(self * c, self * d)
+        when: node.op != 'aten.einsum' and args[0].dtype in COMPLEX and args[1].dtype in COMPLEX
+        let:
+          x: parts(args[0])
+          y: parts(args[1])
+        replace: from_parts(stock(x[0], y[0]) - stock(x[1], y[1]), stock(x[0], y[1]) + stock(x[1], y[0]))
+      by-real:
+        ops: [aten.mul, aten.outer, aten.div.Tensor, aten.div.Scalar]
+        when: args[1].dtype not in COMPLEX
+        replace: from_parts(stock(a), stock(b))
+      real-by:
+        ops: [aten.mul, aten.outer]
+        when: self.dtype not in COMPLEX
+        replace: from_parts(stock(a, parts(args[1])[0]), stock(a, parts(args[1])[1]))
+      einsum:
+        ops: [aten.einsum]
+        when: len(tensors) == 2
+        let:
+          terms: "[[stock(tensors=[p, q]) for q in parts(tensors[1])] for p in parts(tensors[0])]"
+        replace: from_parts(terms[0][0] - terms[1][1], terms[0][1] + terms[1][0])
+      unary-einsum:
+        ops: [aten.einsum]
+        when: len(tensors) == 1
+        replace: from_parts(stock(tensors=[real(tensors[0])]), stock(tensors=[imag(tensors[0])]))
       sum:
         ops: [aten.add, aten.sub, aten.rsub]
-        when: is_int(alpha) or is_float(alpha)
-        replace: aten.complex(stock(a, c), stock(b, d) if is_tensor(b) else stock(aten.zeros_like(a), d))
+        when: (is_int(alpha) or is_float(alpha)) and (is_tensor(other) or static(other))
+        replace: from_parts(stock(a, c), stock(b, d))
       quotient:
         ops: [aten.div.Tensor]
         when: is_tensor(other) and other.dtype in COMPLEX
-        replace: aten.complex((unit[0] * a + unit[1] * b) / length, (unit[0] * b - unit[1] * a) / length)
-      reciprocal: {ops: [aten.reciprocal], replace: "aten.complex(unit[0] / length, -unit[1] / length)"}
+        let:
+          # Divided by its peak, the divisor can be squared in float16.
+          peak: aten.maximum(abs(c), abs(d))
+          u: c / peak
+          v: d / peak
+          norm: u * u + v * v
+        replace: from_parts((a * (u / norm) + b * (v / norm)) / peak, (b * (u / norm) - a * (v / norm)) / peak)
+      over-number:
+        ops: [aten.div.Tensor, aten.div.Scalar]
+        when: not is_tensor(other) and other.dtype in COMPLEX and other != 0
+        let:
+          u: c / (c * c + d * d)
+          v: d / (c * c + d * d)
+        replace: from_parts(a * u + b * v, b * u - a * v)
+      reciprocal:
+        ops: [aten.reciprocal]
+        let:
+          peak: aten.maximum(abs(a), abs(b))
+          u: a / peak
+          v: b / peak
+          norm: u * u + v * v
+        replace: from_parts(u / norm / peak, -v / norm / peak)
       square:
         ops: [aten.square, aten.pow.Tensor_Scalar]
-        when: exponent in [None, 2]
-        replace: aten.complex((a - b) * (a + b), a * b * 2)
-      conjugate: {ops: [aten._conj, aten._conj_physical, aten.conj_physical], replace: "aten.complex(a, -b)"}
-      exp: {ops: [aten.exp], replace: "aten.complex(aten.exp(a) * aten.cos(b), aten.exp(a) * aten.sin(b))"}
-      polar: {ops: [aten.polar], replace: "aten.complex(args[0] * aten.cos(angle), args[0] * aten.sin(angle))"}
-      viewed: {ops: [aten.view_as_complex], replace: "aten.complex(aten.select(self, -1, 0), aten.select(self, -1, 1))"}
-      cast:
-        ops: [aten._to_copy, aten.copy]
-        replace: >-
-          [aten.complex(broadcast(aten._to_copy(real(x), dtype=part_dtype), result.shape),
-          aten._to_copy(imag(x), dtype=part_dtype) if x.dtype in COMPLEX else zero)
-          for x in [self if src is None else src]][0]
+        when: node.op == 'aten.square' or exponent == 2
+        replace: from_parts((a - b) * (a + b), a * b * 2)
+      conjugate: {ops: [aten._conj, aten._conj_physical, aten.conj_physical], replace: "from_parts(a, -b)"}
+      exp: {ops: [aten.exp], replace: "from_parts(aten.exp(a) * aten.cos(b), aten.exp(a) * aten.sin(b))"}
+      polar: {ops: [aten.polar], replace: "from_parts(args[0] * aten.cos(angle), args[0] * aten.sin(angle))"}
+      viewed: {ops: [aten.view_as_complex], replace: "from_parts(aten.select(self, -1, 0), aten.select(self, -1, 1))"}
+      cast: {ops: [aten._to_copy], replace: "from_parts(a, b)"}
+      copied: {ops: [aten.copy], replace: "from_parts(parts(src)[0], parts(src)[1])"}
       choice:
-        ops: [aten.where.self]
-        replace: aten.complex(aten.where(condition, a, c), aten.where(condition, b, d))
-      zeros: {ops: [aten.zeros, aten.new_zeros, aten.zeros_like], replace: "aten.complex(zero, zero)"}
+        ops: [aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther]
+        replace: from_parts(aten.where(condition, a, c), aten.where(condition, b, d))
+      masked:
+        ops: [aten.masked_fill]
+        replace: from_parts(stock(a, value=parts(value)[0]), stock(b, value=parts(value)[1]))
+      filled:
+        ops: [aten.fill, aten.full, aten.full_like, aten.new_full, aten.scalar_tensor]
+        let:
+          filler: s if node.op == 'aten.scalar_tensor' else value if node.op == 'aten.fill' else fill_value
+        replace: from_parts(real(filler), imag(filler))
+      zeros: {ops: [aten.zeros, aten.new_zeros, aten.zeros_like], replace: "from_parts(0.0, 0.0)"}
+      ones: {ops: [aten.ones, aten.new_ones, aten.ones_like], replace: "from_parts(1.0, 0.0)"}
     verdict: repair
     examples:
       - call: >-
@@ -93,11 +135,29 @@ rules:
           for z in [aten.view_as_complex(aten.stack([x, y], -1))]]
         x: [1.0, -2.0, 0.5]
         y: [0.5, 1.5, -3.0]
-        fires: [each-part, product, sum, quotient, reciprocal, square, conjugate, exp, polar, viewed, cast, choice, zeros]
-      - call: aten.permute(aten.fft_rfft(x), [1, 0])
-        x: f32[2,4]
+        fires: [each-part, product, by-real, sum, quotient, reciprocal, square, conjugate, exp, polar, viewed, cast, choice,
+                zeros]
+      - call: >-
+          [aten.view_as_real(aten.cat([aten.constant_pad_nd(aten.div(z, 1 - 2j), [1, 0], 2.0), aten.mul(i, z), i,
+          aten.masked_fill(z, aten.gt(i, 0), 3j), aten.copy(z, y), aten.full_like(z, 2 + 1j), aten.ones_like(z),
+          aten.einsum('i,i->i', [z, aten.einsum('i->i', [z])])])) for z in [aten.complex(x, y)]]
+        x: [1.0, -2.0]
+        y: [0.5, 1.5]
+        i: [0, 3]
+        fires: [joined, padded, over-number, real-by, masked, copied, filled, ones, einsum, unary-einsum]
+      # The same ops, where their results are needed in complex form.
+      - call: >-
+          [aten.flip(z, [0]), aten.cat([z, z]), aten.constant_pad_nd(z, [1, 0]), aten.mul(z, z), aten.mul(z, x),
+          aten.mul(x, z), aten.einsum('i,i->i', [z, z]), aten.einsum('i->', [z]), aten.add(z, z), aten.div(z, z),
+          aten.div(z, 2j), aten.reciprocal(z), aten.square(z), aten.conj_physical(z), aten.exp(z), aten.polar(x, x),
+          aten.view_as_complex(x), aten._to_copy(x, dtype='complex64'), aten.copy(z, x), aten.where(m, z, z),
+          aten.masked_fill(z, m, 0), aten.full_like(z, 2), aten.zeros_like(z), aten.ones_like(z)]
+        x: f32[2]
+        z: c64[2]
+        m: [true, false]
         fires: false
-        near: [each-part, product, sum, quotient, reciprocal, square, conjugate, exp, polar, viewed, cast, choice, zeros]
+        near: [each-part, joined, padded, product, by-real, real-by, einsum, unary-einsum, sum, quotient, over-number,
+               reciprocal, square, conjugate, exp, polar, viewed, cast, copied, choice, masked, filled, zeros, ones]
 
   - id: real-of-complex
     summary: a real result is computed from the two parts of its complex operand
@@ -118,24 +178,27 @@ rules:
     evidence: [{grade: reproduced}]
     examples:
       - call: >-
-          [[aten.abs(z), aten.pow(aten.abs(z), 2), aten.angle(z), aten._to_copy(z, dtype='float32')]
-          for z in [aten.complex(x, y)]]
+          [[aten.abs(z), aten.pow(aten.abs(z), 2), aten.angle(z), aten._to_copy(z, dtype='float32'),
+          aten.square(aten.abs(z)), aten.mul(aten.abs(z), aten.abs(z))] for z in [aten.complex(x, y)]]
         x: [3.0, -2.0, 0.0]
         y: [4.0, 0.0, 0.0]
         fires: [magnitude, power, angle, cast]
       - {call: "aten.abs(aten.complex(x, y))", x: [3000.0, 0.003], y: [4000.0, 0.004], precision: fp16, fires: magnitude}
-      - {call: "aten.pow(aten.abs(x), 2)", x: "f32[3]", fires: false, near: [magnitude, power, angle, cast]}
+      - call: "[aten.pow(aten.abs(x), 2), aten.angle(x), aten._to_copy(x, dtype='int32')]"
+        x: f32[3]
+        fires: false
+        near: [magnitude, power, angle, cast]
 
   - id: parts-of-pair
-    summary: a complex tensor that is made only to be taken apart is not made
+    summary: a complex tensor that is built only to be taken apart again is removed
     let:
-      parts: "[broadcast(t, z.shape) for t in [re, im]]"
+      both_parts: "[broadcast(t, z.shape) for t in [re, im]]"
     cases:
       one:
         match: select(view_as_real(z := complex(re, im)), last, which)
         when: last in [-1, z.rank]
-        replace: parts[which]
-      both: {match: "view_as_real(z := complex(re, im))", replace: "aten.stack(parts, -1)"}
+        replace: both_parts[which]
+      both: {match: "view_as_real(z := complex(re, im))", replace: "aten.stack(both_parts, -1)"}
       stored:
         match: [view_as_real(z), "select(view_as_real(z), ...)"]
         when: result.constant
@@ -150,4 +213,4 @@ rules:
         y: f32[3]
         c: const c64[3]
         fires: [one, both, stored, negated]
-      - {call: "aten.real(z)", z: "c64[3]", fires: false, near: [one, both, stored, negated]}
+      - {call: "aten.real(z)", z: "c64[3]", fires: false, near: [one, both, stored]}

@@ -33,6 +33,7 @@ rules:
   - id: strided-operand
     summary: an input in a non-default dim order propagates that order, which keeps every later op outside Core ML
     ops: ["*"]
+    except_ops: [aten.as_strided]
     when: >-
       any(t.rank > 1 and not t.is_computed and not t.constant and not t.contiguous for t in inputs)
       and len(results) > 0 and not result.is_size and not (node.op == 'aten.clone' and result.contiguous)

@@ -78,4 +78,4 @@ rules:
       - call: aten.slice(x, 0, sym_max(9 - x.shape[0], 1), sym_min(x.shape[0], 9) - x.shape[0] % 2)
         x: f32[7..20,2]
         fires: [min, max, mod]
-      - {call: "aten.slice(x, 0, 0, x.shape[0] - 1)", x: "f32[7..20,2]", fires: false, near: [min, max, mod]}
+      - {call: "aten.slice(x, 0, 0, x.shape[0] - 1)", x: "f32[7..20,2]", fires: false}

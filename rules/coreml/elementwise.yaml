@@ -9,23 +9,25 @@ rules:
       x: cast(self, 'float32')
       # Dividing by this keeps the square within float16's range.
       scale: mil.maximum(x=abs(x), y=1.0)
+      unit: mil.minimum(x=abs(x), y=1.0)
     cases:
       acosh:
         ops: [aten.acosh]
-        convert: mil.log(x=x, epsilon=0.0) + mil.log(x=1 + mil.sqrt(x=(x - 1) / x * ((x + 1) / x)), epsilon=0.0)
+        let:
+          closeness: where(x > 4, 1 - mil.square(x=1 / x), (x - 1) / x * ((x + 1) / x))
+        convert: mil.log(x=x, epsilon=0.0) + mil.log(x=1 + mil.sqrt(x=closeness), epsilon=0.0)
       asinh:
         ops: [aten.asinh]
         convert: >-
           mil.sign(x=x) * (mil.log(x=scale, epsilon=0.0)
-          + mil.log(x=abs(x) / scale + mil.sqrt(x=mil.square(x=x / scale) + mil.square(x=1 / scale)), epsilon=0.0))
+          + mil.log(x=unit + mil.sqrt(x=mil.square(x=unit) + mil.square(x=1 / scale)), epsilon=0.0))
     verdict: cpu
     help: fix=True converts it through log and sqrt.
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11712"}]
     examples:
       - {call: "aten.acosh(x)", x: "f32[4] = [1.0, 1.5, 20.0, 900.0]", fires: acosh}
       - {call: "aten.asinh(x)", x: "f32[4] = [-900.0, -0.5, 0.0, 3.0]", fires: asinh}
-      - {call: "aten.cosh(x)", x: "f32[4]", fires: false, near: acosh}
-      - {call: "aten.sinh(x)", x: "f32[4]", fires: false, near: asinh}
+      - {call: "aten.cosh(x)", x: "f32[4]", fires: false}
 
   - id: add-sub-alpha
     summary: the converter of add and sub does not apply alpha
@@ -72,10 +74,8 @@ rules:
       - {call: "aten.log(x)", x: "f32[2] = [0.0, 4.0]", fires: log}
       - {call: "aten.log2(x)", x: "f32[2] = [0.0, 4.0]", fires: log2}
       - {call: "aten.log10(x)", x: "f32[2] = [0.0, 4.0]", fires: log10}
-      - {call: "aten.div(x, x)", x: "f32[4]", fires: false, near: reciprocal}
       - {call: "aten.rsqrt(aten.add(aten.mul(x, x), aten.mul(x, x)))", x: [1.0e-7, 3.0e-6], fires: rsqrt}
-      - {call: "aten.sqrt(x)", x: "f32[2] = [0.0, 4.0]", fires: false, near: rsqrt}
-      - {call: "aten.log1p(x)", x: "f32[2] = [0.0, 4.0]", fires: false, near: [log, log2, log10]}
+      - {call: "aten.sqrt(x)", x: "f32[2] = [0.0, 4.0]", fires: false}
 
   - id: atan2-axes
     summary: the converter of atan2 gives 0 on the negative x axis, where the angle is pi

@@ -56,39 +56,50 @@ rules:
       count: n_fft // 2 + 1 if node.op == 'aten.istft' else bins
       scale: n_fft ** (-0.5 if normalized else -1 if node.op == 'aten.istft' else 0)
       kernels: "[aten.unsqueeze(wave * (taps * (scale * sign)), 1) for wave, sign in zip(waves(n_fft, count), [1, -1])]"
-      signal: aten.unsqueeze(self if self.rank == 2 else aten.unsqueeze(self, 0), 1)
-      spectrum: "[reshape(aten.conv1d(signal, kernel, None, [hop]), result.shape[:self.rank + 1]) for kernel in kernels]"
-      steps: aten.view(aten.arange(count), [count, 1, 1])
-      mirrored: aten._to_copy(steps * 2 % n_fft > 0, dtype='float32') + 1
-      parts: "[aten.slice(t if t.rank == 3 else aten.unsqueeze(t, 0), 1, 0, count) for t in [real(self), imag(self)]]"
-      overlap_add: >-
-        [aten.conv_transpose1d(part, kernel * mirrored, None, [hop]) for part, kernel in zip(parts, kernels)]
-      frames: aten.ones([1, 1, parts[0].shape[-1]])
-      envelope: aten.conv_transpose1d(frames, aten.view(taps * taps, [1, 1, n_fft]), None, [hop])
-      start: n_fft // 2 if center else 0
-      stop: start + length if length is not None else -start if center else None
-      wave: aten.slice(overlap_add[0] + overlap_add[1], 2, start, stop) / aten.slice(envelope, 2, start, stop)
-      missing: length - min(length, n_fft + hop * (self.shape[-1] - 1) - start)
     when: >-
       static([n_fft, hop, width]) and n_fft <= 4096 and (window is None or window.dtype in FLOATS) and is_read_in_parts
     cases:
       forward:
         ops: [aten.stft.default]
         when: self.dtype == 'float32' and not align_to_window
+        let:
+          signal: aten.unsqueeze(self if self.rank == 2 else aten.unsqueeze(self, 0), 1)
+          spectrum: "[reshape(aten.conv1d(signal, k, None, [hop]), result.shape[:self.rank + 1]) for k in kernels]"
         replace: aten.complex(spectrum[0], spectrum[1]) if result.dtype in COMPLEX else aten.stack(spectrum, -1)
       inverse:
         ops: [aten.istft]
         when: self.dtype == 'complex64' and not return_complex
-        replace: >-
-          reshape(aten.constant_pad_nd(wave, [0, missing])
-          if length is not None and static([length, self.shape[-1]]) and missing > 0 else wave, result.shape)
+        let:
+          mirrored: aten._to_copy(aten.view(aten.arange(count), [count, 1, 1]) * 2 % n_fft > 0, dtype='float32') + 1
+          halves: "[aten.slice(t if t.rank == 3 else aten.unsqueeze(t, 0), 1, 0, count) for t in [real(self), imag(self)]]"
+          overlaps: "[aten.conv_transpose1d(half, k * mirrored, None, [hop]) for half, k in zip(halves, kernels)]"
+          frames: aten.ones([1, 1, halves[0].shape[-1]])
+          envelope: aten.conv_transpose1d(frames, aten.view(taps * taps, [1, 1, n_fft]), None, [hop])
+          start: n_fft // 2 if center else 0
+          stop: start + length if length is not None else -start if center else None
+          # torch pads the signal with zeros up to `length`. How many are missing may be known only at run time.
+          missing: >-
+            0 if length is None else length if not static([length, self.shape[-1]])
+            else max(0, stop - n_fft - hop * (self.shape[-1] - 1))
+          padded: >-
+            [t if static(missing) and missing == 0 else aten.constant_pad_nd(t, [0, missing], filler)
+            for t, filler in [[overlaps[0] + overlaps[1], 0.0], [envelope, 1.0]]]
+        replace: reshape(aten.slice(padded[0], 2, start, stop) / aten.slice(padded[1], 2, start, stop), result.shape)
     verdict: repair
     examples:
       - call: aten.istft(aten.mul(aten.stft(x, 8, 2, 6, w, False, None, True), 2), 8, 2, 6, w)
         x: f32[2,24]
         w: const f32[6] = [0.2, 0.6, 1.0, 0.9, 0.5, 0.1]
         fires: [forward, inverse]
-      - {call: "aten.stft(x, 8, 2, 8, w, False, None, True)", x: "f32[2,24]", w: "const f32[8]", fires: false, near: [forward, inverse]}
+      - call: aten.istft(aten.complex(x, aten.cos(x)), 4, 1, 4, None, True, False, None, 7)
+        x: f32[3,4..12]
+        fires: inverse
+      - call: "[aten.stft(x, 8, 2, 8, w, False, None, True), aten.istft(z, 8, 2, 8, w)]"
+        x: f32[2,24]
+        z: c128[5,4]
+        w: const f32[8] = 0.5
+        fires: false
+        near: [forward, inverse]
 
   - id: fftshift-as-roll
     summary: fftshift is a roll, but decomposes into arithmetic on indices that has no converter

@@ -5,22 +5,21 @@ patterns:
   SQUARES: x ** 2 | x * x | square(x)
   MEAN_SQUARE: mean(SQUARES, dims, True)
   INVERSE_ROOT: rsqrt(MEAN_SQUARE + eps) | (MEAN_SQUARE + eps) ** -0.5
-  # Any sum that grows with the square of x.
-  SPREAD: >-
-    mean(SQUARES, dims, _) | (total := sum(SQUARES, dims, _))
-    | (variance := var(x, dims, correction=correction, keepdim=_) | var(x, dims, unbiased=unbiased, keepdim=_))
+  SUMMED_SQUARES: (spread := sum(SQUARES, dims, _) | mean(SQUARES, dims, _))
+  ANY_VARIANCE: (spread := var(x, dims, correction=_, keepdim=_) | var(x, dims, unbiased=_, keepdim=_))
   CENTERED: x - mean(x, dims, True)
   VARIANCE: mean(CENTERED ** 2, dims, True) | var(x, dims, False, True) | var(x, dims, correction=0, keepdim=True)
 let:
   # For these patterns: the dims counted from the end, and whether they are the last ones.
   dims_from_end: sorted([d % x.rank - x.rank for d in dims])
   is_plain_norm: >-
-    is_list(dims) and len(dims) > 0 and dims_from_end == range(-len(dims), 0) and static(x.shape[-len(dims):])
-    and x.dtype in FLOATS and not x.constant and eps.constant and eps.rank == 0 and eps.value >= 0
+    x.rank > 0 and is_list(dims) and len(dims) > 0 and dims_from_end == range(-len(dims), 0)
+    and static(x.shape[-len(dims):]) and x.dtype in FLOATS and not x.constant
+    and eps.constant and eps.rank == 0 and 0 <= eps.value < 65504
 rules:
   - id: rms-norm-by-hand
     summary: an RMS norm that is written out squares its input, which overflows float16 from 256 on
-    why: root-of-squares would mend it too. As one op, it shows as what it is and takes other rules for rms_norm.
+    why: root-of-squares would repair it too, but as one op it is recognizable, and the rules for rms_norm apply to it.
     applies: {precision: fp16}
     match: [x * INVERSE_ROOT, x / sqrt(MEAN_SQUARE + eps)]
     when: is_plain_norm
@@ -30,6 +29,7 @@ rules:
     examples:
       - {call: "aten.mul(x, aten.rsqrt(aten.add(aten.mean(aten.pow(x, 2), [-1], True), 1e-6)))", x: [[900.0, -3.0], [0.01, 0.0]]}
       - {call: "aten.div(x, aten.sqrt(aten.add(aten.mean(aten.mul(x, x), [1], True), 1e-6)))", x: [[900.0, -3.0]]}
+      - {call: "aten.mul(x, aten.pow(aten.add(aten.mean(aten.square(x), [1], True), 1e-6), -0.5))", x: [[900.0, -3.0]]}
       - {call: "aten.mul(x, aten.rsqrt(aten.add(aten.mean(aten.abs(x), [-1], True), 1e-6)))", x: "f32[2,4]", fires: false}
 
   - id: layer-norm-by-hand
@@ -46,40 +46,73 @@ rules:
       - {call: "aten.mul(aten.sub(x, aten.mean(x, [-1], True)), x)", x: "f32[2,4]", fires: false}
 
   - id: root-of-squares
-    summary: the root of a sum of squares is in float16's range long after the squares have left it
-    why: This is for every other norm, such as one over channels, or one whose input is weighted first.
+    summary: the root of a sum of squares fits in float16 long after the squares themselves have overflowed
+    why: This rule covers every other norm, such as one over channels, or one whose input is weighted first.
     applies: {precision: fp16}
     through: [aten.unsqueeze]
     let:
       axes: dims if is_list(dims) and len(dims) > 0 else range(x.rank)
-      given: aten._to_copy(x, dtype='float32')
-      # A variance squares what is left once the mean is taken away.
-      deviation: given - aten.mean(given, axes, True) if variance is not None else given
+      wide: aten._to_copy(x, dtype='float32')
       root_eps: 0.0 if eps is None else float(eps.value) ** 0.5
-      peak: aten.clamp(aten.amax(abs(deviation), axes, True), max(root_eps, 1e-4))
-      scaled: deviation / peak
-      spread: >-
-        aten.var(scaled, axes, correction=correction if unbiased is None else int(unbiased), keepdim=True)
-        if variance is not None
-        else aten.sum(scaled * scaled, axes, True) if total is not None else aten.mean(scaled * scaled, axes, True)
-      inside: spread + aten.square(root_eps / peak) if root_eps else spread
-      kept: "[1 if d in [a % x.rank for a in axes] else x.shape[d] for d in range(x.rank)]"
-      is_kept: result.shape == kept
+      # The upper bound keeps an infinite element from being divided by itself.
+      peak: aten.clamp(aten.amax(abs(wide), axes, True), max(root_eps, 1e-4), 60000.0)
+      # The square of each scaled element is at most 1, so a long sum needs smaller ones to stay below 32,768.
+      count: prod([x.shape[d] for d in axes])
+      headroom: 1 if spread.producer.op == 'aten.mean' else max(1, (count / 32768) ** 0.5) if static(count) else 4
+      scaled: wide / peak if headroom == 1 else wide / peak / headroom
+      scale: reshape(peak, result.shape)
+      squares: reshape(with_operand(spread, scaled * scaled), result.shape)
+      radicand: squares + aten.square(root_eps / headroom / scale) if root_eps else squares
     when: >-
-      x.rank > 0 and x.dtype in FLOATS and not x.constant and (is_kept or static(result.shape))
-      and (eps is None or eps.constant and eps.rank == 0 and eps.value >= 0)
+      x.rank > 0 and x.dtype in FLOATS and not x.constant and argument(spread.producer, 'self').rank == x.rank
+      and (eps is None or eps.constant and eps.rank == 0 and 0 <= eps.value < 65504)
     cases:
-      inverse:
-        match: [rsqrt(SPREAD + eps | SPREAD), (SPREAD + eps | SPREAD) ** -0.5]
-        replace: aten.rsqrt(inside) / peak if result.rank == x.rank else aten.reshape(aten.rsqrt(inside) / peak, result.shape)
       root:
-        match: [sqrt(SPREAD + eps | SPREAD), (SPREAD + eps | SPREAD) ** 0.5]
-        replace: aten.sqrt(inside) * peak if result.rank == x.rank else aten.reshape(aten.sqrt(inside) * peak, result.shape)
+        match: [sqrt(SUMMED_SQUARES + eps | SUMMED_SQUARES), (SUMMED_SQUARES + eps | SUMMED_SQUARES) ** 0.5]
+        let:
+          root: aten.sqrt(radicand) * scale
+        replace: root if headroom == 1 else root * headroom
+      inverse:
+        match: [rsqrt(SUMMED_SQUARES + eps | SUMMED_SQUARES), (SUMMED_SQUARES + eps | SUMMED_SQUARES) ** -0.5]
+        let:
+          # With a tiny epsilon, the inverse for a row of zeros is finite in torch. This floor keeps it so in float16.
+          floored: aten.maximum(radicand, aten.square(1.53e-5 / headroom / scale)) if 0 < root_eps < 2e-5 else radicand
+        replace: (aten.rsqrt(floored) if headroom == 1 else aten.rsqrt(floored) / headroom) / scale
+      deviation:
+        match: [sqrt(ANY_VARIANCE + eps | ANY_VARIANCE), (ANY_VARIANCE + eps | ANY_VARIANCE) ** 0.5]
+        let:
+          centered: wide - aten.mean(wide, axes, True)
+          reach: aten.clamp(aten.amax(abs(centered), axes, True), max(root_eps, 1e-4))
+          unit: reshape(reach, result.shape)
+          variance: reshape(with_operand(spread, centered / reach), result.shape) + aten.square(root_eps / unit)
+        replace: aten.sqrt(variance) * unit
+      inverse-deviation:
+        match: [rsqrt(ANY_VARIANCE + eps | ANY_VARIANCE), (ANY_VARIANCE + eps | ANY_VARIANCE) ** -0.5]
+        let:
+          centered: wide - aten.mean(wide, axes, True)
+          reach: aten.clamp(aten.amax(abs(centered), axes, True), max(root_eps, 1e-4))
+          unit: reshape(reach, result.shape)
+          variance: reshape(with_operand(spread, centered / reach), result.shape) + aten.square(root_eps / unit)
+          floored: aten.maximum(variance, aten.square(1.53e-5 / unit)) if 0 < root_eps < 2e-5 else variance
+        replace: aten.rsqrt(floored) / unit
     verdict: repair
     reason: its operand is divided by its peak before it is squared
     evidence: [{grade: reproduced}]
     examples:
-      - {call: "aten.mul(x, aten.rsqrt(aten.add(aten.sum(aten.mul(x, x), [0], True), 1e-6)))", x: [[900.0, 0.0], [3.0, 0.0]], fires: inverse}
-      - {call: "aten.mul(x, aten.rsqrt(aten.add(aten.unsqueeze(aten.var(x, [-1]), -1), 1e-6)))", x: [[900.0, 0.0, 5.0]], fires: inverse}
       - {call: "aten.pow(aten.sum(aten.pow(x, 2), [-1]), 0.5)", x: [[900.0, 300.0], [0.0, 0.0]], fires: root}
-      - {call: "aten.rsqrt(aten.sqrt(aten.sum(aten.abs(x), [-1])))", x: "f32[2,4]", fires: false, near: [inverse, root]}
+      - {call: "aten.sqrt(aten.add(aten.sum(aten.mul(x, x), [0]), 0.5))", x: "f32[70000] = 0.01", fires: root}
+      - call: aten.mul(x, aten.rsqrt(aten.add(aten.sum(aten.mul(x, x), [0], True), 1e-12)))
+        x: [[900.0, 0.0], [3.0, 0.0]]
+        fires: inverse
+      - call: >-
+          [aten.mul(x, aten.rsqrt(aten.add(aten.unsqueeze(aten.var(x, [-1]), -1), 1e-12))),
+          aten.sqrt(aten.add(aten.var(x, [1], correction=0), 0.1))]
+        x: [[900.0, 0.0, 5.0], [0.0, 0.0, 0.0]]
+        fires: [deviation, inverse-deviation]
+      - call: >-
+          [[aten.sqrt(s), aten.rsqrt(s)]
+          for s in [aten.sum(aten.mul(aten.unsqueeze(x, 1), aten.unsqueeze(x, 2)), [1, 2]), aten.add(aten.var(x, [1]), y)]]
+        x: f32[2,2] = [1.0, 2.0, 3.0, 5.0]
+        y: [1.0, 2.0]
+        fires: false
+        near: [root, inverse, deviation, inverse-deviation]

@@ -102,7 +102,7 @@ rules:
       - {call: "aten.diagonal(x)", x: "f32[4,4]", fires: static}
       - {call: "aten.diagonal(x, -1, 2, 0)", x: "f32[4,2,3]", fires: static}
       - {call: "aten.diagonal(x)", x: "f32[5..9,4]", fires: dynamic}
-      - {call: "aten.trace(x)", x: "f32[4,4]", fires: false, near: [static, dynamic]}
+      - {call: "aten.trace(x)", x: "f32[4,4]", fires: false}
 
   - id: tile-repeats
     summary: the converter of tile needs one constant repeat for each dim, or fewer

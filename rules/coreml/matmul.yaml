@@ -19,7 +19,9 @@ rules:
     summary: the converters of addmm and baddbmm fail when alpha or beta has another dtype than the matrices
     ops: [aten.addmm, aten.baddbmm]
     let:
-      product: mil.matmul(x=args[1], y=args[2]) * cast(alpha, result.dtype)
+      product: >-
+        fill(result.shape, 0, result.dtype) if alpha == 0 and static(result.shape)
+        else mil.matmul(x=args[1], y=args[2]) * cast(alpha, result.dtype)
     when: alpha != 1 or beta != 1
     verdict: repair
     convert: product if beta == 0 else product + self * cast(beta, result.dtype)
@@ -56,6 +58,29 @@ rules:
     examples:
       - {call: "aten.scaled_dot_product_attention(q, k, k, enable_gqa=True)", q: "f32[1,4,3,8]", k: "f32[1,2,3,8]"}
       - {call: "aten.scaled_dot_product_attention(q, q, q, enable_gqa=True)", q: "f32[1,4,3,8]", fires: false}
+
+  - id: attention-hidden-rows
+    summary: torch gives zeros for a query that its mask lets see no key, and Core ML gives NaN or an average
+    why: Left padding makes such rows. A NaN in them reaches the real tokens in the next layer.
+    ops: [aten.scaled_dot_product_attention]
+    let:
+      is_bool: attn_mask.dtype == 'bool'
+      highest: mil.reduce_max(x=cast(attn_mask, 'float32'), axes=[-1], keep_dims=True)
+      sees: highest > (0 if is_bool else -inf)
+      opened: mil.logical_or(x=attn_mask, y=mil.logical_not(x=sees)) if is_bool else where(sees, attn_mask, 0.0)
+    when: attn_mask is not None and has_row_of(attn_mask, False if is_bool else -inf)
+    verdict: repair
+    reason: a query that sees no key is given zeros, as in torch
+    convert: stock(attn_mask=opened) * cast(sees, 'float32')
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.scaled_dot_product_attention(q, q, q, m)", q: "f32[1,2,2,4]", m: [[true, false], [false, false]]}
+      - call: aten.scaled_dot_product_attention(q, q, q, m)
+        q: f32[1,2,2,4]
+        m: f32[2,2] = [-inf, -inf, -inf, 0.5]
+        target: 16
+        precision: fp16
+      - {call: "aten.scaled_dot_product_attention(q, q, q, m)", q: "f32[1,2,4]", m: "const f32[2,2] = [0.0, -inf, 0.0, 0.0]", fires: false}
 
   - id: attention-operands
     summary: attention converts wrongly with these operands

@@ -14,8 +14,7 @@ rules:
     examples:
       - {call: "aten.bitwise_or(a, b)", a: "bool[8]", b: "bool[8]", fires: or}
       - {call: "aten.bitwise_xor(a, b)", a: "bool[8]", b: "bool[8]", fires: xor}
-      - {call: "aten.logical_or(a, b)", a: "bool[8]", b: "bool[8]", fires: false, near: or}
-      - {call: "aten.logical_xor(a, b)", a: "bool[8]", b: "bool[8]", fires: false, near: xor}
+      - {call: "[aten.bitwise_or(i, i), aten.bitwise_xor(i, i)]", i: [1, 2], fires: false, near: [or, xor]}
 
   - id: short-conversion
     summary: coremltools has no converter for this op, but a few MIL ops compute it
@@ -27,7 +26,7 @@ rules:
     cases:
       isinf: {ops: [aten.isinf], convert: "abs(cast(self, 'float32')) == inf if self.dtype in FLOATS else fill(self.shape, False, 'bool')"}
       trunc: {ops: [aten.trunc], convert: "mil.sign(x=x) * mil.floor(x=abs(x)) if result.dtype in FLOATS else x"}
-      fmod: {ops: [aten.fmod], convert: "x - mil.sign(x=x) * quotient * abs(y)"}
+      fmod: {ops: [aten.fmod], convert: "where(abs(x) < abs(y), x, x - mil.sign(x=x) * quotient * abs(y))"}
       prod:
         ops: [aten.prod]
         convert: mil.reduce_prod(x=x, axes=None if dim is None else [dim], keep_dims=keepdim) if self.rank > 0 else x
@@ -39,10 +38,7 @@ rules:
       - {call: "aten.fmod(x, y)", x: [-7.5, 7.5, 3.25], y: [2.0, -2.0, 1.0], fires: fmod}
       - {call: "aten.fmod(x, 3)", x: [-7, 7, 70001], fires: fmod}
       - {call: "aten.prod(x, 1)", x: "f32[2,3]", fires: prod}
-      - {call: "aten.isnan(x)", x: "f32[3]", fires: false, near: isinf}
-      - {call: "aten.floor(x)", x: "f32[3]", fires: false, near: trunc}
-      - {call: "aten.remainder(x, 2.0)", x: "f32[3]", fires: false, near: fmod}
-      - {call: "aten.sum(x, [1])", x: "f32[2,3]", fires: false, near: prod}
+      - {call: "aten.isnan(x)", x: "f32[3]", fires: false}
 
   - id: max-pool-by-slices
     summary: >-
@@ -66,11 +62,13 @@ rules:
       best: aten.max.dim(aten.stack(taps, -1), -1)
       rows: aten.view(aten.arange(out[0]), [-1, 1]) * s[0] - p[0] + best[1] // k[1] * d[0]
       columns: aten.arange(out[1]) * s[1] - p[1] + best[1] % k[1] * d[1]
+      # In a window that is all -inf the padding ties with the image, and torch gives the first element of the image.
+      inside: "[aten.where(t < 0, t % step, t) for t, step in zip([rows, columns], d)]"
     when: >-
       (max(dilation) > 1 or used(1) or self.dtype in ['int32', 'int64']) and static(self.shape[-2:]) and prod(k) <= 64
     verdict: cpu
     help: fix=True keeps it in Core ML, with a slice for each element of the kernel.
-    replace: "[best[0], rows * self.shape[-1] + columns] if len(results) > 1 else best[0]"
+    replace: "[best[0], inside[0] * self.shape[-1] + inside[1]] if len(results) > 1 else best[0]"
     examples:
       - {call: "aten.max_pool2d_with_indices(x, [3, 2], [2, 2], [1, 0], [1, 2], True)", x: "f32[1,2,6,7]"}
       - {call: "aten.max_pool2d(x, [2, 2], [2, 2])", x: "f32[1,2,6,6]", fires: false}

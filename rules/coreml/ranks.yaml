@@ -1,12 +1,12 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Tensors of more than 5 dims.
 #
-# An op on them is done on merged axes, between two views. Where such views meet, the tensor between them goes.
+# An op on them is done on merged axes, between two views. Where two such views meet, the tensor between them is removed.
 format: 2
 groups:
-  RESHAPES: [aten.view, aten._unsafe_view, aten.unsqueeze, aten.squeeze, aten.clone, aten.alias, aten.detach,
+  RESHAPES: [aten.view.default, aten._unsafe_view, aten.unsqueeze, aten.squeeze, aten.clone, aten.alias, aten.detach,
              aten.lift_fresh_copy]
-  ALONG_DIMS: [aten.slice, aten.select, aten.unfold, aten.index_select, aten.softmax, aten._softmax, aten.log_softmax,
+  ALONG_DIMS: [aten.slice, aten.select, aten.index_select, aten.softmax, aten._softmax, aten.log_softmax,
     aten._log_softmax, aten.cumsum, aten.cumprod, aten.glu, aten.sort, aten.topk, SPLITS, aten.sum, aten.mean, aten.prod,
     aten.amax, aten.amin, aten.max.dim, aten.min.dim, aten.max.default, aten.min.default, aten.argmax, aten.argmin,
     aten.any, aten.all, aten.var, aten.std, aten.var_mean, aten.logsumexp, aten.linalg_vector_norm]
@@ -19,63 +19,97 @@ let:
 rules:
   - id: merged-axes
     summary: Core ML's tensors have at most 5 dims, so this op is done on merged axes
-    ops: [ALONG_DIMS, aten.permute, aten.transpose, aten.cat, aten.stack, aten.slice_scatter, aten.select_scatter,
-          aten.gather, aten.index, aten.expand, aten.repeat, aten.flip, aten.roll, aten.constant_pad_nd, aten.matmul,
-          aten.scaled_dot_product_attention, aten.linear, aten.layer_norm, aten.rms_norm, aten.embedding]
-    let:
-      named: dim if dimension is None else dimension
-      # No dim at all means every one.
-      over: range(self.rank) if named in [None, []] else named if is_list(named) else [named]
-      middle: stock(around(self, over), dim=None if named is None else [1] if is_list(named) else 1, dimension=1)
-      swapped: "[dim1 if d == dim0 % self.rank else dim0 if d == dim1 % self.rank else d for d in range(self.rank)]"
-      # These operands have the result's sizes in every other dim, but may lack this one.
-      joined: >-
-        [around(t if t.rank == result.rank else aten.unsqueeze(t, dim), [dim])
-        for t in (args[0] if is_list(args[0]) else args[:2] if src is not None else [self, index])]
-      indexed: "[d for d in range(len(indices)) if indices[d] is not None]"
-      widened: reshape(self, [1] * (result.rank - self.rank) + self.shape)
-      grown: >-
-        [d for d in range(-result.rank, 0) if (not static(repeats[d]) or repeats[d] != 1 if repeats is not None
-        else static(widened.shape[d]) and widened.shape[d] == 1 and not (static(size[d]) and size[d] in [1, -1]))]
-      pairs: "[pad[i:i + 2] for i in range(0, len(pad), 2)]"
-      padded: "[i for i in range(len(pairs)) if not static(pairs[i]) or pairs[i] != [0, 0]]"
+    ops: [ALONG_DIMS, aten.unfold, aten.permute, aten.transpose, JOINS, aten.gather, aten.index, aten.expand, aten.repeat,
+          aten.flip, aten.roll, aten.constant_pad_nd, aten.matmul, aten.scaled_dot_product_attention, aten.linear,
+          aten.layer_norm, aten.rms_norm, aten.embedding]
     when: has_high_rank
     cases:
       along:
         ops: [ALONG_DIMS]
+        # For these two, an empty list of dims means none.
+        when: dim != [] or node.op not in ['aten.any', 'aten.all']
+        let:
+          # No dim at all means every one.
+          over: range(self.rank) if dim in [None, []] else dim if is_list(dim) else [dim]
+          made: stock(collapse_to_3d(self, over), dim=None if dim is None else [1] if is_list(dim) else 1)
+        replace: "[reshape(t, r.shape) for t, r in zip(made, results)] if is_list(made) else reshape(made, result.shape)"
+      unfolded:
+        ops: [aten.unfold]
+        replace: reshape(stock(collapse_to_3d(self, [dimension]), 1), result.shape)
+      permuted:
+        ops: [aten.permute]
+        replace: permuted(self, dims)
+      transposed:
+        ops: [aten.transpose]
         replace: >-
-          [reshape(t, r.shape) for t, r in zip(middle, results)] if is_list(middle) else reshape(middle, result.shape)
-      permuted: {ops: [aten.permute, aten.transpose], replace: "permuted(self, dims or swapped)"}
+          permuted(self, [dim1 if d == dim0 % self.rank else dim0 if d == dim1 % self.rank else d for d in range(self.rank)])
       joined:
-        ops: [aten.cat, aten.stack, aten.slice_scatter, aten.select_scatter, aten.gather]
-        when: >-
-          node.op != 'aten.gather' or all(self.shape[d] == index.shape[d] for d in range(self.rank) if d != dim % self.rank)
-        replace: >-
-          reshape(aten.cat(joined, 1) if tensors is not None else aten.gather(joined[0], 1, joined[1]) if src is None
-          else stock(joined[0], joined[1] if index is None else aten.squeeze(joined[1], 1), dim=1), result.shape)
+        ops: [aten.cat]
+        replace: reshape(aten.cat([collapse_to_3d(t, [dim]) for t in tensors], 1), result.shape)
+      stacked:
+        ops: [aten.stack]
+        replace: reshape(aten.cat([collapse_to_3d(aten.unsqueeze(t, dim), [dim]) for t in tensors], 1), result.shape)
+      slice-written:
+        ops: [aten.slice_scatter]
+        replace: reshape(stock(collapse_to_3d(self, [dim]), collapse_to_3d(src, [dim]), 1), result.shape)
+      entry-written:
+        ops: [aten.select_scatter]
+        let:
+          entry: aten.squeeze(collapse_to_3d(aten.unsqueeze(src, dim), [dim]), 1)
+        replace: reshape(stock(collapse_to_3d(self, [dim]), entry, 1), result.shape)
+      gathered:
+        ops: [aten.gather]
+        when: all(self.shape[d] == index.shape[d] for d in range(self.rank) if d != dim % self.rank)
+        replace: reshape(aten.gather(collapse_to_3d(self, [dim]), 1, collapse_to_3d(index, [dim])), result.shape)
       indexed:
         ops: [aten.index]
-        when: len(indexed) == 1 and indices[indexed[0]].dtype != 'bool'
-        replace: reshape(stock(around(self, indexed), [None, reshape(indices[indexed[0]], [-1])]), result.shape)
+        let:
+          axes: "[d for d in range(len(indices)) if indices[d] is not None]"
+        when: len(axes) == 1 and indices[axes[0]].dtype != 'bool'
+        replace: reshape(stock(collapse_to_3d(self, axes), [None, reshape(indices[axes[0]], [-1])]), result.shape)
       expanded:
-        ops: [aten.expand, aten.repeat]
-        replace: axis_by_axis(widened, grown, [[[-1, size[d], -1] if repeats is None else [1, repeats[d], 1]] for d in grown])
-      turned:
-        ops: [aten.flip, aten.roll]
+        ops: [aten.expand]
+        let:
+          x: reshape(self, [1] * (result.rank - self.rank) + self.shape)
+          grown: >-
+            [d for d in range(result.rank)
+            if static(x.shape[d]) and x.shape[d] == 1 and not (static(size[d]) and size[d] in [1, -1])]
+        replace: axis_by_axis(x, grown, [[[-1, size[d], -1]] for d in grown])
+      repeated:
+        ops: [aten.repeat]
+        let:
+          x: reshape(self, [1] * (result.rank - self.rank) + self.shape)
+          grown: "[d for d in range(result.rank) if not static(repeats[d]) or repeats[d] != 1]"
+        replace: axis_by_axis(x, grown, [[[1, repeats[d], 1]] for d in grown])
+      flipped:
+        ops: [aten.flip]
         when: len(dims) > 0
-        replace: axis_by_axis(self, dims, [[[1]] if shifts is None else [[shifts[i]], [1]] for i in range(len(dims))])
+        replace: axis_by_axis(self, dims, [[[1]] for d in dims])
+      rolled:
+        ops: [aten.roll]
+        when: len(dims) > 0
+        replace: axis_by_axis(self, dims, [[[shift], [1]] for shift in shifts])
       padded:
         ops: [aten.constant_pad_nd]
-        replace: axis_by_axis(self, [-1 - i for i in padded], [[[0, 0] + pairs[i], value] for i in padded])
+        let:
+          # The amounts before and after each dim, from the last dim backwards.
+          pairs: "[pad[i:i + 2] for i in range(0, len(pad), 2)]"
+          changed: "[i for i in range(len(pairs)) if not static(pairs[i]) or pairs[i] != [0, 0]]"
+        replace: axis_by_axis(self, [-1 - i for i in changed], [[[0, 0] + pairs[i], value] for i in changed])
       batched:
         ops: [aten.matmul, aten.scaled_dot_product_attention]
         when: not enable_gqa and all(t.rank > 1 for t in inputs)
         replace: reshape(stock_on(aligned(inputs, 2)), result.shape)
       rows:
-        ops: [aten.linear, aten.layer_norm, aten.rms_norm, aten.embedding]
-        replace: >-
-          reshape(stock(indices=reshape(indices, [-1])) if indices is not None
-          else stock(reshape(input, [-1] + input.shape[-len(normalized_shape or [1]):])), result.shape)
+        ops: [aten.linear]
+        when: bias is None or bias.rank < 2
+        replace: reshape(stock(reshape(input, [-1, input.shape[-1]])), result.shape)
+      normalized:
+        ops: [aten.layer_norm, aten.rms_norm]
+        replace: reshape(stock(reshape(input, [-1] + normalized_shape)), result.shape)
+      looked-up:
+        ops: [aten.embedding]
+        replace: reshape(stock(indices=reshape(indices, [-1])), result.shape)
     verdict: repair
     reason: it would have rank {max(t.rank for t in tensors_used)}, so it is done on merged axes
     examples:
@@ -86,11 +120,30 @@ rules:
         x: f32[2..4,24]
         w: const f32[2,2]
         i: [1, 0]
-        fires: [along, permuted, joined, indexed, expanded, turned, padded, batched, rows]
-      - call: aten.amax(aten.view(x, [-1, 2, 2, 3, 2]), [1, 3])
-        x: f32[2,24]
+        fires: [along, transposed, joined, indexed, expanded, flipped, padded, batched, rows]
+      - call: >-
+          [aten.reshape(t, [-1]) for y in [aten.view(x, [2, 1, 3, 2, 2])] for z in [aten.stack([y, aten.cos(y)], 2)]
+          for j in [aten.view(i, [2, 1, 2, 3, 2])]
+          for t in [aten.unfold(y, 2, 2, 1), aten.permute(z, [3, 1, 0, 5, 2, 4]), aten.select_scatter(z, y, 2, 1),
+          aten.slice_scatter(z, aten.unsqueeze(y, 2), 2, 0, 1), aten.gather(z, 5, aten.unsqueeze(j, 5)),
+          aten.repeat(y, [2, 1, 1, 2, 1, 1]), aten.roll(z, [1, -1], [3, 0]), aten.layer_norm(z, [2, 2]), aten.embedding(w, j)]]
+        x: f32[24]
+        w: const f32[2,2]
+        i: i64[24] = [0, 1, 1, 0, 1, 1, 0, 0, 0, 1, 0, 1, 1, 1, 0, 0, 1, 0, 0, 0, 1, 1, 0, 1]
+        fires: [stacked, unfolded, permuted, entry-written, slice-written, gathered, repeated, rolled, normalized, looked-up]
+      # The same ops, within five dims.
+      - call: >-
+          [aten.amax(x, [1]), aten.unfold(x, 0, 2, 1), aten.permute(x, [3, 1, 0, 2]), aten.transpose(x, 0, 1), aten.cat([x, x]),
+          aten.stack([x, x]), aten.slice_scatter(x, aten.cos(x)), aten.select_scatter(x, aten.sum(x, [0]), 0, 1),
+          aten.gather(x, 0, i), aten.index(w, [i]), aten.expand(x, [2, 2, 2, 2, 2]), aten.repeat(x, [2, 1, 1, 1, 1]),
+          aten.flip(x, [0]), aten.roll(x, [1], [0]), aten.constant_pad_nd(x, [0, 1]), aten.matmul(x, x), aten.linear(x, w),
+          aten.layer_norm(x, [2]), aten.embedding(w, i)]
+        x: f32[2,2,2,2]
+        w: const f32[2,2]
+        i: i64[2,2,2,2] = 1
         fires: false
-        near: [along, permuted, joined, indexed, expanded, turned, padded, batched, rows]
+        near: [along, unfolded, permuted, transposed, joined, stacked, slice-written, entry-written, gathered, indexed,
+               expanded, repeated, flipped, rolled, padded, batched, rows, normalized, looked-up]
 
   - id: merged-elementwise
     summary: Core ML's tensors have at most 5 dims, so axes that an element-wise op treats alike are merged
@@ -110,7 +163,7 @@ rules:
       - {call: "aten.cos(x)", x: "f32[2,1,2,1,2]", fires: false}
 
   - id: high-rank-pieces
-    summary: this op has pieces of more than 5 dims, so it is taken apart in time for their axes to be merged
+    summary: this op has pieces of more than 5 dims, so it is decomposed early enough for their axes to be merged
     ops: [aten.einsum, aten.pad, aten.tile, aten.repeat_interleave.self_int, aten.zeros, aten.ones, aten.full,
           aten.new_zeros, aten.new_ones, aten.new_full]
     when: >-
@@ -124,7 +177,7 @@ rules:
       - {call: "aten.einsum('nhwc->nchw', [x])", x: "f32[2,2,2,3]", fires: false}
 
   - id: reshapes-through-high-rank
-    summary: a tensor of more than 5 dims that is only reshaped again is not made
+    summary: a tensor of more than 5 dims that is only reshaped again is removed
     ops: [RESHAPES]
     let:
       source: origin(self, RESHAPES)
@@ -138,7 +191,7 @@ rules:
   - id: rank-above-5
     summary: Core ML's tensors have at most 5 dims
     why: >-
-      This is for what the rules above have not replaced. coremltools itself rewrites a static, unbranched chain of view,
+      This rule covers what the rules above have not replaced. coremltools itself rewrites a static, unbranched chain of view,
       permute and clone into steps of lower rank.
     ops: ["*"]
     let:

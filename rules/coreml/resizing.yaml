@@ -3,7 +3,9 @@
 format: 2
 let:
   # The scale factors, if the resize was given factors and not only an output size.
-  given_factors: scale_factors or ([] if scales_h is None else [scales_h, scales_w])
+  given_factors: >-
+    scale_factors or ([] if scales_h is None and scales_w is None
+    else [factor or new / old for factor, new, old in zip([scales_h, scales_w], result.shape[2:], args[0].shape[2:])])
 rules:
   - id: resize-as-products
     summary: no MIL resize op samples the way this one does, so it becomes two matrix products with precomputed weights
@@ -12,27 +14,46 @@ rules:
     let:
       old: args[0].shape[2:]
       new: result.shape[2:]
+      is_fractional: any(n * f != int(n * f) for n, f in zip(old, given_factors))
       # A second column is kept, since torch treats an axis of size 1 as a special case.
       weights: >-
         [stored(aten.select(stock(aten.expand(aten.view(aten.eye(old[d]), [1, old[d], old[d], 1]), [-1, -1, -1, 2]),
         output_size=None if scale_factors else [new[d], 2], scale_factors=[scale_factors[d], 1.0] if scale_factors else None,
         scales_h=given_factors[d] if given_factors else None, scales_w=None), 3, 0)) for d in range(2)]
-      rows: aten.matmul(aten.transpose(weights[0], 1, 2), aten._to_copy(args[0], dtype='float32'))
+      rows: aten.matmul(aten.transpose(weights[0], 1, 2), without_infinities(aten._to_copy(args[0], dtype='float32')))
     when: static(old + new) and max(old + new) <= 4096 and result.dtype in FLOATS and not args[0].constant
     cases:
       antialiased:
         ops: [aten._upsample_bilinear2d_aa, aten._upsample_bicubic2d_aa]
         when: node.op == 'aten._upsample_bicubic2d_aa' or align_corners or any(b < a for a, b in zip(old, new))
       fractional:
-        when: not align_corners and any(n * f != int(n * f) for n, f in zip(old, given_factors))
+        ops: [aten._upsample_bilinear2d_aa, aten.upsample_bilinear2d]
+        when: not align_corners and is_fractional
+      nearest:
+        ops: [aten.upsample_nearest2d]
+        when: is_fractional
+        let:
+          # The pixels that torch samples depend on the size of the whole image, so the probes have that size.
+          probes: >-
+            [stock(aten.expand(aten.view(aten.arange(old[d], dtype='float32'), shape), [1, 1] + old))
+            for d, shape in [[0, [-1, 1]], [1, [1, -1]]]]
+          sources: "[stored(aten._to_copy(aten.amax(probes[d], [0, 1, 3 - d]), dtype='int64')) for d in range(2)]"
+        reason: its rows and columns are gathered at the positions that torch samples
+        replace: aten.index_select(aten.index_select(args[0], 2, sources[0]), 3, sources[1])
     verdict: repair
     replace: aten.matmul(rows, weights[1])
     examples:
       - call: >-
-          [aten._upsample_bicubic2d_aa.vec(x, [3, 4], False, None), aten.upsample_bilinear2d.vec(x, None, False, [1.7, 0.6])]
+          [aten._upsample_bicubic2d_aa.vec(x, [3, 4], False, None), aten.upsample_bilinear2d.vec(x, None, False, [1.7, 0.6]),
+          aten.upsample_nearest2d.vec(x, None, [2.01, 1.3])]
         x: f32[2..4,2,7,9]
-        fires: [antialiased, fractional]
-      - {call: "aten.upsample_bilinear2d.vec(x, None, False, [1.5, 1.5])", x: "f32[1,1,4,4]", fires: false, near: [antialiased, fractional]}
+        fires: [antialiased, fractional, nearest]
+      - call: >-
+          [aten._upsample_bilinear2d_aa.vec(x, [8, 8], False, None), aten.upsample_bilinear2d.vec(x, None, False, [1.5, 1.5]),
+          aten.upsample_nearest2d.vec(x, None, [1.5, 1.5])]
+        x: f32[1,1,4,4]
+        fires: false
+        near: [antialiased, fractional, nearest]
 
   - id: antialiased-resize
     summary: antialiased resizing converts as plain bilinear sampling
@@ -68,7 +89,7 @@ rules:
       - {call: "aten.upsample_bilinear2d.vec(x, None, False, [1.7, 1.7])", x: "f32[1,1,4,4..9]", fires: fractional}
       - {call: "aten.upsample_nearest2d.vec(x, [3 * x.shape[2], 4], None)", x: "f32[1,1,4..9,4]", fires: dynamic}
       - {call: "aten.upsample_bilinear2d.vec(x, None, False, [1.5, 1.5])", x: "f32[1,1,4,4]", fires: false, near: fractional}
-      - {call: "aten.upsample_nearest2d.vec(x, None, [2.0, 2.0])", x: "f32[1,1,4..9,4]", fires: false, near: dynamic}
+      - {call: "aten.upsample_nearest2d.vec(x, [8, 8], None)", x: "f32[1,1,4,4]", fires: false, near: dynamic}
 
   - id: resize-dynamic-to-fixed
     summary: the converter divides by the input's size, which fails when that is dynamic

@@ -10,8 +10,9 @@ rules:
       variance: >-
         aten.var(self, dim, correction=correction if unbiased is None else int(unbiased), keepdim=keepdim == True)
       reduced_dims: "[] if dim is None else [dim]"
+      least: 1e-4 if precision == 'fp16' else 1e-30
       # Dividing both operands by the larger magnitude keeps their squares within float16's range.
-      peak: aten.clamp(aten.maximum(abs(self), abs(other)), 1e-4 if precision == 'fp16' else 1e-30)
+      peak: aten.clamp(aten.maximum(abs(self), abs(other)), least, 60000.0 if precision == 'fp16' else 1e38)
       planes: aten.adaptive_avg_pool2d(reshape(self, [-1] + self.shape[-3:]), output_size[1:])
       columns: reshape(planes, [-1, 1, self.shape[-3], output_size[1] * output_size[2]])
       # For each pooled axis, where its windows start and stop.
@@ -56,7 +57,10 @@ rules:
         fires: [with-mean, extremes, hypot, volume-pool, max-pool, scatter-sum]
       - {call: "[aten.var_mean(x, [1], False, True), aten.std_mean(x, True)]", x: "f32[2,3]", fires: with-mean}
       - {call: "aten.adaptive_avg_pool3d(aten.permute(x, [0, 4, 1, 2, 3]), [1, 1, 1])", x: "f32[2,2,3,4,5]", fires: volume-pool}
-      - call: aten.var(x, [1])
-        x: f32[2,3]
+      - call: >-
+          [aten.adaptive_avg_pool3d(x, [1, 2, 1]), aten.adaptive_max_pool1d(y, [2])[1], aten.scatter_reduce(y, 0, i, y, 'amax')]
+        x: f32[2..4,2,2,2]
+        y: f32[1,4]
+        i: [[0, 0, 0, 0]]
         fires: false
-        near: [with-mean, extremes, hypot, volume-pool, max-pool, scatter-sum]
+        near: [volume-pool, max-pool, scatter-sum]

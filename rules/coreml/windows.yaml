@@ -18,15 +18,16 @@ rules:
   - id: unfold-as-convolution
     summary: the converter of im2col needs a static batch, and the op's decomposition uses tensors of rank 6
     ops: [aten.im2col]
+    why: A convolution with one-hot kernels would be shorter, but its zeros would turn an infinite pixel into NaN.
     let:
-      area: prod(kernel_size)
-      # Each pixel of a window goes to its own channel.
-      one_hot_kernel: aten.view(aten.eye(area, dtype=self.dtype), [area, 1] + kernel_size)
-      planes: reshape(self, [-1, 1] + self.shape[-2:])
+      planes: aten.constant_pad_nd(reshape(self, [-1] + self.shape[-2:]), [padding[1]] * 2 + [padding[0]] * 2)
+      # For each axis, the start and the stop of the slice that each element of the kernel sees.
+      bounds: "[[[i * d, (i + 1 - k) * d or None] for i in range(k)] for k, d in zip(kernel_size, dilation)]"
+      rows: aten.stack([aten.slice(planes, 1, start, stop, stride[0]) for start, stop in bounds[0]], 1)
     when: self.dtype in FLOATS and (self.rank != 4 or not static(self.shape[:2]))
     verdict: repair
-    reason: the windows are extracted by a convolution
-    replace: reshape(aten.conv2d(planes, one_hot_kernel, None, stride, padding, dilation), result.shape)
+    reason: the windows are put together from slices
+    replace: reshape(aten.stack([aten.slice(rows, 3, start, stop, stride[1]) for start, stop in bounds[1]], 2), result.shape)
     examples:
       - {call: "aten.im2col(x, [3, 2], [1, 2], [1, 0], [2, 1])", x: "f32[2..4,2,5,6..9]"}
       - {call: "aten.im2col(x, [2, 2], [1, 1], [0, 0], [1, 1])", x: "f32[2,4,4]"}
@@ -42,7 +43,7 @@ rules:
         for n, p, d, k, s in zip(output_size, padding, dilation, kernel_size, stride)]
       # Each channel of a window goes to its own pixel.
       spread: >-
-        aten.conv_transpose2d(reshape(self, [-1, area] + counts),
+        aten.conv_transpose2d(reshape(without_infinities(self), [-1, area] + counts),
         aten.view(aten.eye(area, dtype=self.dtype), [area, 1] + kernel_size), None, stride, [0, 0], [0, 0], 1, dilation)
       # The last window may end before the image does.
       extended: aten.constant_pad_nd(spread, [0, stride[1] - 1, 0, stride[0] - 1]) if max(stride) > 1 else spread

@@ -14,11 +14,11 @@ rules:
     let:
       # The queries are scaled first, so that the scores overflow no sooner than in the fused op.
       scores: mil.matmul(x=query * cast(query.shape[-1], 'float32') ** -0.5, y=key, transpose_y=True)
-      kept: cast(attn_mask, 'float32')
-      bias: (1 - kept) * -40000 if attn_mask.dtype == 'bool' else attn_mask
-      mixed: mil.matmul(x=mil.softmax(x=scores if attn_mask is None else scores + bias, axis=-1), y=value)
-      # torch gives zeros for a query that sees no key.
-      sees: mil.reduce_max(x=kept, axes=[-1], keep_dims=True)
+      # A hidden key must lose to every other, however large the scores are.
+      lowest: mil.reduce_min(x=scores, axes=[-1], keep_dims=True) - 40000
+      masked: >-
+        scores if attn_mask is None else where(attn_mask, scores, lowest) if attn_mask.dtype == 'bool'
+        else scores + attn_mask
     cases:
       float16:
         when: precision == 'fp16'
@@ -27,9 +27,7 @@ rules:
         when: attn_mask is not None and not attn_mask.constant and not static(attn_mask.shape + query.shape + key.shape)
         reason: built of products and a softmax, since the fused op is reported not to load with a dynamic mask
     verdict: repair
-    replace: >-
-      mixed * sees if attn_mask is not None and attn_mask.dtype == 'bool' and not (sees.constant and sees.low == 1)
-      else mixed
+    replace: mil.matmul(x=mil.softmax(x=masked, axis=-1), y=value)
     evidence:
       - {grade: reported, source: "https://github.com/FluidInference/mobius/pull/14", note: It crashes in BNNS.}
       - {grade: reported, source: "https://github.com/pytorch/executorch/pull/16144", note: It gives wrong values on iOS 26.}
@@ -47,30 +45,26 @@ rules:
 
   - id: infinite-mask
     summary: the Neural Engine is said to mishandle -inf in a softmax
-    why: The source is about Core AI. A row that is wholly masked keeps its -inf, and so gives what it gives in torch.
+    why: >-
+      The source is about Core AI. The floor is set below each row's largest score and not at a fixed value, which a
+      padding mask or a large score could undercut.
     scope: mil
     before: common::add_fp16_cast
     applies: {precision: fp16}
     let:
-      along: axis.value % x.rank - x.rank
-      top: mil.reduce_max(x=mask, axes=[along], keep_dims=True) if mask.rank >= -along else mask
-      infinite_when_true: first.constant and first.high == -inf
-      hidden: cast(condition, 'float32') if infinite_when_true else 1 - cast(condition, 'float32')
-      all_hidden: mil.reduce_min(x=hidden, axes=[along], keep_dims=True) if hidden.rank >= -along else hidden
-      filler: where(all_hidden > 0, -inf, -40000.0)
+      below_top: x - mil.reduce_max(x=x, axes=[axis.value], keep_dims=True)
     cases:
       added:
         match: mil.softmax(x=scores + mask)
         when: holds(mask, -inf, MIL_MASK_MAKERS) and not holds(scores, -inf, MIL_MASK_MAKERS)
-        replace: stock(x=scores + mil.maximum(x=mask, y=where(top > -inf, -40000.0, -inf)))
       filled:
         match: mil.softmax(x=mil.select(cond=condition, a=first, b=second))
         when: >-
           any(t.known and t.value == -inf and not holds(other, -inf, MIL_MASK_MAKERS)
           for t, other in [[first, second], [second, first]])
-        replace: stock(x=where(condition, filler, second) if infinite_when_true else where(condition, first, filler))
     verdict: repair
-    reason: its mask's -inf is held at -40,000, since the Neural Engine is said to mishandle it
+    reason: its mask's -inf becomes 40,000 less than the largest score, since the Neural Engine is said to mishandle -inf
+    replace: stock(x=mil.maximum(x=below_top, y=-40000.0))
     evidence:
       - grade: reported
         source: https://github.com/apple/coreai-models/blob/41cdfdb5acf346e8a82a5bc57949503cbbf7c42b/skills/skills/model-authoring/references/neural_engine_rules.md
@@ -80,4 +74,4 @@ rules:
         c: const f32[2,2] = [0.0, -inf, 0.0, 0.0]
         m: [[false, true], [true, true]]
         fires: [added, filled]
-      - {call: "mil.softmax(x=x + c)", x: "f32[2]", c: "const f32[2] = [0.0, -100.0]", fires: false, near: [added, filled]}
+      - {call: "[mil.softmax(x=t) for t in [x + c, mil.select(cond=m, a=c, b=x)]]", m: [true, false], x: "f32[2]", c: "const f32[2] = [0.0, -100.0]", fires: false, near: [added, filled]}

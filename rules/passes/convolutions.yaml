@@ -64,7 +64,12 @@ rules:
         c: const f32[1,1,1,1,2]
         fires: widened
       - {call: "aten.add(aten.permute(aten.conv2d(x, w), [0, 2, 3, 1]), c)", x: "f32[1,2,3,3]", w: "f32[2,2,1,1]", c: "const f32[2]", fires: computed-weight}
-      - {call: "aten.div(aten.conv2d(x, w), c)", x: "f32[1,2,3,3]", w: "const f32[2,2,1,1]", c: "const f32[1,2,1,1]", fires: false, near: [divided, transposed]}
+      - call: "[aten.div(aten.cos(x), aten.conv2d(x, w)), aten.mul(aten.conv_transpose2d(x, w), c)]"
+        x: f32[1,2,3,3]
+        w: const f32[2,2,1,1]
+        c: const f32[1,2,1,1]
+        fires: false
+        near: [divided, transposed]
       - {call: "aten.sub(aten.conv2d(x, w), c)", x: "f32[1,2,3,3]", w: "const f32[2,2,1,1]", c: "const f32[1,2,1,1]", fires: false, near: [shared, widened, computed-weight]}
 
   - id: scale-shift-fusion

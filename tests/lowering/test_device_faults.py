@@ -26,7 +26,7 @@ def test_no_converter_pass_or_rule_leaves_a_reported_form():
     assert not {"linear", "resize_bilinear", "scaled_dot_product_attention", "mod"} & set(lowered.mil_ops())
     assert [op.groups.val for op in ops_of(lowered, "conv")] == [1, 1]
     (softmax,) = ops_of(lowered, "softmax")
-    assert softmax.x.op.y.val.min() == -40000
+    assert (softmax.x.op.op_type, softmax.x.op.y.val) == ("maximum", -40000)
 
 
 def test_a_size_that_may_be_zero_is_declared_from_one():

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import math
 import random
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from engine.authoring.generated.programs import Ref, SmallProgram
+from engine.authoring.generated.programs import Ref, SmallProgram, Step
 from engine.authoring.tensors import Input, random_tensor
 from engine.conditions.vocabulary import DTYPES
 from engine.coreml import facts as mil
 from engine.facts import ops, torch_internals
+from engine.facts.tensors import FLOAT16_MAX
 
 _DIM = re.compile(r"dims?\d?|dimension|ax[ie]s|perm|\w+_dim")
 # An integer of any other name stays positive, since torch's kernels may divide by it.
@@ -28,6 +30,9 @@ _TEXTS = ("floor", "trunc", "tanh", "none", "ortho", "forward", "backward", "sum
 _FORMATS = ("contiguous_format", "channels_last", "preserve_format")
 COMMON_DTYPES = ("float32", "float32", "int64", "int32", "bool", "float16", "complex64")
 _NEVER_VARIED = ("device", "layout", "pin_memory", "generator", "non_blocking", "implicit", "sparse", "half_to_float")
+_NEVER_VARIED += ("dropout_p",)
+# Only these are given numbers beyond float16's range, as fills and bounds are.
+_ANY_SIZE = re.compile(r"|\w*value|min|max|other|self|s")
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,19 @@ def slots_of(op: str) -> list[Slot]:
     return slots
 
 
+def fits_its_channels(step: Step, values: Mapping[str, Any]) -> bool:
+    """The kernels of norms do not check these sizes, and read past the end of an operand that is too short."""
+    given = {name: values[v.name] if isinstance(v, Ref) else v for name, v in step.arguments.items()}
+    if not {"running_mean", "HxW"} & set(given):
+        return True
+    batch, channels, *rest = given["input"].shape
+    sizes = {"N": batch, "C": channels, "HxW": math.prod(rest)}
+    vectors = [value for name, value in given.items() if torch.is_tensor(value) and name != "input"]
+    return all(given.get(name, size) == size for name, size in sizes.items()) and all(
+        vector.shape == (channels,) for vector in vectors
+    )
+
+
 def _mil_slot(name: str, spec: Any) -> Slot:
     """MIL declares an attribute as a constant tensor, so its dtypes tell what it is."""
     names = {getattr(dtype, "__name__", "") for dtype in getattr(spec, "type_domain", None) or ()}
@@ -70,9 +88,12 @@ def _mil_slot(name: str, spec: Any) -> Slot:
 
 
 class ArgumentSource:
-    def __init__(self, rng: random.Random, conditions: Iterable[str]) -> None:
+    def __init__(self, rng: random.Random, conditions: Sequence[str]) -> None:
         """The numbers and words in a rule's `conditions` are where its behaviour changes, so they are drawn often."""
         self.rng = rng
+        # Whether the rule is about infinities or float32's limit, as a rule for masks is.
+        self.is_about_masks = any(re.search(r"\binf\b|e38", text) for text in conditions)
+        self._is_about_complex = any("COMPLEX" in text for text in conditions)
         trees = (ast.parse(f"({text})", mode="eval") for text in conditions)
         literals = [node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)]
         self.integers = sorted({n + step for n in literals if type(n) is int and 0 < n < 20_000 for step in (-1, 0, 1)})
@@ -89,6 +110,8 @@ class ArgumentSource:
 
     def number(self, kind: str = "scalar") -> Any:
         rng = self.rng
+        if kind != "float" and self._is_about_complex and rng.random() < 0.3:
+            return rng.choice([1j, 2 - 0.5j])
         if kind == "scalar" and rng.random() < 0.3:
             return rng.choice([0, 1, 2, -1, 3, -3, True])
         return rng.choice(self._floats) if self._floats and rng.random() < 0.4 else rng.choice(_FLOATS)
@@ -120,7 +143,11 @@ class ArgumentSource:
             return self._integer(slot.name, old, shape)
         choices: dict[str, Any] = {"str": self._texts, "dtype": self.dtypes, "format": _FORMATS}
         choices |= {"bool": [not old], "other": [old]}
-        return rng.choice(choices[slot.kind]) if slot.kind in choices else self.number(slot.kind)
+        return rng.choice(choices[slot.kind]) if slot.kind in choices else self._number_for(slot)
+
+    def _number_for(self, slot: Slot) -> Any:
+        numbers = (self.number(slot.kind) for _ in itertools.count())
+        return next(n for n in numbers if abs(n) <= FLOAT16_MAX or _ANY_SIZE.fullmatch(slot.name))
 
     def _list(self, slot: Slot, old: list[Any] | None, shape: list[int]) -> list[Any]:
         rng, item = self.rng, Slot(slot.name, slot.kind)

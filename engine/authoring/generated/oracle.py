@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 
 from engine.authoring.coverage import Coverage, Reached, RuleObserver
 from engine.authoring.generated.building import GraphProgram, as_graph, as_mil
@@ -23,7 +24,9 @@ from engine.errors import LimitError
 from engine.executorch.internals import libraries, source_of_program
 from engine.facts.program import returned_nodes, user_inputs
 from engine.numerics.distributions import Distribution
-from engine.numerics.equivalence import EquivalenceCheck, Mismatch, Rewrite, Run
+from engine.numerics.equivalence import EquivalenceCheck, Mismatch, Rewrite
+from engine.numerics.refinement import Run
+from engine.numerics.roles import ops_in_group
 from engine.numerics.subgraphs import Subgraph, has_complex, largest_tensor, operand_for, size_choices
 from engine.planning import carried
 from engine.planning.layout import Layout
@@ -80,7 +83,7 @@ class Oracle:
 
     def __call__(self, program: SmallProgram, kinds: Sequence[Distribution], seed: int) -> OracleResult:
         rulebook = self._rulebooks.for_rule(self._rule, program.setting)
-        check = EquivalenceCheck(program.setting.precision, kinds, seed, finds_harm=True)
+        check = _check_for(program, kinds, seed)
         rulebook.observer = observer = RuleObserver(self._rule.id)
         tests = [self._on_mil] if self._rule.spec.is_guard else [self._on_graph] * self._replaces
         reached = []
@@ -98,9 +101,7 @@ class Oracle:
     def _on_graph(self, small: SmallProgram, rulebook: Rulebook, check: EquivalenceCheck) -> OracleResult:
         program = _built(as_graph, small)
         nodes, original = list(program.graph.nodes), _as_function(program)
-        choices, observer = size_choices(nodes), rulebook.observer
-        operands = [[operand_for(fx, s, small.inputs[fx.name].tensor) for fx in user_inputs(program)] for s in choices]
-        traits = largest_tensor(nodes, choices[0]), None, has_complex(nodes)
+        observer, traits = rulebook.observer, (largest_tensor(nodes, size_choices(nodes)[0]), None, has_complex(nodes))
         at_lowering = ReplacementCheck(small.setting.precision) if self._as_lowering else None
         rewriter = Rewriter(rulebook.only(self._rule.id), libraries(), at_lowering)
         rewriter.rewrite(program)
@@ -111,7 +112,10 @@ class Oracle:
         if not findings:
             return OracleResult()
         assert isinstance(observer, RuleObserver)
-        replacement = _as_function(program)
+        replacement, choices = _as_function(program), size_choices(inputs := user_inputs(program))
+        if len(choices) == 1 and any(given.dynamic for given in small.inputs.values()):
+            raise Invalid  # Its ops fix a size that it declares as dynamic, which export would refuse.
+        operands = [[operand_for(fx, s, small.inputs[fx.name].tensor) for fx in inputs] for s in choices]
         mismatch = check.mismatch([Rewrite(each, original, replacement, *traits) for each in operands])
         return OracleResult.of(observer.reached, mismatch)
 
@@ -162,6 +166,18 @@ class Oracle:
         return OracleResult.of(
             observer.reached, check.mismatch([Rewrite(each, *sides, small.elements) for each in variants])
         )
+
+
+def _check_for(program: SmallProgram, kinds: Sequence[Distribution], seed: int) -> EquivalenceCheck:
+    """Leaves out the values on which the original is no reference."""
+    used = {step.op for step in program.steps.values()}
+    written = [step.arguments.get("dtype") for step in program.steps.values()]
+    if {"float16", "fp16"} & set(written) or any(g.tensor.dtype == torch.float16 for g in program.inputs.values()):
+        kinds = [kind for kind in kinds if not kind.is_large]  # It would overflow itself.
+    if used & ops_in_group("SPECTRUM_READERS"):
+        kinds = [kind for kind in kinds if not kind.one_operand]
+    harm_on = [kind for kind in kinds if not (kind.is_large and used & ops_in_group("INNER_SUMS"))]
+    return EquivalenceCheck(program.setting.precision, kinds, seed, harm_on)
 
 
 def _built(build: Any, *arguments: Any) -> Any:

@@ -15,7 +15,7 @@ import torch
 from engine.authoring.coverage import Coverage, Reached
 from engine.authoring.examples import BuiltExample
 from engine.authoring.generated import seeds
-from engine.authoring.generated.arguments import ArgumentSource
+from engine.authoring.generated.arguments import ArgumentSource, fits_its_channels
 from engine.authoring.generated.building import evaluate
 from engine.authoring.generated.oracle import Invalid, Oracle, OracleResult, Rulebooks
 from engine.authoring.generated.patterns import from_pattern, is_in_exported_graphs
@@ -26,6 +26,8 @@ from engine.coreml import internals
 from engine.errors import LimitError
 from engine.facts import torch_internals
 from engine.numerics.distributions import EXTREME, ORDINARY, Distribution
+from engine.numerics.roles import ops_in_group
+from engine.process import silence
 from engine.rules.files import Rule
 from engine.rules.versions import TARGETS
 
@@ -33,7 +35,9 @@ from engine.rules.versions import TARGETS
 _TRIES, _TRIES_A_PART = 60, 8
 # A program with this many elements counts as one more try, and none is larger than this or than the rule's examples.
 _ELEMENTS_A_TRY, _MOST_ELEMENTS = 30_000, 300_000
-_MOST_STEPS = 24
+# Each step on dynamic sizes counts as this many more tries, since torch reasons about them slowly.
+_DYNAMIC_STEP = 0.7
+_MOST_STEPS, _MOST_UNROLLED = 24, 500
 _KEPT_OF_EACH = 12
 _ALL_KINDS = (*ORDINARY, *EXTREME)
 
@@ -107,7 +111,8 @@ class Search:
             except Exception:  # A change need not fit the program that it is tried on.
                 self._tries_left += 0.75
                 continue
-            self._tries_left -= program.elements / _ELEMENTS_A_TRY
+            is_dynamic = any(given.dynamic for given in program.inputs.values())
+            self._tries_left -= program.elements / _ELEMENTS_A_TRY + is_dynamic * len(program.steps) * _DYNAMIC_STEP
             yield program, (self._rng.choice(ORDINARY), self._rng.choice(_ALL_KINDS))
 
     def _variant(self) -> SmallProgram:
@@ -126,18 +131,21 @@ class Search:
             program = self._variations.vary(program, _values(program), op)
         if not program.steps or len(program.steps) > _MOST_STEPS or program.elements > self._most_elements:
             raise Invalid
+        if program.elements > _MOST_UNROLLED and any(s.op in ops_in_group("UNROLLED") for s in program.steps.values()):
+            raise Invalid
         return program if program.is_mil else _with_real_outputs(program, self._valid_values(program), rng)
 
     def _valid_values(self, program: SmallProgram) -> Mapping[str, Any]:
-        values = evaluate(program)
+        values = _values(program)
         sizes = [leaf.numel() for leaf in torch_internals.tree_leaves(values) if torch.is_tensor(leaf)]
-        if max(sizes) > 8 * self._most_elements:
+        if not sizes or max(sizes) > 8 * self._most_elements:
             raise Invalid
         return values
 
     def _try(self, program: SmallProgram, kinds: Sequence[Distribution], seed: int) -> OracleResult:
         try:
-            return self._oracle(program, kinds, seed)
+            with silence():
+                return self._oracle(program, kinds, seed)
         except Invalid:
             return OracleResult()
 
@@ -180,7 +188,8 @@ def _settings(rule: Rule, examples: Sequence[BuiltExample]) -> list[Setting]:
 def _values(program: SmallProgram) -> Mapping[str, Any]:
     """Empty if torch cannot run it."""
     try:
-        return {} if program.is_mil else evaluate(program)
+        values = {} if program.is_mil else evaluate(program)
+        return values if all(fits_its_channels(step, values) for step in program.steps.values()) else {}
     except Exception:
         return {}
 

@@ -16,15 +16,19 @@ from engine.authoring.generated.arguments import ArgumentSource, Slot, slots_of
 from engine.authoring.generated.programs import ITEM, SIZE, Ref, Setting, SmallProgram, Step, is_op, operand_slots
 from engine.authoring.tensors import Input
 from engine.facts import torch_internals
+from engine.facts.tensors import FLOAT16_MAX
 
 # Sums of these lengths pass what float16 counts exactly, and what it holds.
 _LONG_AXES = (2500, 70_000)
+_MOST_ELEMENTS = 1 << 23
 _SPECIAL_CONSTANTS = (0.0, 1.0, -1.0, -math.inf, -3.4028234e38, 1e-12)
 
 
 def reshaped(given: Input, shape: list[int], dynamic: Mapping[int, Any] | None = None) -> Input:
     """Its own values are repeated, so that indices stay valid and masks stay masks."""
     flat, count = given.tensor.flatten(), math.prod(shape)
+    if count > _MOST_ELEMENTS:
+        raise ValueError("the tensor would be too large")
     tensor = flat[torch.arange(count) % len(flat)].reshape(shape) if len(flat) else flat.new_zeros(shape)
     if tensor.is_floating_point() and count > len(flat) > 1 and bool(flat.isfinite().all()):
         tensor = tensor * torch.linspace(0.6, 1.4, count).reshape(shape).to(tensor.dtype)
@@ -188,6 +192,7 @@ class Variations:
         tensor = self._source.tensor(list(given.tensor.shape), given.tensor.dtype)
         if tensor.is_floating_point() and self._rng.random() < 0.5:
             number = self._rng.choice([*_SPECIAL_CONSTANTS, self._source.number("float")])
+            number = number if abs(number) <= FLOAT16_MAX or self._source.is_about_masks else 1.0
             tensor = torch.where((tensor > 0) | (tensor.numel() == 1), torch.tensor(number).to(tensor.dtype), 0)
         elif tensor.dtype.is_signed and not tensor.is_floating_point():
             tensor = self._rng.choice(

@@ -16,8 +16,9 @@ from engine.coreml.equivalence import interpreted
 from engine.errors import LimitError
 from engine.facts import torch_internals
 from engine.facts.nodes import Call, Value
-from engine.numerics.equivalence import CannotRun, EquivalenceCheck, Mismatch, Rewrite, Run
+from engine.numerics.equivalence import CannotRun, EquivalenceCheck, Mismatch, Rewrite
 from engine.numerics.perturbation import Perturbation
+from engine.numerics.refinement import Run
 from engine.numerics.roles import is_in_group
 from engine.numerics.subgraphs import Subgraph, largest_tensor, operand_for, size_choices
 

@@ -127,13 +127,16 @@ def put(x: MilTensor, indices: list[MilTensor | None], values: MilTensor, accumu
 def gather_in_pieces(x: MilTensor, index: MilTensor, axis: int, most: int) -> MilTensor:
     """A gather by a constant index: one slice if it is evenly spaced, else gathers of at most `most` entries each."""
     axis, shape = axis % x.rank, x.shape
-    entries = [from_start(entry, shape[axis]) for entry in index.data().flatten().tolist()]
+    size, entries = shape[axis], index.data().flatten().tolist()
+    entries = [from_start(entry, size) for entry in entries] if isinstance(size, int) else entries
     steps = {b - a for a, b in itertools.pairwise(entries)}
     x = promote([x], "int32")[0]
-    if len(steps) == 1 and (step := steps.pop()) > 0:
+    if len(steps) == 1 and min(entries) >= 0 and (step := steps.pop()) > 0:
         result = cut(x, axis, entries[0], entries[-1] + 1, step)
     else:
-        pieces = [call("gather", x=x, indices=entries[i : i + most], axis=axis) for i in range(0, len(entries), most)]
+        parts = [entries[i : i + most] for i in range(0, len(entries), most)]
+        indices = [part if min(part) >= 0 else from_start(call("const", val=part), size) for part in parts]
+        pieces = [call("gather", x=x, indices=part, axis=axis) for part in indices]
         result = call("concat", values=pieces, axis=axis)
     return result if index.rank == 1 else reshape(result, shape[:axis] + index.shape + shape[axis + 1 :])
 

@@ -63,7 +63,8 @@ def replace_op(op: MilOp, firing: Firing, check: Callable[[Any, Any], Mismatch |
             raise TypeError("it must give one tensor, for an op that gives one")
         (old,) = operation.outputs
         new = cast_exactly(built, dtype_of(old)).var
-        if [n if type(n) is int else None for n in new.shape] != [n if type(n) is int else None for n in old.shape]:
+        # A size that was dynamic may turn out to be fixed, once it is broadcast with a fixed one.
+        if new.rank != old.rank or any(type(b) is int and a != b for a, b in zip(new.shape, old.shape, strict=True)):
             raise ValueError(f"it gives shape {list(new.shape)} for {list(old.shape)}")
         if mismatch := check(old, new):
             return mismatch

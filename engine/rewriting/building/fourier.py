@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from engine import limits
-from engine.facts import torch_internals
 from engine.rewriting.building.axes import reshape
 from engine.rewriting.building.builder import FxTensor, ReplacementBuilder
+from engine.rewriting.building.pairs import imag, is_complex, real
 
 _aten = torch.ops.aten
 # A transform's matrix grows with the square of its length, so a longer one is done as two shorter ones.
@@ -18,30 +18,6 @@ _LONGEST_IN_ONE_STEP = 1024
 
 # The imaginary part is None where it is zero, or is not wanted.
 _Pair = tuple[FxTensor, FxTensor | None]
-
-
-def real(x: Any) -> Any:
-    """The real part of a tensor or a number."""
-    return _part(x, 0) if _is_complex(x) else x.real if isinstance(x, complex) else x
-
-
-def imag(x: Any) -> Any:
-    """The imaginary part of a tensor or a number. That of a real one is the number 0."""
-    return _part(x, 1) if _is_complex(x) else x.imag if isinstance(x, complex) else 0.0
-
-
-def _is_complex(x: Any) -> bool:
-    return isinstance(x, FxTensor) and torch.is_tensor(x.meta) and x.meta.is_complex()
-
-
-def _part(x: FxTensor, position: int) -> FxTensor:
-    builder, view = x.builder, _aten.view_as_real.default
-    both = next((user for user in x.fx.users if user.target is view and user in builder.added), None)
-    if both is None:
-        # torch has no such view of a tensor that it conjugates lazily, but a rule is about to replace that tensor.
-        with torch_internals.like(x.meta):
-            both = builder.node(view, [x.fx], {}, view(x.meta.resolve_conj()))
-    return FxTensor(builder, both).apply(_aten.select.int, -1, position)
 
 
 def _turns(rows: int, columns: int, length: int) -> torch.Tensor:
@@ -67,7 +43,7 @@ def fourier(x: FxTensor, axes: list[int], lengths: list[int], inverse: bool, pow
     `like` is its result: that may keep half of the last axis, or be real and come of such a half.
     """
     is_real, dtype = not like.meta.is_complex(), like.meta.dtype.to_real()
-    pair: _Pair = (real(x), imag(x)) if _is_complex(x) else (x.apply(_aten._to_copy.default, dtype=dtype), None)
+    pair: _Pair = (real(x), imag(x)) if is_complex(x) else (x.apply(_aten._to_copy.default, dtype=dtype), None)
     # The axis that is halved goes first, and the one that turns real goes last.
     steps = list(zip(axes, lengths, strict=True))[:: 1 if is_real else -1]
     for axis, length in steps:

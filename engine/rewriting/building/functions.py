@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,8 @@ import torch
 from engine.conditions.frame import Frame
 from engine.conditions.vocabulary import Function, Namespace
 from engine.facts import ops
-from engine.rewriting.building import axes, fourier
+from engine.numerics.eager import EagerInterpreter
+from engine.rewriting.building import axes, fourier, pairs
 
 
 def _call_aten(frame: Frame, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -37,6 +39,11 @@ def stock_on(frame: Frame, operands: list[Any]) -> Any:
     return frame.subject.add(call.fx.target, *given)
 
 
+def with_operand(frame: Frame, value: Any, x: Any) -> Any:
+    """The op that computed a matched `value`, with `x` as its first operand."""
+    return frame.subject.add(value.fx.target, (x, *value.fx.args[1:]), value.fx.kwargs)
+
+
 def axis_by_axis(frame: Frame, x: Any, dims: list[int], arguments: list[list[Any]]) -> Any:
     """The call's op once for each of `dims`, with its own `arguments`, on `x` as `collapse_to_3d` that dim gives it."""
     op = frame.subject.call.fx.target
@@ -54,7 +61,7 @@ def stored(frame: Frame, x: Any = None) -> Any:
     """A constant, computed now and stored. Without `x`, it is the call's result."""
     builder = frame.subject
     known, last = builder.call.graph.values, builder.call.fx if x is None else x.fx
-    needed, walk = [last], torch.fx.Interpreter(last.graph.owning_module)
+    needed, walk = [last], EagerInterpreter(last.graph)
     for fx in needed:
         needed += [source for source in fx.all_input_nodes if source not in needed]
     with torch.no_grad():
@@ -68,6 +75,22 @@ def stored(frame: Frame, x: Any = None) -> Any:
 def waves(frame: Frame, length: int, count: int) -> Any:
     """The cosines and the sines of the first `count` frequencies over `length` samples, each `[count, length]`."""
     return fourier.waves(frame.subject, length, count)
+
+
+def parts(frame: Frame, x: Any) -> list[Any]:
+    """The real and the imaginary part of any tensor or number, in the dtype of the parts of the call's result."""
+    return pairs.parts(frame.subject.operand(x), frame.subject.call.fx.meta["val"].dtype.to_real())
+
+
+def from_parts(frame: Frame, re: Any, im: Any) -> Any:
+    """The call's complex result. Each part is a number, or a tensor that broadcasts to it."""
+    return pairs.from_parts(frame.subject, re, im)
+
+
+def without_infinities(x: Any) -> Any:
+    """`x` with 30,000 of the same sign for each infinity, so that a product with a weight of 0 is not NaN."""
+    aten = torch.ops.aten
+    return (abs(x) == math.inf).apply(aten.where.self, x.apply(aten.clamp.default, -30000.0, 30000.0), x)
 
 
 def _on_call(run: Callable[..., Any], parameters: str, **options: bool) -> tuple[str, Function]:
@@ -91,6 +114,7 @@ REPLACE_FUNCTIONS = dict(
     [
         _on_call(stock, "first, ..., name=value", names_arguments=True),
         _on_call(stock_on, "operands"),
+        _on_call(with_operand, "value, x"),
         _on_call(stored, "x"),
         _on_call(pieces, ""),
         _helper(axes.reshape, "x, shape"),
@@ -100,8 +124,11 @@ REPLACE_FUNCTIONS = dict(
         _helper(axes.permuted, "x, order"),
         _helper(axes.aligned, "operands, last"),
         _on_call(axis_by_axis, "x, dims, arguments"),
-        _helper(fourier.real, "x"),
-        _helper(fourier.imag, "x"),
+        _helper(without_infinities, "x"),
+        _helper(pairs.real, "x"),
+        _helper(pairs.imag, "x"),
+        _on_call(parts, "x"),
+        _on_call(from_parts, "re, im"),
         _helper(fourier.fourier, "x, axes, lengths, inverse, power, like"),
         _on_call(waves, "length, count"),
     ]

@@ -1,0 +1,80 @@
+"""Where a rewrite may differ from what it replaces, and still be right."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.errors import LimitError
+from engine.facts.tensors import FLOAT16_MAX
+from engine.numerics import thresholds
+from engine.numerics.distributions import ORDINARY, Distribution
+from engine.numerics.perturbation import Perturbation
+
+# Takes the operands' values, and how to round on the way, if at all.
+Run = Callable[[list[Any], Perturbation | None], list[Any]]
+_INT32_LIMIT = 2.0**31
+
+
+def attempt(run: Run, values: list[Any], rounding: Perturbation | None = None) -> list[Any] | None:
+    """None if it fails, as it does for an index that is out of range."""
+    try:
+        return run(values, rounding)
+    except LimitError:
+        raise
+    except Exception:
+        return None
+
+
+def refined(
+    got: list[Any], want: list[Any], original: Run, values: list[Any], kind: Distribution, precision: str
+) -> list[Any]:
+    """`got`, made equal to `want` wherever it need not be. `want` is what `original` gives for `values`."""
+    floats = [value for value in values if value.is_floating_point() and value.numel()]
+    spoiled = _spoiled(want, original, values, kind) if any(value.isinf().any() for value in floats) else None
+    # Extreme values may cancel, and leave only the rounding errors of the largest.
+    peak = max([1.0, *(float(value.abs().nan_to_num(0, 0, 0).max()) for value in floats)])
+    slack = 0.0 if kind in ORDINARY else thresholds.CANCELLED_SUM_ERROR * peak
+    results = []
+    for position, (own, wanted) in enumerate(zip(got, want, strict=True)):
+        if torch.is_tensor(own) and torch.is_tensor(wanted) and own.shape == wanted.shape:
+            own = own.to(wanted.dtype)
+            free = _is_free(own, wanted, slack, precision)
+            if spoiled:  # An infinite result need only not be NaN, which would spread.
+                free |= spoiled[position] | (wanted.isinf() & ~own.isnan())
+            own = torch.where(free, wanted, own)
+        results.append(own)
+    return results
+
+
+def _is_free(got: Tensor, want: Tensor, slack: float, precision: str) -> Tensor:
+    if not (want.is_floating_point() or want.is_complex()):
+        return want.double().abs() >= _INT32_LIMIT  # Core ML has no such integer, and a cast to one is undefined.
+    sizes = want.abs().nan_to_num(0, 0, 0).flatten()
+    typical = float(sizes[sizes > 0][: thresholds.MEDIAN_OF].median().nan_to_num(0))
+    free = want.isnan() | ((got - want).abs() <= thresholds.REORDERED_SUM_ERROR * typical + slack)
+    if want.is_complex():
+        return free | want.isinf()
+    # Beyond the format's range, any huge value of the right sign will do.
+    limit = FLOAT16_MAX if precision == "fp16" else torch.finfo(want.dtype).max
+    is_huge = (got.abs() >= limit * thresholds.AS_GOOD_AS_INFINITE) & (got.sign() == want.sign())
+    return free | ((want.isinf() | (want.abs() > limit)) & is_huge)
+
+
+def _spoiled(want: list[Any], original: Run, values: list[Any], kind: Distribution) -> list[Any]:
+    """For each result, the elements that depend on an infinite input, and so may be anything.
+
+    A mask spoils nothing. It is an input of -inf that gives no NaN, whatever the signs of the other inputs are.
+    """
+
+    def with_floats(change: Callable[[Tensor], Tensor]) -> list[Any]:
+        return attempt(original, [change(value) if value.is_floating_point() else value for value in values]) or want
+
+    mirrored = with_floats(lambda value: torch.where(value.isinf(), value, -value))
+    if kind.is_mask and not any(torch.is_tensor(result) and result.isnan().any() for result in want + mirrored):
+        return [False] * len(want)
+    low, high = (with_floats(lambda value, n=n: value.masked_fill(value.isinf(), n)) for n in (-11.0, 7.0))  # type: ignore[misc]
+    return [(a != wanted) | (b != wanted) for wanted, a, b in zip(want, low, high, strict=True)]
