@@ -91,12 +91,15 @@ class RuleTester:
             if coverage:
                 coverage.reached.update(run.reached)
 
-    def generated(self, rule: Rule, coverage: Coverage) -> Iterator[RuleTestResult]:
-        """Yields only failures."""
+    def search(self, rule: Rule, coverage: Coverage) -> Search:
         generation = self._generation
         effort = generation.effort * (_LONG_RUN if generation.long else 1) * (1 if rule.bundled else _OWN_RULE)
-        search = Search(rule, self._rulebooks, coverage, generation.seed, effort, generation.long)
-        for found in itertools.islice(search.counterexamples(), _MOST_FAILURES if generation.long else 1):
+        return Search(rule, self._rulebooks, coverage, generation.seed, effort, generation.long)
+
+    def generated(self, rule: Rule, coverage: Coverage) -> Iterator[RuleTestResult]:
+        """Yields only failures."""
+        most = _MOST_FAILURES if self._generation.long else 1
+        for found in itertools.islice(self.search(rule, coverage).counterexamples(), most):
             yield RuleTestResult(rule.id, rule.place, "failed", found.problem, found.example)
 
     def audit(self, rule: Rule) -> Iterator[RuleTestResult]:

@@ -18,6 +18,7 @@ from engine.numerics.roles import is_in_group
 
 # A value for each symbol of the dynamic sizes.
 Sizes = Mapping[Any, int]
+_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
 def cone(results: Iterable[Any], is_inner: Callable[[Any], bool]) -> tuple[list[Any], list[Any]]:
@@ -68,6 +69,8 @@ class Subgraph:
 
 def _made_definite(fx: Any) -> Any:
     """Settles what torch leaves unspecified: the values of an empty tensor, complex infinities, an unsorted order."""
+    if fx.target in _VIEWS:  # ExecuTorch makes a copy of each, whatever the strides are.
+        fx.target = torch.ops.aten.reshape.default
     if is_in_group(fx, "UNINITIALIZED"):
         filler = math.nan if fx.meta["val"].is_floating_point() else 0
         return fx.graph.call_function(torch.ops.aten.full_like.default, (fx, filler))

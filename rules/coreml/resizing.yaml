@@ -5,7 +5,7 @@ let:
   # The scale factors, if the resize was given factors and not only an output size.
   given_factors: >-
     scale_factors or ([] if scales_h is None and scales_w is None
-    else [factor or new / old for factor, new, old in zip([scales_h, scales_w], result.shape[2:], args[0].shape[2:])])
+    else [[scales_h, scales_w][d] or result.shape[2 + d] / args[0].shape[2 + d] for d in range(2)])
 rules:
   - id: resize-as-products
     summary: no MIL resize op samples the way this one does, so it becomes two matrix products with precomputed weights

@@ -49,7 +49,7 @@ rules:
     verdict: repair
     examples:
       - call: >-
-          [aten.var_mean(x, [1], correction=0), aten.aminmax(x, dim=2), aten.hypot(x, aten.cos(x)),
+          [aten.var_mean(x, [1], correction=0), aten.aminmax(x, dim=2), aten.hypot(x, aten.mul(x, 0.5)),
           aten.adaptive_avg_pool3d(x, [2, 1, 3]), aten.adaptive_max_pool2d(x, [1, 3])[0], aten.scatter_reduce(y, 0, i, y, 'sum')]
         x: f32[2,3,2,4]
         y: f32[3]

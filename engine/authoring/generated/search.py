@@ -27,7 +27,6 @@ from engine.errors import LimitError
 from engine.facts import torch_internals
 from engine.numerics.distributions import EXTREME, ORDINARY, Distribution
 from engine.numerics.roles import ops_in_group
-from engine.process import silence
 from engine.rules.files import Rule
 from engine.rules.versions import TARGETS
 
@@ -76,12 +75,16 @@ class Search:
 
     def counterexamples(self) -> Iterator[Counterexample]:
         """Each as it is found. The search goes on for as long as the caller asks."""
+        return itertools.starmap(self._shrunk, self.failures())
+
+    def failures(self) -> Iterator[tuple[SmallProgram, OracleResult, Sequence[Distribution], int]]:
+        """Each program that fails as it was generated, with the values and the seed that it was tried on."""
         starts = ((program, _ALL_KINDS) for program in self._starts())
         for program, kinds in itertools.chain(starts, self._variants()):
             seed = self._rng.getrandbits(31)
             result = self._try(program, kinds, seed)
             if result.problem:
-                yield self._shrunk(program, result, kinds, seed)
+                yield program, result, kinds, seed
                 continue
             self.compared += bool(result.reached)
             self._coverage.reached.update(result.reached)
@@ -140,12 +143,15 @@ class Search:
         sizes = [leaf.numel() for leaf in torch_internals.tree_leaves(values) if torch.is_tensor(leaf)]
         if not sizes or max(sizes) > 8 * self._most_elements:
             raise Invalid
+        # An op around the rule's own that divides by zero feeds them infinities, whatever the inputs are.
+        around = (step for step in program.steps.values() if step.op not in self._ops)
+        if any("div" in step.op and step.arguments.get("other") == 0 for step in around):
+            raise Invalid
         return values
 
     def _try(self, program: SmallProgram, kinds: Sequence[Distribution], seed: int) -> OracleResult:
         try:
-            with silence():
-                return self._oracle(program, kinds, seed)
+            return self._oracle(program, kinds, seed)
         except Invalid:
             return OracleResult()
 

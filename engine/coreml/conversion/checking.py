@@ -58,8 +58,10 @@ class ConversionCheck:
             fed = [value.fx for value in call.reads if value not in given]
             operands = [replace(operand_for(fx, sizes, self._examples.get(fx.name)), dim_order=None) for fx in fed]
             in_torch = original.bound({call.reads.index(value): data for value, data in given.items()})
-            unrepaired = _or_else(stock.run(given), in_torch)
-            variants.append(Rewrite(operands, in_torch, ours.run(given), largest_tensor(nodes, sizes), unrepaired))
+            run = ours.run(given)
+            # What only prepares the operands for the stock converter is not to blame for that converter's arithmetic.
+            unrepaired = _or_else(stock.run(given), in_torch if conversion and conversion.replaces_converter else run)
+            variants.append(Rewrite(operands, in_torch, run, largest_tensor(nodes, sizes), unrepaired))
         mismatch = self._check.mismatch(variants)
         # A later pass makes some programs valid, such as one that gathers at a negative index.
         if mismatch and conversion and mismatch.is_error:
@@ -126,8 +128,6 @@ def _lookup(call: Call, variables: Mapping[Value, Any]) -> Callable[[Any], Any]:
 
 
 def _or_else(first: Run, second: Run) -> Run:
-    """Where the stock converter builds nothing, an op that only rounds its result stands in for it."""
-
     def run(values: list[Any], rounding: Perturbation | None) -> list[Any]:
         try:
             return first(values, rounding)
