@@ -22,6 +22,8 @@ groups:
     aten._log_softmax]
   # The indices that these return among equal elements are not specified, so a check compares only their values.
   UNORDERED_TIES: [aten.topk, aten.sort]
+  # This returns only such indices.
+  UNORDERED_INDICES: [aten.argsort]
   # The values that these return are not specified, so a check does not compare them.
   UNINITIALIZED: [aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.empty_permuted]
   # These sum inside one op. On a device that sum can overflow before float16 does, so on large values `engine test`

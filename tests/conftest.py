@@ -11,11 +11,9 @@ def _small_programs():
     if "torch" not in sys.modules:
         yield
         return
-    import torch
 
     from engine.authoring.export_cache import many_small_programs
 
-    torch.set_num_threads(1)
     with many_small_programs():
         yield
 

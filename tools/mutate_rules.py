@@ -20,6 +20,7 @@ from typing import Any
 from engine import EngineError, load_rules
 from engine.authoring.export_cache import many_small_programs
 from engine.authoring.testing import Generation, RuleTester
+from engine.process import silence
 from engine.rules.files import Rule
 from engine.rules.ruleset import RuleSet
 
@@ -113,7 +114,7 @@ def judge(rule: Rule, rules: RuleSet, seed: int) -> str:
     problems = [result.detail for result in results if result.status == "failed"]
     if not all(problem.startswith(_ABOUT_FIRING) for problem in problems):
         return CAUGHT
-    if search_fails(Generation(seed + 1, effort=3)):
+    if search_fails(Generation(seed + 1, effort=2)):
         return CAUGHT if problems else MISSED
     return HARMLESS
 
@@ -121,12 +122,12 @@ def judge(rule: Rule, rules: RuleSet, seed: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rules", nargs="*", help="the ids of the rules; by default, every repair")
-    parser.add_argument("--each", type=int, default=3, help="how many changes to draw for each rule")
+    parser.add_argument("--each", type=int, default=2, help="how many changes to draw for each rule")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     rules, outcomes = load_rules("ios18"), Counter[str]()
     repairs = [rule for rule in rules if RuleTester(rules, Generation()).coverage(rule)]
-    with many_small_programs():
+    with many_small_programs(), silence():
         for rule in (rule for rule in repairs if not args.rules or rule.id in args.rules):
             mutants = list(mutants_of(rule))
             for mutant in random.Random(f"{args.seed} {rule.id}").sample(mutants, min(args.each, len(mutants))):

@@ -12,7 +12,6 @@ import torch
 
 from engine import hooks
 from engine.errors import private_names
-from engine.process import silence
 
 with private_names():
     from torch._export import utils as export_utils
@@ -32,7 +31,6 @@ def many_small_programs() -> Iterator[None]:
     gc.freeze()
     try:
         with (
-            silence(),
             hooks.patched(export_utils, "export_utils._materialize_cpp_cia_ops", scan),
             hooks.patched(exported_program, "exported_program._override_composite_implicit_decomp", _Overrides()),
         ):

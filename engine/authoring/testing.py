@@ -14,6 +14,7 @@ from engine.authoring.schemas import check_against_schema
 from engine.authoring.trying import ExampleRun, Inconclusive, RuleTestResult
 from engine.coreml import internals
 from engine.coreml.language import check_rules
+from engine.process import silence
 from engine.rules.files import Rule
 from engine.rules.ruleset import RuleSet, check_ids
 from engine.rules.versions import TARGETS
@@ -50,7 +51,7 @@ def run_rule_sets(
     check_ids("--rule", only, [rule.id for rule, _ in work])
     work = [(rule, tester) for rule, tester in work if not only or rule.id in only]
     results: list[RuleTestResult] = []
-    with many_small_programs():
+    with many_small_programs(), silence():
         for number, (rule, tester) in enumerate(work, start=1):
             step(f"{rule.id} ({number} of {len(work)})")
             results += [*tester.test(rule), *(tester.audit(rule) if audit else ())]

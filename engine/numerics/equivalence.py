@@ -82,7 +82,7 @@ class EquivalenceCheck:
         generator = torch.Generator().manual_seed(self._seed)
         for position, rewrite in enumerate(variants):
             for kind in self._kinds(rewrite) if position == 0 else self._all_kinds[:1]:
-                if found := self._on_values(rewrite, draw_operands(rewrite.operands, kind, generator), kind):
+                if found := self.on_values(rewrite, draw_operands(rewrite.operands, kind, generator), kind):
                     return found
         return None
 
@@ -91,7 +91,7 @@ class EquivalenceCheck:
             return self._all_kinds[:1]
         return [kind for kind in self._all_kinds if not (kind.one_operand and rewrite.is_complex)]
 
-    def _on_values(self, rewrite: Rewrite, candidates: Iterator[list[Any]], kind: Distribution) -> Mismatch | None:
+    def on_values(self, rewrite: Rewrite, candidates: Iterator[list[Any]], kind: Distribution) -> Mismatch | None:
         """On the first of the candidates that the original accepts."""
         for values in candidates:
             if (want := attempt(rewrite.original, values)) is None:

@@ -7,6 +7,10 @@ patterns:
   INVERSE_ROOT: rsqrt(MEAN_SQUARE + eps) | (MEAN_SQUARE + eps) ** -0.5
   SUMMED_SQUARES: (spread := sum(SQUARES, dims, _) | mean(SQUARES, dims, _))
   ANY_VARIANCE: (spread := var(x, dims, correction=_, keepdim=_) | var(x, dims, unbiased=_, keepdim=_))
+  # No bundled rule uses this, but other rule files may.
+  SPREAD: >-
+    mean(SQUARES, dims, _) | (total := sum(SQUARES, dims, _))
+    | (variance := var(x, dims, correction=correction, keepdim=_) | var(x, dims, unbiased=unbiased, keepdim=_))
   CENTERED: x - mean(x, dims, True)
   VARIANCE: mean(CENTERED ** 2, dims, True) | var(x, dims, False, True) | var(x, dims, correction=0, keepdim=True)
 let:

@@ -29,8 +29,17 @@ _FLOATS = (0.0, 1.0, -1.0, 0.5, 2.0, -2.5, 3.0, 1.7, 1e-5, 1e-12, 0.1, 300.0, ma
 _TEXTS = ("floor", "trunc", "tanh", "none", "ortho", "forward", "backward", "sum", "constant", "reflect", "replicate")
 _FORMATS = ("contiguous_format", "channels_last", "preserve_format")
 COMMON_DTYPES = ("float32", "float32", "int64", "int32", "bool", "float16", "complex64")
-_NEVER_VARIED = ("device", "layout", "pin_memory", "generator", "non_blocking", "implicit", "sparse", "half_to_float")
-_NEVER_VARIED += ("dropout_p",)
+_NEVER_VARIED = (
+    "device",
+    "layout",
+    "pin_memory",
+    "generator",
+    "non_blocking",
+    "implicit",
+    "sparse",
+    "half_to_float",
+    "dropout_p",
+)
 # Only these are given numbers beyond float16's range, as fills and bounds are.
 _ANY_SIZE = re.compile(r"|\w*value|min|max|other|self|s")
 

@@ -140,8 +140,8 @@ class Search:
 
     def _valid_values(self, program: SmallProgram) -> Mapping[str, Any]:
         values = _values(program)
-        sizes = [leaf.numel() for leaf in torch_internals.tree_leaves(values) if torch.is_tensor(leaf)]
-        if not sizes or max(sizes) > 8 * self._most_elements:
+        tensors = [leaf for leaf in torch_internals.tree_leaves(values) if torch.is_tensor(leaf)]
+        if not tensors or any(t.numel() > 8 * self._most_elements or t.dtype == torch.complex32 for t in tensors):
             raise Invalid
         # An op around the rule's own that divides by zero feeds them infinities, whatever the inputs are.
         around = (step for step in program.steps.values() if step.op not in self._ops)

@@ -47,6 +47,8 @@ class ConversionCheck:
         return self._known[key]
 
     def _mismatch(self, call: Call, conversion: Conversion | None, used: list[Value]) -> Mismatch | None:
+        if is_in_group(call.fx, "UNORDERED_INDICES") and not call.reads[0].meta.is_floating_point():
+            return None  # Among integers, most elements are tied.
         if is_in_group(call.fx, "UNORDERED_TIES"):
             used = [value for value in used if value is call.makes[0]]
         constants = {v: data for v in call.reads if v.folds and (data := v.data()) is not None and not data.is_meta}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from engine.coreml import internals as coreml_internals
 from engine.executorch import internals
 from engine.facts.program import weights_of
+from engine.numerics.distributions import BOTH_SIGNS
 from engine.numerics.eager import EagerInterpreter, cloned, run_program
 from engine.numerics.equivalence import EquivalenceCheck, Mismatch
 from engine.numerics.subgraphs import size_choices
@@ -54,7 +56,7 @@ class _OnKnownValues:
         rewrite = sides.at(size_choices(sides.nodes)[0], given)
         by_name = {fx.name: value for fx, value in given.items()}
         values = [by_name[operand.name].to(operand.dtype) for operand in rewrite.operands]
-        if mismatch := self._check.on_values(rewrite, iter([values]), "this call's values"):
+        if mismatch := self._check.on_values(rewrite, iter([values]), replace(BOTH_SIGNS, name="this call's values")):
             detail = f"the `replace:` of rule {replacement.rule} is wrong: {mismatch}"
             node = next(iter(replacement.results))
             raise _Found(blame("rewrite", node.args[0] if node.target is operator.getitem else node, detail))
