@@ -155,7 +155,7 @@ class BuiltExample:
         self.call = compile_expression(rule.source(self.spec.call, "examples", position, "call"), words, {})
 
     def export(self) -> Any:
-        """Afresh each time, since ExecuTorch may fix a dynamic size of the program that it lowers."""
+        """Exported anew each time, since ExecuTorch may fix a dynamic size of the program that it lowers."""
         given = [value for value in self.inputs.values() if value.role == "input"]
         shapes = tuple({dim: _dynamic(*bounds) for dim, bounds in value.dynamic.items()} for value in given)
         try:

@@ -43,7 +43,7 @@ class RuleTestResult:
 
 
 class Inconclusive(Exception):
-    """With the rule off the example fails, but not of the fault that the rule is for."""
+    """With the rule off the example fails, but not because of the fault that the rule is for."""
 
 
 class _Planned(Exception):
@@ -60,7 +60,7 @@ class _StopsAtThePlan(RulesPartitioner):
 
 class ExampleRun:
     def __init__(self, rule: Rule, rules: RuleSet, position: int) -> None:
-        """`rules` holds the rule, and is laid over the bundled pack of the example's target."""
+        """`rules` holds the rule, and is added to the bundled pack of the example's target."""
         self.rule, self.example = rule, BuiltExample(rule, position)
         self._rules = read_rules([f"ios{self.example.ios}", replace(rules, target=None)])
         self._observer = RuleObserver(rule.id, counts_misses=bool(self.example.spec.near))
@@ -95,7 +95,7 @@ class ExampleRun:
                 return first_line(error.__cause__ or error, 100)
             raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
             if isinstance(error, EngineError) or raised_in.startswith(_OUR_CODE):
-                raise Inconclusive(f"it fails for a reason of its own or of ours: {first_line(error, 160)}") from error
+                raise Inconclusive(f"it fails for an unrelated reason: {first_line(error, 160)}") from error
             if self.test().status == "failed":
                 raise Inconclusive(f"it fails with the rule on too: {first_line(error, 160)}") from error
             return first_line(error, 100)
@@ -137,7 +137,7 @@ class ExampleRun:
 
     @property
     def _points(self) -> list[str]:
-        """Where the rule is judged, if it is a guard."""
+        """The points at which the rule is evaluated, if it is a guard."""
         spec = self.rule.spec
         return list(dict.fromkeys(point for part in (spec, *spec.cases.values()) for point in part.before))  # type: ignore[attr-defined]
 
@@ -155,7 +155,7 @@ class ExampleRun:
             return self._mismatch(self._mil_findings())
         if spec.verdict in ("repair", "float32") and fires:
             return self._repair_problem(self._lowering())
-        # What a `warn` rule's example shows is a wrong value.
+        # The example of a `warn` rule is expected to give a wrong value, so it is not converted.
         converts = fires and spec.verdict in ("cpu", "decompose")
         lowering = self._lowering(RulesPartitioner if converts or spec.is_guard else _StopsAtThePlan)
         try:

@@ -26,7 +26,7 @@ class EditableGraph(Graph):
         self.constants.add(value)
 
     def update(self, changed: Iterable[Any], erased: Collection[Any]) -> set[Any]:
-        """`changed` are the FX nodes that are new or differ. Gives every node whose facts may differ now."""
+        """`changed` are the FX nodes that are new or differ. Returns every node whose facts may differ now."""
         affected: set[Any] = set()
         for fx in erased:
             affected |= self._remove(fx)
@@ -49,7 +49,7 @@ class EditableGraph(Graph):
         return in_branches + [self.call_at[fx] for fx in self._fx_graph.nodes if fx in self.call_at]
 
     def _remove(self, fx: Any) -> set[Any]:
-        """Gives the nodes that have lost a user."""
+        """Returns the nodes that have lost a user."""
         if (call := self.call_at.pop(fx, None)) is None:
             return set()
         self._unpacked.pop(fx, None)

@@ -1,4 +1,4 @@
-"""Keeps a graph's record of strides true where a replacement lays its result out in another order."""
+"""Propagates new strides through a graph, after a replacement has changed its result's dim order."""
 
 from __future__ import annotations
 

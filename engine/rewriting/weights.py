@@ -12,7 +12,7 @@ from engine.facts import torch_internals
 
 
 def add_constant(program: Any, name: str, tensor: torch.Tensor, example: Any) -> Any:
-    """`example` stands for it in the graph's metadata."""
+    """`example` is its fake tensor."""
     specs, placeholders = program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")
     # Constants come after parameters and buffers, and before the user's inputs.
     position = next((n for n, spec in enumerate(specs) if spec.kind == InputKind.USER_INPUT), len(specs))

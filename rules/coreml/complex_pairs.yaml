@@ -15,7 +15,7 @@ groups:
   JOINS: [aten.cat, aten.stack, aten.slice_scatter, aten.select_scatter]
   PRODUCTS: [aten.mul, aten.matmul, aten.mm, aten.bmm, aten.outer, aten.einsum]
 let:
-  # Whether nothing needs a result as a complex tensor.
+  # Whether every complex result is only ever taken apart.
   is_read_in_parts: >-
     all(r.dtype not in COMPLEX or not r.is_output and not r.is_new_state
     and all(u.op in ['aten.view_as_real', 'aten._assert_tensor_metadata'] for u in r.users) for r in results)

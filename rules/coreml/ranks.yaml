@@ -212,7 +212,7 @@ rules:
     scope: boundary
     when: value.rank > 5
     verdict: cpu
-    reason: "`{value.name}` has rank {value.rank} and would cross Core ML's edge"
+    reason: "`{value.name}` has rank {value.rank} and would cross the delegate boundary"
     help: Merge dims that the model treats alike.
     evidence: [{grade: reproduced}]
     examples:

@@ -22,10 +22,10 @@ rules:
     cases:
       float16:
         when: precision == 'fp16'
-        reason: built of products and a softmax, since the fused op is reported to crash or be wrong at float16
+        reason: built from matmuls and a softmax, since the fused op is reported to crash or be wrong at float16
       dynamic-mask:
         when: attn_mask is not None and not attn_mask.constant and not static(attn_mask.shape + query.shape + key.shape)
-        reason: built of products and a softmax, since the fused op is reported not to load with a dynamic mask
+        reason: built from matmuls and a softmax, since the fused op is reported not to load with a dynamic mask
     verdict: repair
     replace: mil.matmul(x=mil.softmax(x=masked, axis=-1), y=value)
     evidence:

@@ -33,7 +33,7 @@ from engine.rules.versions import TARGETS
 # Programs that are tried: for any rule, and for each of its ops, cases and spellings.
 _TRIES, _TRIES_A_PART = 60, 8
 # A program with this many elements counts as one more try, and none is larger than this or than the rule's examples.
-_ELEMENTS_A_TRY, _MOST_ELEMENTS = 30_000, 300_000
+_ELEMENTS_A_TRY, _MOST_ELEMENTS = 8_000, 300_000
 # Each step on dynamic sizes counts as this many more tries, since torch reasons about them slowly.
 _DYNAMIC_STEP = 0.7
 _MOST_STEPS, _MOST_UNROLLED = 24, 500

@@ -1,4 +1,4 @@
-"""Complex tensors as pairs of real ones, and their Fourier transforms as matrix products."""
+"""Fourier transforms as matrix products, on pairs of real tensors."""
 
 from __future__ import annotations
 
