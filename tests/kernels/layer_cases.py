@@ -114,8 +114,8 @@ def sampling_grids(op, draw):
 @cases("resize", "resize_nearest_neighbor")
 def resize(op, draw):
     x = draw.floats(draw.shape(4))
-    height, width = x.shape[2] * draw.int(1, 3), x.shape[3] * draw.int(2, 3)
-    nearest = functional.interpolate(x, (height, width))
+    height, width = x.shape[2] * draw.int(1, 3), x.shape[3] * 2 + 1
+    nearest = functional.interpolate(x, (height, width), mode="nearest-exact")
     if op == "resize_nearest_neighbor":
         yield Call({"x": x, "target_size_height": height, "target_size_width": width}, nearest)
         return
@@ -179,12 +179,42 @@ def randomized(layer, draw):
     return layer
 
 
-@cases("rnn", "gru")
-def single_state_layer(op, draw):
+@cases("resample", "resize_nearest_neighbor")
+def ties(op, draw):
+    """The answers of coremltools' own op tests."""
+    x = torch.tensor([[[[11.0, 22.0], [33.0, 44.0]]]])
+    if op == "resize_nearest_neighbor":
+        yield Call({"x": x, "target_size_height": 3, "target_size_width": 2}, x[:, :, [0, 1, 1]])
+        return
+    modes = {"sampling_mode": "nearest", "padding_mode": "symmetric", "coordinates_mode": "normalized_zero_to_one"}
+    arguments = {"x": x, "coordinates": torch.tensor([[[[3.5, 1.2]]]]), "padding_value": 0.0, "align_corners": False}
+    yield Call(arguments | modes, x[..., 1:, :1])
+
+
+@cases("gru")
+def gru(op, draw):
     steps, batch, features, width = draw.shape(4)
-    layer = randomized(getattr(torch.nn, op.upper())(features, width), draw)
+    layer = randomized(torch.nn.GRU(features, width), draw)
+    layer.bias_hh_l0.data = draw.floats((3 * width,))
     x, start = draw.floats((steps, batch, features)), draw.floats((batch, width))
-    shared = {"x": x, "initial_h": start} | mil_weights(layer, [0] if op == "rnn" else [0, 2, 1])
+    w_x, w_h, b_x, b_h = (torch.cat([p.detach().chunk(3)[gate] for gate in (0, 2, 1)]) for p in layer.parameters())
+    shared = {"x": x, "initial_h": start, "weight_ih": w_x, "weight_hh": w_h, "output_sequence": True}
+    sequence, last = layer(x, start[None])
+    yield Call(shared | {"input_bias": b_x, "bias": b_h, "reset_after": True}, [sequence, last[0]], target.iOS18)
+    (w_reset, w_new, w_update), states = w_h.chunk(3), [start]
+    for reset, new, update in (functional.linear(step, w_x, b_x).chunk(3, -1) for step in x.flip(0)):
+        h = states[-1]
+        candidate = (new + ((reset + h @ w_reset.T).sigmoid() * h) @ w_new.T).tanh()
+        states.append(candidate.lerp(h, (update + h @ w_update.T).sigmoid()))
+    yield Call(shared | {"bias": b_x, "direction": "reverse"}, [torch.stack(states[1:]), states[-1]], target.iOS15)
+
+
+@cases("rnn")
+def rnn(op, draw):
+    steps, batch, features, width = draw.shape(4)
+    layer = randomized(torch.nn.RNN(features, width), draw)
+    x, start = draw.floats((steps, batch, features)), draw.floats((batch, width))
+    shared = {"x": x, "initial_h": start} | mil_weights(layer, [0])
     sequence, last = layer(x, start[None])
     yield Call(shared | {"output_sequence": True}, [sequence, last[0]], target.iOS15)
     _, last = layer(x.flip(0), start[None])

@@ -49,12 +49,12 @@ def lists(draw):
     def body(rows, row):
         items = mb.make_list(init_length=2, elem_shape=(width,))
         items = mb.list_write(ls=mb.list_scatter(ls=items, indices=[1, 0], value=rows), index=3, value=row)
-        return mb.list_read(ls=items, index=1), mb.list_gather(ls=items, indices=[3, 0]), mb.list_length(ls=items)
+        return mb.list_read(ls=items, index=1), mb.list_gather(ls=items, indices=[3, 0, 2]), mb.list_length(ls=items)
 
     width = draw.int(1, 5)
     rows, row = draw.floats((2, width)), draw.floats((width,))
     function = build(body, rows=spec(2, width), row=spec(width))
-    return function, {"rows": rows, "row": row}, [rows[0], torch.stack([row, rows[1]]), 4]
+    return function, {"rows": rows, "row": row}, [rows[0], torch.stack([row, rows[1], row * 0]), 4]
 
 
 @program("read_state", "coreml_update_state")

@@ -86,8 +86,8 @@ def test_indices_out_of_range_are_invalid(body, opset, index):
     [
         ("random_normal", lambda x: mb.random_normal(shape=mb.shape(x=x))),
         (
-            "resize_nearest_neighbor",
-            lambda x: mb.resize_nearest_neighbor(x=x, target_size_height=3, target_size_width=3),
+            "upsample_bilinear",
+            lambda x: mb.upsample_bilinear(x=x, align_corners=True, half_pixel_centers=True),
         ),
     ],
 )

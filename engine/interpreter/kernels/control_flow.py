@@ -32,8 +32,11 @@ def while_loop(loop_vars: Sequence[Any], blocks: Blocks) -> Sequence[Any]:
 
 
 @kernel
-def make_list(init_length: int, dynamic_length: bool, elem_shape: object, dtype: str) -> TensorList:
-    return TensorList((None,) * init_length, growable=dynamic_length)
+def make_list(init_length: int, dynamic_length: bool, elem_shape: list[Any], dtype: str) -> TensorList:
+    """A new list is all zeros, as coremltools' op tests expect. A symbolic size arrives as its name."""
+    static = not any(isinstance(size, str) for size in elem_shape)
+    zeros = torch.zeros([int(size) for size in elem_shape]) if static else None
+    return TensorList((None,) * init_length, dynamic_length, zeros)
 
 
 @kernel
@@ -43,7 +46,9 @@ def list_length(ls: TensorList) -> Tensor:
 
 @kernel
 def list_read(ls: TensorList, index: int) -> Tensor:
-    item = ls.items[index] if 0 <= index < len(ls.items) else None
+    if not 0 <= index < len(ls.items):
+        raise ValueError(f"index {index} is outside a list of {len(ls.items)} elements")
+    item = ls.default if ls.items[index] is None else ls.items[index]
     if item is None:
         raise ValueError(f"element {index} of the list has not been written")
     return item
@@ -67,4 +72,4 @@ def list_scatter(ls: TensorList, indices: list[int], value: Tensor) -> TensorLis
             raise ValueError(f"index {index} is outside a list of {len(items)} elements")
         items += [None] * (index + 1 - len(items))
         items[index] = item
-    return TensorList(tuple(items), ls.growable)
+    return TensorList(tuple(items), ls.growable, ls.default)

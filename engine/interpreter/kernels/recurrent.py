@@ -51,15 +51,24 @@ def gru(
     activation: str,
     bias: Tensor | None = None,
     reset_after: bool = False,
+    input_bias: Tensor | None = None,
 ) -> list[Tensor]:
-    if reset_after:
-        raise Unsupported("the definition gives no formula for reset_after")
+    """Follows coremltools' op tests, not the formula in the op's documentation.
+
+    The reset gate scales the hidden state before its product with the weights. With `reset_after` it scales the product
+    and `bias`, as in torch, and `input_bias` is the bias of the input.
+    """
+    if input_bias is not None and not reset_after:
+        raise Unsupported("the definition does not say how input_bias is used without reset_after")
     gate, squash = _activation(recurrent_activation), _activation(activation)
+    bias_x, bias_h = (input_bias, bias) if reset_after else (bias, None)
     hidden, steps = initial_h, []
-    for projected in linear(_in_order(x, direction), weight_ih, bias):
+    for projected in linear(_in_order(x, direction), weight_ih, bias_x):
         reset_x, candidate_x, update_x = projected.chunk(3, -1)
-        reset_h, candidate_h, update_h = linear(hidden, weight_hh).chunk(3, -1)
-        candidate = squash(candidate_x + gate(reset_x + reset_h) * candidate_h)
+        reset_h, candidate_h, update_h = linear(hidden, weight_hh, bias_h).chunk(3, -1)
+        reset = gate(reset_x + reset_h)
+        recurrent = reset * candidate_h if reset_after else linear(reset * hidden, weight_hh.chunk(3)[1])
+        candidate = squash(candidate_x + recurrent)
         update = gate(update_x + update_h)
         hidden = (1 - update) * candidate + update * hidden
         steps.append(hidden)

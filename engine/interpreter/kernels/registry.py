@@ -64,5 +64,5 @@ def _converter(annotation: Any) -> Callable[[Any], Any]:
         return lambda value: annotation(value.item())
     if get_origin(annotation) is list and (element := get_args(annotation)[0]) in _PLAIN:
         # MIL passes some lists as one tensor and others as a tuple of scalars.
-        return lambda value: [element(item) for item in (value if isinstance(value, list) else value.flatten())]
+        return lambda value: list(map(element, value if isinstance(value, list) else value.flatten().tolist()))
     return lambda value: value

@@ -37,11 +37,10 @@ def _resize_nearest(x: Tensor, sizes: Sequence[int]) -> Tensor:
     return functional.interpolate(images, size=tuple(sizes), mode="nearest").reshape(*x.shape[:-2], *sizes)
 
 
-def _repeat_pixels(x: Tensor, sizes: Sequence[int]) -> Tensor:
+def _nearest_centers(x: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Takes the input pixel under each output pixel's center. coremltools' op tests resize [a, b] to [a, b, b]."""
     for axis, new in enumerate(sizes, start=x.ndim - len(sizes)):
-        if new % x.shape[axis]:
-            raise Unsupported("the definition does not say which neighbor is nearest at a fractional ratio")
-        x = x.repeat_interleave(new // x.shape[axis], axis)
+        x = x.index_select(axis, (2 * torch.arange(new) + 1) * x.shape[axis] // (2 * new))
     return x
 
 
@@ -89,7 +88,7 @@ def resize_bilinear(x: Tensor, target_size_height: int, target_size_width: int, 
 
 @kernel
 def resize_nearest_neighbor(x: Tensor, target_size_height: int, target_size_width: int) -> Tensor:
-    return _repeat_pixels(x, [target_size_height, target_size_width])
+    return _nearest_centers(x, [target_size_height, target_size_width])
 
 
 @kernel
@@ -99,7 +98,7 @@ def resize(x: Tensor, shape: list[int], resized_dims: int, interpolation_mode: s
         return _resize_linear(x, sizes, sampling_mode)
     if sampling_mode not in ("DEFAULT", "UNALIGN_CORNERS"):
         raise Unsupported(f"nearest neighbors under {sampling_mode} are not implemented")
-    return _repeat_pixels(x, sizes)
+    return _nearest_centers(x, sizes)
 
 
 def _to_pixels(coordinates: Tensor, size: int, coordinates_mode: str, align_corners: bool) -> Tensor:
@@ -133,6 +132,8 @@ def resample(
         return torch.where(((inner_row == row) & (inner_column == column))[:, None], values, padding_value)
 
     if sampling_mode == "nearest":
+        if padding_mode == "symmetric":  # Mirroring changes which neighbor is even, so it comes before the rounding.
+            rows, columns = fold_indices(rows, height, folding), fold_indices(columns, width, folding)
         return pixels(rows.round(), columns.round())  # Ties go to even, as in grid_sample.
     top, left = rows.floor(), columns.floor()
     down, right = (rows - top)[:, None], (columns - left)[:, None]

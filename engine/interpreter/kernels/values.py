@@ -29,6 +29,8 @@ class TensorList:
 
     items: tuple[Tensor | None, ...]
     growable: bool
+    # What reading an unwritten element gives: zeros, or None if the elements' shape is not static.
+    default: Tensor | None = None
 
     def flattened(self) -> Tensor:
         """The written elements end to end, for callers that deal in tensors only."""
@@ -37,11 +39,9 @@ class TensorList:
 
 
 def fits(shape: Sequence[int], declared: Sequence[Any]) -> bool:
-    if any_variadic(declared):
-        return True
-    return len(shape) == len(declared) and all(
-        is_symbolic(expected) or size == expected for size, expected in zip(shape, declared, strict=True)
-    )
+    same_rank = len(shape) == len(declared)
+    pairs = zip(shape, declared, strict=True)
+    return (same_rank and all(is_symbolic(want) or size == want for size, want in pairs)) or any_variadic(declared)
 
 
 def round_to(value: Tensor, dtype: type) -> Tensor:
