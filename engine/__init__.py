@@ -9,15 +9,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from engine.api import explain, interpret, load_rules, neural_engine, verify
+    from engine.api import explain, extract, interpret, load_rules, neural_engine, run_checks, save_checks, verify
     from engine.errors import EngineError, LoweringError, RuleError
     from engine.executorch.saving import to_executorch
     from engine.pipeline.integration import export_llm, with_rules
     from engine.pipeline.partitioner import RulesPartitioner
     from engine.planning.plan import Plan
     from engine.rules.ruleset import RuleSet
+    from engine.runtime.simulator.backend import simulate
 
-_HOMES = {
+_MODULE_OF = {
     "EngineError": "engine.errors",
     "LoweringError": "engine.errors",
     "Plan": "engine.planning.plan",
@@ -26,9 +27,13 @@ _HOMES = {
     "RulesPartitioner": "engine.pipeline.partitioner",
     "explain": "engine.api",
     "export_llm": "engine.pipeline.integration",
+    "extract": "engine.api",
     "interpret": "engine.api",
     "load_rules": "engine.api",
     "neural_engine": "engine.api",
+    "run_checks": "engine.api",
+    "save_checks": "engine.api",
+    "simulate": "engine.runtime.simulator.backend",
     "to_executorch": "engine.executorch.saving",
     "verify": "engine.api",
     "with_rules": "engine.pipeline.integration",
@@ -42,9 +47,13 @@ __all__ = [
     "RulesPartitioner",
     "explain",
     "export_llm",
+    "extract",
     "interpret",
     "load_rules",
     "neural_engine",
+    "run_checks",
+    "save_checks",
+    "simulate",
     "to_executorch",
     "verify",
     "with_rules",
@@ -52,6 +61,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'engine' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)

@@ -1,4 +1,4 @@
-"""The package's functions: load_rules, explain, verify, neural_engine and interpret."""
+"""The package's public functions."""
 
 from __future__ import annotations
 
@@ -14,8 +14,15 @@ from engine.ane.answer import NeuralEngineAnswer, answer_for
 from engine.ane.judging import judge_file
 from engine.ane.lines import take_lines
 from engine.ane.reports import read_report
+from engine.checks.bundling import require_bundlable
+from engine.checks.file_format import read_checks
+from engine.checks.replaying import replay_checks
+from engine.checks.result import ChecksResult
+from engine.checks.saving import save_check_files
 from engine.coreml import specs
+from engine.coreml.extraction import extract_models
 from engine.coreml.language import check_rules
+from engine.coreml.pte_files import PteSource, read_pte
 from engine.errors import EngineError
 from engine.executorch.samples import listed, read_samples
 from engine.executorch.settings import Settings
@@ -29,7 +36,7 @@ from engine.pipeline.partitioner import RulesPartitioner
 from engine.rules.devices import Device
 from engine.rules.loading import Rules, read_rules
 from engine.rules.ruleset import RuleSet
-from engine.runtime.loading import open_file
+from engine.runtime.interpreted import InterpretedProgram
 from engine.saved_plan import read_saved_plan
 from engine.verification.result import Verification
 from engine.verification.verifier import verify_shipped
@@ -71,7 +78,8 @@ def explain(
 ) -> Explanation:
     """Why a node of an exported or an edge graph lands where it does.
 
-    With `program`, the answer is its lowering's. A node alone knows neither weights nor state, and gets a forecast.
+    With `program`, the program is lowered and the answer is exact. Without it, weights and state are unknown, so the
+    answer is a forecast.
     """
     if not isinstance(node, torch.fx.Node):
         raise EngineError(f"explain takes a torch.fx.Node, not a {type(node).__name__}")
@@ -108,7 +116,7 @@ def verify(
     lowered: Any = None,
     **options: Any,
 ) -> Verification:
-    """Lowers a model and compares what the converted program means with eager. Nothing runs on Apple hardware.
+    """Lowers a model, interprets the converted program and compares it with eager. Nothing runs on Apple hardware.
 
     model: an ExportedProgram, a dict of methods, a module with `example_inputs`, or a command's MODEL.
     samples: calls to run in order, with state carried along. Without them, the example inputs.
@@ -116,7 +124,7 @@ def verify(
     options: the keywords of RulesPartitioner. With `stock`, ExecuTorch's own partitioner is used at the rules' target.
     """
     programs, calls = _programs(model, example_inputs), listed(samples)
-    read_samples(calls or [], programs)  # A mistake in them should not have to wait for the lowering.
+    read_samples(calls or [], programs)  # Reports a mistake in the samples before the slow lowering.
     if lowered is not None:
         _refuse_unused({"rules": rules, "precision": precision, "stock": stock or None, **options}, "`lowered`")
         return verify_shipped(programs, lowered, atol, rtol, calls)
@@ -139,10 +147,10 @@ def neural_engine(
     plan: PathLike | None = None,
     **options: Any,
 ) -> NeuralEngineAnswer:
-    """What `engine ane` says. It is a prediction: nothing runs on Apple hardware.
+    """The answer of `engine ane`. It is a prediction: nothing runs on Apple hardware.
 
     model: what `verify` takes, or the path of a .pte, an .mlpackage or a saved plan.
-    measured: the path of a device's analytics.mil or of Xcode's performance report, or several.
+    measured: the path of a device's analytics.mil, Xcode's performance report or a compute plan, or several.
     plan: the saved plan of a .pte, for its source lines.
     options: the keywords of RulesPartitioner. A finished file takes only `ignore`.
     """
@@ -179,16 +187,52 @@ def _refuse_unused(chosen: dict[str, Any], lowered: Any) -> None:
 def interpret(pte: str | os.PathLike[str] | bytes) -> Callable[..., list[Any]]:
     """Loads a .pte into the reference interpreter, to be called as `(method, *inputs)` for a list of outputs.
 
-    Buffers and state are carried from call to call. This is the file's meaning, not a run on Apple hardware.
+    Buffers and state are carried from call to call. A call that ExecuTorch's runtime would refuse raises EngineError.
+    It needs no compiler, and is not a run on Apple hardware.
     """
-    runner = open_file(pte)
+    return InterpretedProgram(read_pte(pte))
 
-    def call(method: str, *inputs: Any) -> list[Any]:
-        if method not in runner.plans:
-            raise EngineError(f"there is no method {method!r}; the methods are {', '.join(runner.plans)}")
-        if len(inputs) != (count := len(runner.declared_inputs(method))):
-            raise EngineError(f"{method} takes {count} inputs, and was given {len(inputs)}")
-        with torch.no_grad():
-            return runner(method, list(inputs))
 
-    return call
+def save_checks(
+    model: Any,
+    example_inputs: Any = None,
+    *,
+    lowered: PteSource,
+    checks: PathLike | None = None,
+    bundled: PathLike | None = None,
+    samples: Iterable[Any] | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+) -> None:
+    """Saves the calls that `verify` makes, with eager's results, so that a .pte can be checked without the model.
+
+    model, samples, atol, rtol: as for `verify`.
+    lowered: the path or the bytes of the model's .pte.
+    checks: the path of the checks file to write, for `run_checks`.
+    bundled: the path of the ExecuTorch bundled program to write, for a phone.
+    """
+    paths = [Path(path) if path else None for path in (checks, bundled)]
+    if not any(paths):
+        raise EngineError("save_checks needs a path to write: give `checks`, `bundled` or both")
+    named = [Path(path).resolve() for path in (lowered, checks, bundled) if isinstance(path, _PATHS)]
+    if len(set(named)) < len(named):
+        raise EngineError("`lowered`, `checks` and `bundled` must be different files")
+    programs = _programs(model, example_inputs)
+    if bundled:
+        require_bundlable(programs)
+    save_check_files(programs, lowered, paths[0], paths[1], listed(samples), atol, rtol)
+
+
+def run_checks(
+    pte: PteSource, checks: PathLike, *, atol: float | None = None, rtol: float | None = None
+) -> ChecksResult:
+    """Replays a checks file on ExecuTorch's runtime: with real Core ML on a Mac, and through `simulate` elsewhere.
+
+    atol, rtol: replace the saved tolerances of floats.
+    """
+    return replay_checks(read_pte(pte), read_checks(Path(checks)), atol, rtol)
+
+
+def extract(pte: PteSource, folder: PathLike) -> list[Path]:
+    """Saves each Core ML delegate of a .pte into `folder` as METHOD_N.mlpackage, and returns the paths."""
+    return [model.path for model in extract_models(read_pte(pte), Path(folder))]

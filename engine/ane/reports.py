@@ -1,7 +1,7 @@
-"""Reads a device's own word on a model: Core ML's analytics.mil, or Xcode's performance report.
+"""Reads what a device measured for a model: Core ML's analytics.mil, Xcode's performance report, or a compute plan.
 
-Of the device, only its chip and its OS version are kept. A report also holds its serial number and its owner's name
-for it, which Xcode puts in the file's name too.
+Only the device's chip and OS version are kept. Xcode's report also holds the serial number and the name that the owner
+gave the device, which is in the file's name too.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from engine import limits
+from engine.ane.compute_plans import COMPUTE_PLAN, ComputePlan, is_compute_plan, read_compute_plan
 from engine.ane.eligibility import MeasuredOp
 from engine.errors import EngineError
 from engine.rules.devices import Device, parse_chip, parse_os
@@ -27,7 +28,7 @@ _LONGEST_REFUSAL = 300
 
 @dataclass(frozen=True)
 class ReportedOp:
-    # That of its first result, and then others that it goes by.
+    # The name of its first result, followed by any other names that the report has for the op.
     names: list[str]
     op: str
     measured: MeasuredOp
@@ -41,11 +42,11 @@ class DeviceReport:
     kind: str
     functions: dict[str, list[ReportedOp]]
     device: Device = field(default_factory=Device)
-    # False if the model was loaded with compute units that leave it out.
+    # False if the model was loaded with compute units that exclude the Neural Engine.
     had_neural_engine: bool = True
 
 
-def read_report(given: Path) -> DeviceReport:
+def read_report(given: Path) -> DeviceReport | ComputePlan:
     """`given` is the file, or the .mlperf or .bundle folder that holds it."""
     inside = [given / name for name in ("report.json", "analytics.mil") if (given / name).is_file()]
     path = inside[0] if inside else given
@@ -60,9 +61,12 @@ def read_report(given: Path) -> DeviceReport:
         raise EngineError(f"{path}: not UTF-8 text (byte {error.start}), so neither {ANALYTICS} nor {XCODE}") from None
     except OSError as error:
         raise EngineError(f"{path}: {error.strerror}") from None
+    if is_compute_plan(text):
+        return read_compute_plan(path, text)
     report = _read_xcode(path, text) if path.suffix.lower() == ".json" else _read_analytics(path, text)
     if not any(report.functions.values()):
-        raise EngineError(f"{path} gives no op a device; it must be {ANALYTICS}, or the report.json of {XCODE}")
+        kinds = f"{ANALYTICS}, the report.json of {XCODE}, or {COMPUTE_PLAN}"
+        raise EngineError(f"{path} gives no op a device; it must be {kinds}")
     return report
 
 
@@ -74,7 +78,7 @@ _SUPPORT = re.compile(r"[^(]*\(([^)]*)\)")
 _SELECTED = re.compile(r'SelectedBackend = [^"]{0,40}"(\w+)"')
 _REFUSAL = re.compile(r'\{"ane", "((?:[^"\\]++|\\.)*+)"')
 _NAME = re.compile(r', name = [^"]{0,40}"(\w+)"')
-# The compiler wraps the model's inputs and outputs in ops of its own, and gives the values inside this ending.
+# The compiler wraps the model's inputs and outputs in ops of its own, and adds this suffix to the inner values.
 _WRAPPERS, _WRAPPED = ("tensor_buffer_to_tensor", "tensor_to_tensor_buffer"), "_4D454D5F4F5054"
 
 
@@ -86,7 +90,7 @@ def _read_analytics(path: Path, text: str) -> DeviceReport:
             function = opened[1]
         statement, _, attributes = line.strip().partition("BackendSupport = ")
         results, _, call = statement.partition(" = ")
-        if not attributes or "(" in results:  # A write to state has no result to be known by.
+        if not attributes or "(" in results:  # A write to state has no result that would identify it.
             continue
         name, op = _FIRST_RESULT.search(results), _OP.match(call)
         support, selected = _SUPPORT.match(attributes), _SELECTED.search(attributes)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import gc
 import os
 import sys
+from collections.abc import Callable
 
 import typer
 
-from engine.cli import ane, check, explain, lower, report, rule_commands, verify
+from engine.cli import ane, check, explain, extract, lower, report, rule_commands, run, verify
 
 app = typer.Typer(
     help="Lower PyTorch models to Core ML through ExecuTorch, and see why each op runs where it does.",
@@ -18,15 +19,18 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (
+_COMMANDS: tuple[Callable[..., None], ...] = (
     lower.lower,
     check.check,
     explain.explain,
     verify.verify,
+    run.run,
+    extract.extract,
     ane.ane,
     report.report,
     *rule_commands.COMMANDS,
-):
+)
+for command in _COMMANDS:
     app.command()(command)
 
 

@@ -27,7 +27,7 @@ from engine.rules.loading import read_rules
 from engine.saved_plan import read_saved_plan
 from engine.text import counted, plain
 
-_FOR_ANY_FILE = ("rules", "ignore", "precision", "trial", "chip", "os")
+_OPTIONS_FOR_CONVERTED_FILES = ("rules", "ignore", "precision", "trial", "chip", "os")
 
 
 @with_choices
@@ -36,10 +36,14 @@ def ane(
     choices: LoweringOptions,
     measured: Annotated[
         list[Path] | None,
-        typer.Option(metavar="FILE", help="A device's analytics.mil, or Xcode's .mlperf report. May be repeated."),
+        typer.Option(
+            metavar="FILE",
+            help="A device's analytics.mil, Xcode's .mlperf report, or the output of ExecuTorch's "
+            "coreml_compute_plan.py. May be repeated.",
+        ),
     ] = None,
     draft_rules: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a rule for each op that --measured says otherwise of.")
+        Path | None, typer.Option(metavar="FILE", help="Write a rule for each op where --measured disagrees.")
     ] = None,
     plan_file: Annotated[
         Path | None,
@@ -76,7 +80,7 @@ def _judge(model: str, choices: LoweringOptions, plan_file: Path | None, step: S
         return result
     if plan_file:
         raise EngineError(f"--plan gives source lines to a .pte or an .mlpackage, and {model} has its own")
-    if is_saved_plan(model):  # It answers for any device.
+    if is_saved_plan(model):  # A saved plan can predict for any device.
         choices = replace(choices, chip=None, os=None)
     return choices.answers(model, step, explains=False).neural_engine()
 
@@ -85,7 +89,7 @@ def _judge_file(model: str, choices: LoweringOptions, step: Step) -> Eligibility
     rules, given = read_rules(choices.rules), choices.given()
     # A package does not hold its compute units; the app chooses them.
     units = given.pop("compute_units", None) if Path(model).suffix == ".mlpackage" else None
-    if too_late := [name for name in given if name not in _FOR_ANY_FILE]:
+    if too_late := [name for name in given if name not in _OPTIONS_FOR_CONVERTED_FILES]:
         raise EngineError(f"{model} is already converted; use {flag_of(too_late[0])} when lowering it")
     step("reading the converted program")
     from engine.ane.judging import judge_file

@@ -1,4 +1,4 @@
-"""How every command talks: quiet libraries, progress on a terminal, one line for an error, whole files or none."""
+"""What all commands share: silenced libraries, a progress display, one-line errors and checks on output paths."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from typing import Any, TextIO
 
 import typer
 
-from engine.errors import EngineError, LoweringError, first_line
+from engine.errors import EngineError, LoweringError, RuntimeFailure, first_line
+from engine.files import write_whole
 from engine.text import plain
 
 CHECK_FAILED, BAD_INPUT = 1, 2
@@ -24,7 +25,7 @@ CHECK_FAILED, BAD_INPUT = 1, 2
 def working(verbose: bool = False) -> Iterator[Callable[[str], None]]:
     """Runs a command's work, and yields a function that names the current step."""
     try:
-        with _scratch_folder(), _libraries_sent_away(verbose) as terminal, _progress(terminal) as step:
+        with _scratch_folder(), _library_output_redirected(verbose) as terminal, _progress(terminal) as step:
             yield step
     except Exception as error:
         if verbose:
@@ -32,7 +33,8 @@ def working(verbose: bool = False) -> Iterator[Callable[[str], None]]:
         known = isinstance(error, EngineError)
         message = str(error) if known else f"{first_line(error)} (--verbose shows where)"
         print(f"error: {plain(message)}", file=sys.stderr)
-        raise typer.Exit(BAD_INPUT if known and not isinstance(error, LoweringError) else CHECK_FAILED) from None
+        bad_input = known and not isinstance(error, LoweringError | RuntimeFailure)
+        raise typer.Exit(BAD_INPUT if bad_input else CHECK_FAILED) from None
 
 
 @contextlib.contextmanager
@@ -43,14 +45,14 @@ def _scratch_folder() -> Iterator[None]:
         try:
             yield
         finally:
-            # torch notes where it put its cache, and would make our folder again.
+            # torch records its cache folder in the environment, and would create our deleted folder again.
             if os.environ.get("TORCHINDUCTOR_CACHE_DIR", "").startswith(tempfile.gettempdir()):
                 del os.environ["TORCHINDUCTOR_CACHE_DIR"]
             tempfile.tempdir = outer
 
 
 @contextlib.contextmanager
-def _libraries_sent_away(verbose: bool) -> Iterator[TextIO | None]:
+def _library_output_redirected(verbose: bool) -> Iterator[TextIO | None]:
     """Descriptors are redirected too, since native code writes to them. Yields the terminal, if there is one."""
     sys.stdout.flush()
     saved = [os.dup(1), os.dup(2)]
@@ -113,7 +115,7 @@ def check_all_writable(paths: list[Path | None], model: str) -> None:
 
 
 def check_writable(path: Path, model: str = "") -> None:
-    """Before the work, so that a mistyped path does not cost a lowering."""
+    """Called before the work starts, so that a mistyped path does not waste a lowering."""
     if path.is_dir():
         raise EngineError(f"cannot write {path}: it is a folder")
     if not path.parent.is_dir():
@@ -128,7 +130,7 @@ def check_writable(path: Path, model: str = "") -> None:
 
 
 def check_unwritten(path: Path, model: str) -> None:
-    """For drafts, which a user goes on to edit."""
+    """Draft rules never overwrite a file, since the user may have edited it."""
     check_writable(path, model)
     if path.is_file() and path.stat().st_size:
         raise EngineError(f"{path} exists, and drafts would replace what it holds")
@@ -136,18 +138,3 @@ def check_unwritten(path: Path, model: str) -> None:
 
 def write_text(path: Path, text: str) -> None:
     write_whole(path, lambda file: file.write(text.encode()))
-
-
-def write_whole(path: Path, write: Callable[[Any], object]) -> None:
-    """An existing file is replaced only by a finished one."""
-    try:
-        if path.exists() and not path.is_file():  # Such as /dev/null.
-            with path.open("wb") as device:
-                write(device)
-            return
-        with tempfile.TemporaryDirectory(dir=path.resolve().parent, prefix=".engine-") as folder:
-            with Path(folder, "part").open("wb") as file:
-                write(file)
-            os.replace(file.name, path.resolve())
-    except OSError as error:
-        raise EngineError(f"cannot write {path}: {error.strerror}") from None

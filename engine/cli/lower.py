@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -18,6 +18,7 @@ from engine.cli.options import (
     Rtol,
     Verbose,
 )
+from engine.files import write_whole
 from engine.planning.text import describe_plan
 from engine.rules.loading import read_rules
 from engine.saved_plan import one_or_several
@@ -32,6 +33,12 @@ def lower(
     verify: Annotated[
         bool, typer.Option("--verify", help="Compare with eager first, and write only if it passes.")
     ] = False,
+    checks: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save calls and eager's results, for `engine run --checks`.")
+    ] = None,
+    bundled: Annotated[
+        Path | None, typer.Option(metavar="FILE.bpte", help="Also write ExecuTorch's bundled program, for a phone.")
+    ] = None,
     atol: Atol = None,
     rtol: Rtol = None,
     plan_file: PlanFile = None,
@@ -40,21 +47,31 @@ def lower(
 ) -> None:
     """Lower a model to a .pte file."""
     with console.working(verbose) as step:
-        console.check_all_writable([output, plan_file], model)
+        console.check_all_writable([output, plan_file, checks, bundled], model)
         rules = read_rules(choices.rules)
-        lowering = choices.lowering(choices.load(model, step), rules, explains=bool(plan_file))
+        programs = choices.load(model, step)
+        lowering = choices.lowering(programs, rules, explains=bool(plan_file))
+        from engine.checks.bundling import require_bundlable
+        from engine.checks.saving import save_check_files
         from engine.numerics.tolerance import Tolerance
 
+        if bundled:
+            require_bundlable(programs)
         step("lowering and comparing with eager" if verify else "lowering")
         report = lowering.verify(Tolerance(choices.precision.value, atol, rtol), choices.calls) if verify else None
         if written := report is None or report.passed:
-            console.write_whole(output, lowering.pte.write_to_file)
+            if checks or bundled:
+                step("recording the checks")
+                save_check_files(programs, lowering.pte.buffer, checks, bundled, choices.calls, atol, rtol)
+            write_whole(output, lowering.pte.write_to_file)
         if plan_file:
             console.write_text(plan_file, lowering.answers(model, choices.given()).to_json())
     lines = [describe_plan(plan, brief=True) for plan in lowering.plans] + ([] if report is None else [str(report)])
     lines += [plain(f"wrote {output} ({output.stat().st_size:,} bytes)")] if written else []
-    lines += [plain(f"wrote {plan_file}")] if plan_file else []
-    extra = {"output": str(output) if written else None, "verification": None if report is None else report.to_dict()}
+    paths = {"output": output, "checks": checks, "bundled": bundled}
+    lines += [plain(f"wrote {path}") for path in (written and checks, written and bundled, plan_file) if path]
+    extra: dict[str, Any] = {key: str(path) if path and written else None for key, path in paths.items()}
+    extra["verification"] = None if report is None else report.to_dict()
     console.show(
         output_format, lambda: "\n".join(lines), lambda: one_or_several([p.to_dict() for p in lowering.plans]) | extra
     )

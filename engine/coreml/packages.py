@@ -1,4 +1,4 @@
-"""Reads Core ML models back from what ships: a delegate's bytes, a .pte or an .mlpackage."""
+"""Reads saved Core ML models back as MIL, from a delegate's bytes, a .pte or an .mlpackage."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import coremltools as ct
-from executorch.backends.apple.coreml import executorchcoreml
 
 from engine.coreml import internals
+from engine.coreml.archive import unpack
+from engine.coreml.pte_files import BACKEND, PteFile, read_pte, reporting_damage
 from engine.coreml.specs import compute_units_of
-from engine.errors import EngineError, first_line
+from engine.errors import EngineError
 from engine.rules.versions import TARGETS
 
-BACKEND = "CoreMLBackend"
-# A delegate that shares its model with other methods holds this mark and a key in place of the model.
-_SHARED_MARK = b"CMJR"
+# A delegate that shares its model with other methods holds this prefix and a JSON reference to the model.
+_REFERENCE_PREFIX = b"CMJR"
 
 
 @dataclass
@@ -35,10 +35,13 @@ class SavedFunction:
     flexibility: str
     # For the name of a value, the debug handles of the nodes that it came from.
     handles: dict[str, list[int]] = field(default_factory=dict)
-    # By input: the only shapes that it takes, if they are enumerated, and the one at which the model is loaded.
+    # For an input with enumerated shapes, those shapes.
     enumerated: dict[str, list[list[int]]] = field(default_factory=dict)
+    # For an input with a range of shapes, the least and the greatest size of each dim. -1 means that there is no limit.
+    ranges: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
+    # For each input, the shape at which Core ML loads the model.
     default_shapes: dict[str, list[int]] = field(default_factory=dict)
-    # A package does not say; the app chooses when it loads one.
+    # None for an .mlpackage, whose compute units the app chooses when it loads it.
     compute_units: str | None = None
 
 
@@ -68,16 +71,27 @@ def read_package(path: Path) -> dict[str, SavedFunction]:
             found[name].default_shapes[given.name] = list(array.shape)
             if array.enumeratedShapes.shapes:
                 found[name].enumerated[given.name] = [list(each.shape) for each in array.enumeratedShapes.shapes]
+            if sizes := array.shapeRange.sizeRanges:
+                found[name].ranges[given.name] = [(size.lowerBound, size.upperBound) for size in sizes]
     return found
 
 
+def unpack_delegate(data: bytes, shared: Callable[[str], bytes], folder: Path) -> str:
+    """Writes the delegate's files into `folder`, and returns the name of the model's function that it calls.
+
+    `shared` looks a key up in the program's named data, where a model that several methods use is stored.
+    """
+    function = "main"
+    if data.startswith(_REFERENCE_PREFIX):
+        reference = json.loads(data.removeprefix(_REFERENCE_PREFIX))
+        data, function = shared(reference["key"]), reference["functionName"]
+    unpack(data, folder)
+    return function
+
+
 def read_delegate(data: bytes, shared: Callable[[str], bytes]) -> SavedFunction:
-    name = "main"
-    if data.startswith(_SHARED_MARK):
-        reference = json.loads(data.removeprefix(_SHARED_MARK))
-        data, name = shared(reference["key"]), reference["functionName"]
     with tempfile.TemporaryDirectory() as folder:
-        executorchcoreml.unflatten_directory_contents(data, folder)
+        name = unpack_delegate(data, shared, Path(folder))
         package = next(Path(folder).rglob("*.mlpackage"), None)
         if package is None:
             raise EngineError("the delegate holds no .mlpackage; a compiled model cannot be read back")
@@ -105,27 +119,18 @@ def coreml_delegates(program: Any) -> Iterator[Any]:
             yield module
 
 
+def read_from_pte(file: PteFile, delegate: Any) -> SavedFunction:
+    with reporting_damage(file.name):
+        saved = read_delegate(file.payload(delegate), shared_data(file.parsed.named_data))
+        return replace(saved, compute_units=compute_units_of(delegate.compile_specs))
+
+
 def read_file(path: Path) -> dict[str, list[SavedFunction]]:
     """The Core ML functions of each method of a .pte, or of an .mlpackage."""
     if not path.exists():
         raise EngineError(f"{path}: no such file")
-    try:
-        if path.suffix == ".mlpackage":
+    if path.suffix == ".mlpackage":
+        with reporting_damage(str(path), path.suffix):
             return {name: [function] for name, function in read_package(path).items()}
-        pte = internals.deserialize_pte_binary(path.read_bytes())
-        shared, inline = shared_data(pte.named_data), pte.program.backend_delegate_data
-        return {
-            plan.name: [
-                replace(
-                    read_delegate(bytes(inline[d.processed.index].data), shared),
-                    compute_units=compute_units_of(d.compile_specs),
-                )
-                for d in plan.delegates
-                if d.id == BACKEND
-            ]
-            for plan in pte.program.execution_plan
-        }
-    except EngineError:
-        raise
-    except Exception as error:
-        raise EngineError(f"{path} is not a readable {path.suffix} file ({first_line(error, 120)})") from None
+    file = read_pte(path)
+    return {method: [read_from_pte(file, each) for each in file.coreml_delegates(method)] for method in file.plans}

@@ -1,4 +1,4 @@
-"""The rules in the lowerings that ExecuTorch's own tools set up."""
+"""Puts RulesPartitioner into the lowerings that ExecuTorch's own tools set up: recipes and export_llm."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _KEYWORDS = (
 def with_rules(recipe: Any, rules: Rules = None, **options: Any) -> Any:
     """A copy of an `executorch.export` recipe, with a RulesPartitioner in place of each CoreMLPartitioner.
 
-    options: keywords of RulesPartitioner, over those that the recipe gave.
+    options: keywords of RulesPartitioner, which override those that the recipe gave.
     """
     given = getattr(getattr(recipe, "lowering_recipe", None), "partitioners", None) or []
     chains = given if isinstance(given, dict) else {"": given}
@@ -47,8 +47,8 @@ def with_rules(recipe: Any, rules: Rules = None, **options: Any) -> Any:
 
 
 def export_llm(config: Any, rules: Rules = None, **options: Any) -> list[Any]:
-    """Runs ExecuTorch's LLM export on an LlmConfig with the rules, and gives the plans. It writes the file itself."""
-    from executorch.examples.models.llama.export_llama_lib import export_llama  # It needs packages that we do not.
+    """Runs ExecuTorch's LLM export on an LlmConfig with the rules, which writes the file. Returns the plans."""
+    from executorch.examples.models.llama.export_llama_lib import export_llama  # It has extra dependencies.
 
     if not config.backend.coreml.enabled:
         raise EngineError("export_llm needs backend.coreml.enabled in its config")

@@ -20,9 +20,15 @@ from engine.rules.compiled import module_matches
 from engine.rules.rulebook import Rulebook
 
 _SHARED_BUFFERS = (
-    "Its buffers are shared with other methods only if the file is made with "
-    "MemoryPlanningPass(share_mutable_buffers=True), as `engine lower` and engine.to_executorch() do, and if the app "
-    "creates its Module with share_memory_arenas and loads every method before it runs one."
+    "This method shares a buffer with another. Make the file with `engine lower` or engine.to_executorch(). Only two "
+    "loaders can run it: Python's Runtime, and the C++ Module with share_memory_arenas. Load every method before "
+    "running one. Swift, Objective-C, the LLM and speech runners and bundled programs give each method its own copy "
+    "of the buffer, and so give wrong results without an error; for those, export a single method."
+)
+_PRIVATE_BUFFERS = (
+    "This method keeps a buffer outside Core ML. Make the file with `engine lower` or engine.to_executorch(). After a "
+    "plain edge.to_executorch(), the other methods overwrite the buffer in Python's Runtime, and in a C++ Module with "
+    "share_memory_arenas."
 )
 _STATE_NEEDS_SDK = "Core ML state needs ExecuTorch's runtime built with the Xcode 16 SDK or a later one."
 
@@ -43,7 +49,7 @@ class ProgramStages:
         self._steps_taken: set[tuple[MethodStages, str]] = set()
 
     def next_step(self, caller: Caller, settings: Settings, step: str) -> MethodStages | None:
-        """The method that a call of ExecuTorch's is about. None if the call belongs to another lowering."""
+        """The method for which ExecuTorch is calling the partitioner. None if the call is from another lowering."""
         if [id(program()) for program in self._exported] != list(map(id, caller.exported.values())):
             return None
         for method in self.of(settings):
@@ -61,19 +67,22 @@ class ProgramStages:
         method.plan_and_tag(program, caller.edge, self._samples.get(method) or own)
         method.add_notes(_unmatched_modules(method.request.settings.book(method.ios), self._modules))
         method.add_notes([_SHARED_BUFFERS] * bool(method.shared))
-        has_state = method.plan and any(state.partition is not None for state in method.plan.state)
-        method.add_notes([_STATE_NEEDS_SDK] * bool(has_state))
+        in_coreml = {state.partition is not None for state in method.plan.state} if method.plan else set()
+        method.add_notes([_PRIVATE_BUFFERS] * (False in in_coreml and len(caller.exported) > 1 and not method.shared))
+        method.add_notes([_STATE_NEEDS_SDK] * (True in in_coreml))
         # ExecuTorch converts all methods' first partitioners together, then their second ones.
-        together = [other for other in self.methods if self._turn(other) == self._turn(method)]
+        together = [
+            other for other in self.methods if self._position_in_chain(other) == self._position_in_chain(method)
+        ]
         if all(other.plan for other in together):
             _settle_sharing(together)
 
-    def _turn(self, method: MethodStages) -> int:
+    def _position_in_chain(self, method: MethodStages) -> int:
         return [other for other in self.methods if other.name == method.name].index(method)
 
 
 def _settle_sharing(methods: list[MethodStages]) -> None:
-    """Turns weight sharing off where it would fail or raise the target. Specs are read after the last method."""
+    """Turns weight sharing off where it would fail or raise the target. ExecuTorch reads the specs only later."""
     counts = [len(method.delegate_specs) for method in methods if method.delegate_specs]
     asked = {specs.sharing_asked(method.request.compile_specs) for method in methods} - {None}
     alike, new_enough = len(set(counts)) == 1, methods[0].ios >= STATEFUL_TARGET

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from executorch.exir.delegate import executorch_call_delegate
 
-from engine.coreml.packages import BACKEND, read_lowered
+from engine.coreml.packages import read_lowered
+from engine.coreml.pte_files import BACKEND
 from engine.facts import torch_internals
 from engine.facts.program import returned_nodes, user_inputs, weights_of
 from engine.numerics.eager import EagerInterpreter, cloned, run_program
@@ -91,7 +92,7 @@ def _call_foreign(module: Any, args: list[Any]) -> list[torch.Tensor]:
     delegate = ForeignDelegate(
         module.backend_id, module.processed_bytes, module.compile_specs, module.named_data_store_output
     )
-    # Its own graph tells the sizes of its results.
+    # The runtime needs the sizes of the results beforehand, and running the delegate's original graph gives them.
     own = module.original_module
     data = weights_of(own) | {name: cloned(weights_of(own)[name]) for name in own.graph_signature.buffers}
     return delegate(args, run_program(own, EagerInterpreter(own.graph_module), data, list(map(cloned, args))))

@@ -51,7 +51,7 @@ def run_kernel(called: Any, indices: Sequence[int], memory: Memory, note: Callab
     args = [value for parameter, value in given if not parameter.kwarg_only]
     kwargs = {parameter.name: value for parameter, value in given if parameter.kwarg_only}
     outs = [index for parameter, index in parameters if parameter.is_out]
-    if not outs:  # A size, or a write in place.
+    if not outs:  # The op computes a size, or writes in place.
         memory[indices[-1]] = overload(*args, **kwargs)
         return
     functional = _functional(overload)
@@ -59,7 +59,7 @@ def run_kernel(called: Any, indices: Sequence[int], memory: Memory, note: Callab
         p.name == "dtype" for p in torch_internals.schema(functional).arguments[len(args) :]
     ):
         kwargs["dtype"] = get_scalar_type(memory.declared[outs[0]].scalar_type)  # The out variant reads it from `out`.
-    note(_stand_in(functional), args, kwargs)
+    note(_node_for(functional), args, kwargs)
     results = functional(*args, **kwargs)
     for index, result in zip(outs, results if len(outs) > 1 else [results], strict=True):
         memory.write(index, result)
@@ -111,8 +111,8 @@ _TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 
 @functools.cache
-def _stand_in(overload: Any) -> Any:
-    """A file keeps no graph, and the check of the portable kernels names a call by its node."""
+def _node_for(overload: Any) -> Any:
+    """A dummy FX node. The check of the portable kernels identifies a call by its node, and a file has no graph."""
     node = torch.fx.Graph().call_function(overload)
     node.meta["val"] = torch.empty(0)
     return node

@@ -1,43 +1,74 @@
-"""Runs ExecuTorch's runtime in a process of its own, because a kernel that meets a dtype it lacks may abort."""
+"""Runs ExecuTorch's runtime in a child process, because a failed assertion in a kernel aborts the process."""
 
 from __future__ import annotations
 
 import io
 import multiprocessing
 import os
-from collections.abc import Sequence
-from typing import Any
+import pickle
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-import torch
-from executorch.runtime import Runtime
-
+_Result = TypeVar("_Result")
 _SECONDS = 120
 
 
-def execute(pte: bytes, inputs: Sequence[Any]) -> list[Any] | None:
-    """The outputs of `forward`, or None if the runtime fails. Raises TimeoutError if it hangs."""
+class ChildCrashed(Exception):
+    """The child process ended without a result."""
+
+
+def in_child(work: Callable[[], _Result], start_method: str = "fork", seconds: float | None = None) -> _Result:
+    """Returns what `work` returns, or raises what it raises. Raises TimeoutError if it takes more than `seconds`."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=_execute, args=(pte, inputs, sender))
+    child = multiprocessing.get_context(start_method).Process(target=_child, args=(work, sender))  # type: ignore[attr-defined]
     child.start()
     sender.close()
     try:
-        if not receiver.poll(_SECONDS):
-            raise TimeoutError(f"ExecuTorch's runtime gave no answer in {_SECONDS} s")
-        return torch.load(io.BytesIO(receiver.recv_bytes()), weights_only=True)
+        if not receiver.poll(seconds):
+            raise TimeoutError(f"ExecuTorch's runtime gave no answer in {seconds} s")
+        result, error = pickle.loads(receiver.recv_bytes())
     except EOFError:
-        return None
+        child.join()
+        code = child.exitcode
+        raise ChildCrashed(signal.strsignal(-code) if code < 0 else f"exit status {code}") from None
     finally:
         child.kill()
         child.join()
         receiver.close()
+    if error is not None:
+        raise error
+    return result
 
 
-def _execute(pte: bytes, inputs: Sequence[Any], sender: Any) -> None:
+def _child(work: Callable[[], Any], sender: Any) -> None:
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # A fork does not inherit the threads of OpenMP's pool, and would wait for them.
     try:
+        sender.send_bytes(pickle.dumps((work(), None)))
+    except Exception as error:
+        error.add_note("".join(traceback.format_tb(error.__traceback__)))  # Pickling drops the traceback.
+        sender.send_bytes(pickle.dumps((None, error)))
+    finally:
+        os._exit(0)
+
+
+def execute(pte: bytes, inputs: Sequence[Any]) -> list[Any] | None:
+    """The outputs of `forward`, or None if the runtime fails. Raises TimeoutError if it hangs."""
+    import torch  # Imported late, so that `engine run` can start its child before torch is loaded.
+    from executorch.runtime import Runtime
+
+    def work() -> bytes:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        torch.set_num_threads(1)
         program, stream = Runtime.get().load_program(pte), io.BytesIO()
         torch.save(list(program.load_method("forward").execute(list(inputs))), stream)
-        sender.send_bytes(stream.getbuffer())
-    finally:
-        os._exit(0)  # The parent reads a failure from the closed pipe.
+        return stream.getvalue()
+
+    try:
+        return torch.load(io.BytesIO(in_child(work, seconds=_SECONDS)), weights_only=True)
+    except TimeoutError:
+        raise
+    except Exception:
+        return None

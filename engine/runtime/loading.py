@@ -1,21 +1,22 @@
-"""`lowered=`: a lowering from any source, checked to be one of this model."""
+"""Opens what `verify` is given as `lowered=`, and checks that it was lowered from the same model."""
 
 from __future__ import annotations
 
 import copy
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from executorch.exir import EdgeProgramManager, ExecutorchProgramManager, schema
 
 from engine.coreml.packages import coreml_delegates
+from engine.coreml.pte_files import read_pte
 from engine.errors import EngineError
 from engine.executorch.saving import to_executorch
 from engine.facts.program import user_inputs
 from engine.runtime.edge import EdgeRunner
+from engine.runtime.inputs import declared_inputs
 from engine.runtime.memory import dtype_of
 from engine.runtime.pte import PteRunner
 from engine.runtime.runner import Runner
@@ -25,31 +26,25 @@ _FORMS = "a .pte's path or bytes, an ExecutorchProgramManager, an EdgeProgramMan
 
 def runner_for(lowered: Any, programs: Mapping[str, Any]) -> Runner:
     runner = _open(lowered, programs)
+    require_same_model(runner, programs)
+    return runner
+
+
+def require_same_model(runner: Runner, programs: Mapping[str, Any]) -> None:
     for method, program in programs.items():
         if method not in runner.delegates:
             raise EngineError(f"the lowered program has no method {method!r}; it has {', '.join(runner.delegates)}")
         _require_same_inputs(method, user_inputs(program), _inputs_of(runner, method))
-    return runner
-
-
-def open_file(pte: Any) -> PteRunner:
-    if isinstance(pte, bytes | bytearray | memoryview):
-        return PteRunner(bytes(pte), "lowered")
-    try:
-        data = Path(pte).read_bytes()
-    except OSError as error:
-        raise EngineError(f"{pte}: {(error.strerror or 'unreadable').lower()}") from None
-    return PteRunner(data, os.fspath(pte))
 
 
 def _open(lowered: Any, programs: Mapping[str, Any]) -> Runner:
     if isinstance(lowered, str | os.PathLike | bytes | bytearray | memoryview):
-        return open_file(lowered)
+        return PteRunner(read_pte(lowered, "lowered"))
     if isinstance(lowered, ExecutorchProgramManager):
-        return PteRunner(lowered.buffer, "lowered", _modules(lowered))
+        return PteRunner(read_pte(lowered.buffer, "lowered"), _modules(lowered))
     if isinstance(lowered, EdgeProgramManager):
-        if len(programs) > 1:  # Only a file shares buffers, and making one uses the graphs up.
-            return PteRunner(to_executorch(copy.deepcopy(lowered)).buffer, "lowered", _modules(lowered))
+        if len(programs) > 1:  # Only a file shares buffers, and making one modifies the graphs.
+            return PteRunner(read_pte(to_executorch(copy.deepcopy(lowered)).buffer, "lowered"), _modules(lowered))
         return _edge_runner({method: lowered.exported_program(method) for method in sorted(lowered.methods)})
     if not isinstance(lowered, torch.export.ExportedProgram):
         raise EngineError(f"lowered is {_FORMS}, not a {type(lowered).__name__}")
@@ -62,7 +57,7 @@ def _open(lowered: Any, programs: Mapping[str, Any]) -> Runner:
 
 def _edge_runner(programs: Mapping[str, Any]) -> Runner:
     if any("spec" in node.meta for program in programs.values() for node in program.graph.find_nodes(op="output")):
-        raise EngineError("to_executorch() has used this edge program up; pass what it returned, or the .pte")
+        raise EngineError("to_executorch() has consumed this edge program; pass what it returned, or the .pte")
     return EdgeRunner(programs)
 
 
@@ -71,13 +66,13 @@ def _modules(manager: Any) -> dict[str, list[Any]]:
 
 
 def _inputs_of(runner: Any, method: str) -> list[tuple[torch.dtype, list[int | None]] | None]:
-    """Each tensor's dtype and its static sizes."""
+    """The dtype and the sizes of each tensor input, with None for a dynamic size."""
     if isinstance(runner, PteRunner):
         return [
             (dtype_of(value), [None if value.shape_dynamism else size for size in value.sizes])
             if isinstance(value, schema.Tensor)
             else None
-            for value in runner.declared_inputs(method)
+            for value in declared_inputs(runner.file, method)
         ]
     return [_described(node) for node in user_inputs(runner.programs[method])]
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from engine.interpreter.execution import NotChecked
 from engine.runtime.delegates import EdgeFault
 
-# Where ExecuTorch's memory planning puts the buffers that methods share.
-SHARED_ARENA = 2
+# Values are planned in the first arena, except that `share_mutable_buffers` puts mutable buffers in the second.
+DEFAULT_ARENA, BUFFER_ARENA = 1, 2
 
 
 def arena(size: int) -> Tensor:
@@ -45,12 +45,10 @@ class Memory:
             return self._current[index]
         if isinstance(value, schema.IntList | schema.TensorList | schema.OptionalTensorList):
             return [None if item < 0 else self[item] for item in value.items]
-        if isinstance(value, schema.Double):
-            return float(value.double_val)
-        return next(iter(vars(value).values()), None)
+        return number_of(value)
 
     def __setitem__(self, index: int, value: Any) -> None:
-        """Makes it another name of `value`."""
+        """Makes the value an alias of `value`, without a copy."""
         self._current[index] = value
 
     def write(self, index: int, value: Any) -> None:
@@ -93,6 +91,21 @@ class Memory:
 
 def dtype_of(declared: Any) -> torch.dtype:
     return get_scalar_type(declared.scalar_type)
+
+
+def number_of(declared: Any) -> Any:
+    """The Python value of an int, a float, a bool, a string or a null."""
+    if isinstance(declared, schema.Double):
+        return float(declared.double_val)
+    return next(iter(vars(declared).values()), None)
+
+
+def bytes_in_default_arena(declared: Any) -> range:
+    """The addresses that a value may occupy there. Empty for a value that is planned elsewhere, or not at all."""
+    place = getattr(declared, "allocation_info", None)
+    if place is None or place.memory_id != DEFAULT_ARENA:
+        return range(0)
+    return range(place.memory_offset, place.memory_offset + math.prod(declared.sizes) * dtype_of(declared).itemsize)
 
 
 def is_contiguous(declared: Any) -> bool:

@@ -35,22 +35,24 @@ class _Calls(torch.nn.Module):
 
 
 def check_portable(calls: Iterable[CpuCall]) -> tuple[list[str], list[str]]:
-    """What does not run, and what could not be tried."""
+    """Returns two lists of messages: for the calls that fail, and for those that could not be tried."""
     tried = [
         call
         for call in calls
         if any(isinstance(v, torch.Tensor) for v in torch_internals.tree_leaves(call[0].meta.get("val")))
     ]
-    own = [call for call in tried if _is_own(call)]
+    portable = [call for call in tried if _is_portable(call)]
     untried = [
-        f"{_describe(call)}: its kernel is not one of ExecuTorch's portable ones" for call in tried if not _is_own(call)
+        f"{_describe(call)}: its kernel is not one of ExecuTorch's portable ones"
+        for call in tried
+        if not _is_portable(call)
     ]
-    outcomes = list(_bisect(own)) if own else []
+    outcomes = list(_bisect(portable)) if portable else []
     faults = [f"{_describe(call)} fails on the portable kernels" for call, ran in outcomes if ran is False]
     return faults, untried + [f"{_describe(call)} could not be exported alone" for call, ran in outcomes if ran is None]
 
 
-def _is_own(call: CpuCall) -> bool:
+def _is_portable(call: CpuCall) -> bool:
     return ops.name_of(call[0].target).startswith(("aten.", "dim_order_ops."))
 
 

@@ -1,15 +1,16 @@
-"""What it takes to run a lowered program, whether it is an edge program or a file."""
+"""The base class for running a lowered program in Python, whether it is an edge program or a file."""
 
 from __future__ import annotations
 
 import abc
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from torch import Tensor
 
+from engine.coreml import specs
 from engine.facts import torch_internals
 from engine.interpreter.execution import Inspector
 from engine.runtime.delegates import DelegateCall, LoadedDelegate, SavedDelegate
@@ -27,16 +28,16 @@ class BufferValue:
 class Runner(abc.ABC):
     """Keeps buffers and state from call to call. Core ML is interpreted, and ops outside it run in torch."""
 
-    # By method, and then by whatever the program calls a delegate.
+    # By method, and then by the key that the program refers to a delegate by: its module or its index.
     delegates: dict[str, dict[Any, SavedDelegate]]
 
     def restart(self, wide: bool = False) -> Self:
-        """With `wide`, the delegates do not round what they compute to float16."""
+        """Resets all buffers and state. With `wide`, the delegates do not round what they compute to float16."""
         self._loaded = {
             method: {key: LoadedDelegate(delegate, wide) for key, delegate in own.items()}
             for method, own in self.delegates.items()
         }
-        # Of the latest call.
+        # The delegate calls that the latest method call made.
         self.delegate_calls: list[DelegateCall] = []
         # For each op and set of dtypes that ran outside Core ML: a node, and the arguments that it had.
         self.cpu_calls: dict[Any, tuple[Any, Any, Any]] = {}
@@ -47,27 +48,37 @@ class Runner(abc.ABC):
         return copy.copy(self).restart(wide=True)
 
     def __call__(self, method: str, inputs: list[Any]) -> list[Any]:
-        """The outputs. An input that the program writes is changed in `inputs`."""
+        """Returns the outputs. If the program writes to an input, its new value is left in `inputs`."""
         self.delegate_calls = []
         return self._run(method, inputs)
 
+    def precision(self, methods: Iterable[str]) -> str:
+        """The lowest precision that the delegates of these methods were compiled for."""
+        delegates = (delegate for method in methods for delegate in self.delegates[method].values())
+        return "fp16" if any(specs.precision_of(each.compile_specs) == "fp16" for each in delegates) else "fp32"
+
     def inspect(self, inspector: Inspector | None) -> None:
-        """It sees the ops of the calls that follow."""
+        """Shows the inspector every MIL op of the calls that follow."""
         for loaded in (loaded for own in self._loaded.values() for loaded in own.values()):
             loaded.interpreter.inspector = inspector
 
-    def held(self, method: str) -> list[BufferValue]:
+    def state_values(self, method: str) -> list[BufferValue]:
+        """The current values of the method's mutable buffers and of its Core ML states."""
         states = (item for loaded in self._loaded[method].values() for item in loaded.interpreter.state.items())
         return [*self._buffers(method), *(BufferValue(name, value, True) for name, value in states)]
 
     def enumerated(self, method: str) -> dict[int, list[list[int]]]:
-        """By position, the only shapes that an input may have."""
+        """The enumerated shapes of each input that has them, by the input's position."""
         return {
             position: delegate.saved.enumerated[name]
             for delegate, positions in self._fed_inputs(method)
             for name, position in zip(delegate.saved.inputs, positions, strict=False)
             if position is not None and name in delegate.saved.enumerated
         }
+
+    def memory_faults(self) -> list[str]:
+        """What goes wrong under some loaders because of how memory is planned. Only a file has such a plan."""
+        return []
 
     def note_cpu_call(self, node: Any, args: Any, kwargs: Any) -> None:
         leaves = torch_internals.tree_leaves((args, kwargs))
@@ -91,7 +102,7 @@ class Runner(abc.ABC):
 
     @abc.abstractmethod
     def _buffers(self, method: str) -> list[BufferValue]:
-        """Copies."""
+        """Copies of the mutable buffers that are outside Core ML."""
 
     @abc.abstractmethod
     def _fed_inputs(self, method: str) -> Iterator[tuple[SavedDelegate, list[int | None]]]:

@@ -58,7 +58,10 @@ rules:
     when: in_other_methods and in_one_partition
     verdict: cpu
     reason: another method uses it, and Core ML state is never shared
-    help: Make the file with engine.to_executorch(edge), and create the app's Module with share_memory_arenas.
+    help: >-
+      Export a single method, so that the buffer can be Core ML state and every loader can run the file. To keep several
+      methods, make the file with engine.to_executorch(edge), and load it with Python's Runtime or with the C++ Module
+      and share_memory_arenas. Swift and the LLM runner cannot share a buffer between methods.
     evidence:
       - grade: documented
         source: https://github.com/pytorch/executorch/tree/cff6f4dd/backends/apple/coreml/runtime/delegate
@@ -68,7 +71,7 @@ rules:
       - {call: "aten.mul(aten.add_(s, x), 2)", s: "state f32[32] = 0.0", x: "f32[32]", precision: fp16, fires: false}
 
   - id: state-from-dynamic-shape
-    summary: MIL loses a static size that comes of a dynamic tensor, and state takes only its own shape
+    summary: MIL infers a dynamic shape for a static result of a dynamic tensor, and state accepts only its exact shape
     ops: ["*"]
     applies: {ios: ">=18"}
     let:
@@ -89,7 +92,7 @@ rules:
 
   - id: static-tail-for-state
     summary: the converter gives the last few entries of a dynamic axis a dynamic size, which state cannot take
-    why: state-from-dynamic-shape would mend it at the end. This way, no op in between has a dynamic shape.
+    why: state-from-dynamic-shape would repair only the final value. Repairing the slice keeps the ops after it static too.
     ops: [aten.slice]
     let:
       along: "[d == dim % self.rank for d in range(self.rank)]"
@@ -97,7 +100,7 @@ rules:
       not static(self.shape[dim]) and static(result.shape + [start, step]) and step == 1 and start is not None and start < 0
       and any(r.is_new_state for n in downstream(node, MOVES + ARITHMETIC) for r in n.results)
     verdict: repair
-    reason: it is cut by its size, {result.shape[dim]}
+    reason: it is sliced by its static size, {result.shape[dim]}
     convert: >-
       mil.slice_by_size(x=self, begin=[self.shape[dim] + start if here else 0 for here in along], size=result.shape)
     examples:

@@ -1,4 +1,4 @@
-"""verify on what ships: a finished file, several methods, another backend, enumerated shapes."""
+"""verify on a finished lowering: a file, several methods, another backend, enumerated shapes."""
 
 import copy
 
@@ -130,7 +130,7 @@ def test_the_commands_take_samples_and_a_file(tmp_path):
     assert "--fix decides how" in run("verify", model, "--lowered", pte, "--fix", status=2).stderr
 
 
-def test_a_range_is_held_to_and_its_empty_default_is_noted():
+def test_a_range_is_enforced_and_its_empty_default_is_noted():
     program = export(lambda s, x: x.cos(), values(4), dynamic=({0: Dim("n", max=8)},))
     edge = stock(program)
     # Torch's releases differ in where such a range starts.
@@ -146,7 +146,7 @@ def test_it_checks_the_lowering_of_a_bare_partitioner():
     assert engine.verify(program, rules="ios18").to_dict() == engine.verify(program, lowered=bare).to_dict()
 
 
-def test_a_widened_model_is_held_to_float32_and_not_to_bfloat16s_rounding():
+def test_a_widened_model_is_compared_with_float32_eager():
     def model(gain):
         def body(s, x):
             s.last.copy_(x)

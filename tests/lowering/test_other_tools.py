@@ -28,16 +28,27 @@ def test_a_recipe(tmp_path):
 
 
 def test_export_llm(tmp_path):
+    from executorch.examples.models.llama.llama_transformer import construct_transformer
+    from executorch.examples.models.llama.model_args import ModelArgs
     from executorch.extension.llm.export.config.llm_config import LlmConfig
 
     sizes = {"dim": 32, "multiple_of": 32, "n_heads": 2, "n_layers": 1, "norm_eps": 1e-5, "vocab_size": 64}
     (tmp_path / "params.json").write_text(json.dumps(sizes))
+    torch.manual_seed(0)
+    model = construct_transformer(ModelArgs(**sizes)).eval()
+    torch.save(model.state_dict(), tmp_path / "weights.pth")  # Without a checkpoint, the norms' weights are garbage.
     config, stock = LlmConfig(), partition.CoreMLPartitioner
     config.base.params, config.export.output_name = str(tmp_path / "params.json"), str(tmp_path / "llm.pte")
     config.model.use_kv_cache, config.model.enable_dynamic_shape = True, False
     config.backend.coreml.enabled, config.backend.coreml.ios = True, 18
-    torch.manual_seed(0)
+    config.base.checkpoint = str(tmp_path / "weights.pth")
     (plan,) = engine.export_llm(config, fix=True)
     assert len(read_file(tmp_path / "llm.pte")["forward"]) == len(plan.partitions) == 1
     assert any(finding.rule.startswith("rms-norm") for node in plan.nodes for finding in node.findings)
     assert partition.CoreMLPartitioner is stock
+    (saved,) = read_file(tmp_path / "llm.pte")["forward"]
+    assert saved.compute_units == "cpu_only" and {state.placement for state in plan.state} == {"cpu"}
+    program, tokens = engine.interpret(tmp_path / "llm.pte"), torch.tensor([[5, 9, 2]])
+    for position in range(3):
+        (logits,) = program("forward", tokens[:, position : position + 1], torch.tensor([position]))
+    torch.testing.assert_close(logits, model(tokens), atol=0.02, rtol=0)

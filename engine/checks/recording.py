@@ -1,0 +1,101 @@
+"""Makes the checks for a lowered model: the calls that `verify` makes, with the errors that it would allow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from engine.checks.expected import Checks, ExpectedCall, ExpectedOutput, digest
+from engine.coreml.pte_files import PteFile
+from engine.executorch.samples import read_samples
+from engine.facts.program import user_inputs
+from engine.facts.writes import written_inputs
+from engine.numerics.comparison import Comparison, ErrorBound
+from engine.numerics.tolerance import ElementErrors, Tolerance
+from engine.runtime.loading import require_same_model
+from engine.runtime.pte import PteRunner
+from engine.verification.calls.eager import ValueKey
+from engine.verification.calls.schedule import MethodCall
+from engine.verification.reruns import Values
+from engine.verification.verifier import Verifier
+
+
+def record_checks(
+    programs: Mapping[str, Any], file: PteFile, atol: float | None, rtol: float | None, samples: list[Any] | None
+) -> Checks:
+    runner = PteRunner(file)
+    require_same_model(runner, programs)
+    tolerance = Tolerance(runner.precision(programs), atol, rtol)
+    recorder = _Recorder(programs, runner, tolerance, read_samples(samples or [], programs))
+    return Checks(tolerance.precision, digest(file.data), recorder.record(file))
+
+
+class _Recorder(Verifier):
+    """Unlike a Verifier, it goes on after a mismatch, and where the interpreter cannot run the file."""
+
+    def record(self, file: PteFile) -> list[ExpectedCall]:
+        recorded, interpretable = [], True
+        for call in self.schedule.calls(any(self.runner.state_values(method) for method in self.programs)):
+            self.reruns.add(call, self.schedule.stateful)
+            found = self._run(call) if interpretable else None
+            interpretable = found is not None
+            comparison = self._compare(call, found or {})
+            if call.seeded and comparison.only_float16:  # As in `verify`, since such inputs may be unlike real ones.
+                if self.schedule.stateful:
+                    break  # Later calls would start from the spoiled state.
+                continue
+            keys = self._returned(call, len(file.plans[call.method].outputs))
+            bounds = self._bounds(call, keys, found or {})
+            outputs = [self._expected(call, key, bounds.get(key), key not in comparison.missed) for key in keys]
+            recorded.append(ExpectedCall(call.label, call.method, call.inputs, outputs))
+        return recorded
+
+    def _compare(self, call: MethodCall, found: Values) -> Comparison:
+        wanted, floor = call.wanted.values, self._min_snr_db(call)
+        return Comparison(found, wanted, self.tolerance, self.reruns, floor, call.seeded, self._quantized)
+
+    def _returned(self, call: MethodCall, count: int) -> list[ValueKey]:
+        """What the file's `count` outputs are. It returns the inputs that it writes before the model's outputs."""
+        program = self.programs[call.method]
+        written = {node.name for node in written_inputs(program.graph)}
+        written |= set(program.graph_signature.user_inputs_to_mutate.values())
+        inputs = [ValueKey("input", n) for n, node in enumerate(user_inputs(program)) if node.name in written]
+        outputs = [key for key in call.wanted.values if key.kind == "output"]
+        return inputs + outputs if len(inputs) + len(outputs) == count else outputs
+
+    def _bounds(self, call: MethodCall, keys: list[ValueKey], found: Values) -> dict[ValueKey, ErrorBound]:
+        """Uses all perturbed runs, not only those that the interpreter needs, since a device rounds differently."""
+        wanted, bounds = call.wanted.values, {}
+        for key in keys:
+            if isinstance(wanted[key], torch.Tensor | int | float) and (want := torch.as_tensor(wanted[key])).numel():
+                comparable = key in found and getattr(found[key], "shape", ()) == want.shape
+                bounds[key] = ErrorBound(ElementErrors(found[key] if comparable else want, want, self.tolerance))
+        discrete = [key for key, bound in bounds.items() if bound.errors.discrete]
+        fixed = not call.seeded if self.tolerance.explicit else self._quantized
+        for strong, rerun in ((False, discrete if fixed else list(bounds)), (True, discrete)):
+            for results in self.reruns.perturbed(strong) if rerun else ():
+                for key in rerun:
+                    bounds[key].add(results[key])
+        return bounds
+
+    def _expected(self, call: MethodCall, key: ValueKey, bound: ErrorBound | None, accepted: bool) -> ExpectedOutput:
+        """`accepted` is whether `verify` accepts the interpreter's result for this value."""
+        value = call.wanted.values[key]
+        if bound is None:
+            return ExpectedOutput(value)
+        errors, allowed, floor = bound.errors, bound.allowed, self._min_snr_db(call)
+        if errors.discrete:
+            floor = None
+        elif self.tolerance.explicit:
+            allowed, floor = torch.maximum(errors.asked, allowed) if call.seeded else errors.asked, None
+        elif self._quantized:
+            allowed = torch.full_like(allowed, math.inf)  # Eager has other weights, so only the SNR is judged.
+        elif accepted and not bound.is_met:
+            allowed = allowed + errors.tolerable  # The converted ops round more often than eager's do.
+        # A replay has no perturbed runs, so it cannot tell ties, or a result that cancels to zero, from noise.
+        if bound.ties.any() or (bound.runs and errors.scales.size.max() <= bound.allowed.median()):
+            floor = None
+        return ExpectedOutput(value, allowed.flatten().float(), floor)
