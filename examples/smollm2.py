@@ -1,8 +1,9 @@
-"""SmolLM2-135M as published, from the hub to a .pte with a prefill and a decode method. Needs transformers.
+"""SmolLM2-135M as published, from the hub to a .pte for ExecuTorch's LLM runner. Needs transformers.
 
     python examples/smollm2.py smollm2.pte
 
-It then decodes greedily with the file, in the reference interpreter, and compares each token with eager's.
+It writes the tokenizer beside the file, lets the stock runner answer a question, and compares the answer with eager's.
+The runner shares no memory between methods, so one `forward` of dynamic length takes the prompt and each new token.
 """
 
 import argparse
@@ -19,8 +20,10 @@ import engine
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 128
+# Export requires the dynamic length to stay below the cache's.
+LONGEST = CONTEXT - 1
 QUESTION = "Why is the sky blue?"
-# A choice between logits that are closer than this is a near tie: bfloat16 has steps of 0.125 from 16 to 32.
+# Rounding may decide a choice between two logits that are closer than this: bfloat16 has steps of 0.125 from 16 to 32.
 NEAR_TIE = 0.25
 
 
@@ -30,22 +33,43 @@ def load(dtype: Any, **config: int) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype, generation_config=generation, **config)
 
 
-def export(model: Any, prompt: torch.Tensor) -> dict[str, Any]:
-    length = torch.export.Dim("length", min=1, max=CONTEXT - 1)
+def export(model: Any, prompt: torch.Tensor) -> Any:
+    length = torch.export.Dim("length", min=1, max=LONGEST)
     sizes = {"input_ids": {1: length}, "cache_position": {0: length}}
-    return {
-        "prefill": convert_and_export_with_cache(model, prompt, torch.arange(prompt.shape[1]), sizes, strict=True),
-        "decode": convert_and_export_with_cache(model, prompt[:, :1], torch.arange(1), strict=True),
-    }
+    return convert_and_export_with_cache(model, prompt, torch.arange(prompt.shape[1]), sizes, strict=True)
 
 
-def decode_greedily(path: Path, prompt: torch.Tensor, count: int) -> torch.Tensor:
-    program, tokens = engine.interpret(path), prompt
-    (logits,) = program("prefill", prompt, torch.arange(prompt.shape[1]))
-    for position in range(prompt.shape[1], prompt.shape[1] + count):
-        tokens = torch.cat([tokens, logits[:, -1:].argmax(-1)], dim=1)
-        (logits,) = program("decode", tokens[:, -1:], torch.tensor([position]))
-    return tokens
+def runner_metadata(tokenizer: Any) -> dict[str, Any]:
+    """If the context were longer than the longest call, the runner would take the cache for a ring buffer."""
+    lengths = {"get_max_seq_len": LONGEST, "get_max_context_len": LONGEST}
+    return lengths | {"enable_dynamic_shape": True, "use_kv_cache": True, "get_eos_ids": [tokenizer.eos_token_id]}
+
+
+def generate(pte: Path, tokenizer_file: Path, prompt: str, count: int) -> list[str]:
+    """The text of each new token, decoded greedily by the stock runner."""
+    engine.simulate()  # It does nothing on a Mac.
+    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+
+    pieces: list[str] = []
+    config = GenerationConfig(echo=False, max_new_tokens=count, temperature=0.0)
+    TextLLMRunner(str(pte), str(tokenizer_file)).generate(prompt, config, pieces.append)
+    return pieces
+
+
+def agrees_with_eager(model: Any, tokenizer: Any, prompt: torch.Tensor, pieces: list[str]) -> bool:
+    """Whether each of the runner's tokens is float32 eager's choice, or nearly tied with it."""
+    tokens, same = prompt, 0
+    for piece in pieces:
+        with torch.no_grad():
+            logits = model(tokens, use_cache=False).logits[0, -1]
+        ranked = logits.argsort(descending=True)[: int((logits >= logits.max() - NEAR_TIE).sum())]
+        chosen = next((token for token in ranked if tokenizer.decode(token) == piece), None)
+        if chosen is None:
+            print(f"the runner wrote {piece!r} where eager writes {tokenizer.decode(ranked[0])!r}")
+            return False
+        tokens, same = torch.cat([tokens, chosen.view(1, 1)], dim=1), same + int(chosen == ranked[0])
+    print(f"{same} of {len(pieces)} tokens are eager's choice, and {len(pieces) - same} are nearly tied with it")
+    return bool(pieces)
 
 
 def main() -> int:
@@ -53,29 +77,29 @@ def main() -> int:
     parser.add_argument("output", type=Path)
     parser.add_argument("--layers", type=int, default=30)
     parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--verify", action="store_true", help="also run engine.verify on the file, which is slow")
     args = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     chat = [{"role": "user", "content": QUESTION}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
-    prompt, length = prompt["input_ids"], prompt["input_ids"].shape[1]
-    methods = export(load("auto", num_hidden_layers=args.layers), prompt)
+    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)  # The runner applies none.
+    prompt = tokenizer(text, return_tensors="pt")["input_ids"]
+    program, length = export(load("auto", num_hidden_layers=args.layers), prompt), prompt.shape[1]
 
-    samples = [("prefill", (prompt, torch.arange(length))), ("decode", (prompt[:, -1:], torch.tensor([length])))]
+    samples = [(prompt, torch.arange(length)), (prompt[:, -1:], torch.tensor([length]))]
     partitioner = engine.RulesPartitioner(rules="ios18", fix=True, samples=samples)
-    edge = to_edge_transform_and_lower(methods, partitioner=[partitioner])
+    edge = to_edge_transform_and_lower(program, partitioner=[partitioner], constant_methods=runner_metadata(tokenizer))
     args.output.write_bytes(engine.to_executorch(edge).buffer)
-    print(*partitioner.plans, sep="\n\n")
-    report = engine.verify(methods, lowered=args.output, samples=samples)
-    print(report)
+    tokenizer_file = args.output.with_suffix(".tokenizer.json")
+    tokenizer.backend_tokenizer.save(str(tokenizer_file))
+    print(partitioner.plan)
+    if args.verify:
+        print(report := engine.verify(program, lowered=args.output, samples=samples))
+        if not report.passed:
+            return 1
 
-    tokens = decode_greedily(args.output, prompt, args.tokens)
-    with torch.no_grad():
-        eager = load(torch.float32, num_hidden_layers=args.layers)(tokens[:, :-1], use_cache=False).logits
-    eager, chosen = eager[0, length - 1 :], tokens[0, length:]
-    behind = eager.amax(-1) - eager.gather(-1, chosen[:, None])[:, 0]
-    print(repr(tokenizer.decode(chosen)))
-    print(f"{int((behind == 0).sum())} of {len(chosen)} tokens are eager's; the worst is {behind.max():.3f} behind")
-    return 0 if report.passed and behind.max() <= NEAR_TIE else 1
+    pieces = generate(args.output, tokenizer_file, text, args.tokens)
+    print(repr("".join(pieces)))
+    return 0 if agrees_with_eager(load(torch.float32, num_hidden_layers=args.layers), tokenizer, prompt, pieces) else 1
 
 
 if __name__ == "__main__":
