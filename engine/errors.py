@@ -41,6 +41,10 @@ class LoweringError(EngineError, RuntimeError):
     """The model cannot be lowered as asked."""
 
 
+class RuntimeFailure(EngineError, RuntimeError):
+    """ExecuTorch's runtime, or a delegate in it, failed to load or to run a method."""
+
+
 class LibraryError(LoweringError):
     """An installed library behaves differently from the supported releases."""
 

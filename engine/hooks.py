@@ -42,6 +42,10 @@ PATCHES = {
     "partition.CoreMLPartitioner": "Makes export_llm, which takes no partitioner, use ours.",
     "export_utils._materialize_cpp_cia_ops": "Scans torch's ops once, and not for each of many small programs.",
     "exported_program._override_composite_implicit_decomp": "Caches the decomposition set-up across small programs.",
+    # These are used only by tools/apple_op_tests.py.
+    "MLModel.predict": "Runs coremltools' own op tests in our interpreter.",
+    "MLModel.make_state": "Lets those tests use state without Core ML.",
+    "testing_utils.compare_backend": "Compares their results, which coremltools does only on a Mac.",
 }
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from engine.ane.chips import OtherChips, other_chips
 from engine.ane.comparing import DeviceComparison, attach, compare
+from engine.ane.compute_plans import ComputePlan, PlanComparison, compare_plan
 from engine.ane.drafting import draft_rules
 from engine.ane.eligibility import Eligibility
 from engine.ane.measured_text import describe_comparison, describe_drafts
@@ -26,17 +27,20 @@ class NeuralEngineAnswer:
     measured: list[DeviceComparison] = field(default_factory=list)
     drafts: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    compute_plans: list[PlanComparison] = field(default_factory=list)
 
     def draft_rules(self) -> str:
         """Returns a rule file with a draft for each op whose support on a device differed from the prediction."""
         return rule_file_text(self.drafts)
 
     def to_dict(self) -> dict[str, Any]:
-        listed = {key: [dataclasses.asdict(each) for each in getattr(self, key)] for key in ("other_chips", "measured")}
+        keys = ("other_chips", "measured", "compute_plans")
+        listed = {key: [dataclasses.asdict(each) for each in getattr(self, key)] for key in keys}
         return self.prediction.to_dict() | listed | {"drafts": self.drafts, "notes": self.notes}
 
     def describe(self, every_op: bool = False, drafts: bool = True) -> str:
         measured = [block for each in self.measured for block in describe_comparison(each, self.prediction)]
+        measured += map(str, self.compute_plans)
         measured += [describe_drafts(self.drafts)] if drafts and self.drafts else []
         return describe_eligibility(self.prediction, every_op, self.other_chips, measured, self.notes)
 
@@ -45,18 +49,22 @@ class NeuralEngineAnswer:
 
 
 def answer_for(
-    eligibility: Eligibility, asked: Device = OLDEST, reports: Sequence[DeviceReport] = ()
+    eligibility: Eligibility, asked: Device = OLDEST, given: Sequence[DeviceReport | ComputePlan] = ()
 ) -> NeuralEngineAnswer:
     """Predicts for the requested device, else that of the first report, else that of `eligibility`."""
-    if not eligibility.is_estimated and asked == OLDEST and not reports:
+    if not eligibility.is_estimated and asked == OLDEST and not given:
         return NeuralEngineAnswer(
             eligibility, notes=["This plan holds no estimates of devices; save it again for those."]
         )
+    reports = [report for report in given if isinstance(report, DeviceReport)]
     device = _merge_devices(asked, *(report.device for report in reports), Device(eligibility.chip, eligibility.os))
     found = NeuralEngineAnswer(predict(eligibility, device))
     found.other_chips = [] if device.chip else other_chips(found.prediction)
     for report in reports:
         _add_report(found, report, _merge_devices(report.device, device))
+    for plan in (each for each in given if isinstance(each, ComputePlan)):
+        found.compute_plans += compare_plan(plan, found.prediction)
+        found.notes.append("A compute plan only counts ops and does not name them, so no rule is drafted from it.")
     found.drafts = list({draft["id"]: draft for draft in found.drafts}.values())
     found.notes = list(dict.fromkeys(found.notes))
     return found

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -67,6 +67,8 @@ class Interpreter:
         self.inspector: Inspector | None = None
         self._schedules: dict[Block, list[_Step]] = {}
         self._constants: dict[Var, Any] = {}
+        # coremltools works a shape and a dtype out anew on each read, which takes longer than most small ops.
+        self._type_of = cache(lambda var: (var.shape, var.dtype))
         self.state: dict[str, torch.Tensor] = {}
         for name, var in function.inputs.items():
             if types.is_state(var.sym_type):
@@ -195,13 +197,13 @@ class Interpreter:
     def _as_declared(self, result: Any, var: Var, op: Operation) -> Any:
         if isinstance(result, TensorList | str):
             return result
-        if not fits(result.shape, var.shape):
+        if not fits(result.shape, self._type_of(var)[0]):
             raise InvalidProgram(op, f"'{var.name}' has shape {tuple(result.shape)}, but is declared {var.shape}")
         return self._stored(result, var)
 
     def _stored(self, value: torch.Tensor, var: Var) -> torch.Tensor:
         keeps_float32 = self._keeps_float32 and types.is_float(var.dtype) and var.val is None
-        value = value.float() if keeps_float32 else round_to(value, var.dtype)
+        value = value.float() if keeps_float32 else round_to(value, self._type_of(var)[1])
         return self._perturbation(value) if self._perturbation else value
 
 

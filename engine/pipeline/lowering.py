@@ -13,6 +13,7 @@ from engine.ane.eligibility import Eligibility
 from engine.ane.judging import judge_lowered
 from engine.coreml import specs
 from engine.coreml.packages import coreml_delegates
+from engine.coreml.pte_files import read_pte
 from engine.errors import EngineError, LibraryError, LoweringError, first_line
 from engine.executorch.saving import to_executorch
 from engine.numerics.tolerance import Tolerance
@@ -74,7 +75,7 @@ class Lowering:
         Several methods are run from the .pte, since only that shows which buffers they share.
         """
         if len(self.exported) > 1 or "pte" in vars(self):
-            load: Any = functools.partial(PteRunner, self.pte.buffer, "the lowered program", self.delegates)
+            load: Any = functools.partial(PteRunner, read_pte(self.pte.buffer), self.delegates)
         else:
             load = functools.partial(EdgeRunner, {name: self.edge.exported_program(name) for name in self.exported})
         return verify_methods(self.exported, load, tolerance, samples)

@@ -91,5 +91,5 @@ def keyed_values(runner: Runner, program: Any, call: MethodCall, outputs: list[A
     values = {ValueKey("output", n): value for n, value in enumerate(outputs[len(outputs) - count :])}
     values |= {ValueKey("input", n): value for n, value in enumerate(inputs)}
     buffers = {place.key: value for place, value in wanted.items() if place.kind == "buffer"}
-    held = match_buffers(program, buffers, runner.held(call.method))
+    held = match_buffers(program, buffers, runner.state_values(call.method))
     return values | {ValueKey("buffer", name): each.value for name, each in held.items()}

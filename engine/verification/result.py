@@ -110,17 +110,20 @@ def describe_verification(report: Verification) -> str:
         f"{report.status}: {counted(report.delegates, 'delegate')} at {report.precision}, "
         f"{counted(calls, 'call')} against eager"
     ]
-    header = ["call", "output", "error", "allowed", "dB", "top-1", ""]
-    rows = [header, *map(_row, report.outputs)]
-    if all(output.top1 is None for output in report.outputs):
-        rows = [row[:5] + row[6:] for row in rows]
-    lines += [table(rows, "  ")] * bool(report.outputs)
+    lines += [output_table(report.outputs)] * bool(report.outputs)
     lines += [f"fault: {fault}" for fault in report.faults] + [f"not checked: {text}" for text in report.not_checked]
     if culprit := report.culprit:
         lines.append(f"culprit: {culprit.cause}" + (f", at {culprit.node} ({culprit.op})" if culprit.node else ""))
         lines += [f"  {mark} {text}" for mark, text in (("-->", culprit.source), (" | ", culprit.code)) if text]
         lines.append(f"  {culprit.detail}")
     return plain("\n".join([*lines, *_describe_warnings(report.warnings), *report.notes, MEANING]))
+
+
+def output_table(outputs: list[OutputCheck]) -> str:
+    rows = [["call", "output", "error", "allowed", "dB", "top-1", ""], *map(_row, outputs)]
+    if all(output.top1 is None for output in outputs):
+        rows = [row[:5] + row[6:] for row in rows]
+    return table(rows, "  ")
 
 
 def _describe_warnings(warnings: list[SumWarning]) -> list[str]:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from engine.coreml import specs
 from engine.errors import EngineError, first_line
 from engine.executorch.samples import Sample, read_samples
 from engine.facts.program import returned_nodes, user_inputs
@@ -52,9 +51,7 @@ def verify_shipped(
         runner = runner_for(lowered, programs)
     except NotChecked as error:
         return Verification("fp16", 0, not_checked=[str(error)])
-    delegates = [delegate for method in programs for delegate in runner.delegates[method].values()]
-    precisions = {specs.precision_of(delegate.compile_specs) for delegate in delegates}
-    tolerance = Tolerance("fp16" if "fp16" in precisions else "fp32", atol, rtol)
+    tolerance = Tolerance(runner.precision(programs), atol, rtol)
     report = Verifier(programs, runner, tolerance, read).run()
     if others := [method for method in runner.delegates if method not in programs and runner.delegates[method]]:
         report.notes.append(f"the model has no {', '.join(others)}, so that part of the lowered program was not run")
@@ -111,7 +108,7 @@ class Verifier:
     def run(self) -> Verification:
         report = self.report
         self._read_delegates()
-        holds_state = any(self.runner.held(method) for method in self.programs)
+        holds_state = any(self.runner.state_values(method) for method in self.programs)
         if all(map(self._check, self.schedule.calls(holds_state))):
             for (method, position), has_non_nan in self._has_non_nan.items():
                 if not has_non_nan:
@@ -128,6 +125,7 @@ class Verifier:
         return f"{method}: {text}" if len(self.programs) > 1 else text
 
     def _read_delegates(self) -> None:
+        self.report.faults += self.runner.memory_faults()
         for method in self.programs:
             for number, delegate in enumerate(self.runner.delegates[method].values()):
                 which = self._with_method(method, f"delegate {number}")
@@ -142,7 +140,7 @@ class Verifier:
 
     def _check(self, call: MethodCall) -> bool:
         report = self.report
-        held = self.runner.held(call.method)
+        held = self.runner.state_values(call.method)
         self.reruns.add(call, self.schedule.stateful)
         # Generated inputs say nothing about how large a real sum gets.
         self.runner.inspect(None if call.seeded else self._sums)

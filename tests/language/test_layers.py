@@ -46,7 +46,8 @@ def test_no_class_name_is_used_twice():
 
 def test_hooks_lists_exactly_the_patches_and_metadata_keys_in_use():
     source = "".join(path.read_text() for module, path in MODULES.items() if module != "engine.hooks")
-    assert set(re.findall(r'hooks\.patch(?:ed)?\(\s*[\w.]+,\s*"([\w.]+)"', source)) == set(hooks.PATCHES)
+    tools = "".join(path.read_text() for path in (ROOT / "tools").glob("*.py"))
+    assert set(re.findall(r'hooks\.patch(?:ed)?\(\s*[\w.]+,\s*"([\w.]+)"', source + tools)) == set(hooks.PATCHES)
     assert "mock.patch" not in source
     # The other keys that we write are torch's and ExecuTorch's own.
     assert set(re.findall(r'\.meta\["(\w+)"\](?:, [\w.]+)? = ', source)) <= {"val", "custom", "debug_handle"}
