@@ -27,10 +27,12 @@ groups:
   # The values that these return are not specified, so a check does not compare them.
   UNINITIALIZED: [aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.empty_permuted]
   # These sum inside one op. On a device that sum can overflow before float16 does, so on large values `engine test`
-  # does not take the op for safer than its rewrite.
+  # does not take the op for safer than its rewrite. It also gives them no infinite factor, only an infinite mask.
   INNER_SUMS: [CONVOLUTIONS, MIL_CONVOLUTIONS, aten.mm, aten.bmm, aten.matmul, aten.linear, aten.addmm, aten.baddbmm,
-    aten.scaled_dot_product_attention, aten._cdist_forward, mil.matmul, mil.linear, mil.scaled_dot_product_attention]
-  # These take a real operand for a complex one, whose infinities torch gives no consistent meaning.
-  SPECTRUM_READERS: [aten.fft_irfft, aten.fft_irfft2, aten.fft_irfftn, aten.fft_hfft, aten.fft_hfft2, aten.fft_hfftn]
+    aten.scaled_dot_product_attention, aten._cdist_forward, aten.var, aten.group_norm, aten.native_group_norm,
+    mil.matmul, mil.linear, mil.scaled_dot_product_attention]
+  # These may take and return real tensors, but compute with complex numbers, whose infinities have no one meaning.
+  COMPLEX_INSIDE: [aten.fft_irfft, aten.fft_irfft2, aten.fft_irfftn, aten.fft_hfft, aten.fft_hfft2, aten.fft_hfftn,
+    aten.stft]
   # coremltools builds ops for each step along the axis, so `engine test` gives these no long one.
   UNROLLED: [aten.cumprod, aten.logcumsumexp, aten._logcumsumexp]

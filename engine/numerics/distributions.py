@@ -54,7 +54,10 @@ class Distribution:
     is_large: bool = False
     # Whether their squares, or their differences, may vanish in float16.
     is_small: bool = False
+    is_infinite: bool = False
     is_mask: bool = False
+    # With `one_operand`, the names of the operands that may be the one. None for all.
+    only: frozenset[str] | None = None
 
 
 BOTH_SIGNS = Distribution("values of both signs", _normal(1.5), 7)
@@ -68,9 +71,11 @@ EXTREME = (
     Distribution("values in the tens", _normal(20), 100, is_large=True),
     Distribution("small values", _normal(0.01), 2, is_small=True),
     Distribution("equal small values", _uniform(0.01, 0.01), 1, is_small=True),
-    Distribution("infinities", _with_some([-math.inf, math.inf]), 3, one_operand=True),
-    Distribution("a mask of -inf", _with_some([-math.inf]), 3, one_operand=True, is_mask=True),
-    Distribution("a row of -inf", _with_some([-math.inf], whole_row=True), 3, one_operand=True, is_mask=True),
+    Distribution("infinities", _with_some([-math.inf, math.inf]), 3, one_operand=True, is_infinite=True),
+    Distribution("a mask of -inf", _with_some([-math.inf]), 3, one_operand=True, is_infinite=True, is_mask=True),
+    Distribution(
+        "a row of -inf", _with_some([-math.inf], whole_row=True), 3, one_operand=True, is_infinite=True, is_mask=True
+    ),
     Distribution("values near float16's limit", _with_some([-60000.0, 60000.0]), 3, one_operand=True, is_large=True),
 )
 
@@ -89,6 +94,7 @@ class Operand:
 def draw_operands(operands: list[Operand], kind: Distribution, generator: Generator) -> Iterator[list[Tensor]]:
     """One set of floats, with ever safer integers, since those may have to be valid indices."""
     floats = [n for n, operand in enumerate(operands) if operand.dtype.is_floating_point]
+    floats = [n for n in floats if kind.only is None or operands[n].name in kind.only]
     special = floats[int(torch.randint(len(floats), (), generator=generator))] if floats else None
     kinds = [BOTH_SIGNS if kind.one_operand and n != special else kind for n in range(len(operands))]
     values = [_draw(operand, own, generator) for operand, own in zip(operands, kinds, strict=True)]

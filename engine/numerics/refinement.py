@@ -53,15 +53,18 @@ def refined(
 def _is_free(got: Tensor, want: Tensor, slack: float, precision: str) -> Tensor:
     if not (want.is_floating_point() or want.is_complex()):
         return want.double().abs() >= _INT32_LIMIT  # Core ML has no such integer, and a cast to one is undefined.
-    sizes = want.abs().nan_to_num(0, 0, 0).flatten()
-    typical = float(sizes[sizes > 0][: thresholds.MEDIAN_OF].median().nan_to_num(0))
+    sizes = want.abs().nan_to_num(0, 0, 0).float()
+    ordinary = sizes[(sizes > 0) & (sizes < -thresholds.MASK_CONSTANT)]
+    typical = float(ordinary.square().mean().sqrt()) if len(ordinary) else 1.0
     free = want.isnan() | ((got - want).abs() <= thresholds.REORDERED_SUM_ERROR * typical + slack)
     if want.is_complex():
         return free | want.isinf()
     # Beyond the format's range, any huge value of the right sign will do.
     limit = FLOAT16_MAX if precision == "fp16" else torch.finfo(want.dtype).max
     is_huge = (got.abs() >= limit * thresholds.AS_GOOD_AS_INFINITE) & (got.sign() == want.sign())
-    return free | ((want.isinf() | (want.abs() > limit)) & is_huge)
+    free |= (want.isinf() | (want.abs() > limit)) & is_huge
+    # A mask near float32's limit has to be clamped in float16, so arithmetic on it has no exact result there.
+    return free | ((precision == "fp16") & (sizes > thresholds.FLOAT32_MASK) & ~got.isnan())
 
 
 def _spoiled(want: list[Any], original: Run, values: list[Any], kind: Distribution) -> list[Any]:

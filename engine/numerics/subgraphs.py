@@ -18,7 +18,10 @@ from engine.numerics.roles import is_in_group
 
 # A value for each symbol of the dynamic sizes.
 Sizes = Mapping[Any, int]
-_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+_aten = torch.ops.aten
+# ExecuTorch makes a copy for each of these views, so nothing that reads one can fail on its strides or its flags.
+_AS_COPIES = {_aten.view.default: _aten.reshape.default, _aten._unsafe_view.default: _aten.reshape.default}
+_AS_COPIES |= {_aten._conj.default: _aten.conj_physical.default}
 
 
 def cone(results: Iterable[Any], is_inner: Callable[[Any], bool]) -> tuple[list[Any], list[Any]]:
@@ -69,11 +72,10 @@ class Subgraph:
 
 def _made_definite(fx: Any) -> Any:
     """Settles what torch leaves unspecified: the values of an empty tensor, complex infinities, an unsorted order."""
-    if fx.target in _VIEWS:  # ExecuTorch makes a copy of each, whatever the strides are.
-        fx.target = torch.ops.aten.reshape.default
+    fx.target = _AS_COPIES.get(fx.target, fx.target)
     if is_in_group(fx, "UNINITIALIZED"):
         filler = math.nan if fx.meta["val"].is_floating_point() else 0
-        return fx.graph.call_function(torch.ops.aten.full_like.default, (fx, filler))
+        return fx.graph.call_function(_aten.full_like.default, (fx, filler))
     if has_complex([fx]) and torch.Tag.pointwise in getattr(fx.target, "tags", ()):
         return fx.graph.call_function(_nan_unless_finite, (fx,))
     if is_in_group(fx, "UNORDERED_TIES") and "sorted" in ops.bind(name := ops.name_of(fx.target), fx.args, fx.kwargs):

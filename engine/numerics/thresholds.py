@@ -60,8 +60,10 @@ MASK_CONSTANT = -16384.0
 # An input that holds only zeros and values below this is an additive mask.
 MASK_INPUT = -1e3
 
-# For the check of a rewrite. A sum in another order may differ by this share of the median magnitude of the result's
-# first elements. On extreme inputs it may also differ by a share of the largest input.
-REORDERED_SUM_ERROR, MEDIAN_OF, CANCELLED_SUM_ERROR = 1e-5, 4096, 1e-6
+# For the check of a rewrite. A sum in another order may differ by this share of the result's root mean square, without
+# zeros and masks. On extreme inputs it may also differ by a share of the largest input.
+REORDERED_SUM_ERROR, CANCELLED_SUM_ERROR = 1e-5, 1e-6
+# Only a constant near float32's limit leads to a value above this.
+FLOAT32_MASK = 1e30
 # A value of this share of the format's limit stands for one beyond the limit.
 AS_GOOD_AS_INFINITE = 1 / 16

@@ -12,7 +12,11 @@ rules:
     examples:
       - {call: "aten.mse_loss(x, y)", x: "f32[4]", y: "f32[4]"}
       - {call: "aten.roll(x, [1])", x: "f32[2,3]"}
-      - {call: "aten.fft_irfft(aten.fft_rfft(x))", x: "f32[2,8]", ignore: fft-as-products}
+      - call: >-
+          [aten.fft_irfft(aten.fft_ifft(aten.fft_fft(aten.fft_rfft(x)))),
+          aten.fft_irfftn(aten.fft_ifftn(aten.fft_fftn(aten.fft_rfftn(x))))]
+        x: f32[2,4]
+        ignore: fft-as-products
       - {call: "aten.mse_loss(x, y, 2)", x: "f32[4]", y: "f32[4]", fires: false}
 
   - id: scalar-operand

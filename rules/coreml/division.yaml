@@ -35,6 +35,7 @@ rules:
     examples:
       - {call: "aten.floor_divide(x, y)", x: [-9, 7, 5003, 100001], y: [2, 2, 1, 3], precision: fp16, fires: integers}
       - {call: "aten.div(x, y, rounding_mode='trunc')", x: [-9, 7, 5003], y: [2, -2, 1], precision: fp16, fires: integers}
+      - {call: "aten.slice(x, 0, 0, x.shape[0] // 2)", x: "f32[5..9]", fires: integers}
       - {call: "aten.cos(aten.floor_divide(x, 1.0))", x: "f32[6]", fires: divide-by-one}
       - {call: "aten.remainder(x, 1.0)", x: "f32[6]", fires: remainder-of-one}
       - {call: "aten.floor_divide(x, 2.0)", x: "f32[6]", fires: false, near: [integers, divide-by-one]}

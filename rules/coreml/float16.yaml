@@ -110,7 +110,9 @@ rules:
     applies: {precision: fp16}
     let:
       lowest: stored(stock(aten.scalar_tensor(floor.value)))
-    when: result.dtype == 'float32' and not x.constant and floor.constant and floor.rank == 0 and 0 < floor.value < 3e-8
+    when: >-
+      result.dtype == 'float32' and not x.constant
+      and floor is not None and floor.constant and floor.rank == 0 and 0 < floor.value < 3e-8
     cases:
       clamped:
         match: LOGARITHMS(CLAMPS(x, floor, ...) | maximum(x, floor) | maximum(floor, x))
@@ -123,7 +125,7 @@ rules:
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.log10(aten.clamp(x, 1e-10))", x: [0.0, -1.0, 0.5], fires: clamped}
-      - {call: "aten.log2(aten.maximum(x, c))", x: [0.0, 0.5], c: "const f32[] = 1.0e-12", fires: clamped}
+      - {call: "[aten.log2(aten.maximum(x, c)), aten.log(aten.maximum(c, x))]", x: [0.0, 0.5], c: "const f32[] = 1.0e-12", fires: clamped}
       - {call: "aten.log(aten.add(x, 1e-9))", x: [0.0, 0.5], fires: added}
       - {call: "aten.log10(aten.clamp(x, 1e-5))", x: [0.0, 0.5], fires: false, near: clamped}
       - {call: "aten.log(aten.add(x, 1e-5))", x: [0.0, 0.5], fires: false, near: added}

@@ -44,7 +44,9 @@ rules:
       scalar-index:
         ops: [aten.gather, aten.index_select]
         when: index.rank == 0
-        convert: reshape(stock(index=reshape(index, [1])), result.shape)
+        let:
+          one_entry: stock(index=reshape(index, [1]))
+        convert: one_entry if result.rank > 0 else reshape(one_entry, [])
       source:
         ops: [aten.scatter, aten.scatter_add]
         when: index.rank == self.rank and (src is None or src.rank == 0 or src.shape != index.shape)

@@ -82,6 +82,20 @@ rules:
         precision: fp16
       - {call: "aten.scaled_dot_product_attention(q, q, q, m)", q: "f32[1,2,4]", m: "const f32[2,2] = [0.0, -inf, 0.0, 0.0]", fires: false}
 
+  - id: attention-finite-mask
+    summary: where the converter builds attention from its pieces, it masks with -30,000, which large scores outweigh
+    ops: [aten.scaled_dot_product_attention]
+    let:
+      triangle: mil.band_part(x=fill([query.shape[-2], key.shape[-2]], True, 'bool'), lower=-1, upper=0)
+    when: (ios < 18 or scale is not None) and (is_causal or attn_mask is not None and attn_mask.dtype == 'bool')
+    verdict: repair
+    reason: its mask is added as -inf, and not as the converter's -30,000
+    convert: stock(attn_mask=where(triangle if is_causal else attn_mask, 0.0, -inf), is_causal=False)
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.scaled_dot_product_attention(q, q, q, None, 0.0, True, scale=1.0)", q: [[[200.0], [900.0]]]}
+      - {call: "aten.scaled_dot_product_attention(q, q, q, None, 0.0, True)", q: "f32[1,2,4]", fires: false}
+
   - id: attention-operands
     summary: attention converts wrongly with these operands
     ops: [aten.scaled_dot_product_attention]

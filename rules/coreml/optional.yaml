@@ -26,7 +26,11 @@ rules:
     cases:
       isinf: {ops: [aten.isinf], convert: "abs(cast(self, 'float32')) == inf if self.dtype in FLOATS else fill(self.shape, False, 'bool')"}
       trunc: {ops: [aten.trunc], convert: "mil.sign(x=x) * mil.floor(x=abs(x)) if result.dtype in FLOATS else x"}
-      fmod: {ops: [aten.fmod], convert: "where(abs(x) < abs(y), x, x - mil.sign(x=x) * quotient * abs(y))"}
+      fmod:
+        ops: [aten.fmod]
+        # With a tiny divisor the quotient has no exact float, and the remainder would be noise.
+        when: not (other.constant and other.peak < 0.01)
+        convert: where(abs(x) < abs(y), x, x - mil.sign(x=x) * quotient * abs(y))
       prod:
         ops: [aten.prod]
         convert: mil.reduce_prod(x=x, axes=None if dim is None else [dim], keep_dims=keepdim) if self.rank > 0 else x
@@ -38,7 +42,7 @@ rules:
       - {call: "aten.fmod(x, y)", x: [-7.5, 7.5, 3.25], y: [2.0, -2.0, 1.0], fires: fmod}
       - {call: "aten.fmod(x, 3)", x: [-7, 7, 70001], fires: fmod}
       - {call: "aten.prod(x, 1)", x: "f32[2,3]", fires: prod}
-      - {call: "aten.isnan(x)", x: "f32[3]", fires: false}
+      - {call: "aten.fmod(x, 1e-5)", x: "f32[3]", fires: false, near: fmod}
 
   - id: max-pool-by-slices
     summary: >-

@@ -44,6 +44,20 @@ rules:
       - {call: "aten.max_pool2d_with_indices(x, [2, 2], [2, 2])", x: "f32[1,2,6,6]", fires: positions}
       - {call: "aten.max_pool2d_with_indices(x, [2, 2], [2, 2])[0]", x: "f32[1,2,6,6]", fires: false, near: [dilated, positions]}
 
+  - id: max-pool-3d-ceil-dynamic
+    summary: in ceil mode with a dynamic size, the converter keeps a last window that starts beyond the input
+    ops: [aten.max_pool3d]
+    let:
+      per_axis: "[sizes * (3 // len(sizes)) for sizes in [kernel_size, stride or kernel_size, padding]]"
+    when: >-
+      ceil_mode and any(not static(self.shape[d - 3]) and per_axis[0][d] < per_axis[1][d] + per_axis[2][d] for d in range(3))
+    verdict: cpu
+    help: Export with static sizes, or without ceil_mode.
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.max_pool3d(x, [2, 2, 2], [2, 2, 2], [1, 1, 1], [1, 1, 1], True)", x: "f32[1,1,2,5..9,2]"}
+      - {call: "aten.max_pool3d(x, [3, 3, 3], [2, 2, 2], [1, 1, 1], [1, 1, 1], True)", x: "f32[1,1,2,5..9,2]", fires: false}
+
   - id: avg-pool-divisor
     summary: the converter refuses divisor_override
     ops: [aten.avg_pool2d, aten.avg_pool3d]
@@ -77,6 +91,7 @@ rules:
     evidence: [{grade: reported, source: "https://github.com/apple/coremltools/issues/2772"}]
     examples:
       - {call: "aten.avg_pool2d(x, [3, 3], [3, 3], [0, 0], True)", x: "f32[1,2,7,7]"}
+      - {call: "aten.avg_pool3d(x, [2, 2, 2], [2, 2, 2], [0, 0, 0], True)", x: "f32[1,1,3,3,3]"}
       - {call: "aten.avg_pool2d(x, [3, 3], [3, 3])", x: "f32[1,2,7,7]", fires: false}
 
   - id: avg-pool-padded-overhang

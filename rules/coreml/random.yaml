@@ -35,6 +35,7 @@ rules:
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.add(x, aten.randn([]))", x: "f32[2]"}
+      - {call: "aten.add(x, aten.randint(3, 4, []))", x: "f32[2]"}
       - {call: "aten.add(x, aten.randn([2]))", x: "f32[2]", fires: false}
 
   - id: random-in-training

@@ -14,11 +14,9 @@ rules:
     let:
       # The queries are scaled first, so that the scores overflow no sooner than in the fused op.
       scores: mil.matmul(x=query * cast(query.shape[-1], 'float32') ** -0.5, y=key, transpose_y=True)
-      # A hidden key must lose to every other, however large the scores are.
-      lowest: mil.reduce_min(x=scores, axes=[-1], keep_dims=True) - 40000
-      masked: >-
-        scores if attn_mask is None else where(attn_mask, scores, lowest) if attn_mask.dtype == 'bool'
-        else scores + attn_mask
+      # No finite penalty is sure to outweigh the scores. At float16, infinite-mask replaces the -inf.
+      bias: where(attn_mask, 0.0, -inf) if attn_mask.dtype == 'bool' else attn_mask
+      masked: scores if attn_mask is None else scores + bias
     cases:
       float16:
         when: precision == 'fp16'

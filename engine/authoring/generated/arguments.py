@@ -7,13 +7,13 @@ import itertools
 import math
 import random
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from engine.authoring.generated.programs import Ref, SmallProgram, Step
+from engine.authoring.generated.programs import Ref, SmallProgram
 from engine.authoring.tensors import Input, random_tensor
 from engine.conditions.vocabulary import DTYPES
 from engine.coreml import facts as mil
@@ -41,7 +41,7 @@ _NEVER_VARIED = (
     "dropout_p",
 )
 # Only these are given numbers beyond float16's range, as fills and bounds are.
-_ANY_SIZE = re.compile(r"|\w*value|min|max|other|self|s")
+_ANY_SIZE = re.compile(r"|\w*value|min|max|other|s")
 
 
 @dataclass(frozen=True)
@@ -70,19 +70,6 @@ def slots_of(op: str) -> list[Slot]:
         optional = written.startswith("Optional")
         slots.append(Slot(parameter.name, kind, "List" in written, optional, parameter.required, parameter.default))
     return slots
-
-
-def fits_its_channels(step: Step, values: Mapping[str, Any]) -> bool:
-    """The kernels of norms do not check these sizes, and read past the end of an operand that is too short."""
-    given = {name: values[v.name] if isinstance(v, Ref) else v for name, v in step.arguments.items()}
-    if not {"running_mean", "HxW"} & set(given):
-        return True
-    batch, channels, *rest = given["input"].shape
-    sizes = {"N": batch, "C": channels, "HxW": math.prod(rest)}
-    vectors = [value for name, value in given.items() if torch.is_tensor(value) and name != "input"]
-    return all(given.get(name, size) == size for name, size in sizes.items()) and all(
-        vector.shape == (channels,) for vector in vectors
-    )
 
 
 def _mil_slot(name: str, spec: Any) -> Slot:
@@ -156,6 +143,7 @@ class ArgumentSource:
 
     def _number_for(self, slot: Slot) -> Any:
         numbers = (self.number(slot.kind) for _ in itertools.count())
+        numbers = (n for n in numbers if slot.name != "eps" or n > 0)
         return next(n for n in numbers if abs(n) <= FLOAT16_MAX or _ANY_SIZE.fullmatch(slot.name))
 
     def _list(self, slot: Slot, old: list[Any] | None, shape: list[int]) -> list[Any]:

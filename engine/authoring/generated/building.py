@@ -20,6 +20,7 @@ from torch.export.graph_signature import (
 )
 
 from engine.authoring.examples import mil_placeholder
+from engine.authoring.generated.preconditions import is_safe_to_call
 from engine.authoring.generated.programs import ITEM, SIZE, Ref, SmallProgram, Step
 from engine.coreml import internals
 from engine.coreml.conversion import tensors as mil_tensors
@@ -81,7 +82,13 @@ def evaluate(program: SmallProgram) -> dict[str, Any]:
     """The value of every input and step, from torch. Raises if the program is not valid."""
     inputs = {name: given.tensor for name, given in program.inputs.items()}
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        return _evaluate(program, inputs, lambda op, args, kwargs: op(*args, **kwargs))
+        return _evaluate(program, inputs, _call)
+
+
+def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if torch_internals.overload_of(op) and not is_safe_to_call(ops.bind(str(op), args, kwargs)):
+        raise ValueError(f"{op} does not take these arguments")
+    return op(*args, **kwargs)
 
 
 def as_graph(program: SmallProgram) -> GraphProgram:
@@ -104,11 +111,21 @@ def as_graph(program: SmallProgram) -> GraphProgram:
     for fx in reversed(graph.nodes):
         if fx.op == "call_function" and not fx.users:
             graph.erase_node(fx)
+        elif _mistakes_a_size(fx):
+            raise ValueError("a dynamic size is taken for a fixed one of the same value")
     signature = ExportGraphSignature(
         specs, [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(fx.name), None) for fx in results]
     )
     constants = {name: given.tensor for name, given in program.inputs.items() if given.role == "const"}
     return GraphProgram(graph, signature, constants)
+
+
+def _mistakes_a_size(fx: Any) -> bool:
+    """Without export's guards, a view may put a dynamic size where the example has an equal fixed one."""
+    if fx.target not in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+        return False
+    pairs = zip(fx.args[1], fx.meta["val"].shape, strict=True)
+    return any(isinstance(asked, int) and asked != -1 and not isinstance(size, int) for asked, size in pairs)
 
 
 def as_mil(program: SmallProgram) -> Any:

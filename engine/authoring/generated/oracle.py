@@ -174,9 +174,12 @@ def _check_for(program: SmallProgram, kinds: Sequence[Distribution], seed: int) 
     written = [step.arguments.get("dtype") for step in program.steps.values()]
     if {"float16", "fp16"} & set(written) or any(g.tensor.dtype == torch.float16 for g in program.inputs.values()):
         kinds = [kind for kind in kinds if not kind.is_large]  # It would overflow itself.
-    if used & ops_in_group("SPECTRUM_READERS"):
+    if used & ops_in_group("COMPLEX_INSIDE"):
         kinds = [kind for kind in kinds if not kind.one_operand]
-    harm_on = [kind for kind in kinds if not (kind.is_large and used & ops_in_group("INNER_SUMS"))]
+    if sums := used & ops_in_group("INNER_SUMS"):
+        masks = {getattr(step.arguments.get("attn_mask"), "name", "") for step in program.steps.values()}
+        kinds = [replace(kind, only=frozenset(masks)) if kind.is_infinite else kind for kind in kinds]
+    harm_on = [kind for kind in kinds if not (kind.is_large and sums)]
     return EquivalenceCheck(program.setting.precision, kinds, seed, harm_on)
 
 

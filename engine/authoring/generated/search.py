@@ -15,13 +15,13 @@ import torch
 from engine.authoring.coverage import Coverage, Reached
 from engine.authoring.examples import BuiltExample
 from engine.authoring.generated import seeds
-from engine.authoring.generated.arguments import ArgumentSource, fits_its_channels
+from engine.authoring.generated.arguments import ArgumentSource
 from engine.authoring.generated.building import evaluate
 from engine.authoring.generated.oracle import Invalid, Oracle, OracleResult, Rulebooks
 from engine.authoring.generated.patterns import from_pattern, is_in_exported_graphs
 from engine.authoring.generated.programs import ITEM, Ref, Setting, SmallProgram, Step, example_text, is_op
 from engine.authoring.generated.shrinking import shrink
-from engine.authoring.generated.variations import Variations, cut_at
+from engine.authoring.generated.variations import Variations, cut_at, grown
 from engine.coreml import internals
 from engine.errors import LimitError
 from engine.facts import torch_internals
@@ -139,12 +139,17 @@ class Search:
         return program if program.is_mil else _with_real_outputs(program, self._valid_values(program), rng)
 
     def _valid_values(self, program: SmallProgram) -> Mapping[str, Any]:
-        values = _values(program)
+        values, steps = _values(program), program.steps.values()
         tensors = [leaf for leaf in torch_internals.tree_leaves(values) if torch.is_tensor(leaf)]
         if not tensors or any(t.numel() > 8 * self._most_elements or t.dtype == torch.complex32 for t in tensors):
             raise Invalid
+        if any(not isinstance(s.arguments.get("self", Ref("")), Ref) and "where" not in s.op for s in steps):
+            raise Invalid  # No model calls an op on a plain number.
+        # Export would fix a dynamic size for which the ops take only one value.
+        if any(given.dynamic for given in program.inputs.values()) and not _values(grown(program)):
+            raise Invalid
         # An op around the rule's own that divides by zero feeds them infinities, whatever the inputs are.
-        around = (step for step in program.steps.values() if step.op not in self._ops)
+        around = (step for step in steps if step.op not in self._ops)
         if any("div" in step.op and step.arguments.get("other") == 0 for step in around):
             raise Invalid
         return values
@@ -194,8 +199,7 @@ def _settings(rule: Rule, examples: Sequence[BuiltExample]) -> list[Setting]:
 def _values(program: SmallProgram) -> Mapping[str, Any]:
     """Empty if torch cannot run it."""
     try:
-        values = {} if program.is_mil else evaluate(program)
-        return values if all(fits_its_channels(step, values) for step in program.steps.values()) else {}
+        return {} if program.is_mil else evaluate(program)
     except Exception:
         return {}
 

@@ -49,6 +49,15 @@ def with_size(program: SmallProgram, old: int, new: int, in_arguments: bool = Fa
     return program.mapped(lambda leaf: new if type(leaf) is int and leaf == old else leaf) if in_arguments else program
 
 
+def grown(program: SmallProgram) -> SmallProgram:
+    """Every dynamic size is doubled."""
+    inputs = {
+        name: reshaped(given, [size * (1 + (dim in given.dynamic)) for dim, size in enumerate(given.tensor.shape)])
+        for name, given in program.inputs.items()
+    }
+    return replace(program, inputs=inputs)
+
+
 def without_first_dim(given: Input) -> Input:
     dynamic = {dim - 1: bounds for dim, bounds in given.dynamic.items() if dim}
     return reshaped(given, list(given.tensor.shape[1:]), dynamic)

@@ -1,0 +1,33 @@
+"""What some of torch's kernels assume without checking. A call that breaks it may crash the process."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+
+def is_safe_to_call(arguments: Mapping[str, Any]) -> bool:
+    """The kernels are recognized by their parameters."""
+    if "running_mean" in arguments or "HxW" in arguments:
+        return _fits_a_norm(arguments)
+    return _fits_a_transform(arguments) if "normalization" in arguments else True
+
+
+def _fits_a_norm(arguments: Mapping[str, Any]) -> bool:
+    batch, channels, *rest = arguments["input"].shape
+    sizes = {"N": batch, "C": channels, "HxW": math.prod(rest)}
+    vectors = [value for name, value in arguments.items() if torch.is_tensor(value) and name != "input"]
+    return all(arguments.get(name, size) == size for name, size in sizes.items()) and all(
+        vector.shape == (channels,) for vector in vectors
+    )
+
+
+def _fits_a_transform(arguments: Mapping[str, Any]) -> bool:
+    dims, shape = arguments["dim"], arguments["self"].shape
+    if not dims or len(set(dims)) < len(dims) or not all(0 <= dim < len(shape) for dim in dims):
+        return False
+    points = arguments.get("last_dim_size")
+    return arguments["normalization"] in (0, 1, 2) and (points is None or points // 2 + 1 == shape[dims[-1]])
