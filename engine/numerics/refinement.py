@@ -52,11 +52,13 @@ def refined(
 
 def _is_free(got: Tensor, want: Tensor, slack: float, precision: str) -> Tensor:
     if not (want.is_floating_point() or want.is_complex()):
-        return want.double().abs() >= _INT32_LIMIT  # Core ML has no such integer, and a cast to one is undefined.
+        # Core ML has no integer beyond 32 bits. On extreme inputs, one near that comes from an undefined cast.
+        return want.double().abs() >= (_INT32_LIMIT / 2 if slack else _INT32_LIMIT)
     sizes = want.abs().nan_to_num(0, 0, 0).float()
     ordinary = sizes[(sizes > 0) & (sizes < -thresholds.MASK_CONSTANT)]
     typical = float(ordinary.square().mean().sqrt()) if len(ordinary) else 1.0
-    free = want.isnan() | ((got - want).abs() <= thresholds.REORDERED_SUM_ERROR * typical + slack)
+    share = max(thresholds.REORDERED_SUM_ERROR, 4 * torch.finfo(want.dtype).eps)
+    free = want.isnan() | ((got - want).abs() <= share * typical + slack)
     if want.is_complex():
         return free | want.isinf()
     # Beyond the format's range, any huge value of the right sign will do.

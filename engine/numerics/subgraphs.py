@@ -19,9 +19,8 @@ from engine.numerics.roles import is_in_group
 # A value for each symbol of the dynamic sizes.
 Sizes = Mapping[Any, int]
 _aten = torch.ops.aten
-# ExecuTorch makes a copy for each of these views, so nothing that reads one can fail on its strides or its flags.
+# ExecuTorch makes a copy for each of these views, so nothing that reads one can fail on its strides.
 _AS_COPIES = {_aten.view.default: _aten.reshape.default, _aten._unsafe_view.default: _aten.reshape.default}
-_AS_COPIES |= {_aten._conj.default: _aten.conj_physical.default}
 
 
 def cone(results: Iterable[Any], is_inner: Callable[[Any], bool]) -> tuple[list[Any], list[Any]]:
@@ -62,6 +61,7 @@ class Subgraph:
         def run(values: list[Any], rounding: Perturbation | None) -> list[Any]:
             rest = iter(values)
             args = [fixed[n] if n in fixed else next(rest) for n in range(len(placeholders))]
+            args = [arg.resolve_conj() if torch.is_tensor(arg) else arg for arg in args]
             walk = EagerInterpreter(self.graph, rounding, weights=[placeholders[n] for n in fixed])
             with torch.no_grad(), torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
@@ -76,14 +76,16 @@ def _made_definite(fx: Any) -> Any:
     if is_in_group(fx, "UNINITIALIZED"):
         filler = math.nan if fx.meta["val"].is_floating_point() else 0
         return fx.graph.call_function(_aten.full_like.default, (fx, filler))
-    if has_complex([fx]) and torch.Tag.pointwise in getattr(fx.target, "tags", ()):
-        return fx.graph.call_function(_nan_unless_finite, (fx,))
+    if torch.is_tensor(meta := fx.meta["val"]) and meta.is_complex():
+        return fx.graph.call_function(_plain_complex, (fx,))
     if is_in_group(fx, "UNORDERED_TIES") and "sorted" in ops.bind(name := ops.name_of(fx.target), fx.args, fx.kwargs):
         fx.args, fx.kwargs = ops.with_arguments(name, fx.args, fx.kwargs, {"sorted": True})
     return fx
 
 
-def _nan_unless_finite(z: torch.Tensor) -> torch.Tensor:
+def _plain_complex(z: torch.Tensor) -> torch.Tensor:
+    """With NaN for each infinity, and with any lazy conjugation carried out, which `view_as_real` would refuse."""
+    z = z.resolve_conj()
     return z if z.isfinite().all() else z.masked_fill(~z.isfinite(), complex(math.nan, math.nan))
 
 

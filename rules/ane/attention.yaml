@@ -38,6 +38,7 @@ rules:
         else [part + (mask if is_one_row else cut(mask, -2, ends[0], ends[1])) for part, ends in zip(scaled, bounds)]
     when: >-
       queries.rank > 1 and values.rank > 1 and static(count) and count >= 1280 and along.value in [-1, weights.rank - 1]
+      and all(t.dtype == 'float32' for t in [queries, keys, values])
       and all(t is None or t.numel == 1 for t in [factor, divisor]) and len(weights.users) == 1 and not weights.is_output
     verdict: repair
     reason: its {count} queries are processed in 16 slices

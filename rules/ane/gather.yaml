@@ -49,7 +49,7 @@ rules:
         note: One Xcode performance report, on an iPhone 15 Pro.
     examples:
       - {call: "aten.index(x, [None, i])", x: "f32[2,20]", i: "const i64[10] = [3, 1, 4, 1, 5, 9, 2, 6, 5, -3]", fires: constant}
-      - {call: "aten.index_select(x, 1, aten.arange(0, 20, 2))", x: "f32[2,20]", fires: constant}
+      - {call: "[aten.index_select(x, 0, aten.arange(0, 20, 2)), aten.embedding(x, aten.arange(10))]", x: "f32[20,2]", fires: constant}
       - {call: "aten.index(x, [None, i])", x: "f32[2,20]", i: "const i64[600]", fires: too-long}
       - {call: "aten.embedding(w, i)", w: "const f32[20,2]", i: "i64[10]", fires: false, near: constant}
       - {call: "aten.index(x, [None, i])", x: "f32[2,20]", i: "const i64[9]", fires: false, near: constant}

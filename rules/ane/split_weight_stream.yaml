@@ -53,6 +53,7 @@ rules:
         note: 1x1 convolutions on an M4, one token at a time.
     examples:
       - {call: "aten.conv1d(x, w, b)", x: "f32[1,34952,15]", w: "const f32[1,34952,15]", b: "const f32[1]", fires: layer}
+      - {call: "mil.linear(x=x, weight=w)", x: "f32[1,524288]", w: "const f32[1,524288]", fires: layer}
       - {call: "mil.matmul(x=x, y=w)", x: "f32[1,262144]", w: "const f32[262144,17]", fires: matmul}
       - {call: "mil.conv(x=x, weight=w)", x: "f32[1,35600,15]", w: "const f32[1,35600,15]", fires: false, near: layer}
       - {call: "mil.matmul(x=x, y=w)", x: "f32[1,270000]", w: "const f32[270000,17]", fires: false, near: matmul}

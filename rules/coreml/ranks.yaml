@@ -22,7 +22,7 @@ rules:
     ops: [ALONG_DIMS, aten.unfold, aten.permute, aten.transpose, JOINS, aten.gather, aten.index, aten.expand, aten.repeat,
           aten.flip, aten.roll, aten.constant_pad_nd, aten.matmul, aten.scaled_dot_product_attention, aten.linear,
           aten.layer_norm, aten.rms_norm, aten.embedding]
-    when: has_high_rank
+    when: has_high_rank and not any(t.data_dependent for t in tensors_used)
     cases:
       along:
         ops: [ALONG_DIMS]

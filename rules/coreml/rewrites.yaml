@@ -10,9 +10,9 @@ rules:
       variance: >-
         aten.var(self, dim, correction=correction if unbiased is None else int(unbiased), keepdim=keepdim == True)
       reduced_dims: "[] if dim is None else [dim]"
-      least: 1e-4 if precision == 'fp16' else 1e-30
+      bounds: "[1e-4, 60000.0] if precision == 'fp16' or result.dtype == 'float16' else [1e-30, 1e38]"
       # Dividing both operands by the larger magnitude keeps their squares within float16's range.
-      peak: aten.clamp(aten.maximum(abs(self), abs(other)), least, 60000.0 if precision == 'fp16' else 1e38)
+      peak: aten.clamp(aten.maximum(abs(self), abs(other)), bounds[0], bounds[1])
       planes: aten.adaptive_avg_pool2d(reshape(self, [-1] + self.shape[-3:]), output_size[1:])
       columns: reshape(planes, [-1, 1, self.shape[-3], output_size[1] * output_size[2]])
       # For each pooled axis, where its windows start and stop.

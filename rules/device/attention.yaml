@@ -17,6 +17,7 @@ rules:
       # No finite penalty is sure to outweigh the scores. At float16, infinite-mask replaces the -inf.
       bias: where(attn_mask, 0.0, -inf) if attn_mask.dtype == 'bool' else attn_mask
       masked: scores if attn_mask is None else scores + bias
+    when: attn_mask is None or attn_mask.rank <= query.rank
     cases:
       float16:
         when: precision == 'fp16'
@@ -51,6 +52,7 @@ rules:
     applies: {precision: fp16}
     let:
       below_top: x - mil.reduce_max(x=x, axes=[axis.value], keep_dims=True)
+    when: x.rank > 0
     cases:
       added:
         match: mil.softmax(x=scores + mask)

@@ -52,6 +52,11 @@ rules:
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.mean(aten.relu(aten.permute(x, [0, 2, 1])))", x: "f32[2,3,4]"}
+      - call: >-
+          [[mil.reduce_l1_norm(x=t), mil.reduce_l2_norm(x=t), mil.reduce_max(x=t), mil.reduce_log_sum(x=t),
+          mil.reduce_log_sum_exp(x=t), mil.reduce_min(x=t), mil.reduce_prod(x=t), mil.reduce_sum(x=t),
+          mil.reduce_sum_square(x=t)] for t in [mil.transpose(x=x, perm=[1, 0])]]
+        x: [[0.5, 1.0, 1.5], [2.0, 0.25, 0.75]]
       - {call: "aten.mean(x)", x: "f32[2,3,4]", fires: false}
 
   - id: requantized-reshape

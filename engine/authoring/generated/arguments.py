@@ -40,8 +40,7 @@ _NEVER_VARIED = (
     "half_to_float",
     "dropout_p",
 )
-# Only these are given numbers beyond float16's range, as fills and bounds are.
-_ANY_SIZE = re.compile(r"|\w*value|min|max|other|s")
+_ANY_SIZE = re.compile(r"\w*value|min|max|s")
 
 
 @dataclass(frozen=True)
@@ -104,7 +103,13 @@ class ArgumentSource:
     def shape(self) -> list[int]:
         return [self.rng.choice((2, 3, 4, 5)) for _ in range(self.rng.choice((1, 2, 2, 3, 3, 4)))]
 
-    def number(self, kind: str = "scalar") -> Any:
+    def number(self, kind: str = "scalar", name: str = "") -> Any:
+        """For a parameter of this name. Only a fill, a bound or a rule about masks gets one beyond float16's range."""
+        numbers = (self._any_number(kind) for _ in itertools.count())
+        any_size = _ANY_SIZE.fullmatch(name) or (self.is_about_masks and name in ("", "other"))
+        return next(n for n in numbers if (any_size or abs(n) <= FLOAT16_MAX) and (name != "eps" or n > 0))
+
+    def _any_number(self, kind: str) -> Any:
         rng = self.rng
         if kind != "float" and self._is_about_complex and rng.random() < 0.3:
             return rng.choice([1j, 2 - 0.5j])
@@ -139,12 +144,7 @@ class ArgumentSource:
             return self._integer(slot.name, old, shape)
         choices: dict[str, Any] = {"str": self._texts, "dtype": self.dtypes, "format": _FORMATS}
         choices |= {"bool": [not old], "other": [old]}
-        return rng.choice(choices[slot.kind]) if slot.kind in choices else self._number_for(slot)
-
-    def _number_for(self, slot: Slot) -> Any:
-        numbers = (self.number(slot.kind) for _ in itertools.count())
-        numbers = (n for n in numbers if slot.name != "eps" or n > 0)
-        return next(n for n in numbers if abs(n) <= FLOAT16_MAX or _ANY_SIZE.fullmatch(slot.name))
+        return rng.choice(choices[slot.kind]) if slot.kind in choices else self.number(slot.kind, slot.name)
 
     def _list(self, slot: Slot, old: list[Any] | None, shape: list[int]) -> list[Any]:
         rng, item = self.rng, Slot(slot.name, slot.kind)
