@@ -90,11 +90,11 @@ def _mutated_parts(part: Any) -> Iterator[tuple[str, str, Any]]:
 
 def mutants_of(rule: Rule) -> Iterator[Mutant]:
     for kind, description, spec in _mutated_parts(rule.spec):
-        yield Mutant(kind, description, replace(rule, spec=spec))
+        yield Mutant(kind, description, replace(rule, spec=spec, compiled={}))
     for name, case in rule.spec.cases.items():
         for kind, description, changed in _mutated_parts(case):
             spec = rule.spec.model_copy(update={"cases": rule.spec.cases | {name: changed}})
-            yield Mutant(kind, f"{name}, {description}", replace(rule, spec=spec))
+            yield Mutant(kind, f"{name}, {description}", replace(rule, spec=spec, compiled={}))
 
 
 def judge(rule: Rule, rules: RuleSet, seed: int) -> str:

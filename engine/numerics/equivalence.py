@@ -19,6 +19,7 @@ from engine.numerics.refinement import Run, attempt, refined
 from engine.numerics.tolerance import Tolerance
 
 _LISTED_VALUES = 8
+_FLOAT16_STEP = torch.finfo(torch.float16).eps
 # Above this many elements in one tensor, a rewrite is tried on one set of values only.
 _LARGE = 1 << 20
 
@@ -143,7 +144,13 @@ class EquivalenceCheck:
         return None if self._fails_anyway(rewrite, values, kind) else after.problem
 
     def _fails_anyway(self, rewrite: Rewrite, values: list[Any], kind: Distribution) -> bool:
-        before = self._in_float16(rewrite, rewrite.unrepaired or rewrite.original, values, kind, thresholds.MIN_SNR_DB)
+        """Also true where the rounding of the inputs alone spoils the result, as it does for the cosine of 60,000."""
+        unrepaired = rewrite.unrepaired or rewrite.original
+
+        def on_rounded(given: list[Any], rounding: Perturbation | None) -> list[Any]:
+            return unrepaired([v * (1 + _FLOAT16_STEP) if v.is_floating_point() else v for v in given], rounding)
+
+        before = self._in_float16(rewrite, on_rounded, values, kind, thresholds.MIN_SNR_DB)
         return before is None or bool(before.missed)
 
     def _in_float16(

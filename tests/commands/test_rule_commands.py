@@ -62,9 +62,12 @@ def test_the_audit_reports_a_rule_whose_fault_is_gone(rule_file):
 
 
 def test_the_guides_rules_are_bundled():
-    first, second = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "writing-a-rule.md").read_text(), re.DOTALL)
+    first, wrong, second = re.findall(
+        r"```yaml\n(.*?)```", (ROOT / "docs" / "writing-a-rule.md").read_text(), re.DOTALL
+    )
     bundled = "".join(path.read_text() for path in (ROOT / "rules").rglob("*.yaml"))
     assert first in bundled and second in bundled and "match:" in second
+    assert wrong not in bundled
 
 
 def test_generated_files_are_up_to_date():

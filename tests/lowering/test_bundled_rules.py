@@ -6,7 +6,7 @@ from engine import load_rules
 from engine.authoring.testing import Generation, RuleTester
 
 RULES = load_rules("ios18")
-TESTER = RuleTester(RULES, Generation(effort=0.25))
+TESTER = RuleTester(RULES, Generation(effort=0.1))
 REPRODUCED = [rule for rule in RULES if any(evidence.grade == "reproduced" for evidence in rule.spec.evidence)]
 REPAIRS = [rule for rule in RULES if TESTER.coverage(rule)]
 

@@ -113,7 +113,7 @@ def head():
 def test_the_later_conversion_wins(rule_file, first, second):
     rule = "{id: %s, summary: s, ops: [torch.ops.aten.tanh.default], verdict: repair, convert: mil.%s(x=self), %s}"
     path = rule_file(f"rules: [{rule % ('a', 'sin', first)}, {rule % ('b', 'cos', second)}]")
-    ops = lower(head(), ["ios18", path], right=False).mil_ops()
+    ops = lower(head(), ["ios18", path], right=False, trial=False).mil_ops()
     assert "cos" in ops and "sin" not in ops
 
 

@@ -8,7 +8,7 @@ from torch.export import Dim
 
 import engine
 from engine import RuleError, RulesPartitioner, load_rules
-from engine.authoring.testing import run_rule_sets
+from engine.authoring.testing import Generation, run_rule_sets
 from tests.models import export, lower, values
 
 SOFTSIGN = """
@@ -78,8 +78,7 @@ def test_explain_shows_the_match_and_where_a_near_miss_ended(rule_file):
 
 def test_engine_test_compares_a_replacement_with_eager(rule_file):
     def outcome(text):
-        (found,) = run_rule_sets([load_rules(rule_file(text))], [], False, print)
-        return found
+        return run_rule_sets([load_rules(rule_file(text))], [], False, print, Generation(effort=0))[0]
 
     assert outcome(SOFTSIGN).status == "passed"
     assert "where eager has" in outcome(SOFTSIGN.replace("(1 - 1", "(2 - 1")).detail

@@ -28,7 +28,7 @@ _INDICES, _MASKS = re.compile(r"index|indices"), re.compile(r"mask|cond|conditio
 _FLOATS = (0.0, 1.0, -1.0, 0.5, 2.0, -2.5, 3.0, 1.7, 1e-5, 1e-12, 0.1, 300.0, math.inf, -math.inf, -3.4028234e38)
 _TEXTS = ("floor", "trunc", "tanh", "none", "ortho", "forward", "backward", "sum", "constant", "reflect", "replicate")
 _FORMATS = ("contiguous_format", "channels_last", "preserve_format")
-COMMON_DTYPES = ("float32", "float32", "int64", "int32", "bool", "float16", "complex64")
+COMMON_DTYPES = ("float32", "float32", "int64", "int32", "bool", "float16")
 _NEVER_VARIED = (
     "device",
     "layout",
@@ -95,6 +95,7 @@ class ArgumentSource:
         self._floats = sorted({n * factor for n in literals if type(n) is float for factor in (0.5, 1, 2, -1)})
         words = sorted({text for text in literals if isinstance(text, str)})
         self.dtypes = [*COMMON_DTYPES, *(word for word in words if word in DTYPES and hasattr(torch, word))]
+        self.dtypes += ["complex64"] * self._is_about_complex
         self._texts = [*_TEXTS, *(word for word in words if word not in DTYPES and "." not in word)]
 
     def tensor(self, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
