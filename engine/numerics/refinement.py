@@ -45,6 +45,8 @@ def refined(
             free = _is_free(own, wanted, slack, precision)
             if spoiled:  # An infinite result need only not be NaN, which would spread.
                 free |= spoiled[position] | (wanted.isinf() & ~own.isnan())
+            if kind.is_large and wanted.is_floating_point() and not free.all():
+                free |= _is_more_accurate(own, wanted, position, original, values)
             own = torch.where(free, wanted, own)
         results.append(own)
     return results
@@ -67,6 +69,14 @@ def _is_free(got: Tensor, want: Tensor, slack: float, precision: str) -> Tensor:
     free |= (want.isinf() | (want.abs() > limit)) & is_huge
     # A mask near float32's limit has to be clamped in float16, so arithmetic on it has no exact result there.
     return free | ((precision == "fp16") & (sizes > thresholds.FLOAT32_MASK) & ~got.isnan())
+
+
+def _is_more_accurate(got: Tensor, want: Tensor, position: int, original: Run, values: list[Any]) -> Tensor:
+    """Where the original overflows or underflows inside, as the log of a softmax does, and the rewrite does not."""
+    free = want.isinf() & got.isfinite() & (got.sign() == want.sign())
+    if wide := attempt(original, [value.double() if value.is_floating_point() else value for value in values]):
+        free |= torch.isclose(got.double(), wide[position].double(), rtol=thresholds.REORDERED_SUM_ERROR, atol=0)
+    return free
 
 
 def _spoiled(want: list[Any], original: Run, values: list[Any], kind: Distribution) -> list[Any]:

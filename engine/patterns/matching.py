@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -161,6 +161,16 @@ class Matcher:
         # Two unsqueezes of one tensor hold the same numbers, but broadcast differently.
         alike = equal(getattr(first, "shape", None), getattr(second, "shape", None)) is not False
         return alike and list(self._forms(first))[-1] == list(self._forms(second))[-1]
+
+
+def can_match(pattern: Pattern, present: Collection[str]) -> bool:
+    """False if the pattern needs an op that is not among those present in the graph."""
+    if isinstance(pattern, Either):
+        return any(can_match(choice, present) for choice in pattern.choices)
+    if isinstance(pattern, Op):
+        inner = [*pattern.args, *pattern.kwargs.values()]
+        return not pattern.ops.isdisjoint(present) and all(can_match(each, present) for each in inner)
+    return True
 
 
 def _plain(value: Any, listed: bool) -> Any:

@@ -192,6 +192,8 @@ class Rulebook:
             return [failure(rule, f"on this node ({first_line(error)})")]
 
     def _matcher(self, rule: CompiledRule, subject: Any) -> Matcher:
+        rewrites = any(branch.replace for branch in rule.branches)
+
         def looks_through(node: Any) -> Any:
             op = str(node.op)
             conditions = [entry.expression for entry in self._transparent if op in entry.ops]
@@ -202,8 +204,8 @@ class Rulebook:
             if len(computed) != 1:
                 return None
             # A rewrite leaves out what it looks through, so that must not be a cast that drops fractions.
-            truncates = computed[0].dtype in FLOAT_DTYPES and node.result.dtype not in FLOAT_DTYPES
-            return None if truncates and any(branch.replace for branch in rule.branches) else computed[0]
+            truncates = rewrites and computed[0].dtype in FLOAT_DTYPES and node.result.dtype not in FLOAT_DTYPES
+            return None if truncates else computed[0]
 
         return Matcher(looks_through, Frame(subject))
 

@@ -13,6 +13,7 @@ from engine.coreml.facts import MilOp, MilProgram, WholeProgram
 from engine.coreml.passes.replacing import replace_op
 from engine.errors import LimitError, first_line
 from engine.numerics.equivalence import Mismatch
+from engine.patterns.matching import can_match
 from engine.planning.records import Finding, QuietRule
 from engine.planning.verdicts import finding_of
 from engine.rules.compiled import CompiledRule
@@ -151,7 +152,10 @@ class GuardedPasses:
         rules = self._rulebook.guards(point)
         for function in self._program.functions.values() if rules else ():
             program = MilProgram(self._rulebook.environment, function, compute_units=self._compute_units)
-            for rule in rules:
+            # Looking through a long chain from each of its ops takes quadratic time, so hopeless rules are left out.
+            present = {f"mil.{operation.op_type}" for operation in function.operations}
+            is_watched = self._explains or self._rulebook.observer
+            for rule in (rule for rule in rules if is_watched or _may_fire(rule, present)):
                 for subject, op in _subjects(rule, program):
                     firings = self._rulebook.apply(rule, subject, op, point)
                     yield from ((subject, firing) for firing in firings)
@@ -180,6 +184,10 @@ class GuardedPasses:
 
     def _record(self, operation: Any, firing: Firing) -> None:
         self.outcome.findings.append((OpLocation.of(operation), finding_of(firing)))
+
+
+def _may_fire(rule: CompiledRule, present: set[str]) -> bool:
+    return any(not b.match or any(can_match(form.pattern, present) for form in b.match) for b in rule.branches)
 
 
 def _subjects(rule: CompiledRule, program: MilProgram) -> Iterator[tuple[Any, str]]:
