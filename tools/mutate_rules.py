@@ -24,7 +24,7 @@ from engine.process import silence
 from engine.rules.files import Rule
 from engine.rules.ruleset import RuleSet
 
-CAUGHT, MISSED, HARMLESS, INVALID = "caught", "missed", "changes no result", "does not load"
+CAUGHT, MISSED, HARMLESS, INVALID = "caught", "missed", "changes no result", "is refused"
 _OPPOSITES: dict[type, type] = {ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Div, ast.Div: ast.Mult}
 # An example that fails for one of these reasons shows only that the rule fires elsewhere than before.
 _ABOUT_FIRING = ("it should", "it is no near miss")
@@ -98,18 +98,20 @@ def mutants_of(rule: Rule) -> Iterator[Mutant]:
 
 
 def judge(rule: Rule, rules: RuleSet, seed: int) -> str:
-    rules = replace(rules, rules=rules.rules | {rule.id: rule})
+    try:
+        return _judge(rule, replace(rules, rules=rules.rules | {rule.id: rule}), seed)
+    except EngineError:
+        return INVALID
 
+
+def _judge(rule: Rule, rules: RuleSet, seed: int) -> str:
     def search_fails(generation: Generation) -> bool:
         tester = RuleTester(rules, generation)
         coverage = tester.coverage(rule)
         return coverage is not None and any(tester.search(rule, coverage).failures())
 
-    try:
-        if search_fails(Generation()):
-            return CAUGHT
-    except EngineError:
-        return INVALID
+    if search_fails(Generation()):
+        return CAUGHT
     results = RuleTester(rules, Generation()).examples(rule, range(len(rule.spec.examples)))
     problems = [result.detail for result in results if result.status == "failed"]
     if not all(problem.startswith(_ABOUT_FIRING) for problem in problems):

@@ -159,6 +159,10 @@ class Search:
             return self._oracle(program, kinds, seed)
         except Invalid:
             return OracleResult()
+        except LimitError:
+            if program.elements <= _MOST_UNROLLED:
+                raise
+            return OracleResult()  # A rule that builds an op for each entry of a long axis rightly meets a limit.
 
     def _shrunk(
         self, program: SmallProgram, result: OracleResult, kinds: Sequence[Distribution], seed: int
