@@ -18,7 +18,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from engine import EngineError, load_rules
+from engine.authoring.coverage import Coverage
 from engine.authoring.export_cache import many_small_programs
+from engine.authoring.generated.search import Search
 from engine.authoring.testing import Generation, RuleTester
 from engine.process import silence
 from engine.rules.files import Rule
@@ -97,18 +99,25 @@ def mutants_of(rule: Rule) -> Iterator[Mutant]:
             yield Mutant(kind, f"{name}, {description}", replace(rule, spec=spec, compiled={}))
 
 
-def judge(rule: Rule, rules: RuleSet, seed: int) -> str:
+def judge(rule: Rule, bundled: RuleSet, seed: int) -> str:
     try:
-        return _judge(rule, replace(rules, rules=rules.rules | {rule.id: rule}), seed)
+        return _judge(rule, bundled, seed)
     except EngineError:
         return INVALID
 
 
-def _judge(rule: Rule, rules: RuleSet, seed: int) -> str:
+def _search(rules: RuleSet, rule_id: str, generation: Generation) -> Search:
+    tester = RuleTester(rules, generation)
+    return tester.search(rules[rule_id], Coverage(rules[rule_id], rules))
+
+
+def _judge(rule: Rule, bundled: RuleSet, seed: int) -> str:
+    rules, unchanged = replace(bundled, rules=bundled.rules | {rule.id: rule}), _search(bundled, rule.id, Generation())
+
     def search_fails(generation: Generation) -> bool:
-        tester = RuleTester(rules, generation)
-        coverage = tester.coverage(rule)
-        return coverage is not None and any(tester.search(rule, coverage).failures())
+        """On a program that the unchanged rule gets right."""
+        failures = _search(rules, rule.id, generation).failures()
+        return any(not unchanged.run(program, kinds, draw).problem for program, _, kinds, draw in failures)
 
     if search_fails(Generation()):
         return CAUGHT

@@ -184,8 +184,9 @@ rules:
         y: [4.0, 0.0, 0.0]
         fires: [magnitude, power, angle, cast]
       - {call: "aten.abs(aten.complex(x, y))", x: [3000.0, 0.003], y: [4000.0, 0.004], precision: fp16, fires: magnitude}
-      - call: "[aten.pow(aten.abs(x), 2), aten.angle(x), aten._to_copy(x, dtype='int32')]"
+      - call: "[aten.pow(aten.abs(x), 2), aten.angle(x), aten._to_copy(x, dtype='int32'), aten._to_copy(z, dtype='complex128')]"
         x: f32[3]
+        z: c64[3]
         fires: false
         near: [magnitude, power, angle, cast]
 

@@ -92,7 +92,8 @@ class ArgumentSource:
         trees = (ast.parse(f"({text})", mode="eval") for text in conditions)
         literals = [node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)]
         self.integers = sorted({n + step for n in literals if type(n) is int and 0 < n < 20_000 for step in (-1, 0, 1)})
-        self._floats = sorted({n * factor for n in literals if type(n) is float for factor in (0.5, 1, 2, -1)})
+        near = {n * factor for n in literals if type(n) is float for factor in (0.5, 1, 2, -1)}
+        self._floats = sorted(n for n in near if abs(n) <= torch.finfo(torch.float32).max)
         words = sorted({text for text in literals if isinstance(text, str)})
         self.dtypes = [*COMMON_DTYPES, *(word for word in words if word in DTYPES and hasattr(torch, word))]
         self.dtypes += ["complex64"] * self._is_about_complex
@@ -106,6 +107,8 @@ class ArgumentSource:
 
     def number(self, kind: str = "scalar", name: str = "") -> Any:
         """For a parameter of this name. Only a fill, a bound or a rule about masks gets one beyond float16's range."""
+        if name == "correction":
+            return self.rng.choice((0, 1))  # A larger one may leave no degree of freedom.
         numbers = (self._any_number(kind) for _ in itertools.count())
         any_size = _ANY_SIZE.fullmatch(name) or (self.is_about_masks and name in ("", "other"))
         return next(n for n in numbers if (any_size or abs(n) <= FLOAT16_MAX) and (name != "eps" or n > 0))

@@ -82,7 +82,7 @@ class Search:
         starts = ((program, _ALL_KINDS) for program in self._starts())
         for program, kinds in itertools.chain(starts, self._variants()):
             seed = self._rng.getrandbits(31)
-            result = self._try(program, kinds, seed)
+            result = self.run(program, kinds, seed)
             if result.problem:
                 yield program, result, kinds, seed
                 continue
@@ -154,7 +154,7 @@ class Search:
             raise Invalid
         return values
 
-    def _try(self, program: SmallProgram, kinds: Sequence[Distribution], seed: int) -> OracleResult:
+    def run(self, program: SmallProgram, kinds: Sequence[Distribution], seed: int) -> OracleResult:
         try:
             return self._oracle(program, kinds, seed)
         except Invalid:
@@ -173,7 +173,7 @@ class Search:
         def fails(simpler: SmallProgram) -> bool:
             if not (simpler.is_mil or _values(simpler)):
                 return False
-            found = self._try(simpler, kinds, seed)
+            found = self.run(simpler, kinds, seed)
             latest.extend([found] if found.problem else [])
             return bool(found.problem)
 
