@@ -44,7 +44,7 @@ rules:
     ops: [aten.threshold]
     when: self.dtype != 'float32' or not is_float(threshold) or not is_float(value) or abs(value) > 1000
     verdict: repair
-    convert: where(self <= threshold, cast(value, self.dtype), self)
+    convert: where(self <= cast(threshold, self.dtype), cast(value, self.dtype), self)
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.threshold(x, 0, 5)", x: "f32[8]"}

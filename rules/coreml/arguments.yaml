@@ -42,7 +42,7 @@ rules:
     verdict: repair
     evidence: [{grade: reproduced}]
     examples:
-      - {call: "aten.cos(aten.expand(x, []))", x: "f32[]", fires: unchanged}
+      - {call: "aten.cos(aten.tile(aten.repeat(aten.expand(x, []), []), []))", x: "f32[]", fires: unchanged}
       - {call: "aten.amin(x, [0])", x: "f32[]", fires: through-rank-1}
       - {call: "aten.max(x, 0)", x: "f32[]", fires: through-rank-1}
       - {call: "aten.amin(aten.expand(x, [2]), [0])", x: "f32[]", fires: false, near: [unchanged, through-rank-1]}
@@ -56,4 +56,5 @@ rules:
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.stack([aten.view(x, []), y])", x: "f32[1,1]", y: "f32[]"}
+      - {call: "aten.add(x, aten._local_scalar_dense(i))", x: "f32[2]", i: [3]}
       - {call: "aten.cos(aten.view(x, [1]))", x: "f32[1,1]", fires: false}

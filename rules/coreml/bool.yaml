@@ -24,7 +24,7 @@ rules:
     when: args[0].dtype == 'bool'
     verdict: repair
     reason: bools are passed as 0 and 1
-    convert: stock(cast(args[0], 'int32'), src=cast(src, 'int32'), value=cast(cast(value, 'bool'), 'int32'))
+    convert: stock(cast(args[0], 'int32'), src=cast(cast(src, 'bool'), 'int32'), value=cast(cast(value, 'bool'), 'int32'))
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.gt(a, b)", a: "bool[8]", b: "bool[8]"}

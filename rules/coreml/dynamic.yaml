@@ -33,6 +33,7 @@ rules:
     replace: stock(size=[n if static(n) else -1 for n in result.shape])
     examples:
       - {call: "aten.view(aten.asinh(aten.view(x, [x.shape[0], 2, 2])), [x.shape[0], 4])", x: "f32[2..9,4]"}
+      - {call: "aten.expand(aten.asinh(aten.expand(x, [x.shape[0], 2])), [3, x.shape[0], 2])", x: "f32[2..9,1]"}
       - {call: "aten.view(aten.sinh(aten.view(x, [x.shape[0], 2, 2])), [x.shape[0], 4])", x: "f32[2..9,4]", fires: false}
 
   - id: data-dependent-input

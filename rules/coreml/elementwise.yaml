@@ -122,7 +122,7 @@ rules:
       - {call: "aten.clamp(x, 1)", x: "i64[3] = [0, 4097, 70001]", precision: fp16}
       - {call: "aten.clamp(x, a, b)", x: "f32[8]", a: "f32[8]", b: "f32[8]"}
       - {call: "aten.hardtanh(x)", x: "f32[6]"}
-      - {call: "aten.clamp(x, -0.5, 0.5)", x: "f32[6]", fires: false}
+      - {call: "[aten.clamp(x, -0.5, 0.5), aten.clamp(x, None, 0.5), aten.clamp(x, 0.5)]", x: "f32[6]", fires: false}
 
   - id: select-shape
     summary: MIL's select takes its shape from its two branches, and the converters do not always broadcast them

@@ -132,7 +132,7 @@ rules:
       mil.reverse(x=stock(mil.reverse(x=rolled, axes=axes), shifts=[max(-shift, 0) for shift in shifts]), axes=axes)
     evidence: [{grade: reported, source: "https://github.com/apple/coremltools/commit/e884c64709825797c4e2cf6061101405eb893dc1"}]
     examples:
-      - {call: "aten.roll(x, [-2], [1])", x: "f32[2,4..9]"}
+      - {call: "[aten.roll(x, [-2], [1]), aten.roll(x, [-3])]", x: "f32[2,4..9]"}
       - {call: "aten.roll(x, [1, -5], [0, -1])", x: "f32[3,4..9]"}
       - {call: "aten.roll(x, [2], [1])", x: "f32[2,4..9]", fires: false}
 

@@ -94,7 +94,7 @@ rules:
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.scaled_dot_product_attention(q, q, q, None, 0.0, True, scale=1.0)", q: [[[200.0], [900.0]]]}
-      - {call: "aten.scaled_dot_product_attention(q, q, q, None, 0.0, True)", q: "f32[1,2,4]", fires: false}
+      - {call: "aten.scaled_dot_product_attention(q, q, q, m, scale=1.0)", q: "f32[1,2,4]", m: "f32[2,2]", fires: false}
 
   - id: attention-operands
     summary: attention converts wrongly with these operands

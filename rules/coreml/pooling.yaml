@@ -68,7 +68,7 @@ rules:
     convert: stock(divisor_override=None, count_include_pad=True) * (area / divisor_override)
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11695"}]
     examples:
-      - {call: "aten.avg_pool2d(x, [2, 2], [2, 2], [1, 1], False, False, 3)", x: "f32[1,2,6,6]"}
+      - {call: "[aten.avg_pool2d(x, k, [2, 2], [1, 1], False, False, 3) for k in [[2, 3], [2]]]", x: "f32[1,2,6,6]"}
       - {call: "aten.avg_pool2d(x, [2, 2])", x: "f32[1,2,6,6]", fires: false}
 
   - id: avg-pool-divisor-ceil-mode
