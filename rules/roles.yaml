@@ -32,7 +32,8 @@ groups:
     aten.scaled_dot_product_attention, aten._cdist_forward, aten.var, aten.group_norm, aten.native_group_norm,
     mil.matmul, mil.linear, mil.scaled_dot_product_attention]
   # These may take and return real tensors, but compute with complex numbers, whose infinities have no one meaning.
+  # Their long sums of equal values cancel in torch, and cannot in float16.
   COMPLEX_INSIDE: [aten.fft_irfft, aten.fft_irfft2, aten.fft_irfftn, aten.fft_hfft, aten.fft_hfft2, aten.fft_hfftn,
-    aten.stft]
+    aten.stft, FFTS, aten._fft_r2c, aten._fft_c2r, aten._fft_c2c]
   # coremltools builds ops for each step along the axis, so `engine test` gives these no long one.
   UNROLLED: [aten.cumprod, aten.logcumsumexp, aten._logcumsumexp]

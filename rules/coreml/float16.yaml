@@ -63,7 +63,9 @@ rules:
     cases:
       filled:
         ops: [SATURATING]
-        when: is_extreme or any(is_float(a) and static(a) and 1e38 <= abs(a) < inf for a in [self, other, value, fill_value])
+        when: >-
+          is_extreme or result.dtype != 'float16'
+          and any(is_float(a) and static(a) and 1e38 <= abs(a) < inf for a in [self, other, value, fill_value])
         reason: a constant near float32's limit is clamped to float16's limit, so that it stays finite
         convert: >-
           stock(self=saturate(self), other=saturate(other), value=saturate(value), fill_value=saturate(fill_value),

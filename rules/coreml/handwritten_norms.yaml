@@ -47,6 +47,9 @@ rules:
     examples:
       - call: aten.mul(aten.sub(x, aten.mean(x, [-1], True)), aten.rsqrt(aten.add(aten.var(x, [-1], False, True), 1e-5)))
         x: [[900.0, -3.0, 40.0]]
+      - call: >-
+          aten.div(aten.sub(x, aten.mean(x, [1], True)), aten.sqrt(aten.add(aten.var(x, [1], correction=0, keepdim=True), 0.1)))
+        x: [[900.0, -3.0, 40.0]]
       - {call: "aten.mul(aten.sub(x, aten.mean(x, [-1], True)), x)", x: "f32[2,4]", fires: false}
 
   - id: root-of-squares

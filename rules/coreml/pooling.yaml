@@ -24,7 +24,7 @@ rules:
     convert: out if self.rank == n + 2 else mil.squeeze(x=out, axes=[0])
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11696"}]
     examples:
-      - {call: "aten.max_pool2d(x, [2, 2])", x: "f32[1,2,6,6]"}
+      - {call: "[aten.max_pool2d(x, [2, 2]), aten.max_pool2d_with_indices(x, [3, 3])[0]]", x: "f32[1,2,6,6]"}
       - {call: "aten.avg_pool2d(x, [3, 3], [2, 2], [1])", x: "f32[2,8,8]"}
       - {call: "aten.max_pool2d(x, [2, 2], [2, 2])", x: "f32[1,2,6,6]", fires: false}
 

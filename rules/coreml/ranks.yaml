@@ -178,7 +178,8 @@ rules:
 
   - id: reshapes-through-high-rank
     summary: a tensor of more than 5 dims that is only reshaped again is removed
-    ops: [RESHAPES]
+    # Of all reshapes, these can lower the rank.
+    ops: [aten.view.default, aten._unsafe_view, aten.squeeze]
     let:
       source: origin(self, RESHAPES)
     when: has_high_rank and result.rank <= 5 and (source.rank <= 5 or result.constant)
@@ -186,6 +187,7 @@ rules:
     replace: stored() if source.rank > 5 else reshape(source, result.shape)
     examples:
       - {call: "aten.cos(aten.squeeze(aten.view(x, [-1, 1, 2, 1, 2, 2]), [1, 3]))", x: "f32[2..4,8]"}
+      - {call: "aten.cos(aten._unsafe_view(aten.unsqueeze(x, 0), [4, 2]))", x: "f32[2,1,2,1,2]"}
       - {call: "aten.cos(aten.view(x, [16]))", x: "f32[2,1,2,1,2,2]", fires: false}
 
   - id: rank-above-5

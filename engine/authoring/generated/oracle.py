@@ -175,7 +175,7 @@ def _check_for(program: SmallProgram, kinds: Sequence[Distribution], seed: int) 
     if {"float16", "fp16"} & set(written) or any(g.tensor.dtype == torch.float16 for g in program.inputs.values()):
         kinds = [kind for kind in kinds if not kind.is_large]  # It would overflow itself.
     if used & ops_in_group("COMPLEX_INSIDE"):
-        kinds = [kind for kind in kinds if not kind.one_operand]
+        kinds = [kind for kind in kinds if not (kind.one_operand or kind.is_small)]
     if sums := used & ops_in_group("INNER_SUMS"):
         masks = {getattr(step.arguments.get("attn_mask"), "name", "") for step in program.steps.values()}
         kinds = [replace(kind, only=frozenset(masks)) if kind.is_infinite else kind for kind in kinds]
