@@ -16,11 +16,10 @@ from engine.numerics.distributions import Operand
 from engine.numerics.equivalence import CannotRun, EquivalenceCheck, Mismatch, Rewrite
 from engine.numerics.perturbation import Float16Rounding, Perturbation
 from engine.numerics.refinement import Run
+from engine.numerics.thresholds import SMALL_CONSTANT_ELEMENTS
 
 # What every dynamic size is taken to be. MIL does not say which of them are equal at run time.
 _DYNAMIC_SIZES = (3, 6)
-# A constant of at most this size tells two matches apart. Larger ones are weights, which differ in every layer.
-_TELLING_ELEMENTS = 16
 _DTYPES = ("bool", "int8", "uint8", "int16", "int32", "fp16", "fp32")
 
 
@@ -110,7 +109,7 @@ def _structure(ops: Sequence[Any], inputs: Sequence[Any]) -> str:
 
     def described(variable: Any) -> Any:
         form = mil.dtype_of(variable), [size if isinstance(size, int) else None for size in variable.shape]
-        is_small = variable.val is not None and np.size(variable.val) <= _TELLING_ELEMENTS
+        is_small = variable.val is not None and np.size(variable.val) <= SMALL_CONSTANT_ELEMENTS
         return numbers.get(variable), form, np.asarray(variable.val).tolist() if is_small else None
 
     return repr([(op.op_type, list(op.inputs), list(map(described, op.get_flattened_inputs()))) for op in ops])

@@ -67,3 +67,5 @@ REORDERED_SUM_ERROR, CANCELLED_SUM_ERROR = 1e-5, 1e-6
 FLOAT32_MASK = 1e30
 # A value of this share of the format's limit stands for one beyond the limit.
 AS_GOOD_AS_INFINITE = 1 / 16
+# A constant of at most this size tells two matches apart. Larger ones are weights, which differ in every layer.
+SMALL_CONSTANT_ELEMENTS = 16

@@ -12,9 +12,7 @@ from engine.facts import torch_internals
 from engine.facts.graph import Graph
 from engine.numerics.equivalence import EquivalenceCheck, Mismatch, Rewrite
 from engine.numerics.subgraphs import Sizes, Subgraph, cone, has_complex, largest_tensor, operand_for, size_choices
-
-# A constant of at most this size tells two matches apart. Larger ones are weights, which differ in every layer.
-_TELLING_ELEMENTS = 16
+from engine.numerics.thresholds import SMALL_CONSTANT_ELEMENTS
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,9 @@ class Sides:
 
     def key(self) -> Any:
         small = [
-            (n, data.flatten().tolist()) for n, data in self._constants.items() if data.numel() <= _TELLING_ELEMENTS
+            (n, data.flatten().tolist())
+            for n, data in self._constants.items()
+            if data.numel() <= SMALL_CONSTANT_ELEMENTS
         ]
         forms = [(value.form, value.folds, torch_internals.has_odd_strides(value.meta)) for value in self._values]
         return self._old.structure(), self._new.structure(), repr(forms), repr(small)

@@ -21,11 +21,10 @@ from engine.numerics.perturbation import Perturbation
 from engine.numerics.refinement import Run
 from engine.numerics.roles import is_in_group
 from engine.numerics.subgraphs import Subgraph, largest_tensor, operand_for, size_choices
+from engine.numerics.thresholds import SMALL_CONSTANT_ELEMENTS
 
 # Converters write into constants, so each gets a copy. A larger weight is passed at run time, and is not copied.
 _MOST_COPIED_ELEMENTS = 1 << 16
-# A constant of at most this size tells two calls apart. Larger ones are weights, which differ in every layer.
-_TELLING_ELEMENTS = 16
 
 
 class ConversionCheck:
@@ -39,7 +38,7 @@ class ConversionCheck:
     def __call__(self, call: Call, conversion: Conversion | None) -> Mismatch | None:
         """None also where the call cannot be run. Without a conversion, the stock converter is tried."""
         used = [value for value in call.makes if value.readers or value.returned]
-        small = [value.data() for value in call.reads if value.folds and value.numel <= _TELLING_ELEMENTS]
+        small = [value.data() for value in call.reads if value.folds and value.numel <= SMALL_CONSTANT_ELEMENTS]
         data = repr([None if each is None or each.is_meta else each.tolist() for each in small])
         key = call.signature(), conversion, tuple(map(call.makes.index, used)), data
         if key not in self._known:
