@@ -98,7 +98,9 @@ def _marked_delegate(edge_program: Any, compile_specs: list[Any], skip_model_loa
 
 
 def delegate_of(program: Any) -> Any:
-    return next((node.meta[hooks.DELEGATE] for node in program.graph.nodes if hooks.DELEGATE in node.meta), None)
+    # An input has a copy of the metadata of the op that makes it, which may be the first op of another delegate.
+    ops = (node for node in program.graph.nodes if node.op != "placeholder")
+    return next((node.meta[hooks.DELEGATE] for node in ops if hooks.DELEGATE in node.meta), None)
 
 
 def _apply_pipeline(prog: Any, pass_pipeline: Any) -> None:
