@@ -53,6 +53,8 @@ class DelegateConversion:
         self._skipped: dict[str, tuple[OpLocation, Finding]] = {}
         # Passes that change values, but that the conversion cannot do without.
         self._required: dict[str, tuple[OpLocation, Finding]] = {}
+        # Kept here because ExecuTorch saves no debug handles for methods that share their weights.
+        self.handles: dict[str, int | None] = {}
 
     def __deepcopy__(self, memo: object) -> DelegateConversion:
         return self
@@ -70,6 +72,7 @@ class DelegateConversion:
             model, log = self._convert_with_validation(program, attempt, lambda: next(iter(samples()), {}), context)
         else:
             model, log = attempt(PassObserver())
+        self.handles = log.handles
         if context:
             context.report(log)
             specs.remove_skipped_passes(compile_specs, log.skipped)

@@ -65,6 +65,18 @@ class MilProgram:
     compute_units: str | None = None
     # The values assumed for dynamic input sizes in estimates.
     default_sizes: Mapping[Any, int] = field(default_factory=dict)
+    # Whether to answer as if the model had been exported at those sizes.
+    as_if_fixed: bool = False
+
+    @functools.cached_property
+    def folded(self) -> set[Any]:
+        """Under `as_if_fixed`, the values that only sizes and constants go into, which would become constants."""
+        found: set[Any] = set()
+        for op in self.function.operations if self.as_if_fixed else ():
+            varying = [var for var in op.get_flattened_inputs() if not is_constant(var)]
+            from_sizes = bool(varying) and found.issuperset(varying)
+            found.update(var for var in op.outputs if from_sizes or (varying and var.sym_val is not None))
+        return found
 
     @functools.cached_property
     def limits(self) -> dict[Any, float]:
@@ -81,9 +93,11 @@ class MilValue(TensorFacts):
         self._dtype = dtype_of(var)
         self._shape = [int(n) if isinstance(n, int | np.integer) else self._size(n) for n in var.shape]
 
-    def _size(self, symbol: Any) -> Size:
+    def _size(self, symbol: Any) -> Size | int:
         defaults = self.program.default_sizes  # A size that an op computes has a new symbol.
         example = defaults.get(symbol) or max(defaults.values(), default=1)
+        if self.program.as_if_fixed:
+            return example
         return Size(1, self.program.limits.get(symbol, math.inf), example, symbol)
 
     def __eq__(self, other: object) -> bool:
@@ -103,7 +117,7 @@ class MilValue(TensorFacts):
     @fact("bool")
     def constant(self) -> bool:
         """Whether it is a stored value, compressed or not, or is computed only from stored values."""
-        return is_constant(self.var)
+        return is_constant(self.var) or self.var in self.program.folded
 
     @fact("bool")
     def known(self) -> bool:

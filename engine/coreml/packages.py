@@ -41,6 +41,8 @@ class SavedFunction:
     ranges: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
     # For each input, the shape at which Core ML loads the model.
     default_shapes: dict[str, list[int]] = field(default_factory=dict)
+    # For each input, its shape in the export's example. A file does not hold these.
+    example_shapes: dict[str, list[int]] = field(default_factory=dict)
     # None for an .mlpackage, whose compute units the app chooses when it loads it.
     compute_units: str | None = None
 

@@ -42,6 +42,8 @@ class ConversionLog:
     skipped: list[str] = field(default_factory=list)
     added: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # The debug handle of each op of the finished program, by the name of its first result.
+    handles: dict[str, int | None] = field(default_factory=dict)
 
 
 class PassObserver:
@@ -103,6 +105,8 @@ class GuardedPasses:
         program.validate()
         if is_last:
             self._observer.end()
+            ops = (op for op in program.functions["main"].operations if op.outputs and op.op_type != "const")
+            self.outcome.handles = {op.outputs[0].name: internals.debug_handle(op) for op in ops}
             self._program = None
 
     def apply_guards(self, program: Any, point: str) -> None:
