@@ -6,6 +6,7 @@ The file is what `engine check --format json` prints, with more keys, so either 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,10 +15,12 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from engine.ane.eligibility import Eligibility
-from engine.errors import EngineError, LoweringError
+from engine.ane.outlook import Outlook, outlook_of
+from engine.errors import EngineError, LoweringError, first_line
 from engine.explanation.nodes import Explainer, NodeExplanation, select_nodes
 from engine.planning.plan import Plan
 from engine.planning.records import PLAN_FORMAT, NodePlan, QuietRule
+from engine.planning.text import describe_plan
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,20 @@ class MethodAnswers:
     quiet: dict[str, list[QuietRule]]
     # None if there is no converted program.
     eligibility: Eligibility | None
+    # What went wrong, if there is a converted program but no prediction.
+    prediction_error: Exception | None = None
+
+    @functools.cached_property
+    def outlook(self) -> Outlook | None:
+        return outlook_of(self.eligibility)
+
+    def describe(self, brief: bool = False, unfolded: bool = False) -> str:
+        error = self.prediction_error
+        missing = [f"Neural Engine: there is no prediction ({first_line(error)})."] if error else []
+        return describe_plan(self.plan, brief, unfolded, self.outlook.lines() if self.outlook else missing)
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.plan.to_dict() | {"neural_engine_summary": self.outlook and self.outlook.to_dict()}
 
     def explain(self, nodes: list[NodePlan]) -> list[NodeExplanation]:
         explainer = Explainer(self.plan, self.eligibility)
@@ -47,6 +64,8 @@ class SavedPlan:
         return [method.plan for method in self.methods]
 
     def eligibility(self) -> Eligibility | None:
+        if any(method.prediction_error for method in self.methods):
+            return None
         predictions = [method.eligibility for method in self.methods if method.eligibility]
         delegates = [delegate for each in predictions for delegate in each.delegates]
         return dataclasses.replace(predictions[0], delegates=delegates) if predictions else None
@@ -59,6 +78,8 @@ class SavedPlan:
             return dataclasses.replace(result, share_outside=outside / (sum(each.flops for each in summaries) or 1))
         if self.failure:
             raise LoweringError(self.failure)
+        if error := next(filter(None, (method.prediction_error for method in self.methods)), None):
+            raise error
         raise EngineError(f"the plan of {self.model} holds no Neural Engine findings; save it with --plan")
 
     def explain(self, query: str) -> list[NodeExplanation]:
@@ -68,7 +89,9 @@ class SavedPlan:
 
     @property
     def notes(self) -> list[str]:
-        return [f"The model does not lower: {self.failure.splitlines()[0]}"] if self.failure else []
+        errors = {first_line(method.prediction_error) for method in self.methods if method.prediction_error}
+        notes = [f"There is no Neural Engine prediction: {error}" for error in sorted(errors)]
+        return [f"The model does not lower: {self.failure.splitlines()[0]}"] if self.failure else notes
 
     def to_json(self) -> str:
         about = {"model": self.model, "options": self.options, "failure": self.failure}
@@ -103,7 +126,7 @@ def _method_to_dict(method: MethodAnswers) -> dict[str, Any]:
     positions = {text: position for position, text in enumerate(distinct)}
     by_node = {name: [positions[repr(rule)] for rule in rules] for name, rules in method.quiet.items() if rules}
     extras = MethodExtras(list(distinct.values()), by_node, method.eligibility)
-    return method.plan.to_dict() | dataclasses.asdict(extras)
+    return method.to_dict() | dataclasses.asdict(extras)
 
 
 def read_saved_plan(path: Path) -> SavedPlan:

@@ -13,11 +13,13 @@ from engine.ane.compute_plans import ComputePlan, PlanComparison, compare_plan
 from engine.ane.drafting import draft_rules
 from engine.ane.eligibility import Eligibility
 from engine.ane.measured_text import describe_comparison, describe_drafts
+from engine.ane.outlook import outlook_of
 from engine.ane.predicting import predict
 from engine.ane.reports import DeviceReport
 from engine.ane.text import describe_eligibility
 from engine.planning.drafting import rule_file_text
 from engine.rules.devices import OLDEST, Device
+from engine.text import plain
 
 
 @dataclass
@@ -37,6 +39,14 @@ class NeuralEngineAnswer:
         keys = ("other_chips", "measured", "compute_plans")
         listed = {key: [dataclasses.asdict(each) for each in getattr(self, key)] for key in keys}
         return self.prediction.to_dict() | listed | {"drafts": self.drafts, "notes": self.notes}
+
+    def summary(self) -> str:
+        """The lines that `engine lower` prints: each method's predicted share, and what would raise it most."""
+        methods, lines = self.prediction.by_method(), []
+        for method, own in methods.items():
+            if outlook := outlook_of(own):
+                lines.append(f"{method}: " * (len(methods) > 1) + "\n".join(outlook.lines()))
+        return plain("\n".join(lines)) or self.describe()
 
     def describe(self, every_op: bool = False, drafts: bool = True) -> str:
         measured = [block for each in self.measured for block in describe_comparison(each, self.prediction)]

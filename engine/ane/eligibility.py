@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -40,6 +41,13 @@ class MilOpPlan:
     device: Processor | None = None
     measured: MeasuredOp | None = None
 
+    @property
+    def exclusions(self) -> list[Finding]:
+        """The findings that keep it off the Neural Engine. A warning does so only if there is no other evidence."""
+        if self.status == "not eligible":
+            return [finding for finding in self.findings if finding.verdict == "not_ane"]
+        return self.findings if self.status == "no evidence" else []
+
 
 @dataclass(frozen=True)
 class Claim:
@@ -49,6 +57,12 @@ class Claim:
     chip: ChipRange | None = None
     os: OsRange | None = None
     overrules: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Work:
+    flops: int
+    microseconds: dict[Backend, Microseconds]
 
 
 @dataclass(frozen=True)
@@ -63,8 +77,12 @@ class OpBasis:
     shape: list[int]
     # A condition that matches ops of this type with the same operands and attributes.
     condition: str
-    # Empty if the op's findings apply to every device.
+    # Empty if the op's findings apply to every device, and it has no warning beside a `not_ane` finding.
     claims: list[Claim]
+    # The rules that object to it only because the model's sizes are dynamic.
+    objections_to_sizes: list[str] = field(default_factory=list)
+    # With a range of sizes, whose default is its smallest: the op's work at the example's sizes, if those are known.
+    at_example: Work | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +100,7 @@ class Basis:
     charges: Charges
     # In file order, including the input and output casts.
     ops: list[OpBasis]
+    has_size_ranges: bool = False
 
 
 @dataclass
@@ -122,6 +141,12 @@ class DelegateEligibility:
         return self.basis is None or names == sorted(op.name for op in self.basis.ops if set(op.microseconds) - {"ane"})
 
     @property
+    def expected_hand_overs(self) -> int:
+        """The switches to or from the Neural Engine between its ops' estimated devices, or else the fewest possible."""
+        switches = sum(before.device != after.device for before, after in itertools.pairwise(self.ops))
+        return switches if self.basis else self.hand_overs
+
+    @property
     def bars_neural_engine(self) -> bool:
         return self.compute_units in ("cpu_only", "cpu_and_gpu")
 
@@ -138,6 +163,21 @@ class Eligibility:
     @property
     def ops(self) -> list[MilOpPlan]:
         return [op for delegate in self.delegates for op in delegate.ops]
+
+    @property
+    def device_name(self) -> str:
+        return (f"an {self.chip}" if self.chip else "the oldest chips") + f" with OS {self.os}" * bool(self.os)
+
+    @property
+    def may_use_gpu(self) -> bool:
+        """Whether Core ML is free to choose between the GPU and the Neural Engine."""
+        return any(delegate.compute_units == "all" for delegate in self.delegates)
+
+    def by_method(self) -> dict[str, Eligibility]:
+        return {
+            method: Eligibility([each for each in self.delegates if each.method == method], self.chip, self.os)
+            for method in dict.fromkeys(delegate.method for delegate in self.delegates)
+        }
 
     @property
     def is_estimated(self) -> bool:
@@ -160,6 +200,7 @@ class Eligibility:
             "ops": {status: len(ops) for status, ops in by_status.items()},
             "flops": {status: sum(op.flops for op in ops) for status, ops in by_status.items()},
             "hand_overs": sum(delegate.hand_overs for delegate in self.delegates),
+            "expected_hand_overs": sum(delegate.expected_hand_overs for delegate in self.delegates),
             "edge_casts": sum(len(delegate.edge_casts) for delegate in self.delegates),
             "estimated_share": self.estimated_share,
             "share_outside_coreml": self.share_outside,

@@ -10,15 +10,18 @@ from typing import Any
 
 from coremltools.converters.mil.mil import types
 
-from engine.ane.eligibility import Basis, Charges, Claim, DelegateEligibility, Eligibility, MilOpPlan, OpBasis
+from engine.ane.eligibility import Basis, Charges, Claim, DelegateEligibility, Eligibility, MilOpPlan, OpBasis, Work
 from engine.ane.predicting import predict, resolve_claims
 from engine.conditions.values import Size
+from engine.coreml import internals
 from engine.coreml.facts import MilOp, MilProgram, MilValue
 from engine.coreml.packages import SavedFunction, read_file, read_lowered
-from engine.coreml.tracing import NodeFinder, nodes_by_name
+from engine.coreml.tracing import NodeFinder
 from engine.executorch.settings import Settings
+from engine.facts.torch_internals import size_of
 from engine.planning.plan import Plan
 from engine.planning.verdicts import finding_of
+from engine.process import collector_paused
 from engine.rules.rulebook import Rulebook
 
 # A constant of integers that is no longer than this is an attribute, such as the strides.
@@ -27,7 +30,7 @@ _LONGEST_ATTRIBUTE = 10
 
 def judge_op(rulebook: Rulebook, op: MilOp) -> MilOpPlan:
     """Returns the op's eligibility on the rulebook's device."""
-    return _plan(rulebook, op, _claims(rulebook, op))
+    return _plan(op, _claims(rulebook, op), _flops(rulebook, op))
 
 
 def _claims(rulebook: Rulebook, op: MilOp) -> list[Claim]:
@@ -38,33 +41,58 @@ def _claims(rulebook: Rulebook, op: MilOp) -> list[Claim]:
     ]
 
 
-def _plan(rulebook: Rulebook, op: MilOp, claims: list[Claim]) -> MilOpPlan:
+def _plan(op: MilOp, claims: list[Claim], flops: int) -> MilOpPlan:
     status, findings = resolve_claims(claims)
-    flops = rulebook.flops(op, op.op, op.results and op.result.numel)
     return MilOpPlan(repr(op), op.operation.op_type, status, flops, findings)
+
+
+def _flops(rulebook: Rulebook, op: MilOp) -> int:
+    return rulebook.flops(op, op.op, op.results and op.result.numel)
+
+
+def _work(rulebook: Rulebook, op: MilOp) -> Work:
+    flops = _flops(rulebook, op)
+    return Work(flops, rulebook.microseconds(op, op.op, flops))
 
 
 def _analyze_function(rulebook: Rulebook, saved: SavedFunction, method: str, number: int) -> DelegateEligibility:
     """Evaluates the rules for all devices at once. `predict` then selects one."""
-    function = saved.function
+    function, sizes = saved.function, _input_sizes(saved, saved.default_shapes)
     program = MilProgram(
-        rulebook.environment, function, saved.weight_file, saved.flexibility, saved.compute_units, _default_sizes(saved)
+        rulebook.environment, function, saved.weight_file, saved.flexibility, saved.compute_units, sizes
     )
+    fixed = replace(program, flexibility="fixed", as_if_fixed=True) if sizes else program
+    has_ranges, example_sizes = saved.flexibility == "range", _input_sizes(saved, saved.example_shapes)
+    at_example = replace(fixed, default_sizes=sizes | example_sizes) if has_ranges and example_sizes else None
     delegate_result = DelegateEligibility(method, number, f"iOS{saved.ios}", [], [], 0, saved.compute_units)
-    delegate_result.basis = Basis(saved.ios, Charges(**dict(rulebook.charges)), [])
+    delegate_result.basis = Basis(saved.ios, Charges(**dict(rulebook.charges)), [], has_ranges)
     for operation in function.operations:
         if operation.outputs and not operation.op_type.startswith("const"):
-            op = MilOp(program, operation)
-            claims = _claims(rulebook, op)
-            plan = _plan(rulebook, op, claims)
-            (delegate_result.edge_casts if _is_edge_cast(operation, function) else delegate_result.ops).append(plan)
-            delegate_result.basis.ops.append(_basis(rulebook, op, plan.flops, claims))
+            op, fixed_op = MilOp(program, operation), MilOp(fixed, operation)
+            claims, work = _claims(rulebook, op), _work(rulebook, fixed_op)
+            listed = delegate_result.edge_casts if _is_edge_cast(operation, function) else delegate_result.ops
+            listed.append(_plan(op, claims, work.flops))
+            basis = replace(
+                _basis(op, work, claims),
+                objections_to_sizes=_objections_to_sizes(rulebook, fixed_op, claims) if sizes else [],
+                at_example=_work(rulebook, MilOp(at_example, operation)) if at_example else None,
+            )
+            delegate_result.basis.ops.append(basis)
     return delegate_result
 
 
-def _default_sizes(saved: SavedFunction) -> dict[Any, int]:
-    """Returns the value of each dynamic input size at the model's default shape."""
-    shapes = [(var.shape, saved.default_shapes.get(name, ())) for name, var in saved.function.inputs.items()]
+def _objections_to_sizes(rulebook: Rulebook, fixed: MilOp, claims: list[Claim]) -> list[str]:
+    """Returns the rules that object to an op, but would not to `fixed`: the same op in a model of fixed sizes."""
+    objecting = {claim.finding.rule for claim in claims if claim.finding.verdict != "eligible"}
+    if fixed.operation.outputs[0] in fixed.program.folded:
+        return sorted(objecting)
+    rules = (rule for rule in rulebook.rules_for("mil", fixed.op) if rule.rule.id in objecting)
+    return sorted(rule.rule.id for rule in rules if not rulebook.apply(rule, fixed, fixed.op))
+
+
+def _input_sizes(saved: SavedFunction, given: Mapping[str, list[int]]) -> dict[Any, int]:
+    """Returns the value of each dynamic input size, for inputs of the given shapes."""
+    shapes = [(var.shape, given.get(name, ())) for name, var in saved.function.inputs.items()]
     pairs = (pair for declared, default in shapes if default for pair in zip(declared, default, strict=False))
     return {symbol: max(size, 1) for symbol, size in pairs if types.symbolic.is_symbolic(symbol)}
 
@@ -73,11 +101,12 @@ def _is_edge_cast(op: Any, function: Any) -> bool:
     return op.op_type == "cast" and (op.x.op is None or op.outputs[0] in function.outputs)
 
 
-def _basis(rulebook: Rulebook, op: MilOp, flops: int, claims: list[Claim]) -> OpBasis:
+def _basis(op: MilOp, work: Work, claims: list[Claim]) -> OpBasis:
     reads = [repr(value.producer) for value in op.inputs if value.producer and not value.constant]
     shape = [-1 if isinstance(size, Size) else size for size in op.result.shape] if op.results else []
-    limited = claims if any(claim.chip or claim.os for claim in claims) else []
-    return OpBasis(repr(op), reads, rulebook.microseconds(op, op.op, flops), shape, _condition(op), limited)
+    is_mixed = {"warn", "not_ane"} <= {claim.finding.verdict for claim in claims}
+    kept = claims if is_mixed or any(claim.chip or claim.os for claim in claims) else []
+    return OpBasis(repr(op), reads, work.microseconds, shape, _condition(op), kept)
 
 
 def _condition(op: MilOp) -> str:
@@ -130,16 +159,23 @@ def judge_file(path: Path, settings: Settings, compute_units: str | None = None)
     return judge_saved(methods, settings)
 
 
+@collector_paused()
 def judge_lowered(modules: list[Any], plan: Plan, settings: Settings) -> Eligibility:
     """Like `judge_saved`, but also traces each op back to its node in the plan."""
-    functions = [read_lowered(module) for module in modules]
+    functions = [replace(read_lowered(module), example_shapes=_example_shapes(module)) for module in modules]
     result, planned = _analyze_all({plan.method: functions}, settings), {node.name: node for node in plan.nodes}
     for module, saved, delegate in zip(modules, functions, result.delegates, strict=True):
-        nodes = [fx for fx in module.original_module.graph.nodes if fx.name in planned]
-        finder = NodeFinder(nodes)
-        # ExecuTorch keeps no debug handles for methods that share their weights.
-        by_name = {} if saved.handles else nodes_by_name(saved.function, {fx.name for fx in nodes})
+        finder = NodeFinder(fx for fx in module.original_module.graph.nodes if fx.name in planned)
+        conversion = internals.delegate_of(module.original_module)
         for op in delegate.ops + delegate.edge_casts:
-            if name := finder.find(op.name, saved.handles.get(op.name, [])) or by_name.get(op.name):
+            handles = saved.handles.get(op.name) or [conversion and conversion.handles.get(op.name)]
+            if name := finder.find(op.name, handles):
                 op.node, op.source = name, planned[name].source
     return predict(result, settings.device)
+
+
+def _example_shapes(module: Any) -> dict[str, list[int]]:
+    inputs = module.original_module.graph.find_nodes(op="placeholder")
+    shapes = {fx.name: getattr(fx.meta.get("val"), "shape", ()) for fx in inputs}
+    sizes = {name: [n if isinstance(n, int) else size_of(n) for n in shape] for name, shape in shapes.items()}
+    return {name: [int(n.example) if isinstance(n, Size) else n for n in shape] for name, shape in sizes.items()}

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from engine.ane.choosing import Path, shortest_path
-from engine.ane.eligibility import Basis, Blocker, Claim, DelegateEligibility, Eligibility, MilOpPlan, Status
+from engine.ane.eligibility import Basis, Blocker, Claim, DelegateEligibility, Eligibility, MilOpPlan, OpBasis, Status
 from engine.errors import EngineError
 from engine.planning.records import Finding
 from engine.rules.devices import Device
@@ -23,6 +23,10 @@ def resolve_claims(claims: Sequence[Claim]) -> tuple[Status, list[Finding]]:
     return "eligible" if "eligible" in verdicts else "no evidence", findings
 
 
+def claims_on(device: Device, op: OpBasis, basis: Basis) -> list[Claim]:
+    return [claim for claim in op.claims if device.within(claim.chip, claim.os, basis.ios)]
+
+
 def predict(result: Eligibility, device: Device, ranked: bool = True) -> Eligibility:
     """Predicts the same program for another device. Without `ranked`, the cost of ineligible ops is not computed."""
     delegates = [_predict(delegate, device, ranked) for delegate in result.delegates]
@@ -35,10 +39,9 @@ def _predict(delegate: DelegateEligibility, device: Device, ranked: bool) -> Del
     ops = {op.name: replace(op) for op in delegate.ops + delegate.edge_casts}
     for each in basis.ops:
         if each.claims:
-            applicable = [claim for claim in each.claims if device.within(claim.chip, claim.os, basis.ios)]
-            ops[each.name].status, ops[each.name].findings = resolve_claims(applicable)
-    excluded = {name for name, op in ops.items() if _is_excluded(op)}
-    for each, backend in zip(basis.ops, _path(basis, excluded).backends, strict=True):
+            ops[each.name].status, ops[each.name].findings = resolve_claims(claims_on(device, each, basis))
+    excluded = {name for name, op in ops.items() if op.exclusions}
+    for each, backend in zip(basis.ops, path_without(basis, excluded).backends, strict=True):
         ops[each.name].device = "ane" if backend == "ane" else "cpu"
     inner, edge_casts = ([ops[op.name] for op in listed] for listed in (delegate.ops, delegate.edge_casts))
     hand_overs = min(_hand_overs(inner, basis, first) for first in ("eligible", "not eligible"))
@@ -50,12 +53,8 @@ def _predict(delegate: DelegateEligibility, device: Device, ranked: bool) -> Del
     )
 
 
-def _is_excluded(op: MilOpPlan) -> bool:
-    """Whether the op is kept off the Neural Engine. One without evidence is kept off only if a rule warns about it."""
-    return op.status == "not eligible" or (op.status == "no evidence" and bool(op.findings))
-
-
-def _path(basis: Basis, excluded: Collection[str]) -> Path:
+def path_without(basis: Basis, excluded: Collection[str]) -> Path:
+    """Returns Core ML's expected choice, if the Neural Engine supports all but the excluded ops."""
     times = [
         {backend: time for backend, time in op.microseconds.items() if backend != "ane" or op.name not in excluded}
         for op in basis.ops
@@ -80,14 +79,17 @@ def _blockers(delegate: DelegateEligibility, basis: Basis) -> list[Blocker]:
     causes: dict[tuple[str, tuple[str, ...]], list[MilOpPlan]] = defaultdict(list)
     for op in delegate.ops:
         if op.status == "not eligible":
-            rules = dict.fromkeys(finding.rule for finding in op.findings if finding.verdict == "not_ane")
+            rules = dict.fromkeys(finding.rule for finding in op.exclusions)
             causes[op.source or op.op, tuple(rules)].append(op)
-    at_edges = {op.name for op in delegate.edge_casts if _is_excluded(op)}
-    ideal, slowest = _path(basis, at_edges).microseconds, {op.name: max(op.microseconds.values()) for op in basis.ops}
+    at_edges = {op.name for op in delegate.edge_casts if op.exclusions}
+    ideal, slowest = (
+        path_without(basis, at_edges).microseconds,
+        {op.name: max(op.microseconds.values()) for op in basis.ops},
+    )
     found = []
     for (_, why), ops in causes.items():
         main, names = max(ops, key=lambda op: slowest[op.name]), [op.name for op in ops]
-        added = round(_path(basis, at_edges.union(names)).microseconds - ideal, 3)
+        added = round(path_without(basis, at_edges.union(names)).microseconds - ideal, 3)
         place = delegate.method, delegate.delegate
         found.append(Blocker(*place, list(why), main.op, main.name, main.node, main.source, names, added))
     return sorted(found, key=lambda blocker: (-blocker.microseconds, -slowest[blocker.name]))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from engine.ane.chips import OtherChips
 from engine.ane.eligibility import PREDICTION, STATUSES, Blocker, Eligibility, MilOpPlan
 from engine.ane.measured_text import describe_measured, some_of, tally
+from engine.ane.outlook import outlook_of
 from engine.planning.records import Finding
 from engine.rules.devices import describe_chips
 from engine.text import counted, plain, share, table
@@ -35,20 +36,17 @@ def describe_eligibility(
         blocks.append(f"casts at the edges, not counted above: {some_of(casts)}")
     if every_op:
         blocks.append(table([_row(op) for op in result.ops]))
-    may_use_gpu = any(delegate.compute_units == "all" for delegate in result.delegates)
-    closing = "\n".join([*notes, *[_GPU] * may_use_gpu, PREDICTION])
+    closing = "\n".join([*notes, *[_GPU] * result.may_use_gpu, PREDICTION])
     return plain("\n\n".join(filter(None, [*blocks, closing])))
 
 
 def _headline(result: Eligibility) -> str:
     lines = []
     if result.estimated_share is not None:
-        device = f"an {result.chip}" if result.chip else "the oldest chips"
-        device += f" with OS {result.os}" * bool(result.os)
         chosen = sum(op.device == "ane" for op in result.ops)
         lines.append(
-            f"estimate for {device}: {share(result.estimated_share, 1)} of the work in Core ML goes to the Neural "
-            f"Engine ({chosen:,} of {counted(len(result.ops), 'op')})"
+            f"estimate for {result.device_name}: {share(result.estimated_share, 1)} of the work in Core ML goes to "
+            f"the Neural Engine ({chosen:,} of {counted(len(result.ops), 'op')})"
         )
     for d in result.delegates:
         if d.bars_neural_engine:
@@ -56,10 +54,13 @@ def _headline(result: Eligibility) -> str:
         else:
             unused = all(op.device == "cpu" for op in d.ops) and any(op.status == "eligible" for op in d.ops)
             remark = "; no sequence of eligible ops is long enough to be worth a device switch" * unused
-        counts = f"{counted(len(d.ops), 'op')}, {counted(d.hand_overs, 'hand-over')}"
+        counts = f"{counted(len(d.ops), 'op')}, {counted(d.expected_hand_overs, 'hand-over')}"
         lines.append(f"  {d.method}, delegate {d.delegate} ({d.target}): {counts}{remark}")
     if (result.share_outside or 0) >= _NOTABLE_SHARE:
         lines.append(f"  outside Core ML, and not counted: {share(result.share_outside or 0, 1)} of the model's work")
+    for method, own in (methods := result.by_method()).items():
+        if (outlook := outlook_of(own)) and outlook.change:
+            lines += [f"  {f'{method}: ' * (len(methods) > 1)}{line}" for line in outlook.advice()]
     return "\n".join(lines)
 
 

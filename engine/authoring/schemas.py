@@ -9,6 +9,7 @@ from typing import Any
 import jsonschema
 from pydantic import TypeAdapter
 
+from engine.ane.outlook import Outlook
 from engine.errors import RuleError
 from engine.planning.causes import Cause
 from engine.planning.plan import Plan
@@ -36,9 +37,12 @@ class SavedMethod(About, MethodExtras, Plan):
 
 def plan_schema() -> dict[str, Any]:
     schema: dict[str, Any] = _DIALECT | TypeAdapter(SavedMethod).json_schema() | {"title": "coreml-rules plan"}
+    outlook = TypeAdapter(Outlook | None).json_schema()
+    schema["$defs"] |= outlook.pop("$defs")
     schema["properties"] |= {
         "summary": TypeAdapter(Summary).json_schema(),
         "causes": {"type": "array", "items": TypeAdapter(Cause).json_schema()},
+        "neural_engine_summary": outlook,
     }
     return schema
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from engine.ane.outlook import MAY_USE_GPU
 from engine.cli import console
 from engine.cli.lowering_options import LoweringOptions, Step, is_saved_plan, with_choices
 from engine.cli.options import (
@@ -15,16 +16,17 @@ from engine.cli.options import (
     ModelOrPlan,
     OutputFormat,
     PlanFile,
+    Unfolded,
     Verbose,
 )
 from engine.errors import EngineError
 from engine.planning.baseline import compare_plans
 from engine.planning.drafting import drafted_rules, rule_file_text
 from engine.planning.gates import failed_gates
-from engine.planning.text import compare_targets, describe_plan
+from engine.planning.text import compare_targets
 from engine.rules.loading import split_by_target
 from engine.saved_plan import SavedPlan, one_or_several, read_saved_plan
-from engine.text import counted, plain
+from engine.text import counted, plain, share
 
 
 @with_choices
@@ -42,6 +44,7 @@ def check(
     ] = None,
     plan_file: PlanFile = None,
     output_format: Format = OutputFormat.text,
+    unfolded: Unfolded = False,
     verbose: Verbose = False,
 ) -> None:
     """Show what would run where, and why, without writing a model. Several packs are shown side by side."""
@@ -53,14 +56,18 @@ def check(
         by_pack = _answers(
             model, choices, step, bool(plan_file), "--baseline" if before else "--plan" * bool(plan_file)
         )
-        plans = [plan for saved in by_pack.values() for plan in saved.plans]
+        methods = [method for saved in by_pack.values() for method in saved.methods]
+        plans = [method.plan for method in methods]
         drafts = drafted_rules(plans)
         if draft_rules and drafts:
             console.write_text(draft_rules, rule_file_text(drafts))
         if plan_file:
             console.write_text(plan_file, by_pack[""].to_json())
 
-    lines = [describe_plan(plan) for plan in plans] if len(by_pack) == 1 else [_side_by_side(by_pack)]
+    unfolded = unfolded or verbose
+    lines = (
+        [m.describe(unfolded=unfolded) for m in methods] if len(by_pack) == 1 else [_side_by_side(by_pack, unfolded)]
+    )
     extra: dict[str, Any] = {}
     problems = [f"the model does not lower: {saved.failure}" for saved in by_pack.values() if saved.failure]
     problems += [problem for plan in plans for problem in failed_gates(plan, fail_on or [], max_delegates)]
@@ -75,7 +82,7 @@ def check(
         lines.append(wrote if drafts else "nothing was found that the rules lack, so there is nothing to draft")
     lines += [plain(f"wrote {plan_file}")] if plan_file else []
     console.show(
-        output_format, lambda: "\n\n".join(lines), lambda: one_or_several([p.to_dict() for p in plans]) | extra
+        output_format, lambda: "\n\n".join(lines), lambda: one_or_several([m.to_dict() for m in methods]) | extra
     )
     console.finish(problems)
 
@@ -90,10 +97,16 @@ def _answers(model: str, choices: LoweringOptions, step: Step, saves: bool, need
     programs, found = choices.load(model, step), {}
     for name, rules in variants.items():
         step(f"lowering {name}")
-        found[name] = choices.lowering(programs, rules, saves).answers(model, choices.given(), neural_engine=saves)
+        found[name] = choices.lowering(programs, rules, saves).answers(model, choices.given())
     return found
 
 
-def _side_by_side(by_pack: dict[str, SavedPlan]) -> str:
+def _side_by_side(by_pack: dict[str, SavedPlan], unfolded: bool) -> str:
     several = any(len(saved.plans) > 1 for saved in by_pack.values())
-    return compare_targets({name + f" {p.method}" * several: p for name, saved in by_pack.items() for p in saved.plans})
+    methods = {name + f" {m.plan.method}" * several: m for name, saved in by_pack.items() for m in saved.methods}
+    shares = [share(method.outlook.estimated_share, 1) if method.outlook else "-" for method in methods.values()]
+    plans = {name: method.plan for name, method in methods.items()}
+    lines = [compare_targets(plans, unfolded, [["predicted on the Neural Engine", *shares]])]
+    outlooks = {name: method.outlook for name, method in methods.items() if method.outlook}
+    lines += [plain(f"{name}: {line}") for name, each in outlooks.items() if each.change for line in each.advice()]
+    return "\n".join(lines + [MAY_USE_GPU] * any(each.may_use_gpu for each in outlooks.values()))

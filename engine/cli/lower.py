@@ -16,10 +16,10 @@ from engine.cli.options import (
     OutputFormat,
     PlanFile,
     Rtol,
+    Unfolded,
     Verbose,
 )
 from engine.files import write_whole
-from engine.planning.text import describe_plan
 from engine.rules.loading import read_rules
 from engine.saved_plan import one_or_several
 from engine.text import plain
@@ -43,6 +43,7 @@ def lower(
     rtol: Rtol = None,
     plan_file: PlanFile = None,
     output_format: Format = OutputFormat.text,
+    unfolded: Unfolded = False,
     verbose: Verbose = False,
 ) -> None:
     """Lower a model to a .pte file."""
@@ -64,15 +65,18 @@ def lower(
                 step("recording the checks")
                 save_check_files(programs, lowering.pte.buffer, checks, bundled, choices.calls, atol, rtol)
             write_whole(output, lowering.pte.write_to_file)
+        step("predicting what goes to the Neural Engine")
+        saved = lowering.answers(model, choices.given())
         if plan_file:
-            console.write_text(plan_file, lowering.answers(model, choices.given()).to_json())
-    lines = [describe_plan(plan, brief=True) for plan in lowering.plans] + ([] if report is None else [str(report)])
+            console.write_text(plan_file, saved.to_json())
+    lines = [method.describe(brief=True, unfolded=unfolded or verbose) for method in saved.methods]
+    lines += [] if report is None else [str(report)]
     lines += [plain(f"wrote {output} ({output.stat().st_size:,} bytes)")] if written else []
     paths = {"output": output, "checks": checks, "bundled": bundled}
     lines += [plain(f"wrote {path}") for path in (written and checks, written and bundled, plan_file) if path]
     extra: dict[str, Any] = {key: str(path) if path and written else None for key, path in paths.items()}
     extra["verification"] = None if report is None else report.to_dict()
     console.show(
-        output_format, lambda: "\n".join(lines), lambda: one_or_several([p.to_dict() for p in lowering.plans]) | extra
+        output_format, lambda: "\n".join(lines), lambda: one_or_several([m.to_dict() for m in saved.methods]) | extra
     )
     console.finish([] if written else [f"verification did not pass, so {output} was not written"])

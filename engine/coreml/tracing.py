@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -21,18 +21,3 @@ class NodeFinder:
 
     def all_of(self, handle: int | None) -> list[str]:
         return [] if handle is None else self._by_handle.get(handle, [])
-
-
-def nodes_by_name(function: Any, nodes: Collection[str]) -> dict[str, str]:
-    """Maps MIL ops to nodes without debug handles.
-
-    A node's last op is named after it, and others follow their consumers.
-    """
-    found: dict[Any, str] = {}
-    for op in reversed([op for op in function.operations if op.outputs]):
-        words = op.outputs[0].name.split("_")
-        named = (name for end in range(len(words), 0, -1) if (name := "_".join(words[:end])) in nodes)
-        readers = {found.get(reader) for result in op.outputs for reader in result.child_ops}
-        if node := next(named, None) or (readers.pop() if len(readers) == 1 else None):
-            found[op] = node
-    return {op.outputs[0].name: node for op, node in found.items()}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from engine.ane.eligibility import Eligibility, MilOpPlan
+from engine.ane.staying import reasons_for_staying
 from engine.errors import EngineError, near_matches
 from engine.planning.plan import Plan
 from engine.planning.records import NodePlan, QuietRule, StatePlan
@@ -32,6 +33,10 @@ class NodeExplanation:
     neural_engine: list[MilOpPlan] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     method: str = "forward"
+    # By MIL op, why one that the Neural Engine could run is expected on the CPU.
+    staying: dict[str, str] = field(default_factory=dict)
+    # Whether it is in a delegate, but the converted program has no op that was made from it.
+    merged_away: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         whole = dataclasses.asdict(self)
@@ -42,8 +47,14 @@ class Explainer:
     def __init__(self, plan: Plan, eligibility: Eligibility | None = None) -> None:
         self.plan, self.nodes = plan, {node.name: node for node in plan.nodes}
         self.mil_ops: dict[str | None, list[MilOpPlan]] = {}
-        for op in eligibility.ops if eligibility else ():
-            self.mil_ops.setdefault(op.node, []).append(op)
+        self.staying: dict[str | None, dict[str, str]] = {}
+        self.is_converted = eligibility is not None
+        for delegate in eligibility.delegates if eligibility else ():
+            reasons = reasons_for_staying(delegate)
+            for op in delegate.ops:
+                self.mil_ops.setdefault(op.node, []).append(op)
+                if op.name in reasons:
+                    self.staying.setdefault(op.node, {})[op.name] = reasons[op.name]
         self.state: dict[str, list[StatePlan]] = {}
         for state in plan.state:
             for name in dict.fromkeys(use.node for use in state.uses):
@@ -71,6 +82,8 @@ class Explainer:
             ops,
             self.plan.notes,
             self.plan.method,
+            self.staying.get(node.name, {}),
+            self.is_converted and node.placement == "coreml" and not ops,
         )
 
 

@@ -8,6 +8,7 @@ from engine.planning.text import describe_state
 from engine.text import plain, table
 
 _LINKS_AT_EACH_END = 3
+_MERGED_AWAY = "no op of its own: it became a constant, part of another op or a cast at the edge, or was not needed"
 
 
 def describe_finding(finding: Finding) -> list[str]:
@@ -62,7 +63,11 @@ def _blocks(explanation: NodeExplanation) -> list[list[str]]:
     mil_ops = []
     for op in explanation.neural_engine:
         mil_ops.append(f"  {op.op} `{op.name}`: {op.status}{f', expected on {op.device}' * bool(op.device)}")
+        # A node's ops often stay for the same reason.
+        if (why := explanation.staying.get(op.name)) and (line := f"    why on the CPU: {why}") not in mil_ops:
+            mil_ops.append(line)
         mil_ops += [f"    {line}" for finding in op.findings for line in _describe_mil_finding(finding)]
+    mil_ops += [f"  {_MERGED_AWAY}"] * explanation.merged_away
     quiet = []
     for rule in explanation.checked:
         condition = rule.condition if len(rule.condition) <= 110 else f"{rule.condition[:107]}..."

@@ -19,6 +19,7 @@ from engine.executorch.saving import to_executorch
 from engine.numerics.tolerance import Tolerance
 from engine.pipeline.partitioner import RulesPartitioner, stages_of
 from engine.planning.plan import Plan
+from engine.planning.records import QuietRule
 from engine.runtime.edge import EdgeRunner
 from engine.runtime.pte import PteRunner
 from engine.saved_plan import MethodAnswers, SavedPlan
@@ -92,12 +93,16 @@ class Lowering:
             return str(error) if isinstance(error, LoweringError) else first_line(error)
         return None
 
-    def answers(self, model: str, options: dict[str, Any], neural_engine: bool = True) -> SavedPlan:
+    def answers(self, model: str, options: dict[str, Any]) -> SavedPlan:
         failure = self.failure
-        converted = neural_engine and "delegates" in vars(self)
         quiet = {m.name: m.quiet for ours in self.partitioners.values() for m in stages_of(ours)}
-        methods = [MethodAnswers(p, quiet[p.method], self.eligibility(p) if converted else None) for p in self.plans]
-        return SavedPlan(model, options, methods, failure)
+        return SavedPlan(model, options, [self._answers_of(plan, quiet[plan.method]) for plan in self.plans], failure)
+
+    def _answers_of(self, plan: Plan, quiet: dict[str, list[QuietRule]]) -> MethodAnswers:
+        try:
+            return MethodAnswers(plan, quiet, self.eligibility(plan) if "delegates" in vars(self) else None)
+        except Exception as error:  # The file is good without a prediction, so this must not fail `lower`.
+            return MethodAnswers(plan, quiet, None, error)
 
 
 def stock_partitioner(ours: RulesPartitioner) -> Any:

@@ -8,6 +8,10 @@ from typing import Any
 from executorch.backends.apple.coreml.partition import CoreMLPartitioner
 from executorch.exir.backend.partitioner import DelegationSpec, PartitionResult
 
+from engine.ane.answer import NeuralEngineAnswer, answer_for
+from engine.ane.judging import judge_lowered
+from engine.coreml.packages import coreml_delegates
+from engine.errors import EngineError
 from engine.executorch import internals, refusals, tagging
 from engine.executorch.keep_whole import NodeFilter
 from engine.executorch.samples import listed
@@ -20,6 +24,7 @@ from engine.planning.planner import Options
 from engine.planning.records import NO_KERNEL
 from engine.rules.devices import Device
 from engine.rules.loading import Rules
+from engine.saved_plan import MethodAnswers, SavedPlan
 
 
 class RulesPartitioner(CoreMLPartitioner):
@@ -77,6 +82,21 @@ class RulesPartitioner(CoreMLPartitioner):
         if not self.plans:
             raise AttributeError("there is no plan yet: lower a program with this partitioner first")
         return self.plans[-1]
+
+    def neural_engine(self, lowered: Any) -> NeuralEngineAnswer:
+        """The prediction of `engine ane` for the latest lowering. Its `summary()` is what `engine lower` prints.
+
+        lowered: the edge program that this partitioner made, or the result of `to_executorch` on it.
+        """
+        if not self.plans or not all(plan.method in getattr(lowered, "methods", ()) for plan in self.plans):
+            raise EngineError("neural_engine takes the edge or ExecuTorch program that this partitioner lowered last")
+        methods = []
+        for plan in self.plans:
+            delegates = list(coreml_delegates(lowered.exported_program(plan.method)))
+            if len(delegates) < len(plan.partitions):
+                raise EngineError(f"{plan.method} of this program lacks the delegates that this partitioner made last")
+            methods.append(MethodAnswers(plan, {}, judge_lowered(delegates, plan, self.settings)))
+        return answer_for(SavedPlan("the model", {}, methods).neural_engine())
 
     def transform_for_pre_decomposition(self, exported_program: Any) -> Any:
         # This is the user's own program. The next call brings ExecuTorch's copy, which may be changed.

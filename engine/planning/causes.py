@@ -6,23 +6,26 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from engine.planning.cut import count_partitions
-from engine.planning.records import Finding, NodePlan, PlanRecord
+from engine.planning.records import MEASURED, PASS_CHANGES_VALUES, PASS_CRASH, TRIAL, Finding, NodePlan, PlanRecord
 from engine.rules.format import Verdict
 
 _SEVERITY = ("cpu", "warn", "not_ane", "float32", "decompose", "repair")
+_FOUND_BY_TRYING = (*MEASURED, TRIAL, PASS_CRASH, PASS_CHANGES_VALUES)
 
 
 @dataclass
 class Cause:
     rule: str
     verdict: Verdict
-    # The reason and the help of its first finding.
+    # The reason and the help of its first finding or, for a rescale, of the finding at the peak.
     reason: str
     help: str | None
     nodes: list[str]
     flops: int
     # How many fewer delegates there would be if this cause alone were gone.
     delegates_saved: int
+    # Whether it is a rule's repair that holds for any input, and so needs no attention.
+    routine: bool
 
 
 def root_refusals(plan: PlanRecord) -> dict[str, list[Finding]]:
@@ -51,13 +54,13 @@ def causes(plan: PlanRecord) -> list[Cause]:
     A node that is outside because of another counts toward the other's cause.
     """
     roots = root_refusals(plan)
-    groups: dict[tuple[str, Verdict], dict[str, tuple[NodePlan, Finding]]] = defaultdict(dict)
+    groups: dict[tuple[str, Verdict], list[tuple[NodePlan, Finding]]] = defaultdict(list)
     for node in plan.nodes:
         for finding in roots[node.name]:
-            groups[finding.rule, "cpu"].setdefault(node.name, (node, finding))
+            groups[finding.rule, "cpu"].append((node, finding))
         for finding in node.findings:
             if finding not in node.refusals:
-                groups[finding.rule, finding.verdict].setdefault(node.name, (node, finding))
+                groups[finding.rule, finding.verdict].append((node, finding))
     position = {node.name: i for i, node in enumerate(plan.nodes)}
     sources = [[position[name] for name in node.inputs] for node in plan.nodes]
 
@@ -67,8 +70,16 @@ def causes(plan: PlanRecord) -> list[Cause]:
 
     found = []
     for (rule, verdict), members in groups.items():
-        first, flops = next(iter(members.values()))[1], sum(node.flops for node, _ in members.values())
+        first = min((finding for _, finding in members), key=lambda finding: finding.follows_rescale)
+        flops = {node.name: node.flops for node, _ in members}
+        delegates = saved(rule) if verdict == "cpu" else 0
+        routine = verdict != "cpu" and all(_is_routine(node, finding) for node, finding in members)
         found.append(
-            Cause(rule, verdict, first.reason, first.help, list(members), flops, saved(rule) if verdict == "cpu" else 0)
+            Cause(rule, verdict, first.reason, first.help, list(flops), sum(flops.values()), delegates, routine)
         )
-    return sorted(found, key=lambda c: (-c.delegates_saved, _SEVERITY.index(c.verdict), -c.flops, c.rule))
+    return sorted(found, key=lambda c: (-c.delegates_saved, c.routine, _SEVERITY.index(c.verdict), -c.flops, c.rule))
+
+
+def _is_routine(node: NodePlan, finding: Finding) -> bool:
+    is_repair = finding.verdict == "repair" or (finding.verdict == "decompose" and node.placement == "coreml")
+    return is_repair and finding.rule not in _FOUND_BY_TRYING and not finding.rescales

@@ -23,5 +23,9 @@ class Plan(PlanRecord):
         """Returns the draft rules from trial conversions and measurements, as the text of a rule file."""
         return rule_file_text(drafted_rules([self]))
 
+    def describe(self, unfolded: bool = False) -> str:
+        """The plan by cause. With `unfolded`, routine repairs are listed like other causes, and no op is left out."""
+        return describe_plan(self, unfolded=unfolded)
+
     def __str__(self) -> str:
-        return describe_plan(self)
+        return self.describe()

@@ -47,6 +47,15 @@ class Finding:
     # For a rule's repair that only float16 needs: what it does.
     for_float16: Literal["rewritten", "rescaled"] | None = None
 
+    @property
+    def rescales(self) -> bool:
+        return self.for_float16 == "rescaled" or (self.rule, self.verdict) == (FLOAT16_RANGE, "repair")
+
+    @property
+    def follows_rescale(self) -> bool:
+        """Whether the node is rescaled only because of another node's peak."""
+        return (self.rule, self.verdict) == (FLOAT16_RANGE, "repair") and not self.draft
+
 
 @dataclass(frozen=True)
 class QuietRule:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
 from engine.planning.causes import Cause, causes
-from engine.planning.records import PlanRecord, StatePlan
+from engine.planning.records import NodePlan, PlanRecord, StatePlan
 from engine.text import counted, plain, share, table
 
 _LISTED_NODES = 3
+_WIDTH = 120
 
 
 def headline(plan: PlanRecord) -> str:
@@ -19,26 +22,83 @@ def headline(plan: PlanRecord) -> str:
     return f"{method}{plan.target}, {plan.precision}: {counted(s.delegates, 'delegate')}; {ops} and {flops} in Core ML"
 
 
-def describe_plan(plan: PlanRecord, brief: bool = False) -> str:
+def describe_plan(
+    plan: PlanRecord, brief: bool = False, unfolded: bool = False, neural_engine: Sequence[str] = ()
+) -> str:
+    """`brief` gives each cause one line. `neural_engine` holds the lines of the prediction, if there is one."""
+    head = [headline(plan)]
     found = causes(plan)
+    folded = [cause for cause in found if cause.routine and not unfolded]
+    listed = [cause for cause in found if cause not in folded]
     if brief:
-        rows = [[c.verdict, c.rule, counted(len(c.nodes), "op"), c.reason] for c in found]
-        return plain("\n".join([headline(plan), *([table(rows, "  ")] if rows else []), *plan.notes]))
-    blocks = [headline(plan), *(_describe_cause(plan, cause) for cause in found), *_describe_states(plan.state)]
-    return plain("\n\n".join(blocks + plan.notes))
+        # A single repair takes one line either way, and its own says more.
+        listed, folded = (found, []) if len(folded) == 1 else (listed, folded)
+        rows = [_cause_row(plan, cause) for cause in listed]
+        body = [table(rows, "  ")] * bool(rows) + [f"  {line}" for line in _describe_routine(folded)]
+        return plain("\n".join([*head, *body, *neural_engine, *plan.notes]))
+    blocks = [_describe_cause(plan, cause, unfolded) for cause in listed] + _describe_routine(folded)
+    return plain("\n\n".join(["\n".join([*head, *neural_engine]), *blocks, *_describe_states(plan.state), *plan.notes]))
 
 
-def _describe_cause(plan: PlanRecord, cause: Cause) -> str:
-    shown = [node for node in plan.nodes if node.name in cause.nodes[:_LISTED_NODES]]
-    grades = [e.grade for node in shown for f in node.findings if f.rule == cause.rule for e in f.evidence]
+def _describe_routine(folded: list[Cause]) -> list[str]:
+    rules = ", ".join(dict.fromkeys(cause.rule for cause in folded))
+    return [f"routine repairs of {counted(_count_nodes(folded), 'op')}: {rules}"] * bool(folded)
+
+
+def _count_nodes(found: Sequence[Cause]) -> int:
+    return len({name for cause in found for name in cause.nodes})
+
+
+def _nodes_of(plan: PlanRecord, cause: Cause) -> list[NodePlan]:
+    names = set(cause.nodes)
+    return [node for node in plan.nodes if node.name in names]
+
+
+def _is_rescale(cause: Cause, nodes: list[NodePlan]) -> bool:
+    return cause.verdict == "repair" and any(f.rescales for f in nodes[0].findings if f.rule == cause.rule)
+
+
+def _cause_row(plan: PlanRecord, cause: Cause) -> list[str]:
+    nodes, reason = _nodes_of(plan, cause), cause.reason
+    if len(nodes) > 1 and _is_rescale(cause, nodes):
+        # An op is written as namespace.name.overload.
+        kinds = Counter(node.op.split(".")[:2][-1] for node in nodes)
+        reason += f" ({', '.join(f'{count:,} {kind}' for kind, count in kinds.items())})"
+    return [cause.verdict, cause.rule, counted(len(nodes), "op"), reason]
+
+
+def _describe_cause(plan: PlanRecord, cause: Cause, unfolded: bool) -> str:
+    nodes = _nodes_of(plan, cause)
+    grades = [e.grade for node in nodes for f in node.findings if f.rule == cause.rule for e in f.evidence]
     saving = f"; without it, {cause.delegates_saved} fewer of the delegates" if cause.delegates_saved else ""
-    lines = [
-        f"{cause.verdict}: {cause.rule}{f' [{grades[0]}]' if grades else ''}, {counted(len(cause.nodes), 'op')}{saving}"
-    ]
-    lines += [f"  {cause.reason}", table([[node.name, node.source or node.module] for node in shown], "    ")]
-    if len(cause.nodes) > len(shown):
-        lines.append(f"    and {len(cause.nodes) - len(shown):,} more")
+    lines = [f"{cause.verdict}: {cause.rule}{f' [{grades[0]}]' if grades else ''}, {counted(len(nodes), 'op')}{saving}"]
+    limit = None if unfolded else _LISTED_NODES
+    if len(nodes) > 1 and _is_rescale(cause, nodes):
+        lines += _describe_rescale(cause, nodes, limit)
+    else:
+        lines += [f"  {cause.reason}", _list_nodes(nodes[:limit])]
+        lines += [f"    and {left:,} more"] if (left := len(nodes) - len(nodes[:limit])) else []
     return "\n".join(lines + [f"  help: {cause.help}"] * bool(cause.help))
+
+
+def _list_nodes(nodes: list[NodePlan]) -> str:
+    return table([[node.name, node.source or node.module] for node in nodes], "    ")
+
+
+def _describe_rescale(cause: Cause, nodes: list[NodePlan], limit: int | None) -> list[str]:
+    """Gives the peaks that called for a scale, and then every op that is touched, by source line."""
+    own = [(node, f) for node in nodes for f in node.findings if f.rule == cause.rule and f.rescales]
+    peaks = [(node, finding) for node, finding in own if not finding.follows_rescale] or own[:1]
+    lines = [line for node, finding in peaks[:limit] for line in (f"  {finding.reason}", _list_nodes([node]))]
+    lines += [f"  and {counted(left, 'more peak')}"] if (left := len(peaks) - len(peaks[:limit])) else []
+    lines.append("  the ops that are rescaled:")
+    by_line = defaultdict(list)
+    for node in nodes:
+        by_line[node.source or node.module].append(node.name)
+    for place, names in by_line.items():
+        text = f"{place}: " * bool(place) + ", ".join(names)
+        lines += textwrap.wrap(text, _WIDTH, initial_indent=" " * 4, subsequent_indent=" " * 6, break_long_words=False)
+    return lines
 
 
 def _describe_states(states: list[StatePlan]) -> list[str]:
@@ -59,8 +119,8 @@ def describe_state(state: StatePlan, alike: int = 0) -> str:
     return "\n".join([f"state: {name} stays in the program: {state.reason}", *([table(rows, "    ")] if rows else [])])
 
 
-def compare_targets(plans: Mapping[str, PlanRecord]) -> str:
-    """Plans of one model side by side."""
+def compare_targets(plans: Mapping[str, PlanRecord], unfolded: bool = False, more: Sequence[list[str]] = ()) -> str:
+    """Plans of one model side by side. Each row of `more` has a label, and then a cell for each plan."""
     summaries = [plan.summary for plan in plans.values()]
     rows = [
         ["", *plans],
@@ -68,8 +128,13 @@ def compare_targets(plans: Mapping[str, PlanRecord]) -> str:
         ["ops in Core ML", *(f"{s.ops_in_coreml} of {s.ops}" for s in summaries)],
         ["estimated FLOPs in Core ML", *(share(s.flops_in_coreml, s.flops) for s in summaries)],
         ["buffers as Core ML state", *(str(sum(s.placement == "coreml" for s in p.state)) for p in plans.values())],
+        *more,
     ]
-    counts = [{f"{c.verdict}: {c.rule}": len(c.nodes) for c in causes(plan)} for plan in plans.values()]
-    for cause in dict.fromkeys(cause for count in counts for cause in count):
-        rows.append([cause, *(counted(count[cause], "op") if cause in count else "-" for count in counts)])
+    by_label: dict[str, dict[str, list[Cause]]] = defaultdict(lambda: {name: [] for name in plans})
+    found = [(name, cause) for name, plan in plans.items() for cause in causes(plan)]
+    for name, cause in sorted(found, key=lambda pair: pair[1].routine):
+        label = "routine repairs" if cause.routine and not unfolded else f"{cause.verdict}: {cause.rule}"
+        by_label[label][name].append(cause)
+    for label, columns in by_label.items():
+        rows.append([label, *(counted(_count_nodes(each), "op") if each else "-" for each in columns.values())])
     return plain(table(rows))

@@ -62,9 +62,12 @@ def test_the_gather_packages_show_the_boundary(tmp_path, capsys):
 def test_prefill_and_decode_share_weights_in_one_pte(tmp_path):
     def write(name, programs):
         partitioner = RulesPartitioner("ios18", fix=True)
-        (tmp_path / name).write_bytes(
-            to_edge_transform_and_lower(programs, partitioner=[partitioner]).to_executorch().buffer
-        )
+        lowered = to_edge_transform_and_lower(programs, partitioner=[partitioner]).to_executorch()
+        (tmp_path / name).write_bytes(lowered.buffer)
+        if len(partitioner.plans) > 1:  # The file has no debug handles, yet each op is traced to its node.
+            ops = partitioner.neural_engine(lowered).prediction.ops
+            assert all("attention" in op.node for op in ops if op.op in ("matmul", "softmax"))
+            assert [op.node[:11] for op in ops if op.op == "linear"] == ["aten_linear"] * 10
         return partitioner.plans, (tmp_path / name).stat().st_size
 
     programs = {"prefill": decoder.export(8, layers=1, width=256), "decode": decoder.export(1, layers=1, width=256)}

@@ -1,0 +1,64 @@
+"""What a plan's text folds into one line, and what it never does."""
+
+import json
+
+import pytest
+
+from engine.planning.records import FLOAT16_ERROR, FLOAT16_RANGE, PASS_CRASH, TRIAL, Finding
+from engine.planning.text import compare_targets, describe_plan
+from engine.saved_plan import read_saved_plan
+from tests.commands.support import ROOT, run
+
+
+@pytest.fixture
+def plan():
+    plan = read_saved_plan(ROOT / "tests/released/316a3a8/plan.json").plans[0]
+    for node in plan.nodes:
+        node.findings += [Finding("everywhere", None, "repair", "as usual")] * (node.placement == "coreml")
+    return plan
+
+
+def test_routine_repairs_take_one_line_unless_asked_for(plan, tmp_path):
+    for text in (str(plan), describe_plan(plan, brief=True)):
+        (line,) = (line for line in text.splitlines() if "repair" in line)
+        assert line.strip() == "routine repairs of 10 ops: everywhere, gelu-tanh"
+        assert "index-put-beside-slice" in text and "8-bit-input" in text
+    whole = plan.describe(unfolded=True)
+    assert "as usual" in whole and "routine" not in whole and all(node.name in whole for node in plan.nodes)
+    (tmp_path / "plan.json").write_text(json.dumps(plan.to_dict()))
+    assert [run("check", tmp_path / "plan.json", *flag).stdout for flag in ([], ["--all"])] == [
+        f"{plan}\n",
+        f"{whole}\n",
+    ]
+    assert compare_targets({"a": plan}).splitlines()[-1].split() == ["routine", "repairs", "10", "ops"]
+
+
+@pytest.mark.parametrize(
+    "finding",
+    [
+        Finding(FLOAT16_RANGE, None, "repair", "see this", draft={"scale": 0.5}),
+        Finding(FLOAT16_ERROR, None, "float32", "see this"),
+        Finding("my-scale", None, "repair", "see this", for_float16="rescaled"),
+        Finding(PASS_CRASH, None, "repair", "see this"),
+        Finding(TRIAL, None, "decompose", "see this"),
+        Finding("everywhere", None, "warn", "see this"),
+        Finding("slow", None, "not_ane", "see this"),
+    ],
+    ids=lambda finding: finding.rule,
+)
+def test_what_needs_attention_never_folds(plan, finding):
+    plan.nodes[-1].findings.append(finding)
+    assert "see this" in str(plan) and "see this" in describe_plan(plan, brief=True)
+
+
+def test_a_rescale_gives_its_peak_and_lists_every_op(plan):
+    inside = [node for node in plan.nodes if node.placement == "coreml"]
+    for node in inside:
+        node.findings.append(Finding(FLOAT16_RANGE, None, "repair", "it follows"))
+    inside[-1].findings.append(Finding(FLOAT16_RANGE, None, "repair", "it peaks", draft={"scale": 0.5}))
+    (block,) = (block for block in str(plan).split("\n\n") if FLOAT16_RANGE in block)
+    head, reason, peak, *listed = block.splitlines()
+    assert (head, reason, peak.split()[0]) == (f"repair: {FLOAT16_RANGE}, 10 ops", "  it peaks", inside[-1].name)
+    assert {node.name for node in inside} <= set(" ".join(listed).replace(",", "").split())
+    (row,) = (line for line in describe_plan(plan, brief=True).splitlines() if FLOAT16_RANGE in line)
+    assert "10 ops  it peaks (" in row and "1 conv2d" in row
