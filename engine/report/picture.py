@@ -17,6 +17,9 @@ class Span(NamedTuple):
     kind: str
     start: float
     width: float
+    # The names of its first and its last row.
+    first: str
+    last: str
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Block:
     @property
     def devices(self) -> list[Span]:
         """The spans by device. A node that was fused or folded away takes the device of the node before it."""
-        own = [row.device for row in self.rows]
+        own = [row.device if row.mil_ops else "" for row in self.rows]
         first = next(filter(None, own), "")
         return self._spans(list(itertools.accumulate(own, lambda before, device: device or before, initial=first))[1:])
 
@@ -62,8 +65,9 @@ class Block:
         """Merges rows of one kind into spans. `kinds` has an entry for each row, empty if nothing is to be drawn."""
         spans, start, flops = [], 0.0, self.flops
         for kind, run in itertools.groupby(zip(kinds, self.rows, strict=True), lambda pair: pair[0]):
-            width = sum(row.node.flops / flops if flops else 1 / len(self.rows) for _, row in run)
-            spans += [Span(kind, start, width)] * bool(kind)
+            rows = [row for _, row in run]
+            width = sum(row.node.flops / flops if flops else 1 / len(self.rows) for row in rows)
+            spans += [Span(kind, start, width, rows[0].name, rows[-1].name)] * bool(kind)
             start += width
         return spans
 

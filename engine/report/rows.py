@@ -10,11 +10,11 @@ from typing import NamedTuple
 from engine.ane.eligibility import MilOpPlan
 from engine.explanation.text import describe_node
 from engine.planning.causes import root_refusals
-from engine.planning.records import FLOAT16_RANGE, MEASURED, Finding, NodePlan
+from engine.planning.records import MEASURED, Finding, NodePlan
 from engine.saved_plan import MethodAnswers
 
-# The estimate does not tell Core ML's other devices apart.
-DEVICES = {"ane": "Neural Engine", "cpu": "CPU or GPU"}
+# The estimate does not tell Core ML's other devices apart. The last two are for nodes without a MIL op.
+DEVICES = {"ane": "Neural Engine", "cpu": "CPU or GPU", "outside": "outside Core ML", "merged": "no op of its own"}
 # The marks and their legend labels, most severe first.
 FLOAT16_MARKS = {
     "spoiled": "at risk in float16",
@@ -38,9 +38,11 @@ class Row:
     mil_ops: list[MilOpPlan]
     # The findings on the node or its MIL ops, and the rules that forced it outside Core ML through other nodes.
     findings: dict[Tag, Finding]
-    # The tags that are only a side effect of another node.
+    # The tags that are only a side effect of another node: of its place outside Core ML, or of its rescale.
     inherited: set[Tag]
     explanation: str
+    # Whether it has a MIL op that the Neural Engine could run, but that is expected on the CPU.
+    stays: bool
 
     @property
     def eligibility(self) -> str:
@@ -51,23 +53,25 @@ class Row:
     @property
     def device(self) -> str:
         """The device expected to run most of its FLOPs. Empty for a plan from an earlier release."""
+        if not self.mil_ops:
+            return "outside" if self.node.partition is None else "merged"
         work = Counter[str]()
         for op in self.mil_ops:
             work[op.device or ""] += op.flops
-        return max(work, key=work.__getitem__, default="")
+        return max(work, key=work.__getitem__)
 
     @property
     def float16(self) -> list[str]:
-        marks = set(map(_float16_mark, self.findings.values()))
+        marks = set(map(float16_mark, self.findings.values()))
         return [mark for mark in FLOAT16_MARKS if mark in marks]
 
 
-def _float16_mark(finding: Finding) -> str | None:
+def float16_mark(finding: Finding) -> str | None:
     if finding.verdict == "float32":
         return "float32"
     if finding.rule in MEASURED and finding.verdict == "warn":
         return "spoiled"
-    return "rescaled" if finding.rule == FLOAT16_RANGE else finding.for_float16
+    return "rescaled" if finding.rescales else finding.for_float16
 
 
 def objections(op: MilOpPlan) -> dict[Tag, Finding]:
@@ -80,7 +84,9 @@ def rows_of(method: MethodAnswers, among_others: bool) -> Iterator[Row]:
     for op in method.eligibility.ops if method.eligibility else ():
         mil_ops[op.node].append(op)
     for node, explanation in zip(plan.nodes, method.explain(plan.nodes), strict=True):
-        own = {Tag("cpu" if f in node.refusals else f.verdict, f.rule): f for f in node.findings}
+        # Of two findings with one tag, the later one is kept.
+        ordered = sorted(node.findings, key=lambda finding: not finding.follows_rescale)
+        own = {Tag("cpu" if f in node.refusals else f.verdict, f.rule): f for f in ordered}
         converted = {tag: finding for op in mil_ops[node.name] for tag, finding in objections(op).items()}
         causes = {Tag("cpu", finding.rule): finding for finding in roots[node.name]}
         yield Row(
@@ -89,6 +95,8 @@ def rows_of(method: MethodAnswers, among_others: bool) -> Iterator[Row]:
             f"{plan.method}/{node.name}" if among_others else node.name,
             mil_ops[node.name],
             causes | converted | own,
-            {tag for tag in causes if tag not in own or own[tag].cause},
+            {tag for tag in causes if tag not in own or own[tag].cause}
+            | {tag for tag, finding in own.items() if finding.follows_rescale},
             describe_node(explanation),
+            bool(explanation.staying),
         )

@@ -8,9 +8,12 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from engine.planning.records import Evidence, Finding
+from engine import RulesPartitioner
+from engine.pipeline.lowering import Lowering
+from engine.planning.records import FLOAT16_RANGE, Evidence, Finding
 from engine.report.page import render_page
 from engine.saved_plan import MethodAnswers, SavedPlan, read_saved_plan
+from examples import decoder
 from tests.commands.support import POLICY, ROOT, run, run_json
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
@@ -86,7 +89,18 @@ def layers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("layers")
     (folder / "model.py").write_text(LAYERS)
     (folder / "rules.yaml").write_text(RULES)
-    run("report", f"{folder}/model.py:build", "--rules", folder / "rules.yaml", "--fix", "-o", folder / "page.html")
+    run("check", f"{folder}/model.py:build", "--rules", folder / "rules.yaml", "--fix", "--plan", folder / "plan.json")
+    run("report", folder / "plan.json", "-o", folder / "page.html")
+    return folder / "page.html"
+
+
+@pytest.fixture(scope="module")
+def two_methods(tmp_path_factory):
+    """A prefill of two delegates, the second of which reads the first op of the first, and a decode of one."""
+    folder = tmp_path_factory.mktemp("methods")
+    programs = {"prefill": decoder.export(8, layers=1), "decode": decoder.export(1, layers=1)}
+    saved = Lowering(programs, RulesPartitioner("ios18", trial=False)).answers("decoder", {})
+    (folder / "page.html").write_text(render_page(saved))
     return folder / "page.html"
 
 
@@ -106,6 +120,23 @@ def policy_plan():
 
 def explained(page):
     return page.text_content("#explanation").split()[0]
+
+
+def opened(page):
+    """The verdict and the rule of the marked finding, which must be the first and must be in sight."""
+    text, marked, top = page.evaluate(
+        """() => {
+            const line = document.querySelector('#explanation .opened');
+            return [explanation.textContent, line.textContent, line.getBoundingClientRect().top];
+        }"""
+    )
+    assert marked == re.search(r"^ +(cpu|warn|not_ane|float32|repair): .*\n", text, re.MULTILINE)[0]
+    assert 0 <= top < page.viewport_size["height"] - 20
+    return " ".join(marked.replace(",", "").split()[:2])
+
+
+def scrolled(page):
+    return page.evaluate("scrollY")
 
 
 def widths(page, selector):
@@ -295,6 +326,170 @@ def test_a_phone(open_page, layers):
     assert page.eval_on_selector_all(".scroll", "all => all.every(box => box.scrollWidth <= box.clientWidth)")
     page.click("#nodes .chosen")
     assert is_in_view(page, "#explanation")
+
+
+def test_a_finding_opens_that_rule_on_the_node_that_it_describes(open_page, two_methods):
+    page = open_page(two_methods)
+    entries = page.locator(".entries li:has(.head .link)").all()
+    assert len(entries) >= 8
+    for entry in entries:
+        verdict, rule, reason = entry.evaluate(
+            """entry => {
+                const link = entry.querySelector('.head .link');
+                link.click();
+                return [link.dataset.verdict, link.dataset.rule, entry.querySelector('p:not(.key)').textContent];
+            }"""
+        )
+        assert opened(page) == f"{verdict}: {rule}"
+        assert reason.strip() in page.text_content("#explanation .opened >> nth=1").replace("`", "")
+    page.click("[data-rule=infinite-mask]")
+    page.click("#nodes tbody tr >> nth=1")
+    assert opened(page) == "repair: infinite-mask"
+    page.click("#nodes .chosen .tag.warn")
+    assert opened(page).startswith("warn: ")
+
+
+def rescaled_plan():
+    """The convolution peaks, and the ops on either side of it are scaled along."""
+    plan = policy_plan()
+    before, peak, after = [node for node in plan.nodes if node.partition == 0][:3]
+    for node in (before, peak, after):
+        node.flops, draft = 1_000_000, {"scale": 0.5} if node is peak else None
+        reason = "it peaks" if draft else "it follows"
+        node.findings += [
+            Finding("other", None, "repair", "not this"),
+            Finding(FLOAT16_RANGE, None, "repair", reason, draft=draft),
+        ]
+    return plan, [before.name, peak.name, after.name]
+
+
+def test_a_rescale_lists_every_op_and_opens_at_its_peak(page_of):
+    plan, touched = rescaled_plan()
+    page = page_of(plan)
+    assert page.text_content("[data-float16=rescaled]") == "rescaled: 3 ops"
+    assert "it peaks" in page.text_content("#causes li >> nth=2")
+    for link in ("[data-float16=rescaled]", f"[data-rule={FLOAT16_RANGE}]"):
+        page.click(link)
+        assert (names(page), explained(page), opened(page)) == (touched, touched[1], f"repair: {FLOAT16_RANGE}")
+
+
+def test_a_float16_mark_opens_the_node_under_the_pointer(page_of, open_page, layers):
+    plan, touched = rescaled_plan()
+    page = page_of(plan)
+    (width,) = widths(page, "#run .rescaled")
+    for name, along in zip(touched, (0.1, 0.5, 0.9), strict=True):
+        page.click("#run .rescaled", position={"x": along * width, "y": 5})
+        assert (explained(page), opened(page)) == (name, f"repair: {FLOAT16_RANGE}")
+    open_page(layers).click("#run .float32")
+    assert (explained(page), opened(page)) == ("aten_sin_default", "float32: wide-sine")
+
+
+def test_every_row_has_a_device_and_an_eligible_op_says_why_it_stays(open_page, two_methods):
+    page = open_page(two_methods)
+    cells = page.locator("#nodes td:last-child").all_text_contents()
+    assert {re.match("CPU or GPU|outside Core ML|no op of its own|", cell)[0] for cell in cells} == {
+        "CPU or GPU",
+        "outside Core ML",
+        "no op of its own",
+    }
+    page.click("[data-device=merged]")
+    assert "no op of its own" in page.text_content("#explanation")
+    page.click("[data-ane=eligible]")
+    page.fill("#search", "linear prefill")
+    assert "not worth a switch" in page.text_content("#nodes .chosen")
+    why = (
+        r"why on the CPU: it is one of \d+ ops in a row after .*ane-.*would save about ([\d.]+) ms.* costs ([\d.]+) ms"
+    )
+    saving, cost = map(float, re.search(why, page.text_content("#explanation")).groups())
+    assert 0 < saving < cost
+
+
+def test_no_hand_over_is_expected_where_nothing_goes_to_the_neural_engine(open_page, two_methods):
+    page = open_page(two_methods)
+    assert page.locator(".figures div:nth-of-type(4) b").all_text_contents() == ["0%", "0%"]
+    assert page.locator(".hand-overs").all_text_contents() == [
+        "prefill: 0 hand-overs expected",
+        "decode: 0 hand-overs expected",
+    ]
+
+
+def test_each_method_has_its_own_figures_and_a_filter(open_page, two_methods):
+    page = open_page(two_methods)
+    assert page.locator(".figures div:nth-of-type(1) b").all_text_contents() == ["2", "1"]
+    everything = names(page)
+    page.select_option("#method", "decode")
+    assert names(page) == [name for name in everything if name.startswith("decode/")] != []
+    page.click(".figures [data-method=prefill]")
+    assert names(page) == [name for name in everything if name.startswith("prefill/")] != []
+    page.click("[data-method=decode][data-rule=rms-norm]")
+    assert names(page) == ["decode/aten_rms_norm_default", "decode/aten_rms_norm_default_1"]
+
+
+def test_a_later_delegate_keeps_the_findings_of_its_guards(open_page, two_methods):
+    page = open_page(two_methods)
+    page.click("[data-rule=fused-attention]")
+    assert names(page) == [f"{method}/aten_scaled_dot_product_attention_default" for method in ("prefill", "decode")]
+
+
+@pytest.mark.parametrize("window", [{"width": 1280, "height": 500}, PHONE])
+def test_back_returns_to_where_the_page_was(open_page, layers, window):
+    page = open_page(layers)
+    page.set_viewport_size(window)
+    page.evaluate("scrollTo(0, 40)")
+    page.click("#run button >> nth=0")
+    assert scrolled(page) > 300
+    page.go_back()
+    page.wait_for_function("scrollY === 40", timeout=5000)
+
+
+@pytest.mark.parametrize("window", [{"width": 1280, "height": 720}, PHONE])
+def test_typing_in_the_search_box_does_not_move_the_page(open_page, layers, window):
+    page = open_page(layers)
+    page.set_viewport_size(window)
+    page.evaluate("search.focus(), search.scrollIntoView()")
+    before = scrolled(page)
+    for key in ("s", "i", "n", "q", "Backspace"):
+        page.keyboard.press(key)
+        assert scrolled(page) == before > 0
+    assert names(page)
+
+
+def test_search_finds_the_text_of_a_source_line(page_of):
+    page = page_of(policy_plan())
+    page.fill("#search", "self.memory[:, slots] = tokens")
+    assert names(page) == ["aten_view_copy_default_1", "aten_index_put_default"]
+
+
+def test_a_line_number_is_never_split(page_of):
+    plan = policy_plan()
+    plan.nodes = [
+        dataclasses.replace(plan.nodes[0], name=f"n{n}", module="", source=f"folder/{'m' * n}.py:123456")
+        for n in range(20, 60, 3)
+    ]
+    page = page_of(plan)
+    page.set_viewport_size(PHONE)
+    lines_taken = page.evaluate(
+        """[...document.querySelectorAll('#nodes tbody tr')].flatMap(row => {
+            row.click();
+            return [row, explanation].map(holder => {
+                const texts = document.createTreeWalker(holder, NodeFilter.SHOW_TEXT), range = new Range();
+                while (!texts.nextNode().data.includes(':123456'));
+                const start = texts.currentNode.data.indexOf(':123456');
+                range.setStart(texts.currentNode, start), range.setEnd(texts.currentNode, start + 7);
+                return range.getClientRects().length;
+            });
+        })"""
+    )
+    assert lines_taken == [1] * 2 * len(plan.nodes)
+
+
+def test_on_a_phone_a_tapped_split_shows_its_explanation(open_page, layers):
+    page = open_page(layers)
+    page.set_viewport_size(PHONE)
+    for split in ("#run .on-cpu", "#steps button:has(.on-cpu) >> nth=1", "#causes .link"):
+        page.locator(split).first.dispatch_event("click")
+        assert opened(page) == "cpu: a-rule-with-a-rather-long-name" and is_in_view(page, "#nodes .chosen")
+        page.evaluate("scrollTo(0, 0)")
 
 
 def test_ten_thousand_nodes_with_markup_in_their_names(page_of):

@@ -3,6 +3,13 @@ function element(tag, text, className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
 }
 
+// A long path wraps after a slash, and never within its line number or just before it.
+function withWholeLineNumbers(text) {
+  return text.split(/(\.\w{1,8}:\d+)/).flatMap((part, position) =>
+    position % 2 ? element("nobr", part) : part.split(/(?<=[/\\])/).flatMap((piece, i) => (i ? [element("wbr", ""), piece] : piece)),
+  );
+}
+
 // Wrapped lines get a hanging indent, and an evidence URL becomes a link.
 function explanationLine(text) {
   const line = element("span", "");
@@ -10,12 +17,41 @@ function explanationLine(text) {
   line.style.setProperty("--lead", `${lead.length}ch`);
   const [, before, address, end] = text.match(/^( +evidence {2}\w+, )(https?:\/\/\S+)(\n?)$/) ?? [];
   if (address) line.append(before, Object.assign(element("a", address), { href: address, rel: "noreferrer" }), end);
-  else line.append(text);
+  else line.append(...withWholeLineNumbers(text));
   return line;
 }
 
-function explain(text) {
+const indentOf = (line) => line.search(/\S|$/);
+
+// The end of the part that begins at `start`: that line, and those indented below it.
+function endOfPart(lines, start) {
+  const end = lines.findIndex((line, i) => i > start && indentOf(line) <= indentOf(lines[start]));
+  return end < 0 ? lines.length : end;
+}
+
+// Moves the part that `isWanted` begins to the top, along with the parts that hold it. Returns null if there is none.
+function withPartFirst(lines, isWanted) {
+  for (let start = 0, end; start < lines.length; start = end) {
+    end = endOfPart(lines, start);
+    const below = lines.slice(start + 1, end);
+    const inner = isWanted(lines[start]) ? below : withPartFirst(below, isWanted);
+    if (inner) return [lines[start], ...inner, ...lines.slice(0, start), ...lines.slice(end)];
+  }
+  return null;
+}
+
+// Shows a node's paragraphs. The finding that was asked for, if any, is marked and comes right after the heading.
+function explain([heading, ...rest], finding) {
+  // An op that is outside because it could not be kept whole is listed as `cpu`, and explained as `decompose`.
+  const verdicts = finding?.verdict === "cpu" ? ["cpu", "decompose"] : [finding?.verdict];
+  const isWanted = (line) => verdicts.includes(line.trim().split(": ")[0]) && line.trim().split(/,? /)[1] === finding.rule;
+  const moved = rest.map((paragraph) => withPartFirst(paragraph.split("\n"), isWanted)?.join("\n"));
+  const ordered = [heading, ...moved.filter(Boolean), ...rest.filter((_, i) => !moved[i])];
+  const lines = ordered.join("\n\n").match(/[^\n]*\n|[^\n]+/g);
+  const shown = lines.map(explanationLine);
+  const start = lines.findIndex(isWanted);
+  if (start >= 0) shown.slice(start, endOfPart(lines.map((line) => line.trimEnd()), start)).forEach((line) => line.classList.add("opened"));
   const pane = document.getElementById("explanation");
-  pane.replaceChildren(...text.match(/[^\n]*\n|[^\n]+/g).map(explanationLine));
+  pane.replaceChildren(...shown);
   pane.scrollTop = 0;
 }

@@ -9,31 +9,46 @@ const BATCH = 200;
 let matching = [];
 let chosen;
 
-function findingsOf(row, { verdict, rule }) {
-  return row.findings.filter((each) => (!verdict || each.verdict === verdict) && (!rule || each.rule === rule));
+function findingsOf(row, { verdict, rule, float16 }) {
+  return row.findings.filter(
+    (each) => (!verdict || each.verdict === verdict) && (!rule || each.rule === rule) && (!float16 || each.float16 === float16),
+  );
 }
+const namesFinding = (wanted) => Boolean(wanted.verdict || wanted.rule || wanted.float16);
+const rowNamed = (name) => rows.find((row) => row.name === name);
 
 function fits(row, wanted) {
   return (
     wanted.search.toLowerCase().split(/\s+/).every((word) => row.searched.includes(word)) &&
+    (!wanted.method || row.method === wanted.method) &&
     (!wanted.block || `${row.block}` === wanted.block) &&
-    (!(wanted.verdict || wanted.rule) || findingsOf(row, wanted).length > 0) &&
+    (!(wanted.verdict || wanted.rule) || findingsOf(row, { ...wanted, float16: "" }).length > 0) &&
+    (!wanted.float16 || findingsOf(row, { float16: wanted.float16 }).length > 0) &&
     (!wanted.module || `${row.module}.`.startsWith(`${wanted.module}.`)) &&
     (!wanted.ane || row.ane === wanted.ane) &&
-    (!wanted.device || row.device === wanted.device) &&
-    (!wanted.float16 || row.float16.includes(wanted.float16))
+    (!wanted.device || row.device === wanted.device)
   );
 }
 
 // The row to open: a cause rather than its side effects, and of several causes the costliest.
 function mostTelling(wanted) {
   const isCause = (row, finding) => findingsOf(row, finding).some((each) => !each.inherited);
-  const listed = [...document.querySelectorAll("#causes [data-rule]")].map((link) => link.dataset);
-  for (const finding of wanted.rule ? [wanted] : wanted.search ? [] : listed) {
+  const listed = [...document.querySelectorAll("#causes .head [data-rule]")].map((link) => link.dataset);
+  const isOfPlan = !(wanted.search || wanted.ane || wanted.device);
+  for (const finding of namesFinding(wanted) ? [wanted] : isOfPlan ? listed : []) {
     const row = matching.find((each) => isCause(each, finding));
     if (row) return row;
   }
   return matching.find((row) => row.name.toLowerCase() === wanted.search.trim().toLowerCase()) ?? matching[0];
+}
+
+// The row that a point of a strip stands for. A span's width is shared among its rows by their FLOPs.
+function rowAt(span, x) {
+  const [first, last] = [span.dataset.first, span.dataset.last].map(rowNamed);
+  const own = rows.slice(rows.indexOf(first), rows.indexOf(last) + 1).filter((row) => row.block === first.block);
+  const { left, width } = span.getBoundingClientRect();
+  let ahead = ((x - left) / width) * own.reduce((sum, row) => sum + row.flops, 0);
+  return own.find((row) => (ahead -= row.flops) < 0) ?? last;
 }
 
 function lineFor(row) {
@@ -43,14 +58,18 @@ function lineFor(row) {
   place.append(element("span", onCpu ? "CPU" : `Core ML ${row.delegate}`, onCpu ? "tag on-cpu" : "tag on-coreml"));
   for (const verdict of new Set(row.findings.map((each) => each.verdict))) {
     verdicts.append(element("span", verdict, `tag ${verdict}`));
+    verdicts.lastChild.dataset.verdict = verdict;
   }
   const where = element("td", "");
   for (const part of row.module.split(/(?=\.)/)) where.append(part, element("wbr", ""));
-  if (!row.module) where.append(row.source.split(/[/\\]/).pop());
+  if (!row.module) where.append(...withWholeLineNumbers(row.source.split(/[/\\]/).pop()));
   const device = element("td", "");
   if (row.device) device.append(element("i", "", row.device), devices[row.device], " ");
   if (!row.device || row.ane !== "eligible") device.append(element("small", row.ane));
-  line.append(element("td", row.name), where, place, verdicts, device);
+  else if (row.device === "cpu" && row.stays) device.append(element("small", "eligible, not worth a switch"));
+  const name = element("td", "");
+  for (const part of row.name.split(/(?=_[a-z])|(?<=\/)/)) name.append(part, element("wbr", ""));
+  line.append(name, where, place, verdicts, device);
   return line;
 }
 
@@ -59,9 +78,11 @@ function showUpTo(count) {
   byId("more").hidden = body.rows.length === matching.length;
 }
 
-function choose(row) {
+// `asked` picks the finding to open, as the filters do.
+function choose(row, asked = filters()) {
   chosen = row;
-  explain(row ? row.text.map((number) => paragraphs[number]).join("\n\n") : "No node matches the filters.");
+  const finding = row && namesFinding(asked) ? findingsOf(row, asked)[0] : undefined;
+  explain(row ? row.text.map((number) => paragraphs[number]) : ["No node matches the filters."], finding);
   const mark = (line, on) => Object.assign(line, { className: on ? "chosen" : "", ariaSelected: on, tabIndex: on ? 0 : -1 });
   body.querySelectorAll(".chosen").forEach((line) => mark(line, false));
   if (!row) return;
@@ -70,7 +91,7 @@ function choose(row) {
   return mark(body.rows[position], true);
 }
 
-function refresh(preferred) {
+function refresh(preferred, asked = {}) {
   const wanted = filters();
   matching = rows.filter((row) => fits(row, wanted));
   for (const field of fields) field.classList.toggle("on", field.value !== "");
@@ -78,8 +99,9 @@ function refresh(preferred) {
   byId("count").textContent = `${matching.length.toLocaleString("en")} of ${rows.length.toLocaleString("en")}`;
   body.replaceChildren();
   showUpTo(BATCH);
-  const line = choose(matching.includes(preferred) ? preferred : mostTelling(wanted));
-  byId("list").scrollTop = line ? line.offsetTop - byId("list").clientHeight / 2 : 0;
+  const opened = { ...wanted, ...asked };
+  const line = choose(matching.includes(preferred) ? preferred : mostTelling(opened), opened);
+  byId("list").scrollTop = line ? line.offsetTop - (byId("list").clientHeight - line.offsetHeight) / 2 : 0;
 }
 
 // The URL holds the view's state, so that Back, Reload and a copied link all show it again.
@@ -87,6 +109,12 @@ function address() {
   return `#${new URLSearchParams(Object.entries({ ...filters(), node: chosen?.name }).filter(([, value]) => value))}`;
 }
 const remember = () => history.replaceState(null, "", address());
+
+// The browser keeps the page's position with the entry that it leaves, so the new entry must come before the scrolling.
+function goOn(distance) {
+  history.pushState(null, "", address());
+  scrollBy(0, distance);
+}
 
 function setFilters(wanted) {
   for (const field of fields) {
@@ -98,14 +126,7 @@ function setFilters(wanted) {
 function restore() {
   const wanted = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
   setFilters(wanted);
-  refresh(rows.find((row) => row.name === wanted.node));
-}
-
-// Scrolls to a section only if too little of it is visible, so that the page does not jump on every click.
-function reveal(section) {
-  const { top, bottom, height } = section.getBoundingClientRect();
-  const seen = Math.min(bottom, innerHeight) - Math.max(top, 0);
-  if (seen < Math.min(height - 1, 260)) section.scrollIntoView({ block: height < innerHeight ? "nearest" : "start" });
+  refresh(rowNamed(wanted.node));
 }
 
 function offer(id, values) {
@@ -114,8 +135,9 @@ function offer(id, values) {
 }
 
 for (const row of rows) {
-  row.findings = row.findings.map(([verdict, rule, inherited]) => ({ verdict, rule, inherited }));
-  row.searched = [row.name, row.op, row.module, row.source, ...row.findings.map((each) => each.rule)].join(" ").toLowerCase();
+  row.findings = row.findings.map(([verdict, rule, inherited, float16]) => ({ verdict, rule, inherited, float16 }));
+  const rules = row.findings.map((each) => each.rule);
+  row.searched = [row.name, row.op, row.module, row.source, paragraphs[row.code], ...rules].join(" ").toLowerCase();
 }
 offer("verdict", rows.flatMap((row) => row.findings.map((each) => each.verdict)));
 offer("rule", rows.flatMap((row) => row.findings.map((each) => each.rule)));
@@ -136,23 +158,30 @@ byId("filters").onreset = (event) => {
 };
 for (const link of document.querySelectorAll("#run button, .link")) {
   link.onclick = (event) => {
-    const wasOn = link.ariaPressed === "true";
-    setFilters(wasOn ? {} : link.dataset);
-    refresh(rows.find((row) => row.name === link.dataset.node));
-    if (!wasOn) reveal(byId("table"));
+    const span = event.target.closest(".lane i");
+    const isMark = span?.parentElement.matches(".float16");
+    const wasOn = !span && link.ariaPressed === "true";
+    setFilters(wasOn ? {} : isMark ? { float16: span.className } : link.dataset);
+    const asked = link.dataset.cause && !wasOn ? { verdict: "cpu", rule: link.dataset.cause } : {};
+    refresh(span ? rowAt(span, event.clientX) : rowNamed(link.dataset.node), asked);
+    goOn(wasOn ? 0 : distanceToChoice());
     // From the keyboard, the next key should act on the list that has just come into view.
-    if (!wasOn && event.detail === 0) body.querySelector(".chosen")?.focus();
-    history.pushState(null, "", address());
+    if (!wasOn && event.detail === 0) body.querySelector(".chosen")?.focus({ preventScroll: true });
   };
+}
+function revealChosen() {
+  const distance = distanceTo(byId("details")) && distanceToChoice();
+  if (distance) goOn(distance);
+  else remember();
 }
 body.onclick = (event) => {
   const line = event.target.closest("tr");
   if (!line) return;
-  choose(matching[line.sectionRowIndex]);
-  reveal(byId("details"));
-  remember();
+  const { verdict } = event.target.dataset;
+  choose(matching[line.sectionRowIndex], verdict && verdict !== filters().verdict ? { verdict } : filters());
+  revealChosen();
 };
-body.addEventListener("keydown", (event) => event.key === "Enter" && reveal(byId("details")));
+body.addEventListener("keydown", (event) => event.key === "Enter" && revealChosen());
 onMove(body, ROW_KEYS, (next) => {
   choose(matching[next(matching.indexOf(chosen), matching.length)]).focus();
   remember();
