@@ -54,6 +54,7 @@ class Distribution:
     is_large: bool = False
     # Whether their squares, or their differences, may vanish in float16.
     is_small: bool = False
+    has_zeros: bool = False
     is_infinite: bool = False
     is_mask: bool = False
     # With `one_operand`, the names of the operands that may be the one. None for all.
@@ -64,7 +65,7 @@ BOTH_SIGNS = Distribution("values of both signs", _normal(1.5), 7)
 ORDINARY = (
     BOTH_SIGNS,
     Distribution("positive values", _uniform(0.05, 0.95), 3, true_share=0.8),
-    Distribution("zeros and ties", _ties, 1, true_share=0.2),
+    Distribution("zeros and ties", _ties, 1, true_share=0.2, has_zeros=True),
 )
 EXTREME = (
     Distribution("large values", _normal(300), 1000, is_large=True),

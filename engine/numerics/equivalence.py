@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +15,7 @@ from engine.numerics import thresholds
 from engine.numerics.comparison import CachedReruns, Comparison
 from engine.numerics.distributions import ORDINARY, Distribution, Operand, draw_operands
 from engine.numerics.perturbation import Float16Rounding, Perturbation
-from engine.numerics.refinement import Run, attempt, refined
+from engine.numerics.refinement import Run, attempt, refined, with_nans_of
 from engine.numerics.tolerance import Tolerance
 
 _LISTED_VALUES = 8
@@ -109,10 +108,11 @@ class EquivalenceCheck:
                 return Mismatch(f"an error ({first_line(error, 160)})", kind.name, inputs, is_error=True)
             self.compared += 1
             if kind.is_infinite and rewrite.unrepaired:
-                want = _with_nans_of(want, attempt(rewrite.unrepaired, values) or want)
+                want = with_nans_of(want, attempt(rewrite.unrepaired, values) or want)
             problem = self._compare(rewrite, values, got, want, kind).problem
             # A repair for float16 may give up what float16 could not have computed without it either.
-            if problem and not (kind in self._harm_on and kind.is_small and self._fails_anyway(rewrite, values, kind)):
+            is_faint = self._tolerance.precision == "fp16" and (kind.is_small or kind.has_zeros)
+            if problem and not (is_faint and self._fails_anyway(rewrite, values, kind)):
                 return Mismatch(problem, kind.name, inputs)
             if kind in self._harm_on and (harm := self._harm(rewrite, values, kind)):
                 return Mismatch(harm, kind.name, inputs, in_float16=True)
@@ -163,13 +163,3 @@ class EquivalenceCheck:
         values = [rounding.stored(value) for value in values]
         exact, got = attempt(rewrite.original, values), attempt(run, values, rounding)
         return None if exact is None or got is None else self._compare(rewrite, values, got, exact, kind, min_snr_db)
-
-
-def _with_nans_of(want: list[Any], unrepaired: list[Any]) -> list[Any]:
-    """Where the stock converter makes NaN of an infinity, a repair need do no better."""
-    return [
-        wanted.masked_fill(own.isnan(), math.nan)
-        if torch.is_tensor(wanted) and wanted.is_floating_point() and wanted.shape == own.shape
-        else wanted
-        for wanted, own in zip(want, unrepaired, strict=True)
-    ]

@@ -133,6 +133,23 @@ class Float16Rounding(Perturbation):
         return float(self.weight(torch.tensor(value, dtype=torch.float64))) if isinstance(value, float) else value
 
 
+class Float64(Perturbation):
+    """Runs each op in float64, to tell the reference's own rounding from a fault."""
+
+    def __init__(self) -> None:
+        super().__init__("fp32", 0, 0.0)
+
+    def __call__(self, value: Any, dtype: torch.dtype | None = None) -> Any:
+        return value
+
+    def weight(self, value: Any) -> Any:
+        return value
+
+    def call(self, op: Any, args: Any, kwargs: Any, declared: torch.dtype | None) -> Any:
+        args, kwargs = torch_internals.tree_map(_as_float64, (args, kwargs))
+        return op(*args, **kwargs)
+
+
 def perturbations(precision: str, strong: bool = False) -> list[Perturbation]:
     """Returns the perturbations that a comparison tries, in order. They are seeded, so verdicts are reproducible."""
     gains = enumerate(thresholds.STRONG_GAINS, len(thresholds.GAINS)) if strong else enumerate(thresholds.GAINS)
@@ -148,3 +165,10 @@ def _as_float32(argument: Any) -> Any:
     if isinstance(argument, Tensor):
         return argument.float() if argument.dtype in NARROW else argument
     return torch.float32 if isinstance(argument, torch.dtype) and argument in NARROW else argument
+
+
+def _as_float64(argument: Any) -> Any:
+    wider = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+    if isinstance(argument, Tensor):
+        return argument.to(wider.get(argument.dtype, argument.dtype))
+    return wider.get(argument, argument) if isinstance(argument, torch.dtype) else argument

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +14,7 @@ from engine.errors import LimitError
 from engine.facts.tensors import FLOAT16_MAX
 from engine.numerics import thresholds
 from engine.numerics.distributions import ORDINARY, Distribution
-from engine.numerics.perturbation import Perturbation
+from engine.numerics.perturbation import Float64, Perturbation
 
 # Takes the operands' values, and how to round on the way, if at all.
 Run = Callable[[list[Any], Perturbation | None], list[Any]]
@@ -38,22 +40,24 @@ def refined(
     # Extreme values may cancel, and leave only the rounding errors of the largest.
     peak = max([1.0, *(float(value.abs().nan_to_num(0, 0, 0).max()) for value in floats)])
     slack = 0.0 if kind in ORDINARY else thresholds.CANCELLED_SUM_ERROR * peak
-    results = []
+    in_float64, results = functools.cache(lambda: attempt(original, values, Float64())), []
     for position, (own, wanted) in enumerate(zip(got, want, strict=True)):
         if torch.is_tensor(own) and torch.is_tensor(wanted) and own.shape == wanted.shape:
             own = own.to(wanted.dtype)
             free = _is_free(own, wanted, slack, precision)
             if spoiled:  # An infinite result need only not be NaN, which would spread.
                 free |= spoiled[position] | (wanted.isinf() & ~own.isnan())
-            if kind.is_large and wanted.is_floating_point() and not free.all():
-                free |= _is_more_accurate(own, wanted, position, original, values)
+            if kind.is_large and wanted.is_floating_point():  # The original overflows, and the rewrite does not.
+                free |= wanted.isinf() & own.isfinite() & (own.sign() == wanted.sign())
+            if _is_inexact(wanted) and not (free | (own == wanted)).all() and (exact := in_float64()):
+                free |= _is_as_accurate(own, wanted, exact[position])
             own = torch.where(free, wanted, own)
         results.append(own)
     return results
 
 
 def _is_free(got: Tensor, want: Tensor, slack: float, precision: str) -> Tensor:
-    if not (want.is_floating_point() or want.is_complex()):
+    if not _is_inexact(want):
         # Core ML has no integer beyond 32 bits. On extreme inputs, one near that comes from an undefined cast.
         return want.double().abs() >= (_INT32_LIMIT / 2 if slack else _INT32_LIMIT)
     sizes = want.abs().nan_to_num(0, 0, 0).float()
@@ -69,16 +73,32 @@ def _is_free(got: Tensor, want: Tensor, slack: float, precision: str) -> Tensor:
     limit = FLOAT16_MAX if precision == "fp16" else torch.finfo(want.dtype).max
     is_huge = (got.abs() >= limit * thresholds.AS_GOOD_AS_INFINITE) & (got.sign() == want.sign())
     free |= (want.isinf() | (want.abs() > limit)) & is_huge
-    # A mask near float32's limit has to be clamped in float16, so arithmetic on it has no exact result there.
-    return free | ((precision == "fp16") & (sizes > thresholds.FLOAT32_MASK) & ~got.isnan())
+    # Arithmetic on a mask near float32's limit may overflow in another order, and in float16 the mask is clamped.
+    return free | ((sizes > thresholds.FLOAT32_MASK) & (~got.isnan() if precision == "fp16" else is_huge))
 
 
-def _is_more_accurate(got: Tensor, want: Tensor, position: int, original: Run, values: list[Any]) -> Tensor:
-    """Where the original overflows or underflows inside, as the log of a softmax does, and the rewrite does not."""
-    free = want.isinf() & got.isfinite() & (got.sign() == want.sign())
-    if wide := attempt(original, [value.double() if value.is_floating_point() else value for value in values]):
-        free |= torch.isclose(got.double(), wide[position].double(), rtol=thresholds.REORDERED_SUM_ERROR, atol=0)
-    return free
+def _is_inexact(value: Tensor) -> bool:
+    return value.is_floating_point() or value.is_complex()
+
+
+def _is_as_accurate(got: Tensor, want: Tensor, exact: Tensor) -> Tensor | bool:
+    """Where the original's own rounding explains the difference, as in a long sum or the log of a softmax."""
+    if exact.shape != want.shape:
+        return False
+    own_error = (want - exact).abs().nan_to_num(0, 0, 0)
+    return (
+        got - exact
+    ).abs() <= thresholds.AS_ACCURATE * own_error + thresholds.REORDERED_SUM_ERROR * exact.abs().nan_to_num(0, 0, 0)
+
+
+def with_nans_of(want: list[Any], unrepaired: list[Any]) -> list[Any]:
+    """Where the stock converter makes NaN of an infinity, a repair need do no better."""
+    return [
+        wanted.masked_fill(own.isnan(), math.nan)
+        if torch.is_tensor(wanted) and wanted.is_floating_point() and wanted.shape == own.shape
+        else wanted
+        for wanted, own in zip(want, unrepaired, strict=True)
+    ]
 
 
 def _spoiled(want: list[Any], original: Run, values: list[Any], kind: Distribution) -> list[Any]:

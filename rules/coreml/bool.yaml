@@ -19,7 +19,7 @@ rules:
   - id: bool-as-number
     summary: the MIL op does not take bools
     ops: [aten.lt, aten.le, aten.gt, aten.ge, aten.gather, aten.index_select, aten.embedding, aten.roll, aten.sign,
-          aten.abs, aten.isnan, aten.sort, aten.argsort, aten.scatter, aten.scatter_add, aten.select_scatter,
+          aten.isnan, aten.sort, aten.argsort, aten.scatter, aten.scatter_add, aten.select_scatter,
           aten.slice_scatter]
     when: args[0].dtype == 'bool'
     verdict: repair
@@ -29,6 +29,7 @@ rules:
     examples:
       - {call: "aten.gt(a, b)", a: "bool[8]", b: "bool[8]"}
       - {call: "aten.gather(a, 0, i)", a: "bool[4]", i: [3, 0]}
+      - {call: "aten.argsort(a)", a: [true, false]}
       - {call: "aten.eq(a, b)", a: "bool[8]", b: "bool[8]", fires: false}
 
   - id: any-all-of-numbers

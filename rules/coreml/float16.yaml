@@ -57,7 +57,9 @@ rules:
     ops: [SATURATING, aten.maximum, CLAMPS, COMPARISONS]
     applies: {precision: fp16}
     let:
-      is_extreme: any(t.constant and t.dtype == 'float32' and static(t.peak) and t.peak >= 1e38 for t in inputs)
+      is_extreme: >-
+        any(is_tensor(t) and t.constant and t.dtype == 'float32' and static(t.peak) and t.peak >= 1e38
+        for t in [self, other, value, attn_mask])
       # Whether the operand may hold a value that this rule has clamped.
       reads_clamped: any(not t.constant and holds_beyond(t, 1e38, MASK_CARRIERS) for t in inputs)
     cases:

@@ -12,7 +12,7 @@ patterns:
     mean(SQUARES, dims, _) | (total := sum(SQUARES, dims, _))
     | (variance := var(x, dims, correction=correction, keepdim=_) | var(x, dims, unbiased=unbiased, keepdim=_))
   CENTERED: x - mean(x, dims, True)
-  VARIANCE: mean(CENTERED ** 2, dims, True) | var(x, dims, False, True) | var(x, dims, correction=0, keepdim=True)
+  VARIANCE: mean(CENTERED ** 2, dims, True) | var(x, dims, unbiased=False, keepdim=True) | var(x, dims, correction=0, keepdim=True)
 let:
   # For these patterns: the dims counted from the end, and whether they are the last ones.
   dims_from_end: sorted([d % x.rank - x.rank for d in dims])

@@ -28,9 +28,13 @@ rules:
       trunc: {ops: [aten.trunc], convert: "mil.sign(x=x) * mil.floor(x=abs(x)) if result.dtype in FLOATS else x"}
       fmod:
         ops: [aten.fmod]
-        # With a tiny divisor the quotient has no exact float, and the remainder would be noise.
+        # With a tiny divisor the quotient has no exact float, and the remainder would be noise. A run-time divisor may
+        # be tiny, so it gets MIL's mod, which does not run on the Neural Engine.
+        let:
+          rest: >-
+            mil.mod(x=abs(x), y=abs(y)) if result.dtype in FLOATS and not other.constant else abs(x) - quotient * abs(y)
         when: not (other.constant and other.peak < 0.01)
-        convert: where(abs(x) < abs(y), x, x - mil.sign(x=x) * quotient * abs(y))
+        convert: where(abs(x) < abs(y), x, mil.sign(x=x) * rest)
       prod:
         ops: [aten.prod]
         convert: mil.reduce_prod(x=x, axes=None if dim is None else [dim], keep_dims=keepdim) if self.rank > 0 else x
@@ -82,12 +86,16 @@ rules:
     ops: [aten._cdist_forward]
     let:
       gaps: abs(mil.expand_dims(x=x1, axes=[-2]) - mil.expand_dims(x=x2, axes=[-3]))
+      # A power of the gaps leaves float16's range long before the distance does, so the largest gap is taken out first.
+      unit: mil.clip(x=mil.reduce_max(x=gaps, axes=[-1]), alpha=1e-4, beta=6e4)
     when: result.rank < 5 and p > 0
     verdict: cpu
     help: fix=True keeps it in Core ML, at the cost of holding all pairwise differences in memory.
     convert: >-
       mil.reduce_max(x=gaps, axes=[-1]) if p == inf else mil.reduce_l2_norm(x=gaps, axes=[-1]) if p == 2
-      else mil.reduce_sum(x=gaps ** float(p), axes=[-1]) ** (1 / p)
+      else mil.reduce_sum(x=gaps ** float(p), axes=[-1]) ** (1 / p) if p <= 1
+      else mil.reduce_sum(x=(gaps / mil.expand_dims(x=unit, axes=[-1])) ** float(p), axes=[-1]) ** (1 / p) * unit
     examples:
-      - {call: "[aten._cdist_forward(x, y, p, None) for p in [1.0, 2.0, 3.0, inf]]", x: "f32[2,3,4]", y: "f32[5,4]"}
+      - {call: "[aten._cdist_forward(x, y, p, None) for p in [0.5, 1.0, 2.0, 3.0, inf]]", x: "f32[2,3,4]", y: "f32[5,4]"}
+      - {call: "aten._cdist_forward(x, y, 5.0, None)", x: [[30.0, 0.0], [0.01, 0.0]], y: [[0.0, 0.0]], precision: fp16}
       - {call: "aten.linalg_vector_norm(aten.sub(x, x))", x: "f32[3,4]", fires: false}

@@ -46,7 +46,7 @@ rules:
 
   - id: max-pool-3d-ceil-dynamic
     summary: in ceil mode with a dynamic size, the converter keeps a last window that starts beyond the input
-    ops: [aten.max_pool3d]
+    ops: [aten.max_pool3d, aten.avg_pool3d]
     let:
       per_axis: "[sizes * (3 // len(sizes)) for sizes in [kernel_size, stride or kernel_size, padding]]"
     when: >-
@@ -56,6 +56,7 @@ rules:
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.max_pool3d(x, [2, 2, 2], [2, 2, 2], [1, 1, 1], [1, 1, 1], True)", x: "f32[1,1,2,5..9,2]"}
+      - {call: "aten.avg_pool3d(x, [2, 2, 2], [2, 2, 2], [1, 1, 1], True, False)", x: "f32[1,1,2,5..9,2]"}
       - {call: "aten.max_pool3d(x, [3, 3, 3], [2, 2, 2], [1, 1, 1], [1, 1, 1], True)", x: "f32[1,1,2,5..9,2]", fires: false}
 
   - id: avg-pool-divisor

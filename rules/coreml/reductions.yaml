@@ -79,13 +79,14 @@ rules:
 
   - id: cumsum-negative-dim
     summary: MIL's cumsum takes no axis below -1
-    ops: [aten.cumsum, aten.logcumsumexp, aten._logcumsumexp]
+    ops: [aten.cumsum, aten.logcumsumexp]
     when: dim < -1
     verdict: repair
     convert: stock(dim=dim + self.rank)
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.cumsum(x, -2)", x: "f32[2,3,4]"}
+      - {call: "aten.logcumsumexp(x, -2)", x: "f32[2,3,4]"}
       - {call: "aten.cumsum(x, -1)", x: "f32[2,3,4]", fires: false}
 
   - id: logcumsumexp-overflow

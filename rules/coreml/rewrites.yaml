@@ -7,8 +7,7 @@ rules:
     ops: [aten.var_mean, aten.std_mean, aten.aminmax, aten.hypot, aten.adaptive_avg_pool3d, aten._adaptive_avg_pool3d,
           aten.adaptive_max_pool1d, aten.adaptive_max_pool2d, aten.scatter_reduce.two]
     let:
-      variance: >-
-        aten.var(self, dim, correction=correction if unbiased is None else int(unbiased), keepdim=keepdim == True)
+      lost: correction if unbiased is None else int(unbiased)
       reduced_dims: "[] if dim is None else [dim]"
       bounds: "[1e-4, 60000.0] if precision == 'fp16' or result.dtype == 'float16' else [1e-30, 1e38]"
       # Dividing both operands by the larger magnitude keeps their squares within float16's range.
@@ -24,7 +23,8 @@ rules:
       with-mean:
         ops: [aten.var_mean, aten.std_mean]
         replace: >-
-          [aten.sqrt(variance) if node.op == 'aten.std_mean' else variance, aten.mean(self, dim, keepdim == True)]
+          [aten.std(self, dim, correction=lost, keepdim=keepdim == True) if node.op == 'aten.std_mean'
+          else aten.var(self, dim, correction=lost, keepdim=keepdim == True), aten.mean(self, dim, keepdim == True)]
       extremes:
         ops: [aten.aminmax]
         replace: "[aten.amin(self, reduced_dims, keepdim), aten.amax(self, reduced_dims, keepdim)]"

@@ -88,7 +88,9 @@ def evaluate(program: SmallProgram) -> dict[str, Any]:
 def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if torch_internals.overload_of(op) and not is_safe_to_call(ops.bind(str(op), args, kwargs)):
         raise ValueError(f"{op} does not take these arguments")
-    return op(*args, **kwargs)
+    result = op(*args, **kwargs)
+    # A lazy negation fails only when it is carried out, as it does for bools.
+    return result.resolve_neg() if torch.is_tensor(result) else result
 
 
 def as_graph(program: SmallProgram) -> GraphProgram:

@@ -143,6 +143,10 @@ class Search:
         tensors = [leaf for leaf in torch_internals.tree_leaves(values) if torch.is_tensor(leaf)]
         if not tensors or any(t.numel() > 8 * self._most_elements or t.dtype == torch.complex32 for t in tensors):
             raise Invalid
+        # Attention holds a score for each pair of a query and a key, which is no value of the program.
+        attentions = (step for step in steps if step.op in ops_in_group("ATTENTIONS"))
+        if any(values[ref.name].shape[-2:-1].numel() > _MOST_UNROLLED for step in attentions for ref in step.refs()):
+            raise Invalid
         if any(not isinstance(s.arguments.get("self", Ref("")), Ref) and "where" not in s.op for s in steps):
             raise Invalid  # No model calls an op on a plain number.
         # Export would fix a dynamic size for which the ops take only one value.
