@@ -30,6 +30,14 @@ groups:
   MIL_SCALE_PRODUCTS: [mil.mul, mil.matmul, mil.linear, MIL_CONVOLUTIONS]
   MIL_SCALE_QUOTIENTS: [mil.real_div]
   MIL_SCALE_NORMS: [mil.layer_norm, mil.instance_norm]
+  # How large the weights let a value become. A result of the first group is at most 1, and one of the second at most
+  # its operand. The third preserves a scale, but its result may be larger than any operand.
+  MIL_WITHIN_ONE: [mil.tanh, mil.sigmoid, mil.sigmoid_hard, mil.softmax, mil.erf, mil.sin, mil.cos]
+  MIL_WITHIN_OPERAND: [mil.relu, mil.relu6, mil.leaky_relu, mil.gelu, mil.silu, mil.abs, mil.identity]
+  MIL_ACCUMULATING: [mil.reduce_sum, mil.reduce_l1_norm, mil.reduce_l2_norm, mil.cumsum]
+  # The power of a signal has twice its range of exponents, and a log makes its smallest values matter.
+  MIL_POWERS: [mil.square, mil.pow, mil.reduce_sum_square, mil.sqrt]
+  MIL_LOGS: [mil.log]
   # A mask's huge negative value propagates through these ops, and through those that preserve a scale. It is not
   # counted as a peak.
   MIL_MASK_CARRIERS: [mil.mul, mil.cast, mil.fill, mil.fill_like, mil.band_part]

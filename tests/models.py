@@ -58,6 +58,10 @@ class Lowered:
     def mil_ops(self):
         return [op.op_type for saved in self.saved() for op in saved.function.operations]
 
+    def float32_ops(self):
+        ops = (op for saved in self.saved() for op in saved.function.operations if op.op_type not in ("const", "cast"))
+        return [op.op_type for op in ops if op.outputs[0].is_tensor_or_scalar_of("fp32")]
+
     def verify(self, **tolerance):
         return verify_lowered(
             self.program, self.edge.exported_program(), Tolerance(self.plan.precision, **tolerance), False

@@ -3,7 +3,7 @@
     python -m tools.checkpoints [NAME ...]
 
 Prints a Markdown table. The dB are those of the worst call against float32 eager, in the reference interpreter. Each
-model is called on its example and on an input that the lowering never saw.
+model is lowered on one plain example, and called on the varied inputs of tools/varied_inputs.py.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ from executorch.exir import to_edge_transform_and_lower
 
 from engine import RulesPartitioner
 from engine.coreml import internals
+from engine.numerics.thresholds import MIN_SNR_DB
+from engine.planning.records import MEASURED
 from engine.process import silence
 from engine.runtime.edge import EdgeRunner
 from tools.measuring import measure
@@ -63,8 +65,14 @@ def cell(loaded: Loaded, partitioner: Any) -> str:
     except Exception:
         return "does not lower"
     with torch.no_grad():
-        worst = min(decibels(runner("forward", [given])[0], wanted) for given, wanted in loaded.calls)
-    shown = f"{round(worst)} dB" if math.isfinite(worst) else "NaN or inf"
+        found = [decibels(runner("forward", list(given))[0], wanted) for given, wanted in loaded.calls]
+    worst = min(found)
+    shown = f"{math.floor(worst)} dB" if math.isfinite(worst) else "NaN or inf"
+    if worst < MIN_SNR_DB:
+        shown += f" ({sum(each < MIN_SNR_DB for each in found)} of {len(found)} fail)"
+    nodes = partitioner.plan.nodes if isinstance(partitioner, RulesPartitioner) else []
+    if any(f.verdict == "warn" and f.rule in MEASURED for node in nodes for f in node.findings):
+        shown += ", warned"
     return f"{len(runner.delegates['forward'])}, {shown}, {math.floor(100 * float16_share(runner))}%"
 
 

@@ -1,4 +1,4 @@
-"""Published checkpoints, exported unchanged, each with two inputs and their float32 eager results."""
+"""Published checkpoints, exported unchanged, each with varied inputs and their float32 eager results."""
 
 from __future__ import annotations
 
@@ -11,18 +11,16 @@ import torch
 import transformers
 from torch import Tensor
 
-SENTENCES = (
-    "The harbour froze in January, so the ferries stayed in port and the islanders walked to the mainland instead.",
-    "Add 250 g of flour, two eggs and a pinch of salt; knead for ten minutes, then let the dough rest under a cloth.",
-)
+from tools import varied_inputs
+
 TOKENS = 20
-RATE = 16_000
+Inputs = tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
 class Loaded:
     program: Any
-    calls: list[tuple[Tensor, Tensor]]
+    calls: list[tuple[Inputs, Tensor]]
 
 
 class _MainOutput(torch.nn.Module):
@@ -30,31 +28,20 @@ class _MainOutput(torch.nn.Module):
         super().__init__()
         self.model, self.keywords = model.eval(), keywords
 
-    def forward(self, x: Tensor) -> Tensor:
-        result = self.model(x, **self.keywords)
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        result = self.model(x, **self.keywords, **({} if mask is None else {"attention_mask": mask}))
         return result if isinstance(result, Tensor) else result[0]
 
 
-def _exported(model: Any, inputs: list[Tensor], **keywords: Any) -> Loaded:
+def _exported(model: Any, inputs: list[Inputs], **keywords: Any) -> Loaded:
+    """The first of the inputs is the example."""
     module = _MainOutput(model, keywords)
     with torch.no_grad():
-        return Loaded(torch.export.export(module, (inputs[0],)), [(x, module(x)) for x in inputs])
+        return Loaded(torch.export.export(module, inputs[0]), [(each, module(*each)) for each in inputs])
 
 
-def _pictures() -> list[Tensor]:
-    """Patches of colour with some grain, scaled as a normalized photograph is."""
-    torch.manual_seed(0)
-    patches = torch.nn.functional.interpolate(torch.randn(2, 3, 9, 9), 224, mode="bilinear")
-    return [picture.clone() for picture in (patches + 0.1 * torch.randn_like(patches)).split(1)]
-
-
-def _sounds() -> list[Tensor]:
-    """Two seconds of a voice-like buzz: harmonics of a gliding pitch, in syllables."""
-    torch.manual_seed(0)
-    time, harmonics = torch.arange(2 * RATE) / RATE, torch.arange(1, 20)[:, None]
-    phases = (2 * torch.pi * (pitch * time + 15 * time**2) for pitch in (110, 190))
-    voices = ((torch.sin(harmonics * phase) / harmonics).sum(0) * torch.sin(9 * time).abs() for phase in phases)
-    return [0.1 * voice + 0.003 * torch.randn_like(voice) for voice in voices]
+def _pictures() -> list[Inputs]:
+    return [(picture,) for picture in varied_inputs.pictures()]
 
 
 def _load(loader: str, name: str) -> Any:
@@ -64,8 +51,11 @@ def _load(loader: str, name: str) -> Any:
 def _text(loader: str, **keywords: Any) -> Callable[[str], Loaded]:
     def load(name: str) -> Loaded:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        ids = [tokenizer(text, return_tensors="pt").input_ids[:, :TOKENS].clone() for text in SENTENCES]
-        return _exported(_load(loader, name), ids, **keywords)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        fitted = {"padding": "max_length", "truncation": True, "max_length": TOKENS, "return_tensors": "pt"}
+        texts = enumerate((varied_inputs.PLAIN_SENTENCE, *varied_inputs.TEXTS))
+        encoded = (tokenizer(text, padding_side="left" if n % 2 else "right", **fitted) for n, text in texts)
+        return _exported(_load(loader, name), [(each.input_ids, each.attention_mask) for each in encoded], **keywords)
 
     return load
 
@@ -78,9 +68,10 @@ def _timm(name: str) -> Loaded:
     return _exported(timm.create_model(f"hf_hub:{name}", pretrained=True), _pictures())
 
 
-def _features(name: str, key: str) -> list[Tensor]:
+def _features(name: str, key: str) -> list[Inputs]:
     extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
-    return [extractor(sound.numpy(), sampling_rate=RATE, return_tensors="pt")[key] for sound in _sounds()]
+    sounds, rate = varied_inputs.sounds(), varied_inputs.RATE
+    return [(extractor(sound.numpy(), sampling_rate=rate, return_tensors="pt")[key],) for sound in sounds]
 
 
 def _whisper_encoder(name: str) -> Loaded:

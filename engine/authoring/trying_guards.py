@@ -26,7 +26,7 @@ def run_guarded(example: BuiltExample, book: Rulebook, points: list[str]) -> tup
     if PARTITIONING in points:
         return _before_partitioning(function, book), None
     program.add_function("main", function)
-    inputs = MilInputs.of(function, {name: given.tensor for name, given in example.inputs.items()})
+    inputs = MilInputs.of(function.inputs, {name: given.tensor for name, given in example.inputs.items()})
     original = example.build_mil()
     reruns = inputs.reruns(original, precision_of(function))
     before, passes = inputs.run(function), GuardedPasses(book, PassObserver())

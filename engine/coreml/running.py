@@ -27,10 +27,13 @@ class MilInputs:
     state: list[torch.Tensor]
 
     @classmethod
-    def of(cls, function: Any, given: Mapping[str, torch.Tensor], varied: bool = True) -> MilInputs:
-        """Uses real values where given, to keep indices and masks valid. With `varied`, uniform floats get noise."""
+    def of(cls, variables: Mapping[str, Any], given: Mapping[str, torch.Tensor], varied: bool = True) -> MilInputs:
+        """`variables` are the function's inputs, under the delegate's names.
+
+        Real values are used where given, to keep indices and masks valid. With `varied`, uniform floats get noise.
+        """
         generator, found = InputGenerator(), cls([], [])
-        for name, variable in function.inputs.items():
+        for name, variable in variables.items():
             shape = [size if isinstance(size, int) else 2 for size in variable.shape]
             value = given.get(internals.delegate_input_name(name), torch.zeros(shape))
             value = value.reshape(value.shape or shape)

@@ -39,6 +39,12 @@ def is_enumerated(specs: Sequence[Any]) -> bool:
     return CoreMLBackend.enumerated_shapes_from_compile_specs(specs) is not None
 
 
+def enumerated_inputs(specs: Sequence[Any], program: Any) -> dict[int, list[list[int]]]:
+    """Returns the enumerated shapes of the program's inputs, by position."""
+    listed = CoreMLBackend.enumerated_shapes_from_compile_specs(specs) or {}
+    return {n: listed[name] for n, name in enumerate(program.graph_signature.user_inputs) if name in listed}
+
+
 def sharing_asked(specs: Sequence[Any]) -> bool | None:
     """Whether the user wants methods to share weights; None if the specs do not say."""
     return next((spec.value != NO_SHARING.value for spec in specs if spec.key == NO_SHARING.key), None)

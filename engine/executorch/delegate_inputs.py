@@ -1,9 +1,9 @@
-"""Records each delegate's inputs by running the whole program in torch on the sample calls, in order."""
+"""Records each delegate's inputs by running the whole program in torch on the samples and the probes."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,16 +11,30 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from engine.executorch.samples import Sample
 from engine.facts.program import weights_of
+from engine.numerics.probes import Probes, Source
 from engine.planning.layout import Layout
+
+NamedValues = dict[str, torch.Tensor]
 
 
 class DelegateInputs:
-    def __init__(self, layout: Layout, method: str, programs: Mapping[str, Any], samples: Sequence[Sample]) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        method: str,
+        programs: Mapping[str, Any],
+        samples: Sequence[Sample],
+        make_probes: Callable[[list[list[Any]]], Probes],
+    ) -> None:
         """`programs` are the edge programs with their real weights.
 
         They are captured now, before ExecuTorch removes some.
         """
-        self._method, self._samples = method, samples
+        self._method, self._samples, self._make_probes = method, samples, make_probes
+        self._probes: Probes | None = None
+        self._recorded: dict[Source, list[NamedValues]] = {}
+        # The buffers that earlier calls had written, before each of this method's samples.
+        self._buffers: list[NamedValues] = []
         self._programs = {name: (p.graph_module, p.graph_signature, weights_of(p)) for name, p in programs.items()}
         # ExecuTorch renames a delegate's inputs but not its ops, so an input is identified by a consumer.
         self._names = {
@@ -30,7 +44,11 @@ class DelegateInputs:
             if value.fx in reader.fx.all_input_nodes
         }
 
-    def of(self, delegate: Any) -> list[dict[str, torch.Tensor]]:
+    @property
+    def notes(self) -> list[str]:
+        return self._probes.notes if self._probes else []
+
+    def of(self, delegate: Any, source: Source) -> list[NamedValues]:
         """Returns the delegate's inputs and state for each call, under the delegate's own names."""
         names: dict[str, str] = {}
         # coremltools names a state after its buffer, and not after its placeholder.
@@ -38,20 +56,38 @@ class DelegateInputs:
         for fx in delegate.graph.find_nodes(op="placeholder"):
             keys = [(user.name, user.all_input_nodes.index(fx)) for user in fx.users]
             names.update((states.get(fx.name, fx.name), self._names[key]) for key in keys if key in self._names)
-        return [{own: values[name] for own, name in names.items() if name in values} for values in self._recorded]
+        return [{own: values[name] for own, name in names.items() if name in values} for values in self._from(source)]
 
-    @functools.cached_property
-    def _recorded(self) -> list[dict[str, torch.Tensor]]:
+    def _from(self, source: Source) -> list[NamedValues]:
+        if source not in self._recorded:
+            self._recorded[source] = self._run_samples() if source is Source.SAMPLES else self._run_probes(source)
+        return self._recorded[source]
+
+    def _run_samples(self) -> list[NamedValues]:
         last = max((n for n, sample in enumerate(self._samples) if sample.method == self._method), default=-1)
-        buffers: dict[str, torch.Tensor] = {}
+        buffers: NamedValues = {}
         recorded = []
         for number, sample in enumerate(self._samples[: last + 1]):
-            wanted = set(self._names.values()) if sample.method == self._method else set()
+            is_own, before = sample.method == self._method, dict(buffers)
+            wanted = set(self._names.values()) if is_own else set()
             try:
                 values = _run(*self._programs[sample.method], sample.inputs, wanted, buffers, writes=number < last)
             except Exception:  # An op may have no eager kernel, or refuse a made-up example. It may still lower.
                 break
-            recorded += [values] * (sample.method == self._method)
+            recorded += [values] * is_own
+            self._buffers += [before] * is_own
+        return recorded
+
+    def _run_probes(self, source: Source) -> list[NamedValues]:
+        """Each probe starts from the state of the sample that it was made from, and leaves none behind."""
+        if not (count := len(self._from(Source.SAMPLES))):
+            return []
+        own = [sample.inputs for sample in self._samples if sample.method == self._method]
+        probes = self._probes = self._probes or self._make_probes(own[:count])
+        wanted, buffers, recorded = set(self._names.values()), self._buffers[probes.loudest], []
+        for inputs in probes.of(source):
+            with contextlib.suppress(Exception):  # The model need not accept every probe.
+                recorded.append(_run(*self._programs[self._method], inputs, wanted, buffers, writes=False))
         return recorded
 
 

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from engine.numerics.roles import InputRole
+from engine.numerics.shapes import Shapes
 from engine.numerics.thresholds import MASK_INPUT
 
 _SMALL_INTEGERS = 9
 
 
-def resized(value: Tensor, shape: list[int], role: InputRole) -> Tensor:
+def resized(inputs: Sequence[Any], roles: Sequence[InputRole], shapes: Shapes) -> list[Any]:
+    return [_resized(value, shapes[n], roles[n]) if n in shapes else value for n, value in enumerate(inputs)]
+
+
+def _resized(value: Tensor, shape: list[int], role: InputRole) -> Tensor:
     """Resizes by repeating entries, so that ids and masks stay valid. Consecutive positions keep counting up."""
     if role.is_position and value.dim() and value.numel() and bool((value.diff() == 1).all()):
-        start = resized(value[..., :1], [*shape[:-1], 1], InputRole(role.name))
+        start = _resized(value[..., :1], [*shape[:-1], 1], InputRole(role.name))
         return start + torch.arange(shape[-1], dtype=value.dtype)
     if not value.numel():
         return value.new_zeros(shape)
@@ -44,13 +50,17 @@ class InputGenerator:
         moved = value * (1 - 0.1 * self._uniform(value))
         return torch.where(value == value.round(), value, moved.to(value.dtype))
 
+    def at_shapes(self, inputs: Sequence[Any], roles: Sequence[InputRole], shapes: Shapes) -> list[Any]:
+        """Resizes the inputs and then nudges them, since repeated entries would tie in a topk or an argmax."""
+        return list(map(self.nudged, resized(inputs, roles, shapes), roles))
+
     def in_range(self, value: Any, role: InputRole) -> Any:
         """Draws values within the example's range, or any ids in the vocabulary."""
-        if not is_ordinary(value) or role.is_position or value.is_complex() or _is_mask(value, role):
+        if not is_ordinary(value) or role.is_position or value.is_complex() or is_mask(value, role):
             return value
         if role.vocabulary:
             return self._integers(value, 0, role.vocabulary)
-        if not value.is_floating_point() or _is_whole(value):
+        if not value.is_floating_point() or is_whole(value):
             return self._shuffled(value)
         if not len(finite := value[value.isfinite()]):
             return self._like(value, self._uniform(value) + 0.1)
@@ -63,7 +73,7 @@ class InputGenerator:
         """Draws somewhat larger values of both signs, and adds padding to a mask that has none."""
         if not is_ordinary(value) or role.is_position or role.vocabulary:
             return self.in_range(value, role)
-        if _is_mask(value, role):
+        if is_mask(value, role):
             return _padded(value)
         if value.is_floating_point() or value.is_complex():
             finite = value[value.isfinite()].abs().double()
@@ -104,19 +114,19 @@ class InputGenerator:
         return torch.empty_like(value).copy_(drawn)
 
 
-def _is_whole(value: Tensor) -> bool:
+def is_whole(value: Tensor) -> bool:
     """Whether the floats seem to represent integers. A tensor of one repeated value is taken to be a dummy instead."""
     return bool((value == value.round()).all() and value.min() != value.max())
 
 
-def _is_mask(value: Tensor, role: InputRole) -> bool:
+def is_mask(value: Tensor, role: InputRole) -> bool:
     if value.dtype == torch.bool:
         return True
     if value.is_complex():
         return False
     binary = bool(((value == 0) | (value == 1)).all())
     additive = value.is_floating_point() and bool(((value == 0) | (value < MASK_INPUT)).all() and value.any())
-    return additive or (binary and not role.vocabulary and ("mask" in role.name.lower() or _is_whole(value.float())))
+    return additive or (binary and not role.vocabulary and ("mask" in role.name.lower() or is_whole(value.float())))
 
 
 def _padded(mask: Tensor) -> Tensor:

@@ -27,6 +27,8 @@ class InputRole:
     vocabulary: int | None = None
     # Whether it reaches an op that may use it as an index or a size.
     is_constrained: bool = False
+    # The name of that smallest table's node.
+    table: str | None = None
 
 
 def roles_of(program: Any) -> list[InputRole]:
@@ -47,9 +49,10 @@ def _role(node: Any) -> InputRole:
         return InputRole(node.name)
     uses = list(_uses(node, _is_integral))
     direct = [user for source, user in _uses(node, _keeps_values) if is_in_group(user, "TABLE_LOOKUPS")]
-    tables = [size for user in direct if type(size := user.args[0].meta["val"].shape[0]) is int]
+    tables = [(size, user.args[0].name) for user in direct if type(size := user.args[0].meta["val"].shape[0]) is int]
+    vocabulary, table = min(tables, default=(None, None))
     constrained = any(not (_keeps_values(user) or _is_pointwise(user)) for _, user in uses)
-    return InputRole(node.name, any(_is_write_position(*use) for use in uses), min(tables, default=None), constrained)
+    return InputRole(node.name, any(_is_write_position(*use) for use in uses), vocabulary, constrained, table)
 
 
 def _uses(start: Any, passes_on: Any) -> Iterator[tuple[Any, Any]]:

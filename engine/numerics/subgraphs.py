@@ -15,9 +15,9 @@ from engine.numerics.eager import EagerInterpreter
 from engine.numerics.perturbation import Perturbation
 from engine.numerics.refinement import Run
 from engine.numerics.roles import is_in_group
+from engine.numerics.shapes import Sizes
+from engine.numerics.thresholds import FLOAT32_MASK
 
-# A value for each symbol of the dynamic sizes.
-Sizes = Mapping[Any, int]
 _aten = torch.ops.aten
 # ExecuTorch makes a copy for each of these views, so nothing that reads one can fail on its strides.
 _AS_COPIES = {_aten.view.default: _aten.reshape.default, _aten._unsafe_view.default: _aten.reshape.default}
@@ -84,9 +84,9 @@ def _made_definite(fx: Any) -> Any:
 
 
 def _plain_complex(z: torch.Tensor) -> torch.Tensor:
-    """With NaN for each infinity, and with any lazy conjugation carried out, which `view_as_real` would refuse."""
+    """With NaN for each value at or near infinity. A lazy conjugation is carried out, for `view_as_real`."""
     z = z.resolve_conj()
-    return z if z.isfinite().all() else z.masked_fill(~z.isfinite(), complex(math.nan, math.nan))
+    return z if (fits := z.abs() < FLOAT32_MASK).all() else z.masked_fill(~fits, complex(math.nan, math.nan))
 
 
 def size_choices(nodes: Collection[Any]) -> list[Sizes]:

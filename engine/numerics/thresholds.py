@@ -52,9 +52,22 @@ RUNS_BEFORE_GIVING_UP, CLEARLY_WRONG_SHARE = 4, 0.5
 # that reaches the second is stale.
 GROSS_ERROR, STALE_BUFFER_ERROR = 30.0, 50.0
 
-# Other inputs may give larger values, so `fix` scales a peak above the first down to below the second.
-RESCALE_ABOVE, RESCALE_TO = 16384.0, 8192.0
+# How many times larger than its measured peak a value may become. With less than the first, `fix` keeps it in float32
+# if it cannot be scaled. The second is what a scale leaves, and the third what it leaves where a norm absorbs it.
+LEAST_ROOM, PROMISED_ROOM, WIDE_ROOM = 2, 8, 32
+# A bound that is derived through several layers, or a louder probe, counts up to this many times the measured peak.
+MOST_ROOM = 512
+# A quiet input, as a share of the example.
+QUIET_GAIN = 0.003
+# Room beyond the least is given up before a row's peak falls below the first. Room beyond the promised is given up
+# before it falls below the second, also on a quiet input. Float16's subnormals begin at 2^-14.
+LOWEST_LEVEL, COMFORTABLE_LEVEL = 2.0**-10, 2.0**-6
+# A norm's epsilon shrinks with the square of a scale, and float16 rounds it coarsely. From this level on, that is lost
+# in the variance.
+LEVEL_ABOVE_EPSILON = 1.0
 SMALLEST_SCALE = 2.0**-12
+# With more than this share of a method's FLOPs kept in float32 by `fix`, the plan warns.
+FLOAT32_SHARE = 0.1
 # A constant this far below zero is a mask value, as in attention, and does not count as a peak.
 MASK_CONSTANT = -16384.0
 # An input that holds only zeros and values below this is an additive mask.
@@ -63,6 +76,8 @@ MASK_INPUT = -1e3
 # For the check of a rewrite. A sum in another order may differ by this share of the result's root mean square, without
 # zeros and masks. On extreme inputs it may also differ by a share of the largest input.
 REORDERED_SUM_ERROR, CANCELLED_SUM_ERROR = 1e-5, 1e-6
+# A rewrite may be this many times as far from the float64 result as the original is.
+AS_ACCURATE = 4
 # Only a constant near float32's limit leads to a value above this.
 FLOAT32_MASK = 1e30
 # A value of this share of the format's limit stands for one beyond the limit.

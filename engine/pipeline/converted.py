@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
-from engine.coreml.float16.fitting import Float16Overrides
+from engine.coreml.float16.fitting import Float16Overrides, RuleScale
 from engine.coreml.passes.guards import ConversionLog, OpLocation
 from engine.coreml.tracing import NodeFinder
 from engine.facts.edges import Partition
+from engine.numerics.thresholds import FLOAT32_SHARE
 from engine.planning.layout import Layout
 from engine.planning.plan import Plan
-from engine.planning.records import MEASURED, Finding, NodePlan, QuietRule
+from engine.planning.records import FLOAT32_WORK, MEASURED, Finding, NodePlan, QuietRule
+from engine.text import counted, share
 
 
 def node_at(place: OpLocation, finder: NodeFinder) -> str | None:
@@ -37,6 +39,7 @@ def with_conversion_log(plan: Plan, number: int, log: ConversionLog, finder: Nod
         partition,
         skipped_passes=sorted({*partition.skipped_passes, *log.skipped}),
         added_passes=list(dict.fromkeys(partition.added_passes + log.added)),
+        float16_room=replace(log.room[1], node=node_at(log.room[0], finder)) if log.room else None,
     )
     return replace(
         plan,
@@ -46,6 +49,30 @@ def with_conversion_log(plan: Plan, number: int, log: ConversionLog, finder: Nod
         partitions=[partition if each.id == number else each for each in plan.partitions],
         notes=plan.notes + [f"Delegate {number}: {note}." for note in log.notes],
     )
+
+
+def with_float32_warning(plan: Plan) -> Plan:
+    """Warns, on the costliest such node, if `fix` has kept more than a small share of the work in float32."""
+    kept = [n for n in plan.nodes if any(f.rule in MEASURED and f.verdict == "float32" for f in n.findings)]
+    flops, total = sum(node.flops for node in kept), plan.summary.flops
+    if flops <= FLOAT32_SHARE * total:
+        return plan
+    reason = (
+        f"`fix` keeps {counted(len(kept), 'op')} with {share(flops, total)} of the estimated FLOPs in float32, "
+        "and float32 ops leave the Neural Engine"
+    )
+    help_text = (
+        "The `float32` findings say why. If the samples are unlike real inputs, give real ones. Otherwise bring those "
+        "values into float16's range in the model, or accept the CPU and the GPU."
+    )
+    warning, costliest = Finding(FLOAT32_WORK, None, "warn", reason, help_text), max(kept, key=lambda node: node.flops)
+
+    def updated(node: NodePlan) -> NodePlan:
+        # An earlier delegate's conversion may have warned of a smaller share.
+        others = [finding for finding in node.findings if finding.rule != FLOAT32_WORK]
+        return replace(node, findings=others + [warning] * (node is costliest))
+
+    return replace(plan, nodes=list(map(updated, plan.nodes)))
 
 
 def _with_complete_draft(finding: Finding, node: NodePlan) -> Finding:
@@ -65,13 +92,15 @@ def _with_complete_draft(finding: Finding, node: NodePlan) -> Finding:
 
 def float16_overrides_for(layout: Layout, partition: Partition, shares_weights: bool) -> Float16Overrides:
     """Collects the float16 settings that rules give one delegate."""
-    float32, scales = set[int](), dict[int, tuple[str, float]]()
+    float32, scales = set[int](), dict[int, RuleScale]()
     for decision in (each for each in map(layout.of, partition.calls) if each.firings or each.findings):
         if (handle := decision.call.fx.meta.get("debug_handle")) is not None:
             if any(each.verdict == "float32" for each in (*decision.firings, *decision.findings)):  # type: ignore[attr-defined]
                 float32.add(handle)
-            for scale in (firing.rule.rule.spec.scale for firing in decision.firings if firing.applied):
-                scales |= {handle: (decision.call.fx.name, scale)} if scale else {}
+            for rule in (firing.rule.rule for firing in decision.firings if firing.applied):
+                scales |= (
+                    {handle: RuleScale(rule.id, decision.call.fx.name, rule.spec.scale)} if rule.spec.scale else {}
+                )
     returned = {value.fx.name for value in partition.leaving if value.returned}
     return Float16Overrides(float32, scales, shares_weights, returned)
 

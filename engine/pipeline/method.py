@@ -6,8 +6,9 @@ makes a new plan.
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -24,13 +25,20 @@ from engine.executorch.forecast import Forecaster
 from engine.executorch.samples import Sample
 from engine.facts.edges import Partition
 from engine.numerics.equivalence import EquivalenceCheck
-from engine.pipeline.converted import describe_place, float16_overrides_for, with_conversion_log, with_quiet_guards
+from engine.numerics.probes import Probes
+from engine.pipeline.converted import (
+    describe_place,
+    float16_overrides_for,
+    with_conversion_log,
+    with_float32_warning,
+    with_quiet_guards,
+)
 from engine.pipeline.request import Request
 from engine.planning import carried
 from engine.planning.plan import Plan
 from engine.planning.planner import lay_out
 from engine.planning.recording import quiet_rules, record_plan
-from engine.planning.records import QuietRule
+from engine.planning.records import FLOAT32_WORK, QuietRule
 from engine.planning.verdicts import RuleEvaluator
 from engine.process import collector_paused
 from engine.rewriting.checking import ReplacementCheck
@@ -75,8 +83,9 @@ class MethodStages:
         return self._answered[1]
 
     @collector_paused()
-    def plan_and_tag(self, program: Any, edge: Mapping[str, Any], samples: list[Sample]) -> None:
-        """`program` is the copy that ExecuTorch wants tagged, and `edge` has every method with its weights."""
+    def plan_and_tag(self, program: Any, caller: internals.Caller, samples: list[Sample]) -> None:
+        """`program` is the copy that ExecuTorch wants tagged, and `caller.edge` has every method with its weights."""
+        edge, exported = caller.edge, caller.exported[self.name]
         carried.mark_shared(program, self.shared)
         request, given = self.request, carried.findings_in(program.graph)
         source = internals.source_of_program(program, self._rulebook.environment, edge[self.name])
@@ -89,7 +98,10 @@ class MethodStages:
             self.origins = {d.call.label: carried.origin_of(fx) for fx, d in layout.decisions.items()}
         if request.full_graph:
             refusals.require_full_graph(plan)
-        inputs = DelegateInputs(layout, self.name, edge, samples)
+        probes = functools.partial(
+            Probes, exported, enumerated=specs.enumerated_inputs(request.compile_specs, exported)
+        )
+        inputs = DelegateInputs(layout, self.name, edge, samples, probes)
         conversions = [
             self._conversion(n, p, source.weights, inputs, float16_overrides_for(layout, p, len(edge) > 1))
             for n, p in enumerate(layout.partitions)
@@ -112,6 +124,9 @@ class MethodStages:
         def report(log: ConversionLog) -> None:
             assert self.plan is not None
             self.plan = with_conversion_log(self.plan, number, log, finder)
+            if specs.allows_neural_engine(self.request.compile_specs) and FLOAT32_WORK not in self._rulebook.ignore:
+                self.plan = with_float32_warning(self.plan)
+            self.add_notes([note for note in inputs.notes if note not in self.plan.notes])
             self.quiet = with_quiet_guards(self.quiet, log, finder)
 
         context = DelegateContext(weights, inputs.of, describe, report, overrides)

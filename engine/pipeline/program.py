@@ -64,7 +64,7 @@ class ProgramStages:
     def plan_and_tag(self, method: MethodStages, program: Any, caller: Caller) -> None:
         own = examples_of({method.name: caller.exported[method.name]})
         restore_ranges(program, caller.exported[method.name])
-        method.plan_and_tag(program, caller.edge, self._samples.get(method) or own)
+        method.plan_and_tag(program, caller, self._samples.get(method) or own)
         method.add_notes(_unmatched_modules(method.request.settings.book(method.ios), self._modules))
         method.add_notes([_SHARED_BUFFERS] * bool(method.shared))
         in_coreml = {state.partition is not None for state in method.plan.state} if method.plan else set()

@@ -82,7 +82,7 @@ def _problem() -> str | None:
         if not decision.inside:
             why = [finding.reason for finding in decision.findings] or ["it seems to have no converter or no kernel"]
             return f"{decision.call.target_name} was refused in a test conversion ({why[0]})"
-    context = DelegateContext({}, lambda program: [], str, lambda log: None)
+    context = DelegateContext({}, lambda program, source: [], str, lambda log: None)
     tagging.tag_program(program, layout, [DelegateConversion(rulebook, context, validate=False)])
     given = [*specs.specs_for("fp32"), CoreMLBackend.generate_pass_pipeline_compile_spec([])]
     converted = CoreMLBackend.preprocess(program, specs.delegate_specs(given, _IOS, [], []))

@@ -17,6 +17,7 @@ PASS_CHANGES_VALUES = "mil-pass-changes-values"
 FLOAT16_RANGE = "float16-range"
 FLOAT16_ERROR = "float16-error"
 MEASURED = (FLOAT16_RANGE, FLOAT16_ERROR)
+FLOAT32_WORK = "float32-share"
 NO_KERNEL = "no-portable-kernel"
 
 
@@ -79,6 +80,18 @@ class NodePlan:
         return [*(f for f in self.findings if f.verdict == "cpu"), *whole] if self.placement == "cpu" else []
 
 
+@dataclass(frozen=True)
+class Float16Room:
+    """The value of a delegate that comes nearest to overflowing, on the samples and the probes."""
+
+    # How many times larger it may become.
+    times: float
+    # Its largest magnitude, after any rescale, and the magnitude at which it overflows.
+    peak: float
+    limit: float
+    node: str | None = None
+
+
 @dataclass
 class PartitionPlan:
     id: int
@@ -87,6 +100,8 @@ class PartitionPlan:
     outputs: list[str]
     skipped_passes: list[str]
     added_passes: list[str]
+    # None if the delegate is not float16, or was not measured.
+    float16_room: Float16Room | None = None
 
 
 @dataclass

@@ -11,7 +11,8 @@ import torch
 from engine.facts import torch_internals
 from engine.facts.graph import Graph
 from engine.numerics.equivalence import EquivalenceCheck, Mismatch, Rewrite
-from engine.numerics.subgraphs import Sizes, Subgraph, cone, has_complex, largest_tensor, operand_for, size_choices
+from engine.numerics.shapes import Sizes
+from engine.numerics.subgraphs import Subgraph, cone, has_complex, largest_tensor, operand_for, size_choices
 from engine.numerics.thresholds import SMALL_CONSTANT_ELEMENTS
 
 

@@ -66,8 +66,8 @@ OsRange = Annotated[str, BeforeValidator(devices.normalize_os_range), _accepts("
 
 
 def _power_of_two(number: float) -> float:
-    if not 2**-24 <= number < 1 or math.frexp(number)[0] != 0.5:
-        raise ValueError(f"a scale is a power of two below 1, such as 0.0625, and {number} is not")
+    if not 2**-24 <= number <= 2**12 or number == 1 or math.frexp(number)[0] != 0.5:
+        raise ValueError(f"a scale is a power of two other than 1 and up to 4096, such as 0.0625, and {number} is not")
     return number
 
 

@@ -26,13 +26,6 @@ def residual(gain=3e4, example=None):
     return export(body, values(4, 16) if example is None else example, **layers)
 
 
-def wide_ops(lowered):
-    operations = [
-        op for saved in lowered.saved() for op in saved.function.operations if op.op_type not in ("const", "cast")
-    ]
-    return [op.op_type for op in operations if op.outputs[0].is_tensor_or_scalar_of("fp32")]
-
-
 def test_without_fix_the_plan_warns_and_names_the_flag():
     lowered = lower(residual(), right=False)
     (node,) = (node for node in lowered.plan.nodes if any(finding.verdict == "warn" for finding in node.findings))
@@ -45,9 +38,11 @@ def test_without_fix_the_plan_warns_and_names_the_flag():
 
 def test_fix_rescales_the_stream_and_keeps_every_op_in_float16():
     lowered = lower(residual(), fix=True)
-    assert (len(lowered.plan.partitions), wide_ops(lowered), lowered.findings("warn")) == (1, [], [])
-    (finding,) = (f for f in lowered.findings("repair") if f.rule == "float16-range")
+    assert (len(lowered.plan.partitions), lowered.float32_ops(), lowered.findings("warn")) == (1, [], [])
+    (finding,) = (f for f in lowered.findings("repair") if f.rule == "float16-range" and f.draft)
     assert "its running sum reaches" in finding.reason and finding.draft["scale"] <= 1 / 16
+    touched = [node.op for node in lowered.plan.nodes if any(f.rule == "float16-range" for f in node.findings)]
+    assert [op.split(".")[1] for op in touched] == ["linear", "add", "rms_norm", "linear", "add", "layer_norm"]
 
 
 def test_a_model_that_fits_is_left_alone():
@@ -69,9 +64,9 @@ def test_a_later_call_is_measured_with_the_state_before_it():
     def body(s, x):
         return functional.layer_norm(s.total.add_(x) * 100, [32])
 
-    program = export(body, values(32) * 50, total=torch.zeros(32))
-    assert lower(program, fix=True, samples=[(values(32) * 50,)], right=False).rules("repair") <= {"float16-operand"}
-    assert "float16-range" in lower(program, fix=True, samples=[(values(32) * 50,)] * 9).rules("repair")
+    program = export(body, values(32) * 3, total=torch.zeros(32))
+    assert lower(program, fix=True, samples=[(values(32) * 3,)], right=False).rules("repair") <= {"float16-operand"}
+    assert "float16-range" in lower(program, fix=True, samples=[(values(32) * 3,)] * 9).rules("repair")
 
 
 def test_an_input_of_rank_0_is_measured_too():
@@ -85,12 +80,12 @@ def test_a_mask_is_no_peak():
         return (x @ x.T + (1 - keep.float()) * torch.finfo(torch.float32).min).softmax(-1) @ x
 
     lowered = lower(export(body, values(4, 8), torch.tensor([1, 1, 0, 1])), fix=True)
-    assert wide_ops(lowered) == [] and "float16-range" not in lowered.rules("repair")
+    assert lowered.float32_ops() == [] and "float16-range" not in lowered.rules("repair")
 
 
 def test_what_no_scale_can_mend_stays_in_float32_inside_the_delegate():
     lowered = lower(export(lambda s, x: s.fc((x * 9).exp().log().tanh()), values(2, 8), fc=nn.Linear(8, 8)), fix=True)
-    assert (len(lowered.plan.partitions), wide_ops(lowered)) == (1, ["exp", "log"])
+    assert (len(lowered.plan.partitions), lowered.float32_ops()) == (1, ["exp", "log"])
 
 
 def oscillator():
@@ -103,7 +98,7 @@ def oscillator():
 
 def test_rounding_is_mended_with_few_ops_and_no_costly_one():
     assert lower(oscillator(), right=False).rules("warn") == {"float16-error"}
-    kept = wide_ops(lower(oscillator(), fix=True))
+    kept = lower(oscillator(), fix=True).float32_ops()
     assert "cumsum" in kept and "linear" not in kept and len(kept) <= 4
 
 
@@ -112,7 +107,7 @@ def test_the_choices_can_be_reused_without_data(rule_file, model):
     measured = lower(model(), fix=True)
     path = rule_file(measured.plan.draft_rules())
     reused = lower(model(), ["ios18", path], trial=False)
-    assert reused.mil_ops() == measured.mil_ops() and wide_ops(reused) == wide_ops(measured)
+    assert reused.mil_ops() == measured.mil_ops() and reused.float32_ops() == measured.float32_ops()
 
 
 def test_a_users_rule_keeps_a_module_in_float32(rule_file):
@@ -125,7 +120,7 @@ def test_a_users_rule_keeps_a_module_in_float32(rule_file):
     )
     lowered = lower(program, ["ios18", path])
     assert len(lowered.plan.partitions) == 1 and lowered.mil_ops().count("linear") == 2
-    assert wide_ops(lowered).count("linear") == 1 and wide_ops(lowered)[-1] == "mul"
+    assert lowered.float32_ops().count("linear") == 1 and lowered.float32_ops()[-1] == "mul"
 
 
 def test_a_scale_is_a_power_of_two(rule_file):
@@ -159,7 +154,7 @@ def test_a_bfloat16_model_is_one_delegate_and_keeps_its_edges():
     assert "--fix" in lower(program, right=False).findings("cpu")[0].help
     lowered = lower(program, fix=True)
     edge = lowered.edge.exported_program().graph
-    assert (len(lowered.plan.partitions), lowered.on_cpu, wide_ops(lowered)) == (1, ["_to_dim_order_copy"] * 2, [])
+    assert (len(lowered.plan.partitions), lowered.on_cpu, lowered.float32_ops()) == (1, ["_to_dim_order_copy"] * 2, [])
     assert {n.meta["val"].dtype for n in [*edge.find_nodes(op="placeholder"), *edge.output_node().args[0]]} == {
         torch.bfloat16
     }
@@ -187,11 +182,11 @@ SILENCE_AND_SOUND = torch.tensor([0.0, 0.0, 1e-3, 0.5, 30.0])
 )
 def test_the_log_of_silence_is_that_of_its_floor_even_if_the_example_is_loud(floored):
     lowered = lower(export(lambda s, x: floored(x), SILENCE_AND_SOUND + 1))
-    assert (len(lowered.plan.partitions), lowered.on_cpu, wide_ops(lowered)) == (1, [], [])
+    assert (len(lowered.plan.partitions), lowered.on_cpu, lowered.float32_ops()) == (1, [], [])
     assert verify(lowered.program, lowered=lowered.edge, samples=[(SILENCE_AND_SOUND,)]).passed
 
 
 def test_a_constant_that_float16_must_raise_is_measured_as_raised():
     program = export(lambda s, x: x.clamp(min=1e-12) ** 0.05, SILENCE_AND_SOUND)
     assert [finding.rule for finding in lower(program, right=False).findings("warn")] == ["float16-error"]
-    assert "pow" in wide_ops(lower(program, fix=True))
+    assert "pow" in lower(program, fix=True).float32_ops()

@@ -1,4 +1,4 @@
-"""Scales large values down by a power of two, which changes neither the results nor their rounding.
+"""Scales values by a power of two, which changes neither the results nor their rounding.
 
 Ops such as add and reshape need all operands at one scale, so they join values into a group that shares a scale. The
 scale is introduced at a product, preferably by folding it into the weight, and propagates until a norm or a division
@@ -17,6 +17,7 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import types
 
 from engine.coreml import internals
+from engine.coreml.float16.survey import kind_of
 from engine.rules.rulebook import Rulebook
 
 # A scaled weight stays between these, clear of float16's subnormals and of its limit.
@@ -45,7 +46,7 @@ def _is_float(variable: Any) -> bool:
     return not types.is_state(variable.sym_type) and variable.is_tensor_or_scalar_of("fp32")
 
 
-def _float_operands(op: Any) -> list[str]:
+def _float_names(op: Any) -> list[str]:
     """Returns the names of the op's float32 operands, in the order of its definition."""
     given = [(name, op.inputs.get(name)) for name in op.input_spec.input_types]
     return [n for n, v in given if v is not None and all(map(_is_float, v if isinstance(v, list | tuple) else [v]))]
@@ -55,7 +56,11 @@ def _variables(op: Any, name: str) -> list[Any]:
     return list(given) if isinstance(given := op.inputs[name], list | tuple) else [given]
 
 
-def _is_stored(variable: Any) -> bool:
+def float_operands(op: Any) -> list[Any]:
+    return [variable for name in _float_names(op) for variable in _variables(op, name)]
+
+
+def is_stored(variable: Any) -> bool:
     return variable.val is not None or (variable.op is not None and variable.op.op_type.startswith("constexpr_"))
 
 
@@ -67,8 +72,8 @@ class ScaleGroups:
         # The ops whose operands and results are in one group. A table lookup starts a group, but is not listed here.
         self.joining: set[Any] = set()
         for op in function.operations:
-            computed = [v for name in _float_operands(op) for v in _variables(op, name) if not _is_stored(v)]
-            if computed and f"mil.{op.op_type}" in algebra.preserving and all(map(_is_float, op.outputs)):
+            computed = [v for v in float_operands(op) if not is_stored(v)]
+            if computed and kind_of(op) in algebra.preserving and all(map(_is_float, op.outputs)):
                 self.joining.add(op)
                 # A graph input keeps its scale, and is multiplied for the ops that need it scaled.
                 for variable in [*op.outputs[1:], *(v for v in computed if v.op is not None)]:
@@ -84,16 +89,23 @@ class ScaleGroups:
         return variable
 
 
-def rescale(function: Any, wanted: Mapping[Any, float], algebra: ScaleAlgebra, keeps_weights: bool) -> None:
-    """Applies the `wanted` scales to computed values.
+def rescale(function: Any, wanted: Mapping[Any, float], algebra: ScaleAlgebra, keeps_weights: bool) -> dict[Any, Any]:
+    """Applies the `wanted` scales to computed values. Returns each op that it touches, with the value that caused it.
 
     With `keeps_weights`, no large weight changes, so methods can share them.
     """
-    groups, scales = ScaleGroups(function, algebra), dict[Any, float]()
-    for variable, scale in wanted.items():
-        scales[groups.of(variable)] = min(scale, scales.get(groups.of(variable), 1.0))
-    value_scales = {v: scales[groups.of(v)] for op in function.operations for v in op.outputs if groups.of(v) in scales}
-    _Rescaler(function, algebra, groups, value_scales, keeps_weights).run()
+    groups = ScaleGroups(function, algebra)
+    # The smallest scale in a group comes last, and wins.
+    causes = {groups.of(variable): variable for variable in sorted(wanted, key=wanted.__getitem__, reverse=True)}
+    scaled = {v: causes[groups.of(v)] for op in function.operations for v in op.outputs if groups.of(v) in causes}
+    touched = {
+        op: scaled[variable]
+        for op in function.operations
+        for variable in (*op.get_flattened_inputs(), *op.outputs)
+        if variable in scaled
+    }
+    _Rescaler(function, algebra, groups, {v: wanted[cause] for v, cause in scaled.items()}, keeps_weights).run()
+    return touched
 
 
 class _Rescaler:
@@ -125,7 +137,7 @@ class _Rescaler:
         return self._scales.get(variable, 1.0)
 
     def _rebuild(self, op: Any) -> None:
-        kind, names, wanted = f"mil.{op.op_type}", _float_operands(op), self._scale(op.outputs[0])
+        kind, names, wanted = kind_of(op), _float_names(op), self._scale(op.outputs[0])
         result_scale, changes = wanted, dict[str, Any]()
         if op in self._groups.joining:
             changes = self._each(op, names, lambda v: self._at(v, wanted))
@@ -156,7 +168,7 @@ class _Rescaler:
             changes[weight], result_scale = self._times(op.inputs[weight], factor), wanted
         elif factor < 1:
             # Scale an operand, since the unscaled result would overflow.
-            name = next((n for n in factors if not _is_stored(op.inputs[n])), factors[0])
+            name = next((n for n in factors if not is_stored(op.inputs[n])), factors[0])
             changes[name], result_scale = self._times(op.inputs[name], factor), wanted
         else:
             result_scale = natural

@@ -19,6 +19,8 @@ from engine.rules.chips import ACCUMULATOR
 
 # The summed axis is followed in this many steps, each of which runs the op twice.
 _STEPS = 32
+# A layer's sums are followed in at most this many of its input's rows.
+_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ class _Product:
         products = _sum_bound(x, y, axis)
         if not math.isfinite(products) or float(result.abs().max()) + products < floor:
             return None  # An operand that has already overflowed is a separate problem.
+        if axis == -1 and y.dim() == 2 and x.numel() > _ROWS * x.shape[-1] and not self._arguments.get("transpose_x"):
+            x = (rows := x.flatten(0, -2))[_loudest_rows(rows, result.flatten(0, -2))]
         start, sizes = self._run(torch.zeros_like(x), y), y.abs()
 
         def farthest(running: Tensor, part: Tensor) -> tuple[float, Tensor]:
@@ -96,6 +100,11 @@ class _Product:
             highest, running = farthest(running, part)
             at_most = max(at_most, highest)
         return SumPeak(at_least, at_most)
+
+
+def _loudest_rows(inputs: Tensor, results: Tensor) -> Tensor:
+    """Returns the positions of the rows with the largest inputs, and of those with the largest results."""
+    return torch.cat([sizes.topk(_ROWS // 2).indices for sizes in (inputs.norm(dim=-1), results.abs().amax(-1))])
 
 
 def _sum_bound(x: Tensor, y: Tensor, axis: int) -> float:

@@ -14,7 +14,7 @@ from engine.coreml.passes.replacing import replace_op
 from engine.errors import LimitError, first_line
 from engine.numerics.equivalence import Mismatch
 from engine.patterns.matching import can_match
-from engine.planning.records import Finding, QuietRule
+from engine.planning.records import Finding, Float16Room, QuietRule
 from engine.planning.verdicts import finding_of
 from engine.rules.compiled import CompiledRule
 from engine.rules.format import SAVING, Passes
@@ -42,6 +42,7 @@ class ConversionLog:
     skipped: list[str] = field(default_factory=list)
     added: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    room: tuple[OpLocation, Float16Room] | None = None
 
 
 class PassObserver:

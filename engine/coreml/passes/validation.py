@@ -57,7 +57,7 @@ class PassValidator(PassObserver):
 
     def begin(self, program: Any) -> None:
         self._program = program
-        self._inputs = self._inputs or MilInputs.of(self._function, self._given())
+        self._inputs = self._inputs or MilInputs.of(self._function.inputs, self._given())
         self._record_values()
 
     def run_pass(self, name: str, run: Callable[[], None]) -> None:

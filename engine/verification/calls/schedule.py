@@ -11,9 +11,9 @@ from engine.executorch.samples import Sample, examples_of
 from engine.numerics.eager import identical
 from engine.numerics.inputs import InputGenerator, is_ordinary, resized
 from engine.numerics.roles import InputRole, roles_of
+from engine.numerics.shapes import DynamicSizes, Shapes, each_enumerated, outside_its_range
 from engine.verification.calls.eager import Eager, EagerResult, ValueKey
 from engine.verification.calls.reference import Reference
-from engine.verification.calls.shapes import Shapes, other_shapes, outside_its_range
 
 STATEFUL_CALLS = 3
 
@@ -69,15 +69,22 @@ class CallSchedule:
         for number in range(2, STATEFUL_CALLS + 1) if self.stateful else ():
             for method in unsampled:
                 yield from self._derived_call(f"call {number}", method, self._varied(method, self._step))
-        for method, program in self.programs.items():
-            for shapes in other_shapes(program, self.enumerated[method]):
-                if not any(shapes.items() <= seen.items() for seen in self._shapes[method]):
-                    # Perturb after resizing, since repeated entries would tie in a topk or an argmax.
-                    repeated = self._resized(method, self._latest[method], shapes)
-                    inputs = list(map(self._generator.nudged, repeated, self._roles[method]))
-                    yield from self._derived_call(" ".join(map(str, shapes.values())), method, inputs)
+        sizes = {method: DynamicSizes(program) for method, program in self.programs.items()}
+        for method, enumerated in self.enumerated.items():
+            for shapes in each_enumerated(enumerated) if enumerated else sizes[method].near_the_example():
+                yield from self._resized_call(method, shapes)
         for method in self.programs if self._seeds else ():
             yield from self._generated_calls(method)
+        # This call comes last, since it is the slowest and may fill a cache.
+        for method in (method for method in self.programs if self._seeds and not self.enumerated[method]):
+            largest = sizes[method].largest({})
+            self.notes += [self._label(largest.shortfall, method)] if largest.shortfall else []
+            yield from self._resized_call(method, largest.shapes)
+
+    def _resized_call(self, method: str, shapes: Shapes) -> Iterator[MethodCall]:
+        if not any(shapes.items() <= seen.items() for seen in self._shapes[method]):
+            inputs = self._generator.at_shapes(self._latest[method], self._roles[method], shapes)
+            yield from self._derived_call(" ".join(map(str, shapes.values())), method, inputs)
 
     def _given_call(self, label: str, method: str, inputs: list[Any]) -> MethodCall:
         try:
@@ -151,13 +158,9 @@ class CallSchedule:
             yield [value + step if moved else value for value, moved in zip(inputs, moves, strict=True)]
         yield inputs
 
-    def _resized(self, method: str, inputs: list[Any], shapes: Shapes) -> list[Any]:
-        roles = self._roles[method]
-        return [resized(value, shapes[n], roles[n]) if n in shapes else value for n, value in enumerate(inputs)]
-
     def _with_enumerated_shape(self, example: Sample) -> list[Any]:
         """Resizes an example to an enumerated shape if it has none of them, since a device accepts no other."""
         enumerated = self.enumerated[example.method]
         if all(list(example.inputs[position].shape) in listed for position, listed in enumerated.items()):
             return example.inputs
-        return self._resized(example.method, example.inputs, {n: listed[0] for n, listed in enumerated.items()})
+        return resized(example.inputs, self._roles[example.method], {n: listed[0] for n, listed in enumerated.items()})

@@ -1,0 +1,165 @@
+"""Chooses the scale of each group of values, so that they stay clear of both ends of float16's range."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from engine.coreml.float16.bounds import WeightBounds
+from engine.coreml.float16.scaling import ScaleAlgebra, ScaleGroups, float_operands
+from engine.coreml.float16.survey import Survey, kind_of
+from engine.facts.tensors import FLOAT16_MAX
+from engine.numerics.thresholds import (
+    COMFORTABLE_LEVEL,
+    LEAST_ROOM,
+    LEVEL_ABOVE_EPSILON,
+    LOWEST_LEVEL,
+    MOST_ROOM,
+    PROMISED_ROOM,
+    SMALLEST_SCALE,
+    WIDE_ROOM,
+)
+from engine.rules.chips import ACCUMULATOR
+
+# The Neural Engine's accumulator has less range than float16, so a sum is multiplied by this before range checks.
+SUM_WEIGHT = round(FLOAT16_MAX / ACCUMULATOR.limit)
+
+
+@dataclass(frozen=True)
+class RangeEvidence:
+    # The runs on the samples, and on the probes that a model can get as they are.
+    measured: Survey
+    bounds: WeightBounds
+    # The runs on louder and on quieter inputs. The second are made only if they are asked for.
+    loud: Survey
+    quiet: Callable[[], Survey]
+
+
+@dataclass(frozen=True)
+class ChosenScale:
+    # The value that decided the scale of its group.
+    variable: Any
+    scale: float
+    reason: str
+
+
+@dataclass(frozen=True)
+class _Magnitude:
+    """What is known of how large one value, or one running sum, gets. A sum's figures include SUM_WEIGHT."""
+
+    variable: Any
+    peak: float
+    when_loud: float
+    description: str
+    attainable: float = 0.0
+    bound: float = 0.0
+
+
+class ScaleChooser:
+    def __init__(
+        self, function: Any, algebra: ScaleAlgebra, evidence: RangeEvidence, stays_float32: Callable[[Any], bool]
+    ) -> None:
+        self._function, self._algebra, self._evidence, self._stays_float32 = function, algebra, evidence, stays_float32
+        self._groups = ScaleGroups(function, algebra)
+        self._members: dict[Any, list[Any]] = defaultdict(list)
+        for variable in evidence.measured.peaks:
+            self._members[self._groups.of(variable)].append(variable)
+
+    def scales(self) -> list[ChosenScale]:
+        by_group: dict[Any, list[_Magnitude]] = defaultdict(list)
+        for magnitude in self._magnitudes():
+            by_group[self._groups.of(magnitude.variable)].append(magnitude)
+        chosen = (self._choose(self._members[group], magnitudes) for group, magnitudes in by_group.items())
+        return [each for each in chosen if each]
+
+    def _choose(self, members: list[Any], magnitudes: list[_Magnitude]) -> ChosenScale | None:
+        # The first of equal peaks is named, since the later ones only pass it on.
+        top = max(magnitudes, key=lambda each: each.peak)
+        attainable, bound = max(each.attainable for each in magnitudes), max(each.bound for each in magnitudes)
+        credible, is_free = MOST_ROOM * top.peak, self._is_absorbed(members)
+        least = _scale_for(max(LEAST_ROOM * top.peak, SUM_WEIGHT * attainable))
+        promised = _scale_for(max(PROMISED_ROOM * top.peak, min(max(m.when_loud for m in magnitudes), credible)))
+        wide = _scale_for(max(WIDE_ROOM * top.peak * is_free, min(bound, credible)))
+        level = self._level(members, self._evidence.measured)
+        if min(least, promised, wide) >= 1:
+            return self._raised(top, level, min(least, promised, wide)) if is_free else None
+        scale = min(least, max(promised, _scale_keeping(level, LOWEST_LEVEL)), 1.0)
+        if wide < scale:
+            quietest = min(level, self._level(members, self._evidence.quiet()))
+            has_epsilon = any(kind_of(op) in self._algebra.norms for v in members for op in self._readers(v))
+            for_epsilon = _scale_keeping(level, LEVEL_ABOVE_EPSILON) if has_epsilon else 0
+            scale = min(scale, max(wide, _scale_keeping(quietest, COMFORTABLE_LEVEL), for_epsilon))
+        if scale >= 1 or least < SMALLEST_SCALE:
+            return None
+        scale, allowed = max(scale, SMALLEST_SCALE), max(attainable, min(bound, credible))
+        weights = ", and the weights allow values past float16's range" * (allowed > FLOAT16_MAX >= top.peak)
+        return ChosenScale(top.variable, scale, f"{top.description}{weights}")
+
+    def _raised(self, top: _Magnitude, level: float, highest: float) -> ChosenScale | None:
+        """Scales up a group that is near underflow, to the middle of float16's range."""
+        scale = min(highest, _scale_keeping(level, 1.0), 1 / SMALLEST_SCALE)
+        if not 0 < level < LOWEST_LEVEL or scale <= 1:
+            return None
+        return ChosenScale(top.variable, scale, f"its rows peak as low as {level:.2g}, near float16's smallest numbers")
+
+    def _magnitudes(self) -> Iterator[_Magnitude]:
+        """Yields what a scale could bring down."""
+        measured, bounds, loud = self._evidence.measured, self._evidence.bounds, self._evidence.loud
+        for variable, peak in measured.peaks.items():
+            if peak and variable.op and not self._stays_float32(variable.op) and self._can_be_scaled(variable):
+                limits = bounds.attainable.get(variable, 0.0), bounds.of(variable)
+                yield _Magnitude(variable, peak, loud.peaks.get(variable, 0.0), f"it peaks at {peak:,.0f}", *limits)
+        for op, total in measured.sums.items():
+            result = op.outputs[0]
+            # If the result is needed unscaled, a `mul` restores it, and that has float16's full range.
+            fits = LEAST_ROOM * measured.peaks[result] <= FLOAT16_MAX
+            if not self._stays_float32(op) and result.val is None and (fits or self._can_be_scaled(result)):
+                where = "past" if total.at_most >= ACCUMULATOR.limit else "near"
+                limit = f"{where} the Neural Engine's limit of {ACCUMULATOR.limit:,.0f}"
+                growth = loud.peaks.get(result, 0.0) / max(measured.peaks[result], 1.0)
+                peak = SUM_WEIGHT * total.at_most
+                yield _Magnitude(result, peak, peak * growth, f"its running sum reaches {total.at_most:,.0f}, {limit}")
+
+    def _can_be_scaled(self, variable: Any) -> bool:
+        """Whether the value's producer and all its consumers can work with it scaled. If not, no scale helps."""
+        algebra, joining = self._algebra, self._groups.joining
+        takes = algebra.products | algebra.quotients
+        made = variable.op in joining or kind_of(variable.op) in takes | algebra.preserving
+        used = all(op in joining or kind_of(op) in takes | algebra.norms for op in variable.child_ops)
+        return made and used and variable.val is None and variable not in self._function.outputs
+
+    def _readers(self, variable: Any) -> list[Any]:
+        """Returns the ops through which the value leaves its group."""
+        return [
+            op
+            for op in variable.child_ops
+            if op not in self._groups.joining and op.outputs[0] in self._evidence.measured.peaks
+        ]
+
+    def _is_absorbed(self, members: list[Any]) -> bool:
+        """Whether only norms read the group, so that any scale gives the same results with no further op."""
+
+        def absorbs(op: Any) -> bool:
+            is_divisor = kind_of(op) in self._algebra.quotients and float_operands(op)[-1] in members
+            return is_divisor or kind_of(op) in self._algebra.norms
+
+        readers = [op for variable in members for op in self._readers(variable)]
+        return bool(readers) and all(map(absorbs, readers)) and not any(v in self._function.outputs for v in members)
+
+    def _level(self, members: list[Any], survey: Survey) -> float:
+        """Returns the lowest level at which the group is read. A small summand of a large value loses nothing."""
+        read = [variable for variable in members if self._readers(variable) or variable in self._function.outputs]
+        return min((survey.levels.get(variable, math.inf) for variable in read), default=math.inf)
+
+
+def _scale_for(magnitude: float) -> float:
+    """Returns the largest power of two that brings the magnitude into float16's range."""
+    return 2.0 ** math.floor(math.log2(FLOAT16_MAX / min(magnitude, 1e300))) if magnitude else math.inf
+
+
+def _scale_keeping(level: float, floor: float) -> float:
+    """Returns the smallest power of two that keeps the level at or above the floor."""
+    return 2.0 ** math.ceil(math.log2(floor / level)) if math.isfinite(level) else 0.0

@@ -1,0 +1,102 @@
+"""Records how large and how small the values of a MIL function are, when it runs in float32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from coremltools.converters.mil.mil import types
+
+from engine.coreml.float16.sums import SumTracker
+from engine.coreml.running import MilInputs, Values
+from engine.facts.tensors import FLOAT16_MAX
+from engine.numerics.thresholds import MASK_CONSTANT
+
+OpGroups = Callable[[str], frozenset[str]]
+
+# A value's level is the peak of the row at this quantile. A few nearly empty rows say nothing about the signal.
+_QUIET_ROWS = 0.1
+# A row counts as normalized if its root mean square is this near to 1.
+_NORMALIZED_WITHIN = 0.005
+
+
+def kind_of(op: Any) -> str:
+    """Returns the op's name as the groups in rule files spell it."""
+    return f"mil.{op.op_type}"
+
+
+class Survey:
+    def __init__(self, function: Any, group: OpGroups, sum_floor: float = math.inf, with_levels: bool = False) -> None:
+        """Running sums are followed if they may reach `sum_floor`."""
+        self._function, self._with_levels = function, with_levels
+        self._mask_carriers = group("MIL_SCALE_PRESERVING") | group("MIL_MASK_CARRIERS")
+        self._logs, self._scalings = group("MIL_LOGS"), group("MIL_SCALINGS")
+        self._tracker = SumTracker(group, sum_floor) if math.isfinite(sum_floor) else None
+        # The ops whose running sums get large.
+        self.sums = self._tracker.reached if self._tracker else {}
+        # Over all runs, for each float input and result: its largest finite magnitude, and its lowest level.
+        self.peaks: dict[Any, float] = {}
+        self.levels: dict[Any, float] = {}
+        # For the operand of each log, its smallest positive element.
+        self.smallest: dict[Any, float] = {}
+        # The values that hold a mask's huge negative number, which is no peak.
+        self.masked: set[Any] = set()
+        self._constant_masks: dict[Any, bool] = {}
+        self._is_normalized: dict[Any, bool] = {}
+        # The largest magnitude in the latest run.
+        self.latest_peak = 0.0
+
+    def run(self, sample: MilInputs) -> Values:
+        self.latest_peak = 0.0
+        for variable, value in sample.by_variable(self._function).items():
+            self._record(variable, value)
+        return sample.run(self._function, observe=self._observe, inspector=self._tracker)
+
+    def is_normalized(self, variable: Any) -> bool:
+        """Whether every row had a root mean square of 1. That finds a norm however the model spells it."""
+        return self._is_normalized.get(variable, False)
+
+    def _observe(self, op: Any, results: list[torch.Tensor]) -> None:
+        carries = kind_of(op) in self._mask_carriers and any(map(self._is_mask, op.get_flattened_inputs()))
+        for variable, result in zip(op.outputs, results, strict=True):
+            self.masked.update([variable] * carries)
+            self._record(variable, result)
+            if kind_of(op) in self._scalings and self._is_normalized.get(variable, variable in self.peaks):
+                self._is_normalized[variable] = _has_unit_rows(result, self.peaks[variable])
+
+    def _is_mask(self, variable: Any) -> bool:
+        if variable.val is None or not types.is_float(variable.dtype):
+            return variable in self.masked
+        # A weight is not searched for a mask's value each time that it is read.
+        if variable not in self._constant_masks:
+            self._constant_masks[variable] = np.size(variable.val) > 0 and float(np.min(variable.val)) <= MASK_CONSTANT
+        return self._constant_masks[variable]
+
+    def _record(self, variable: Any, value: torch.Tensor) -> None:
+        if not (value.is_floating_point() and value.numel()):
+            return
+        low, high = map(float, torch.aminmax(value))
+        if variable.op is None and low <= -FLOAT16_MAX * 1e3:
+            self.masked.add(variable)
+        if not math.isfinite(high - low) or (variable in self.masked and low <= MASK_CONSTANT / 2):
+            kept = value.isfinite() & ((value > MASK_CONSTANT / 2) | (variable not in self.masked))
+            value = torch.where(kept, value, 0)
+            low, high = map(float, torch.aminmax(value))
+        self.peaks[variable] = max(self.peaks.get(variable, 0.0), -low, high)
+        self.latest_peak = max(self.latest_peak, -low, high)
+        if self._with_levels and (low or high):
+            rows = value.abs().amax(-1).flatten()
+            level = float((rows := rows[rows > 0]).kthvalue(1 + int(_QUIET_ROWS * len(rows))).values)
+            self.levels[variable] = min(self.levels.get(variable, math.inf), level)
+            if high > 0 and any(kind_of(op) in self._logs for op in variable.child_ops):
+                self.smallest[variable] = min(self.smallest.get(variable, math.inf), float(value[value > 0].min()))
+
+
+def _has_unit_rows(value: torch.Tensor, peak: float) -> bool:
+    if not value.dim() or not value.numel() or not 1 < peak <= 1.01 * math.sqrt(value.shape[-1]):
+        return False
+    roots = value.norm(dim=-1) / math.sqrt(value.shape[-1])
+    return bool((((roots - 1).abs() < _NORMALIZED_WITHIN) | (roots == 0)).all())
