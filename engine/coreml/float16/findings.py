@@ -62,7 +62,8 @@ class Float16Findings:
         peaks += [(op, total.at_most, ACCUMULATOR.limit) for op, total in sums.items()]
         if peaks:
             op, peak, limit = min(peaks, key=lambda each: each[2] / each[1])
-            self._log.room = OpLocation.of(op), Float16Room(*(float(f"{n:.5g}") for n in (limit / peak, peak, limit)))
+            times, peak = (float(f"{number:.4g}") for number in (limit / peak, peak))
+            self._log.room = OpLocation.of(op), Float16Room(times, peak, limit)
 
     def _add(self, op: Any, finding: Finding) -> None:
         self._log.findings.append((OpLocation.of(op), finding))

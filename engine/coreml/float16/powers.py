@@ -41,7 +41,7 @@ class PowerChains:
     def _leading_to(self, log: Any) -> list[Any]:
         """Returns, in order, the ops before the log whose results grow and shrink with their operands."""
         names = ("MIL_SCALE_PRESERVING", "MIL_SCALE_PRODUCTS", "MIL_SCALE_QUOTIENTS", "MIL_POWERS")
-        passing, reached, pending = frozenset().union(*map(self._group, names)), set(), [log]
+        passing, reached, pending = frozenset().union(*map(self._group, names)), set[Any](), [log]
         while pending:
             producers = {variable.op for variable in float_operands(pending.pop())} - reached
             passed = [op for op in producers if op in self._order and kind_of(op) in passing]
