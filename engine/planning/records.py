@@ -54,8 +54,8 @@ class Finding:
 
     @property
     def follows_rescale(self) -> bool:
-        """Whether the node is rescaled only because of another node's peak."""
-        return (self.rule, self.verdict) == (FLOAT16_RANGE, "repair") and not self.draft
+        """Whether the node is rescaled only along with another, where a peak was measured or a rule fired."""
+        return self.rescales and not (self.draft or self.place)
 
 
 @dataclass(frozen=True)

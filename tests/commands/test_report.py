@@ -297,7 +297,7 @@ def test_float16_fixes_are_marked_where_they_are(open_page, layers):
     scaled, wide = (last.locator(kind).bounding_box() for kind in (".rescaled", ".float32"))
     assert scaled["width"] > 0.9 * last.bounding_box()["width"] and wide["x"] > scaled["x"] and wide["width"] >= 3
     page.click("[data-float16=rescaled]")
-    assert names(page) == ["aten_linear_default_6"]
+    assert names(page) == ["aten_linear_default_6", "aten_layer_norm_default"]
 
 
 def test_the_estimated_device_is_drawn_where_the_work_is(open_page, tmp_path):

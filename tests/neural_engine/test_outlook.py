@@ -59,8 +59,9 @@ def build():
     assert re.search(r"may choose the GPU.*\n  To raise it most, to about 9.*Split the kernel", text)
 
 
-def test_compute_units_without_the_neural_engine_are_the_first_thing_to_change(lowered):
-    text = run("check", f"{lowered}/model.py:build", "--no-trial", "--compute-units", "cpu_only").stdout
+def test_compute_units_without_the_neural_engine_are_the_first_thing_to_change(tmp_path):
+    torch.export.save(export(lambda s, x: x @ x, torch.ones(1024, 1024)), tmp_path / "m.pt2")
+    text = run("check", tmp_path / "m.pt2", "--no-trial", "--compute-units", "cpu_only").stdout
     head, change = text.splitlines()[1:3]
     assert head.endswith(": 0% of the work in Core ML.") and "--compute-units cpu_and_ne" in change
 
