@@ -17,7 +17,7 @@ from engine.coreml.passes.drafts import draft_guard
 from engine.coreml.passes.guards import ConversionLog, Float16Hook, GuardedPasses, OpLocation, PassObserver
 from engine.coreml.passes.validation import PassFault, PassValidator, PerPassValidator
 from engine.errors import EngineError, LoweringError, first_line
-from engine.numerics.probes import Source
+from engine.numerics.probes import InputSource
 from engine.planning.records import MEASURED, PASS_CHANGES_VALUES, PASS_CRASH, Evidence, Finding
 from engine.rules.rulebook import Rulebook
 
@@ -36,7 +36,7 @@ class DelegateContext:
     # The program's own weights, by name. Passes write into the delegate's copies.
     weights: Mapping[str, torch.Tensor]
     # Given the delegate's program, returns its inputs and state in each call from a source, by name.
-    samples: Callable[[Any, Source], list[dict[str, torch.Tensor]]]
+    samples: Callable[[Any, InputSource], list[dict[str, torch.Tensor]]]
     # Describes a MIL op by its node and source line.
     describe: Callable[[OpLocation], str]
     report: Callable[[ConversionLog], None]
@@ -71,7 +71,7 @@ class DelegateConversion:
         attempt = functools.partial(self._convert_once, program, compile_specs, samples=samples, skip_load=skip_load)
         if context and samples and self._validate:
             model, log = self._convert_with_validation(
-                program, attempt, lambda: next(iter(samples(Source.SAMPLES)), {}), context
+                program, attempt, lambda: next(iter(samples(InputSource.SAMPLES)), {}), context
             )
         else:
             model, log = attempt(PassObserver())

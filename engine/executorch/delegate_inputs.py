@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from engine.executorch.samples import Sample
 from engine.facts.program import weights_of
-from engine.numerics.probes import Probes, Source
+from engine.numerics.probes import InputSource, Probes
 from engine.planning.layout import Layout
 
 NamedValues = dict[str, torch.Tensor]
@@ -32,7 +32,7 @@ class DelegateInputs:
         """
         self._method, self._samples, self._make_probes = method, samples, make_probes
         self._probes: Probes | None = None
-        self._recorded: dict[Source, list[NamedValues]] = {}
+        self._recorded: dict[InputSource, list[NamedValues]] = {}
         # The buffers that earlier calls had written, before each of this method's samples.
         self._buffers: list[NamedValues] = []
         self._programs = {name: (p.graph_module, p.graph_signature, weights_of(p)) for name, p in programs.items()}
@@ -48,7 +48,7 @@ class DelegateInputs:
     def notes(self) -> list[str]:
         return self._probes.notes if self._probes else []
 
-    def of(self, delegate: Any, source: Source) -> list[NamedValues]:
+    def of(self, delegate: Any, source: InputSource) -> list[NamedValues]:
         """Returns the delegate's inputs and state for each call, under the delegate's own names."""
         names: dict[str, str] = {}
         # coremltools names a state after its buffer, and not after its placeholder.
@@ -58,9 +58,9 @@ class DelegateInputs:
             names.update((states.get(fx.name, fx.name), self._names[key]) for key in keys if key in self._names)
         return [{own: values[name] for own, name in names.items() if name in values} for values in self._from(source)]
 
-    def _from(self, source: Source) -> list[NamedValues]:
+    def _from(self, source: InputSource) -> list[NamedValues]:
         if source not in self._recorded:
-            self._recorded[source] = self._run_samples() if source is Source.SAMPLES else self._run_probes(source)
+            self._recorded[source] = self._run_samples() if source is InputSource.SAMPLES else self._run_probes(source)
         return self._recorded[source]
 
     def _run_samples(self) -> list[NamedValues]:
@@ -78,9 +78,9 @@ class DelegateInputs:
             self._buffers += [before] * is_own
         return recorded
 
-    def _run_probes(self, source: Source) -> list[NamedValues]:
+    def _run_probes(self, source: InputSource) -> list[NamedValues]:
         """Each probe starts from the state of the sample that it was made from, and leaves none behind."""
-        if not (count := len(self._from(Source.SAMPLES))):
+        if not (count := len(self._from(InputSource.SAMPLES))):
             return []
         own = [sample.inputs for sample in self._samples if sample.method == self._method]
         probes = self._probes = self._probes or self._make_probes(own[:count])

@@ -27,7 +27,7 @@ _TONE_STEP = 0.3
 _SMALLEST_VOCABULARY = 16
 
 
-class Source(enum.Enum):
+class InputSource(enum.Enum):
     """Where a call's inputs come from. Each value reads after "on"."""
 
     SAMPLES = "the sample inputs"
@@ -56,15 +56,15 @@ class Probes:
         # What a reader of the plan should know about the probes that were made so far.
         self.notes: list[str] = []
 
-    def of(self, source: Source) -> list[list[Any]]:
+    def of(self, source: InputSource) -> list[list[Any]]:
         """Returns the inputs of each such probe. There are none if the model has no input of that kind."""
-        make: dict[Source, Callable[[], list[list[Any]]]] = {
-            Source.STAND_IN: lambda: [self._example] * bool(self._stand_ins),
-            Source.LARGEST: self._at_largest_size,
-            Source.OTHER_IDS: self._with_other_ids,
-            Source.LOUD: lambda: self._with_signals(lambda value: value * PROMISED_ROOM),
-            Source.QUIET: lambda: self._with_signals(lambda value: value * QUIET_GAIN),
-            Source.FULL_SCALE: lambda: self._with_signals(_tone_like),
+        make: dict[InputSource, Callable[[], list[list[Any]]]] = {
+            InputSource.STAND_IN: lambda: [self._example] * bool(self._stand_ins),
+            InputSource.LARGEST: self._at_largest_size,
+            InputSource.OTHER_IDS: self._with_other_ids,
+            InputSource.LOUD: lambda: self._with_signals(lambda value: value * PROMISED_ROOM),
+            InputSource.QUIET: lambda: self._with_signals(lambda value: value * QUIET_GAIN),
+            InputSource.FULL_SCALE: lambda: self._with_signals(_tone_like),
         }
         return make[source]()
 

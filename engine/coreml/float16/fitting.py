@@ -29,14 +29,14 @@ from engine.coreml.running import MilInputs
 from engine.errors import first_line
 from engine.facts.tensors import FLOAT16_MAX
 from engine.interpreter.execution import InvalidProgram, NotChecked
-from engine.numerics.probes import Source
+from engine.numerics.probes import InputSource
 from engine.numerics.thresholds import FIX_BELOW_DB, FIX_TARGET_DB, LEAST_ROOM, MIN_SNR_DB, PROMISED_ROOM
 from engine.planning.records import FLOAT16_ERROR, FLOAT16_RANGE
 from engine.rules.chips import ACCUMULATOR
 from engine.rules.rulebook import Rulebook
 
 # The inputs that any model is measured on, the cheapest first.
-_MEASURED_ON = (Source.SAMPLES, Source.STAND_IN, Source.OTHER_IDS, Source.LARGEST)
+_MEASURED_ON = (InputSource.SAMPLES, InputSource.STAND_IN, InputSource.OTHER_IDS, InputSource.LARGEST)
 
 Samples = list[dict[str, torch.Tensor]]
 
@@ -65,7 +65,7 @@ class Float16Fitter(Float16Hook):
         self,
         rulebook: Rulebook,
         overrides: Float16Overrides,
-        samples: Callable[[Source], Samples] | None,
+        samples: Callable[[InputSource], Samples] | None,
         neural_engine: bool,
     ) -> None:
         """Without `samples`, nothing is measured. Sums are checked only if `neural_engine` is allowed."""
@@ -83,7 +83,7 @@ class Float16Fitter(Float16Hook):
         self._function, self._findings, self._algebra = function, Float16Findings(log), ScaleAlgebra.of(self._rulebook)
         self._apply_scales_of_rules()
         try:
-            if self._wanted and self._calls(Source.SAMPLES):
+            if self._wanted and self._calls(InputSource.SAMPLES):
                 self._fit()
             elif self._samples and self._fixing:
                 log.notes.append("float16 was not measured, since there are no inputs that it runs on; pass samples")
@@ -91,7 +91,7 @@ class Float16Fitter(Float16Hook):
             log.notes += [f"float16 was not measured ({first_line(error, 160)})"] * bool(self._fixing)
         return self._stays_float32
 
-    def _calls(self, source: Source) -> list[MilInputs]:
+    def _calls(self, source: InputSource) -> list[MilInputs]:
         inputs = self._inputs or {}
         names, calls = set(map(internals.delegate_input_name, inputs)), self._samples(source) if self._samples else []
         return [MilInputs.of(inputs, given, varied=False) for given in calls if given.keys() >= names]
@@ -135,12 +135,12 @@ class Float16Fitter(Float16Hook):
         self._warn(miss)
         self._findings.room(self._float16_values(self._measured.survey.peaks), self._float16_sums())
 
-    def _survey(self, source: Source) -> Survey:
-        survey = Survey(self._function, self._rulebook.group, with_levels=source is Source.QUIET)
+    def _survey(self, source: InputSource) -> Survey:
+        survey = Survey(self._function, self._rulebook.group, with_levels=source is InputSource.QUIET)
         list(run_each(survey, self._calls, source))
         return survey
 
-    def _measure(self, sources: tuple[Source, ...]) -> None:
+    def _measure(self, sources: tuple[InputSource, ...]) -> None:
         scales = FLOAT16_RANGE in self._fixing
         sum_floor = ACCUMULATOR.limit / (PROMISED_ROOM if scales else 1) if self._neural_engine else math.inf
         survey = Survey(self._function, self._rulebook.group, sum_floor, with_levels=scales)
@@ -149,22 +149,22 @@ class Float16Fitter(Float16Hook):
             self._measured.add(self._calls, source)
         self._bounds = WeightBounds(self._function, self._rulebook.group, survey, beyond_first_layer=scales)
 
-    def _guard_powers(self) -> tuple[Source, ...]:
+    def _guard_powers(self) -> tuple[InputSource, ...]:
         """Returns the further probes that a log of a power needs. With `fix`, its ops stay in float32."""
         chains = PowerChains(self._function, self._rulebook.group)
-        levels = (Source.QUIET, Source.LOUD, Source.FULL_SCALE)
+        levels = (InputSource.QUIET, InputSource.LOUD, InputSource.FULL_SCALE)
         if not (chains.candidates and (ops := chains.beyond_float16(*map(self._survey_of, levels)))):
             return ()
         if FLOAT16_RANGE not in self._fixing:
-            return (Source.QUIET,)
+            return (InputSource.QUIET,)
         for op in ops:
             reason = "a log reads this power of the input, which spans more than float16 from quiet to full scale"
             self._keep_float32(op, FLOAT16_RANGE, reason)
-        return Source.QUIET, Source.FULL_SCALE
+        return InputSource.QUIET, InputSource.FULL_SCALE
 
     def _choose_scales(self) -> bool:
-        quiet = functools.partial(self._survey_of, Source.QUIET)
-        evidence = RangeEvidence(self._measured.survey, self._bounds, self._survey_of(Source.LOUD), quiet)
+        quiet = functools.partial(self._survey_of, InputSource.QUIET)
+        evidence = RangeEvidence(self._measured.survey, self._bounds, self._survey_of(InputSource.LOUD), quiet)
         chosen = ScaleChooser(self._function, self._algebra, evidence, self._stays_float32).scales()
         for each in chosen:
             self._findings.scale(each)

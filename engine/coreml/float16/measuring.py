@@ -15,17 +15,17 @@ from engine.coreml.running import MilInputs, Values
 from engine.facts.tensors import FLOAT16_MAX
 from engine.interpreter.execution import InvalidProgram
 from engine.numerics.comparison import CachedReruns, Comparison
-from engine.numerics.probes import Source
+from engine.numerics.probes import InputSource
 from engine.numerics.thresholds import FIX_BELOW_DB, MASK_CONSTANT
 from engine.numerics.tolerance import Tolerance
 
 # A delegate's inputs in each call from a source.
-Calls = Callable[[Source], list[MilInputs]]
+Calls = Callable[[InputSource], list[MilInputs]]
 
 
 @dataclass(frozen=True)
 class Miss:
-    source: Source
+    source: InputSource
     comparison: Comparison
 
     def __str__(self) -> str:
@@ -39,19 +39,19 @@ class Miss:
 
 @dataclass(frozen=True)
 class _ComparedCall:
-    source: Source
+    source: InputSource
     inputs: MilInputs
     wanted: Values
     reruns: CachedReruns
 
 
-def run_each(survey: Survey, calls: Calls, source: Source) -> Iterator[tuple[MilInputs, Values]]:
+def run_each(survey: Survey, calls: Calls, source: InputSource) -> Iterator[tuple[MilInputs, Values]]:
     """Yields each call's inputs and results. A probe that the function does not accept is left out."""
     for inputs in calls(source):
         try:
             yield inputs, survey.run(inputs)
         except (InvalidProgram, ValueError):
-            if source is Source.SAMPLES:
+            if source is InputSource.SAMPLES:
                 raise
 
 
@@ -63,12 +63,12 @@ class Measurement:
         # coremltools keeps these in float32 anyway, because they read a constant too large for float16.
         self.always_float32 = {op for op in function.operations if not internals.narrows(op)}
 
-    def add(self, calls: Calls, source: Source) -> None:
+    def add(self, calls: Calls, source: InputSource) -> None:
         """Surveys the calls, and keeps those on which float16 must be accurate."""
         for inputs, wanted in run_each(self.survey, calls, source):
             # Random ids are no text, and no signal is as pure as a tone, so accuracy on them would mislead.
             overflows = self.survey.latest_peak > FLOAT16_MAX
-            if source is not Source.FULL_SCALE and (overflows or source is not Source.OTHER_IDS):
+            if source is not InputSource.FULL_SCALE and (overflows or source is not InputSource.OTHER_IDS):
                 reruns = inputs.reruns(self.function, "fp16", unrounded=wanted.copy)
                 self._compared.append(_ComparedCall(source, inputs, wanted, reruns))
 
