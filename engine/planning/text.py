@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -26,7 +27,7 @@ def describe_plan(
     plan: PlanRecord, brief: bool = False, unfolded: bool = False, neural_engine: Sequence[str] = ()
 ) -> str:
     """`brief` gives each cause one line. `neural_engine` holds the lines of the prediction, if there is one."""
-    head = [headline(plan)]
+    head = [headline(plan), *_describe_room(plan)]
     found = causes(plan)
     folded = [cause for cause in found if cause.routine and not unfolded]
     listed = [cause for cause in found if cause not in folded]
@@ -38,6 +39,17 @@ def describe_plan(
         return plain("\n".join([*head, *body, *neural_engine, *plan.notes]))
     blocks = [_describe_cause(plan, cause, unfolded) for cause in listed] + _describe_routine(folded)
     return plain("\n\n".join(["\n".join([*head, *neural_engine]), *blocks, *_describe_states(plan.state), *plan.notes]))
+
+
+def _describe_room(plan: PlanRecord) -> list[str]:
+    rooms = [partition.float16_room for partition in plan.partitions if partition.float16_room]
+    if not (room := min(rooms, key=lambda each: each.times, default=None)):
+        return []
+    node = next((node for node in plan.nodes if node.name == room.node), None)
+    where = f", in {node.name}" + f" of {node.module}" * bool(node.module) if node else ""
+    times = f"{math.floor(room.times):,}" if room.times >= 10 else f"{math.floor(10 * room.times) / 10}"
+    left = f"room for values {times} times as large" if room.times >= 1 else "no room"
+    return [f"float16: {left}; the tightest peaks at {room.peak:,.5g} of {room.limit:,.0f}{where}"]
 
 
 def _describe_routine(folded: list[Cause]) -> list[str]:

@@ -17,11 +17,15 @@ rules:
   - id: elu-scales
     summary: the converter of elu ignores scale and input_scale, and fails on an integer alpha
     ops: [aten.elu]
+    let:
+      exponent: mil.minimum(x=self, y=0.0) * abs(input_scale)
+      # exp(x) - 1, without the subtraction that would cancel for a small x.
+      expm1: mil.elu(x=exponent, alpha=1.0) * (1 if input_scale >= 0 else -mil.exp(x=-exponent))
     when: not is_float(alpha) or not written('alpha') or scale != 1 or input_scale != 1
     verdict: repair
     convert: >-
       mil.elu(x=self, alpha=float(alpha)) * scale if input_scale == 1
-      else where(self > 0, self, (mil.exp(x=mil.minimum(x=self, y=0.0) * input_scale) - 1) * alpha) * scale
+      else where(self > 0, self, expm1 * alpha) * scale
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.elu(x)", x: "f32[8]"}

@@ -93,6 +93,12 @@ rules:
     examples:
       - {call: "aten.softmax(aten.add(x, m), -1)", x: "f32[2,4]", m: "const f32[2,1] = [0.0, -3.4e38]", fires: filled}
       - call: >-
+          [aten.softmax(y, -1) for y in [aten.where(aten.gt(x, 0), x, m), aten.where(aten.gt(x, 0), -3.4e38, x),
+          aten.where(aten.gt(x, 0), x, -3.4e38), aten.maximum(x, m), aten.scaled_dot_product_attention(x, x, x, m)]]
+        x: f32[1,2,2]
+        m: const f32[2,2] = [0.0, -3.4e38, 0.0, 0.0]
+        fires: [filled, floor]
+      - call: >-
           [[aten.eq(y, -3.4028234e38), aten.gt(y, -1e9), aten.softmax(aten.clamp(aten.add(y, y), -3.4028234e38), -1)]
           for y in [aten.masked_fill(x, m, -3.4028234e38)]]
         x: f32[2,2]

@@ -67,7 +67,8 @@ rules:
       is_bool: attn_mask.dtype == 'bool'
       highest: mil.reduce_max(x=cast(attn_mask, 'float32'), axes=[-1], keep_dims=True)
       sees: highest > (0 if is_bool else -inf)
-      opened: mil.logical_or(x=attn_mask, y=mil.logical_not(x=sees)) if is_bool else where(sees, attn_mask, 0.0)
+      # A comparison opens a row of bools, since the Neural Engine has no logical_or.
+      opened: cast(attn_mask, 'float32') >= highest if is_bool else where(sees, attn_mask, 0.0)
     when: attn_mask is not None and has_row_of(attn_mask, False if is_bool else -inf)
     verdict: repair
     reason: a query that sees no key is given zeros, as in torch

@@ -182,6 +182,7 @@ def test_the_plan_states_the_room_of_the_tightest_value():
     lowered = lower(export(lambda s, x: (x * 1000).tanh() + x, torch.tensor([1.0, -6.5504, 2.0])))
     room = lowered.plan.partitions[0].float16_room
     assert (room.times, room.node) == (10, "aten_mul_tensor")
+    assert "room for values 10 times as large; the tightest peaks at 6,550 of 65,504, in aten_mul" in str(lowered.plan)
 
 
 def test_ids_are_tried_as_a_text_has_them():

@@ -38,8 +38,9 @@ def _common_shape(shapes: list[Any]) -> list[Any]:
 
 def reshape(x: MilTensor, shape: list[Any]) -> MilTensor:
     """Like `mil.reshape`, but also works to and from rank 0."""
-    if not shape and x.dtype == "bool" and x.var.val is not None:  # coremltools cannot fold a slice to one bool.
-        return call("const", val=bool(np.all(x.var.val)))
+    if not shape and x.dtype in ("bool", "float16") and x.var.val is not None:
+        # coremltools cannot fold a slice to one such number.
+        return call("const", val=bool(np.all(x.var.val)) if x.dtype == "bool" else np.ravel(x.var.val)[0])
     if not shape:
         # Not a squeeze, whose integers coremltools narrows to 16 bits.
         flags = [True] * x.rank
