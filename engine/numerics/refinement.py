@@ -40,11 +40,12 @@ def refined(
     # Extreme values may cancel, and leave only the rounding errors of the largest.
     peak = max([1.0, *(float(value.abs().nan_to_num(0, 0, 0).max()) for value in floats)])
     slack = 0.0 if kind in ORDINARY else thresholds.CANCELLED_SUM_ERROR * peak
+    step = max((torch.finfo(value.dtype).eps for value in floats), default=0.0)
     in_float64, results = functools.cache(lambda: attempt(original, values, Float64())), []
     for position, (own, wanted) in enumerate(zip(got, want, strict=True)):
         if torch.is_tensor(own) and torch.is_tensor(wanted) and own.shape == wanted.shape:
             own = own.to(wanted.dtype)
-            free = _is_free(own, wanted, slack, precision)
+            free = _is_free(own, wanted, slack, precision, step)
             if spoiled:  # An infinite result need only not be NaN, which would spread.
                 free |= spoiled[position] | (wanted.isinf() & ~own.isnan())
             if kind.is_large and wanted.is_floating_point():  # The original overflows, and the rewrite does not.
@@ -56,14 +57,15 @@ def refined(
     return results
 
 
-def _is_free(got: Tensor, want: Tensor, slack: float, precision: str) -> Tensor:
+def _is_free(got: Tensor, want: Tensor, slack: float, precision: str, step: float) -> Tensor:
+    """`step` is the relative rounding error of the coarsest operand."""
     if not _is_inexact(want):
         # Core ML has no integer beyond 32 bits. On extreme inputs, one near that comes from an undefined cast.
         return want.double().abs() >= (_INT32_LIMIT / 2 if slack else _INT32_LIMIT)
     sizes = want.abs().nan_to_num(0, 0, 0).float()
     ordinary = sizes[(sizes > 0) & (sizes < -thresholds.MASK_CONSTANT)]
     typical = float(ordinary.square().mean().sqrt()) if len(ordinary) else 1.0
-    share = max(thresholds.REORDERED_SUM_ERROR, 4 * torch.finfo(want.dtype).eps)
+    share = max(thresholds.REORDERED_SUM_ERROR, 4 * torch.finfo(want.dtype).eps, 4 * step)
     free = want.isnan() | ((got - want).abs() <= share * typical + slack)
     if precision == "fp16":  # The original may have underflowed in a cast that the rewrite leaves out.
         free |= (want == 0) & (got.abs() < torch.finfo(torch.float16).smallest_normal)
