@@ -46,6 +46,10 @@ groups:
   MIL_SUMS_OVER_CHANNELS: [MIL_CONVOLUTIONS]
   MIL_SUMS_OVER_ROWS: [mil.linear, mil.matmul, mil.einsum]
   MIL_FROM_INTEGERS: [mil.dequantize, mil.constexpr_affine_dequantize, mil.constexpr_blockwise_shift_scale]
+  # The backend's weight quantizer leaves a table alone if only these read it.
+  MIL_TABLE_LOOKUPS: [mil.gather]
+  # These round an activation to a step. A value near the middle between two steps is a tie.
+  MIL_ACTIVATION_QUANTIZERS: [mil.quantize]
   # Expensive ops, which `fix` keeps in float32 only as a last resort.
   MIL_COSTLY: [mil.matmul, mil.linear, MIL_CONVOLUTIONS, mil.scaled_dot_product_attention]
 

@@ -30,7 +30,7 @@ from engine.rules.devices import Device
 from engine.rules.files import Rule
 from engine.rules.versions import TARGETS, in_range
 
-_NAMESPACES = ("aten", "dim_order_ops", "quantized_decomposed", "torchao")
+_NAMESPACES = ("aten", "dim_order_ops", "quant", "quantized_decomposed", "torchao")
 # The default target is the first of these that the rule applies to.
 _PREFERRED_TARGETS = (18, *reversed(TARGETS))
 

@@ -169,8 +169,8 @@ def _language_page(rules: RuleSet) -> str:
         "Functions": _functions(FUNCTIONS),
         "Functions over the graph": _functions(CALL_FUNCTIONS | GRAPH_FUNCTIONS),
         "Functions in convert": "Beside `mil.<op>(name=value, ...)`:\n\n" + _functions(STOCK_FUNCTIONS | HELPERS),
-        "Functions in replace": "Beside `aten.<op>(...)` or, on MIL, `mil.<op>(...)` and the helpers above:\n\n"
-        + _functions(REPLACE_FUNCTIONS),
+        "Functions in replace": "Beside `aten.<op>(...)`, `torchao.<op>(...)` or, on MIL, "
+        "`mil.<op>(...)` and the helpers above:\n\n" + _functions(REPLACE_FUNCTIONS),
         "Functions that split a MIL op": "In a guard's `replace`; `spans` also in its conditions:\n\n"
         + _functions(SPANS | SPLITTING),
         "Shared definitions": _table(

@@ -16,6 +16,7 @@ from engine.coreml.float16.fitting import Float16Fitter, Float16Overrides
 from engine.coreml.passes.drafts import draft_guard
 from engine.coreml.passes.guards import ConversionLog, Float16Hook, GuardedPasses, OpLocation, PassObserver
 from engine.coreml.passes.validation import PassFault, PassValidator, PerPassValidator
+from engine.coreml.weights.backend_quantizer import quantizer_for
 from engine.errors import EngineError, LoweringError, first_line
 from engine.numerics.probes import InputSource
 from engine.planning.records import MEASURED, PASS_CHANGES_VALUES, PASS_CRASH, Evidence, Finding
@@ -86,7 +87,9 @@ class DelegateConversion:
     ) -> tuple[Any, ConversionLog]:
         fitter = Float16Fitter(self.rulebook, self._overrides, samples, specs.allows_neural_engine(given))
         passes = self.guarded(observer, fitter, specs.compute_units_of(given))
-        return internals.convert(program, given, passes.run_pipeline, skip_load), passes.outcome
+        quantize = quantizer_for(given, program, self.rulebook)
+        plain = [spec for spec in given if spec.key != specs.QUANTIZER_KEY]
+        return internals.convert(program, plain, passes.run_pipeline, skip_load, quantize), passes.outcome
 
     def guarded(
         self, observer: PassObserver, float16_hook: Float16Hook | None = None, units: str | None = None

@@ -33,6 +33,7 @@ with private_names():
     from coremltools.converters.mil.frontend.torch.torch_op_registry import _TORCH_OPS_REGISTRY
     from coremltools.converters.mil.frontend.torch.utils import TorchFrontend, sanitize_op_kind
     from coremltools.converters.mil.mil import Function, Operation, Var, types
+    from coremltools.converters.mil.mil.block import is_current_opset_version_compatible_with
     from coremltools.converters.mil.mil.input_type import InternalInputType
     from coremltools.converters.mil.mil.passes.graph_pass import AbstractGraphPass
     from coremltools.converters.mil.mil.passes.pass_pipeline import PassPipelineManager
@@ -41,6 +42,7 @@ with private_names():
     from coremltools.converters.mil.mil.types.symbolic import k_used_symbols
     from executorch.backends.apple.coreml.compiler import CoreMLBackend
     from executorch.exir._serialize._program import deserialize_pte_binary
+    from torchao.prototype.quantization.codebook_coreml import codebook_ops  # noqa: F401 (registers an op of the rules)
 
     _stock_node = InternalTorchIRNode.from_exir_node
     _stock_converter = _TORCH_OPS_REGISTRY.get_func
@@ -107,8 +109,14 @@ def _apply_pipeline(prog: Any, pass_pipeline: Any) -> None:
     _pipeline_runner.get(_stock_pipeline)(prog, pass_pipeline)
 
 
-def convert(program: Any, specs: list[Any], run_pipeline: Callable[[Any, Any], None], skip_load: bool = True) -> Any:
-    """Runs ExecuTorch's conversion of a delegate.
+def convert(
+    program: Any,
+    specs: list[Any],
+    run_pipeline: Callable[[Any, Any], None],
+    skip_load: bool = True,
+    finish: Callable[[Any], Any] = lambda model: model,
+) -> Any:
+    """Runs ExecuTorch's conversion of a delegate, and then `finish` on the Core ML model.
 
     Every pass pipeline, including the quantizer's, goes to `run_pipeline`.
     """
@@ -119,10 +127,15 @@ def convert(program: Any, specs: list[Any], run_pipeline: Callable[[Any, Any], N
     collector = SimpleNamespace(collect=functools.partial(gc.collect, 1 if is_small else 2))
     try:
         with hooks.patched(_converters_entry, "_converters_entry.gc", collector):
-            return _stock_conversion(program, specs, skip_load)
+            return finish(_stock_conversion(program, specs, skip_load))
     finally:
         _pipeline_runner.reset(token)
         forget_scratch_names()
+
+
+def function_of(model: Any) -> Any:
+    """The MIL function of a model that was just converted, with its debug handles."""
+    return model._mil_program.functions["main"]
 
 
 def run_pass(program: Any, name: str, options: Any = None, spared: Callable[[Any], bool] | None = None) -> None:
@@ -216,6 +229,11 @@ def run_stock_converter(target: Any, args: Any, kwargs: Any, name: str) -> Any:
 
 def opset(ios: int) -> Any:
     return getattr(ct.target, f"iOS{ios}")
+
+
+def is_building_for(ios: int) -> bool:
+    """Whether the function that is being built has this target or a later one."""
+    return is_current_opset_version_compatible_with(opset(ios))
 
 
 @contextlib.contextmanager

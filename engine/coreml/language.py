@@ -22,7 +22,7 @@ from engine.facts.functions import CALL_FUNCTIONS, GRAPH_FUNCTIONS
 from engine.facts.nodes import CALL_NAMES, GRAPH_NAMES, TARGET_NAMES, Call, Value
 from engine.facts.tensors import Number
 from engine.patterns.syntax import Dialect
-from engine.rewriting.building.functions import ATEN_NAMESPACE, REPLACE_FUNCTIONS
+from engine.rewriting.building.functions import NAMESPACES, REPLACE_FUNCTIONS
 from engine.rules.compiling import compile_entry, compile_rule, compile_time
 from engine.rules.files import Cost, LookThroughEntry, Rule
 from engine.rules.format import Scope
@@ -87,7 +87,7 @@ class InstalledLanguage:
         functions, namespaces = (
             (HELPERS | SPLITTING | {"stock": STOCK_OP}, {"mil": MIL_NAMESPACE})
             if scope == "mil"
-            else (REPLACE_FUNCTIONS, {"aten": ATEN_NAMESPACE})
+            else (REPLACE_FUNCTIONS, NAMESPACES)
         )
         return replace(vocabulary, functions={**vocabulary.functions, **functions}, namespaces=namespaces)
 

@@ -15,6 +15,7 @@ from engine.errors import EngineError
 from engine.rules.versions import TARGETS
 
 PRECISIONS = {"fp16": ct.precision.FLOAT16, "fp32": ct.precision.FLOAT32}
+QUANTIZER_KEY = "op_linear_quantizer_config"
 NO_SHARING = CoreMLBackend.generate_multimethod_weight_sharing_strategy_compile_spec(
     MULTIMETHOD_WEIGHT_SHARING_STRATEGY.DISABLED
 )

@@ -1,5 +1,6 @@
 """Runs a MIL function op by op, rounding every result to the type that the program declares for it."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -13,13 +14,15 @@ from engine.interpreter.kernels.registry import Unsupported
 from engine.interpreter.kernels.values import StateSlot, TensorList, fits, round_to, widen_constant
 from engine.numerics.perturbation import Perturbation
 
-__all__ = ["Inspector", "Interpreter", "InvalidProgram", "NotChecked", "Observer"]
+__all__ = ["Inspector", "Interpreter", "InvalidProgram", "NotChecked", "Observer", "decompressed", "is_compressed"]
 
 Observer = Callable[[Operation, list[torch.Tensor]], None]
 Inspector = Callable[[Operation, dict[str, Any], list[torch.Tensor]], None]
 
 _FLOAT16_TINY = 2.0**-24
 _SMALL_CONSTANT = 400
+# For each compressed weight: the operands that it had, since a pass may replace them, and its results.
+_DECOMPRESSED: weakref.WeakKeyDictionary[Operation, tuple[list[Any], list[torch.Tensor]]] = weakref.WeakKeyDictionary()
 
 
 class InvalidProgram(Exception):
@@ -121,26 +124,29 @@ class Interpreter:
     def _run_op(self, op: Operation, live: dict[Var, Any], observe: Observer | None) -> None:
         if _narrows_a_constant(op):
             results = [widen_constant(op.outputs[0])]
-        elif not op.op_type.startswith("constexpr_"):
+        elif not is_compressed(op):
             results = self._compute(op, live, observe)
         elif op.outputs[0] in self._constants:
             results = [self._constants[var] for var in op.outputs]
         else:
-            # Compressed data is read this once; keeping it as int64 would cost more than the weight it stands for.
-            results = self._compute(op, live, observe, keep_constants=False)
+            results = [self._as_weight(each, op) for each in decompressed(op)]
             self._constants.update(zip(op.outputs, results, strict=True) if self._keeps_constants else ())
         live.update(zip(op.outputs, results, strict=True))
         if observe is not None:
             observe(op, [_as_tensor(result) for result in results])
 
-    def _compute(
-        self, op: Operation, live: dict[Var, Any], observe: Observer | None, keep_constants: bool = True
-    ) -> list[Any]:
+    def _as_weight(self, value: torch.Tensor, op: Operation) -> torch.Tensor:
+        if not value.is_floating_point():
+            return value
+        value = _in_float16(value) if self._float16_ops and self._float16_ops(op) else value
+        return self._perturbation.weight(value) if self._perturbation else value
+
+    def _compute(self, op: Operation, live: dict[Var, Any], observe: Observer | None) -> list[Any]:
         kernel = KERNELS.get(op.op_type)
         if kernel is None:
             raise NotChecked(op.op_type)
         in_float16 = self._float16_ops is not None and self._float16_ops(op)
-        read = partial(self._value_in_float16 if in_float16 else self._value, live=live, keep=keep_constants)
+        read = partial(self._value_in_float16 if in_float16 else self._value, live=live)
         arguments = {
             name: [read(var) for var in given] if isinstance(given, list | tuple) else read(given)
             for name, given in op.inputs.items()
@@ -165,8 +171,8 @@ class Interpreter:
                 raise NotChecked(op.op_type, str(error)) from error  # A limit of torch or of this machine.
             raise InvalidProgram(op, str(error)) from error
 
-    def _value_in_float16(self, var: Var, live: dict[Var, Any], keep: bool) -> Any:
-        value = self._value(var, live, keep)
+    def _value_in_float16(self, var: Var, live: dict[Var, Any]) -> Any:
+        value = self._value(var, live)
         if (
             var.val is not None
             and torch.is_tensor(value)
@@ -177,7 +183,7 @@ class Interpreter:
             value = torch.where(value.abs() < _FLOAT16_TINY, value.sign() * _FLOAT16_TINY, value)
         return _in_float16(value)
 
-    def _value(self, var: Var, live: dict[Var, Any], keep: bool = True) -> Any:
+    def _value(self, var: Var, live: dict[Var, Any]) -> Any:
         if var in live:
             return live[var]
         if var in self._constants:
@@ -190,7 +196,7 @@ class Interpreter:
             raise NotChecked("const", str(error)) from error
         if self._perturbation:
             value = self._perturbation.weight(value)
-        if keep and self._keeps_constants:
+        if self._keeps_constants:
             self._constants[var] = value
         return value
 
@@ -205,6 +211,24 @@ class Interpreter:
         keeps_float32 = self._keeps_float32 and types.is_float(var.dtype) and var.val is None
         value = value.float() if keeps_float32 else round_to(value, self._type_of(var)[1])
         return self._perturbation(value) if self._perturbation else value
+
+
+def is_compressed(op: Operation | None) -> bool:
+    """Whether the op is a compressed weight, which Core ML expands when it loads the model."""
+    return op is not None and op.op_type.startswith("constexpr_")
+
+
+def decompressed(op: Operation) -> list[torch.Tensor]:
+    """The results of a compressed weight. Expanding one takes longer than using it, so they are kept with the op."""
+    operands = op.get_flattened_inputs()
+    known, identity = _DECOMPRESSED.get(op), [(id(variable), variable.name) for variable in operands]
+    if known is None or known[0] != identity:
+        if op.op_type not in KERNELS:
+            raise NotChecked(op.op_type)
+        given = {v: decompressed(v.op)[v.op.outputs.index(v)] for v in operands if is_compressed(v.op)}
+        results = Interpreter(Function({}), keep_constants=False)._compute(op, given, None)
+        known = _DECOMPRESSED[op] = identity, results
+    return known[1]
 
 
 def _narrows_a_constant(op: Operation) -> bool:

@@ -84,3 +84,10 @@ FLOAT32_MASK = 1e30
 AS_GOOD_AS_INFINITE = 1 / 16
 # A constant of at most this size tells two matches apart. Larger ones are weights, which differ in every layer.
 SMALL_CONSTANT_ELEMENTS = 16
+
+# A constant with fewer elements is neither compressed nor listed as a weight.
+SMALLEST_WEIGHT = 2048
+# `verify` warns of a compression below this signal to noise, or above this KL divergence in nats a token.
+LARGE_LOSS_DB, LARGE_LOSS_KL = 20, 0.1
+# An activation within this share of its tensor's peak of the middle between two steps may round to either.
+STEP_TIE = 2.0**-9

@@ -41,8 +41,12 @@ def with_conversion_log(plan: Plan, number: int, log: ConversionLog, finder: Nod
         added_passes=list(dict.fromkeys(partition.added_passes + log.added)),
         float16_room=replace(log.room[1], node=node_at(log.room[0], finder)) if log.room else None,
     )
+    modules = {node.name: node.module for node in plan.nodes}
+    readers = ((node_at(place, finder), weight) for place, weight in log.weights)
     return replace(
         plan,
+        weights=plan.weights
+        + [replace(weight, node=node, module=modules.get(node or "", "")) for node, weight in readers],
         nodes=[
             replace(n, findings=[*n.findings, *found[n.name].values()]) if n.name in found else n for n in plan.nodes
         ],

@@ -113,6 +113,23 @@ class PartitionPlan:
     float16_room: Float16Room | None = None
 
 
+@dataclass(frozen=True)
+class StoredWeight:
+    """A large constant of a delegate, as the file holds it."""
+
+    # The module and the node that read it.
+    module: str
+    node: str | None
+    shape: list[int]
+    # In words, such as "int4 in blocks of 32".
+    format: str
+    # The bits of each element, and all its bytes, with scales and palettes.
+    bits: int
+    bytes: int
+    # What the format is expected to do to the Neural Engine.
+    neural_engine: str
+
+
 @dataclass
 class StateUse:
     node: str
@@ -152,6 +169,9 @@ class PlanRecord:
     method: str = "forward"
     state: list[StatePlan] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    weights: list[StoredWeight] = field(default_factory=list)
+    # The format that `max_size` chose for each weight, by the weight's name in the model.
+    chosen_formats: dict[str, str] = field(default_factory=dict)
 
     @property
     def summary(self) -> Summary:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from engine.planning.causes import Cause, causes
 from engine.planning.records import NodePlan, PlanRecord, StatePlan
+from engine.planning.weights import describe_weights
 from engine.text import counted, plain, share, table
 
 _LISTED_NODES = 3
@@ -27,7 +28,7 @@ def describe_plan(
     plan: PlanRecord, brief: bool = False, unfolded: bool = False, neural_engine: Sequence[str] = ()
 ) -> str:
     """`brief` gives each cause one line. `neural_engine` holds the lines of the prediction, if there is one."""
-    head = [headline(plan), *_describe_room(plan)]
+    head = [headline(plan), *_describe_room(plan), *describe_weights(plan.weights, unfolded)]
     found = causes(plan)
     folded = [cause for cause in found if cause.routine and not unfolded]
     listed = [cause for cause in found if cause not in folded]

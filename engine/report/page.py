@@ -10,12 +10,13 @@ import jinja2
 
 from engine.ane.eligibility import PREDICTION
 from engine.ane.outlook import MAY_USE_GPU
+from engine.planning.weights import totals_by_format
 from engine.report.findings import neural_engine_entries, plan_entries
 from engine.report.picture import Run, run_of
 from engine.report.rows import DEVICES, FLOAT16_MARKS, Row, float16_mark, rows_of
 from engine.rules.chips import CHIPS
 from engine.saved_plan import SavedPlan
-from engine.text import counted, share
+from engine.text import counted, share, size_in_bytes
 
 
 def _share(part: float, whole: float) -> str:
@@ -26,7 +27,7 @@ def _share(part: float, whole: float) -> str:
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("engine.report"), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
 )
-_TEMPLATES.globals.update(share=_share, counted=counted)
+_TEMPLATES.globals.update(share=_share, counted=counted, size_in_bytes=size_in_bytes, totals_by_format=totals_by_format)
 
 
 def render_page(saved: SavedPlan) -> str:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from engine.coreml.packages import SavedFunction
+from engine.coreml.specs import QUANTIZER_KEY
 from engine.facts.tensors import dtype_name
-from engine.interpreter.execution import Interpreter
+from engine.interpreter.execution import Interpreter, is_compressed
 from engine.numerics.perturbation import Perturbation
 
-_QUANTIZER_SPEC = "op_linear_quantizer_config"
 # The dtypes that the real delegate can pass to Core ML and back.
 _EDGE_DTYPES = (torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64, torch.half, torch.float, torch.double)
 
@@ -48,8 +48,8 @@ class SavedDelegate:
     @property
     def quantized(self) -> bool:
         """Whether the backend quantized weights that eager holds as floats."""
-        asked = any(spec.key == _QUANTIZER_SPEC for spec in self.compile_specs)
-        return asked and any(op.op_type.startswith("constexpr_") for op in self.saved.function.operations)
+        asked = any(spec.key == QUANTIZER_KEY for spec in self.compile_specs)
+        return asked and any(map(is_compressed, self.saved.function.operations))
 
     def faults(self) -> list[str]:
         """What goes wrong on the real delegate in every call, whatever the inputs are."""

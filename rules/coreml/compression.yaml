@@ -41,9 +41,12 @@ rules:
     summary: Core ML supports 4-bit weights and blockwise scales only from iOS 18
     ops: [torchao.dequantize_affine]
     applies: {ios: "<18"}
-    when: block_size[-1] != input.shape[-1] or quant_max is not None and quant_max < 127
+    let:
+      # The length of a block along each axis that has several.
+      lengths: "[length for length, size in zip(block_size, input.shape) if length != size]"
+    when: lengths not in [[], [1]] or quant_max is not None and quant_max < 127
     verdict: cpu
-    reason: weights in blocks of {block_size[-1]} with values up to {quant_max} need iOS 18, and the target is iOS {ios}
+    reason: weights in blocks of {block_size} with values up to {quant_max} need iOS 18, and the target is iOS {ios}
     help: Use the ios18 pack, or do not specify a target.
     evidence: [{grade: reproduced}]
     examples:
@@ -54,3 +57,19 @@ rules:
         z: const i8[2,2] = 0
         target: 17
       - {call: *blocks, x: "f32[1,4]", w: "const i8[2,4]", s: "const f32[2,2] = 0.5", z: "const i8[2,2] = 0", target: 18, fires: false}
+
+  - id: palette-before-its-target
+    summary: Core ML supports one palette for a weight from iOS 16, and several from iOS 18
+    ops: [quant.dequantize_codebook]
+    applies: {ios: "<18"}
+    when: ios < 16 or codebook.numel > 2 ** nbits
+    verdict: cpu
+    reason: "{'several palettes for a weight need iOS 18' if ios >= 16 else 'palettes need iOS 16'}, and the target is iOS {ios}"
+    help: Use the ios18 pack, or do not specify a target. Otherwise the weight is expanded.
+    examples:
+      - call: &palettes aten.linear(x, quant.dequantize_codebook(c, t, 1, [1, 2]))
+        x: f32[1,2]
+        c: const i32[2,2] = [0, 1, 1, 0]
+        t: const f32[2,1,2,1]
+        target: 17
+      - {call: *palettes, x: "f32[1,2]", c: "const i32[2,2] = [0, 1, 1, 0]", t: "const f32[2,1,2,1]", target: 18, fires: false}

@@ -11,6 +11,7 @@ import numpy as np
 
 from engine.conditions.vocabulary import Function
 from engine.coreml.conversion.tensors import MilTensor, call, cast, promote
+from engine.coreml.weights.building import dequantized, palettized
 from engine.facts.tensors import FLOAT16_MAX
 
 _MAX_SLICES = 32
@@ -192,5 +193,7 @@ HELPERS = dict(
         _helper(adaptive_mean, "x, axis, count"),
         _helper(windows, "x, axis, size, step"),
         _helper(gather_in_pieces, "x, index, axis, most"),
+        _helper(dequantized, "codes, block, scales, zero_points"),
+        _helper(palettized, "codes, palettes"),
     ]
 )

@@ -18,6 +18,7 @@ from coremltools.converters.mil.mil import types
 
 from engine.coreml import internals
 from engine.coreml.float16.survey import kind_of
+from engine.interpreter.execution import is_compressed
 from engine.rules.rulebook import Rulebook
 
 # A scaled weight stays between these, clear of float16's subnormals and of its limit.
@@ -61,7 +62,7 @@ def float_operands(op: Any) -> list[Any]:
 
 
 def is_stored(variable: Any) -> bool:
-    return variable.val is not None or (variable.op is not None and variable.op.op_type.startswith("constexpr_"))
+    return variable.val is not None or is_compressed(variable.op)
 
 
 class ScaleGroups:

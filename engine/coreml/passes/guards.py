@@ -11,10 +11,11 @@ from engine.coreml import internals
 from engine.coreml.equivalence import MilReplacementCheck
 from engine.coreml.facts import MilOp, MilProgram, WholeProgram
 from engine.coreml.passes.replacing import replace_op
+from engine.coreml.weights.listing import stored_weights
 from engine.errors import LimitError, first_line
 from engine.numerics.equivalence import Mismatch
 from engine.patterns.matching import can_match
-from engine.planning.records import Finding, Float16Room, QuietRule
+from engine.planning.records import Finding, Float16Room, QuietRule, StoredWeight
 from engine.planning.verdicts import finding_of
 from engine.rules.compiled import CompiledRule
 from engine.rules.format import SAVING, Passes
@@ -44,6 +45,8 @@ class ConversionLog:
     notes: list[str] = field(default_factory=list)
     # The debug handle of each op of the finished program, by the name of its first result.
     handles: dict[str, int | None] = field(default_factory=dict)
+    # Each with the op that reads it.
+    weights: list[tuple[OpLocation, StoredWeight]] = field(default_factory=list)
     room: tuple[OpLocation, Float16Room] | None = None
 
 
@@ -108,6 +111,8 @@ class GuardedPasses:
             self._observer.end()
             ops = (op for op in program.functions["main"].operations if op.outputs and op.op_type != "const")
             self.outcome.handles = {op.outputs[0].name: internals.debug_handle(op) for op in ops}
+            weights = stored_weights(program.functions["main"])
+            self.outcome.weights = [(OpLocation.of(reader), weight) for reader, weight in weights]
             self._program = None
 
     def apply_guards(self, program: Any, point: str) -> None:

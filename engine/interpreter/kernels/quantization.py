@@ -15,10 +15,14 @@ def _per_channel(parameter: Tensor | None, axis: int | None, data: Tensor) -> Te
     return parameter.reshape(()) if axis is None or parameter.numel() == 1 else along_axis(parameter, axis, data.ndim)
 
 
-def _block_numbers(shape: torch.Size, blocks: torch.Size) -> tuple[Tensor, ...]:
-    """For each axis, the block that each position falls in, shaped to index a table with one entry per block."""
+def _require_blocks(shape: torch.Size, blocks: torch.Size) -> None:
     if any(size % count for size, count in zip(shape, blocks, strict=True)):
         raise ValueError(f"shape {tuple(shape)} does not divide into {tuple(blocks)} blocks")
+
+
+def _block_numbers(shape: torch.Size, blocks: torch.Size) -> tuple[Tensor, ...]:
+    """For each axis, the block that each position falls in, shaped to index a table with one entry per block."""
+    _require_blocks(shape, blocks)
     return tuple(
         along_axis(torch.arange(size) // (size // count), axis, len(shape))
         for axis, (size, count) in enumerate(zip(shape, blocks, strict=True))
@@ -58,8 +62,13 @@ def constexpr_cast(source_val: Tensor, output_dtype: str) -> Tensor:
 
 @kernel
 def constexpr_blockwise_shift_scale(data: Tensor, scale: Tensor, offset: Tensor | None = None) -> Tensor:
-    blocks = _block_numbers(data.shape, scale.shape)
-    return scale[blocks] * (data if offset is None else data - offset[blocks])
+    _require_blocks(data.shape, scale.shape)
+    # Each axis becomes two: the block, and the place within it.
+    blocks = data.reshape(
+        [n for size, count in zip(data.shape, scale.shape, strict=True) for n in (count, size // count)]
+    )
+    spread = [n for count in scale.shape for n in (count, 1)]
+    return (scale.reshape(spread) * (blocks if offset is None else blocks - offset.reshape(spread))).reshape(data.shape)
 
 
 @kernel

@@ -17,8 +17,8 @@ from engine.numerics.eager import EagerInterpreter
 from engine.rewriting.building import axes, fourier, pairs
 
 
-def _call_aten(frame: Frame, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    op = functools.reduce(getattr, name.split("."), torch.ops.aten)
+def _call_op(namespace: str, frame: Frame, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    op = functools.reduce(getattr, [namespace, *name.split(".")], torch.ops)
     return frame.subject.add(op, args, {key.removesuffix("_"): value for key, value in kwargs.items()})
 
 
@@ -109,7 +109,10 @@ def _helper(run: Callable[..., Any], parameters: str) -> tuple[str, Function]:
 
 
 _OLD_NAME = "The earlier name of `collapse_to_3d`."
-ATEN_NAMESPACE = Namespace(functools.partial(ops.callable_ops, "aten"), _call_aten)
+NAMESPACES = {
+    name: Namespace(functools.partial(ops.callable_ops, name), functools.partial(_call_op, name))
+    for name in ("aten", "torchao")
+}
 REPLACE_FUNCTIONS = dict(
     [
         _on_call(stock, "first, ..., name=value", names_arguments=True),

@@ -1,0 +1,1 @@
+"""Compressed weights in MIL: building them, listing them, and the backend's own quantizer."""

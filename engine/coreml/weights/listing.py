@@ -1,0 +1,67 @@
+"""Reads from a finished MIL function how each weight is stored."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from coremltools.converters.mil.mil import types
+
+from engine.interpreter.execution import is_compressed
+from engine.numerics.thresholds import SMALLEST_WEIGHT
+from engine.planning.records import StoredWeight
+
+_STAYS = "It is expected to stay on the Neural Engine."
+_BLOCKS = (
+    "Scales by block are expected to leave the Neural Engine: on an M5 Max, 211 of the 361 ops of a network of "
+    "convolutions went to the CPU. Apple advises them for the GPU."
+)
+_FLOAT32 = "The op that reads it is float32, and so leaves the Neural Engine."
+
+
+def stored_weights(function: Any) -> Iterator[tuple[Any, StoredWeight]]:
+    """Yields each large constant with the op that reads it. The weight's node and module are left empty."""
+    for op in function.operations:
+        if op.op_type == "const" or is_compressed(op):
+            weight = op.outputs[-1]
+            readers = [reader for reader in weight.child_ops if not is_compressed(reader)]
+            if readers and _is_large_float(weight):
+                yield readers[0], _described(op, weight)
+
+
+def _is_large_float(variable: Any) -> bool:
+    is_float = types.is_tensor(variable.sym_type) and types.is_float(variable.dtype)
+    return is_float and math.prod(variable.shape) >= SMALLEST_WEIGHT
+
+
+def _parts(op: Any) -> dict[str, Any]:
+    """The stored arrays of a weight, by the name of the parameter that each is for."""
+    if not is_compressed(op):
+        return {"": op.outputs[0]}
+    parts = {}
+    for name, variable in op.inputs.items():
+        parts |= _parts(variable.op) if is_compressed(variable.op) else {name: variable}
+    return parts
+
+
+def _bits(variable: Any) -> int:
+    return math.prod(variable.shape) * variable.dtype.get_bitwidth()
+
+
+def _described(op: Any, weight: Any) -> StoredWeight:
+    parts, elements = _parts(op), math.prod(weight.shape)
+    bits = max(round(max(_bits(part) for name, part in parts.items() if name != "lut") / elements), 1)
+    if "lut" in parts:
+        count = math.prod(parts["lut"].shape[:-2])
+        words, effect = f"a {bits}-bit palette" + " for each group of channels" * (count > 1), _STAYS
+    elif "scale" in parts:
+        count = math.prod(parts["scale"].shape)
+        by_channel = count == 1 or (count in weight.shape and sum(size > 1 for size in parts["scale"].shape) == 1)
+        scales = "with one scale" if count == 1 else "by channel" if by_channel else f"in blocks of {elements // count}"
+        words, effect = f"int{bits} {scales}", _STAYS if by_channel else _BLOCKS
+    else:
+        words, effect = "sparse" if is_compressed(op) else f"float{bits}", _STAYS
+    size = sum(-(-_bits(part) // 8) for part in parts.values())
+    effect = _FLOAT32 if weight.dtype == types.fp32 else effect
+    return StoredWeight("", None, list(map(int, weight.shape)), words, bits, int(size), effect)

@@ -1,0 +1,138 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Weights that a model holds compressed, in the forms that would not convert or would be stored as floats.
+format: 2
+patterns:
+  WIDENED_CODES: _to_copy(codes, ...)
+  # A product with 8-bit codes, and then a scale for each output channel.
+  SCALED_PRODUCT: (mm(x, _to_copy(t(codes) | permute(codes, [1, 0]), ...)) | linear(x, WIDENED_CODES)) * scales
+let:
+  are_weight_codes: codes.constant and codes.dtype == 'int8' and codes.rank == 2 and scales.constant and result.dtype in FLOATS
+rules:
+  - id: quantized-weight-forms
+    summary: the converter of a quantized weight takes only matrices with blocks along rows, and signed 4 or 8 bits
+    ops: [torchao.dequantize_affine]
+    applies: {ios: ">=16"}
+    when: >-
+      input.constant and input.dtype in ['int8', 'uint8']
+      and (input.rank != 2 or block_size[0] != 1 or [quant_min, quant_max] not in [[-8, 7], [-128, 127]]
+      or zero_point is not None and zero_point.dtype in FLOATS)
+    verdict: repair
+    reason: stored in 4 or 8 bits, with a scale for each block of {block_size}
+    convert: dequantized(input, block_size, scale, zero_point)
+    evidence: [{grade: reproduced}]
+    examples:
+      - call: aten.conv1d(x, torchao.dequantize_affine(w, [1, 2, 1], s, z, 'int8', -4, 3))
+        x: f32[1,4,3]
+        w: const i8[2,4,1] = [-4, 3, 1, 0, 2, -1, 3, -2]
+        s: const f32[2,2,1] = [0.5, 0.25, 1.0, 0.125]
+        z: const i8[2,2,1] = [0, 1, -2, 0]
+      - call: aten.mm(x, torchao.dequantize_affine(w, [4, 1], s, None, 'int8'))
+        x: f32[1,4]
+        w: const i8[4,2] = [-100, 3, 1, 0, 20, -1, 3, 127]
+        s: const f32[1,2] = [0.5, 0.25]
+        target: 16
+      - call: aten.linear(x, torchao.dequantize_affine(w, [1, 4], s, None, 'int8', -128, 127))
+        x: f32[1,4]
+        w: const i8[2,4]
+        s: const f32[2,1] = 0.5
+        fires: false
+
+  - id: palette-forms
+    summary: the converter of a palettized weight takes only matrices with palettes along one axis, and wraps 8-bit codes
+    ops: [quant.dequantize_codebook]
+    applies: {ios: ">=16"}
+    when: >-
+      codes.constant and codebook.shape[-1] == 1
+      and (codes.rank != 2 or min(codebook.shape[:2]) > 1 or nbits in [5, 7, 8] or ios < 18)
+    verdict: repair
+    reason: stored as codes of {nbits} bits with their palettes
+    convert: palettized(codes, codebook)
+    evidence: [{grade: reproduced}]
+    examples:
+      - call: aten.conv1d(x, quant.dequantize_codebook(c, t, 2, [1, 2, 1]))
+        x: f32[1,2,3]
+        c: const i32[2,2,1] = [0, 3, 1, 2]
+        t: const f32[2,1,1,4,1]
+      - call: aten.linear(x, quant.dequantize_codebook(c, t, 2, [2, 3]))
+        x: f32[1,3]
+        c: const i32[2,3] = [0, 3, 1, 2, 2, 0]
+        t: const f32[1,1,4,1]
+        target: 16
+      - {call: "aten.linear(x, quant.dequantize_codebook(c, t, 1, [1, 2]))", x: "f32[1,2]", c: "const i32[2,2] = 1", t: "const f32[2,1,2,1]", fires: false}
+
+  - id: int8-weight-by-hand
+    summary: coremltools folds the cast of an 8-bit weight, and so stores it as floats
+    why: torchao's Int8WeightOnlyConfig computes this way. Its unscaled sums could also overflow float16.
+    applies: {ios: ">=16"}
+    let:
+      weight: >-
+        torchao.dequantize_affine(codes, [1, codes.shape[1]], stored(reshape(scales, [-1, 1])), None, 'int8', -128, 127,
+        result.dtype)
+    cases:
+      scaled-after:
+        match: SCALED_PRODUCT
+        when: >-
+          are_weight_codes and scales.shape[-1:] == codes.shape[:1] and scales.numel == codes.shape[0]
+          and scales.rank <= x.rank and x.dtype == result.dtype
+        replace: aten.linear(x, weight)
+      scaled-before:
+        match: WIDENED_CODES * scales
+        when: are_weight_codes and scales.shape == [codes.shape[0], 1]
+        replace: weight
+    verdict: repair
+    reason: the weight stays in 8 bits, with a scale for each output channel
+    examples:
+      - call: "[aten.mul(aten.mm(x, aten._to_copy(aten.t(w), dtype='float32')), s), aten.mul(aten.linear(x, aten._to_copy(w, dtype='float32')), s)]"
+        x: f32[3,4]
+        w: &codes const i8[2,4] = [-100, 3, 1, 0, 20, -1, 3, 127]
+        s: const f32[2] = [0.5, 0.25]
+        fires: scaled-after
+      - {call: "aten.linear(x, aten.mul(aten._to_copy(w, dtype='float32'), s))", x: "f32[3,4]", w: *codes, s: "const f32[2,1] = [0.5, 0.25]", fires: scaled-before}
+      - call: "[aten.mul(aten.linear(x, aten._to_copy(w, dtype='float32')), s), aten.linear(x, aten.mul(aten._to_copy(w, dtype='float32'), r))]"
+        x: f32[3,4]
+        w: *codes
+        s: const f32[3,1]
+        r: const f32[4]
+        fires: false
+        near: [scaled-after, scaled-before]
+
+  - id: int8-weight-before-ios16
+    summary: an 8-bit weight is stored as floats, since Core ML supports compressed weights only from iOS 16
+    applies: {ios: "<16"}
+    match: [SCALED_PRODUCT, WIDENED_CODES * scales]
+    when: are_weight_codes
+    verdict: warn
+    help: Use the ios16 pack or a later one.
+    examples:
+      - {call: &by-hand "aten.mul(aten.linear(x, aten._to_copy(w, dtype='float32')), s)", x: "f32[3,4]", w: *codes, s: "const f32[2] = 0.5"}
+      - {call: *by-hand, x: "f32[3,4]", w: *codes, s: "const f32[2] = 0.5", target: 16, fires: false}
+
+  - id: packed-embedding
+    summary: ExecuTorch's quantized embeddings have no converter, so they become a lookup in a compressed table
+    ops: [quantized_decomposed.embedding_byte, quantized_decomposed.embedding_4bit, quantized_decomposed.embedding_2bit]
+    applies: {ios: ">=16"}
+    let:
+      # The fields of a byte in the order of their columns, each stored above the smallest code.
+      fields: >-
+        [weight // 16, weight % 16] if node.op == 'quantized_decomposed.embedding_4bit'
+        else [weight % 4, weight // 4 % 4, weight // 16 % 4, weight // 64]
+      is_byte: node.op == 'quantized_decomposed.embedding_byte'
+      codes: >-
+        weight if is_byte
+        else stored(aten._to_copy(reshape(aten.stack(fields, -1), [weight.shape[0], -1]), dtype='int8') + weight_quant_min)
+      groups: weight_scales.numel // weight.shape[0]
+      table: >-
+        torchao.dequantize_affine(codes, [1, result.shape[-1] // groups], weight_scales, weight_zero_points, codes.dtype,
+        weight_quant_min, weight_quant_max, result.dtype)
+    when: weight.constant and weight_scales.constant and (ios >= 18 or is_byte and groups == 1)
+    verdict: repair
+    replace: aten.embedding(table, indices)
+    examples:
+      - call: >-
+          [quantized_decomposed.embedding_byte(w, s, None, -128, 127, i), quantized_decomposed.embedding_4bit(p, s, s, -8, 7, i),
+          quantized_decomposed.embedding_2bit(p, s, None, -2, 1, i)]
+        w: *codes
+        p: const u8[2,2] = [27, 200, 255, 66]
+        s: const f32[2,2] = [0.5, 0.25, 1.0, 2.0]
+        i: [1, 0, 1]
+      - {call: "quantized_decomposed.embedding_byte(w, s, None, -128, 127, i)", w: *codes, s: "f32[2,2]", i: [1], fires: false}
