@@ -25,6 +25,7 @@ from engine.authoring.generated.programs import ITEM, SIZE, Ref, SmallProgram, S
 from engine.coreml import internals
 from engine.coreml.conversion import tensors as mil_tensors
 from engine.facts import ops, torch_internals
+from engine.numerics.roles import ops_in_group
 from engine.rewriting.building.builder import FxBuilder, FxTensor
 
 _ON_SIZES = {f"sym.{name}": getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")}
@@ -89,6 +90,8 @@ def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if torch_internals.overload_of(op) and not is_safe_to_call(ops.bind(str(op), args, kwargs)):
         raise ValueError(f"{op} does not take these arguments")
     result = op(*args, **kwargs)
+    if str(op) in ops_in_group("WRONG_ON_ONE_COLUMN") and result.shape[-1] == 1:
+        raise ValueError(f"torch's {op} is no reference for one column")
     # A lazy negation fails only when it is carried out, as it does for bools.
     return result.resolve_neg() if torch.is_tensor(result) else result
 

@@ -1,4 +1,4 @@
-"""What some of torch's kernels assume without checking. A call that breaks it may crash the process."""
+"""What some of torch's kernels assume without checking. A call that breaks it may crash the process, or be wrong."""
 
 from __future__ import annotations
 
@@ -8,11 +8,16 @@ from typing import Any
 
 import torch
 
+# A distance of a higher order overflows or underflows inside torch's kernel.
+_HIGHEST_ORDER = 12
+
 
 def is_safe_to_call(arguments: Mapping[str, Any]) -> bool:
     """The kernels are recognized by their parameters."""
     if "running_mean" in arguments or "HxW" in arguments:
         return _fits_a_norm(arguments)
+    if "x1" in arguments and _HIGHEST_ORDER < arguments.get("p", 2) < math.inf:
+        return False
     return _fits_a_transform(arguments) if "normalization" in arguments else True
 
 
