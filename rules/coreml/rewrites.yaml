@@ -10,8 +10,9 @@ rules:
       lost: correction if unbiased is None else int(unbiased)
       reduced_dims: "[] if dim is None else [dim]"
       bounds: "[1e-4, 60000.0] if precision == 'fp16' or result.dtype == 'float16' else [1e-30, 1e38]"
+      sides: "[t if t.dtype == result.dtype else aten._to_copy(t, dtype=result.dtype) for t in [self, other]]"
       # Dividing both operands by the larger magnitude keeps their squares within float16's range.
-      peak: aten.clamp(aten.maximum(abs(self), abs(other)), bounds[0], bounds[1])
+      peak: aten.clamp(aten.maximum(abs(sides[0]), abs(sides[1])), bounds[0], bounds[1])
       planes: aten.adaptive_avg_pool2d(reshape(self, [-1] + self.shape[-3:]), output_size[1:])
       columns: reshape(planes, [-1, 1, self.shape[-3], output_size[1] * output_size[2]])
       # For each pooled axis, where its windows start and stop.
@@ -28,7 +29,7 @@ rules:
       extremes:
         ops: [aten.aminmax]
         replace: "[aten.amin(self, reduced_dims, keepdim), aten.amax(self, reduced_dims, keepdim)]"
-      hypot: {ops: [aten.hypot], replace: "aten.sqrt(aten.square(self / peak) + aten.square(other / peak)) * peak"}
+      hypot: {ops: [aten.hypot], replace: "aten.sqrt(aten.square(sides[0] / peak) + aten.square(sides[1] / peak)) * peak"}
       volume-pool:
         ops: [aten.adaptive_avg_pool3d, aten._adaptive_avg_pool3d]
         # Without this rewrite, a global pool of a permuted tensor decomposes into a mean and an as_strided.
