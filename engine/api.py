@@ -30,7 +30,7 @@ from engine.explanation.text import describe_node, describe_pieces
 from engine.facts import ops
 from engine.numerics.tolerance import Tolerance
 from engine.pipeline.lowering import Lowering, stock_partitioner
-from engine.pipeline.models import as_methods, load_model
+from engine.pipeline.models import as_methods, load_model, original_methods
 from engine.pipeline.node_answers import answer_by_forecast, answer_by_lowering
 from engine.pipeline.partitioner import RulesPartitioner
 from engine.rules.devices import Device
@@ -38,6 +38,7 @@ from engine.rules.loading import Rules, read_rules
 from engine.rules.ruleset import RuleSet
 from engine.runtime.interpreted import InterpretedProgram
 from engine.saved_plan import read_saved_plan
+from engine.verification.compression.limits import LossOptions
 from engine.verification.result import Verification
 from engine.verification.verifier import verify_shipped
 
@@ -114,6 +115,9 @@ def verify(
     rtol: float | None = None,
     samples: Iterable[Any] | None = None,
     lowered: Any = None,
+    original: Any = None,
+    min_db: float | None = None,
+    max_kl: float | None = None,
     **options: Any,
 ) -> Verification:
     """Lowers a model, interprets the converted program and compares it with eager. Nothing runs on Apple hardware.
@@ -121,19 +125,22 @@ def verify(
     model: an ExportedProgram, a dict of methods, a module with `example_inputs`, or a command's MODEL.
     samples: calls to run in order, with state carried along. Without them, the example inputs.
     lowered: a finished .pte or an edge program, to check in place of a new lowering.
+    original: the float model that a compressed one came from, to measure the loss against.
+    min_db, max_kl: fail if compression leaves a lower signal to noise, or a higher KL divergence.
     options: the keywords of RulesPartitioner. With `stock`, ExecuTorch's own partitioner is used at the rules' target.
     """
     programs, calls = _programs(model, example_inputs), listed(samples)
     read_samples(calls or [], programs)  # Reports a mistake in the samples before the slow lowering.
+    loss = LossOptions(None if original is None else original_methods(original, programs), min_db, max_kl)
     if lowered is not None:
         _refuse_unused({"rules": rules, "precision": precision, "stock": stock or None, **options}, "`lowered`")
-        return verify_shipped(programs, lowered, atol, rtol, calls)
+        return verify_shipped(programs, lowered, atol, rtol, calls, loss)
     given = options.pop("compile_specs", None) or specs.specs_for(precision or "fp16")
     if precision and precision != specs.precision_of(given):
         raise EngineError(f"two precisions: {precision}, and {specs.precision_of(given)} in compile_specs")
     ours = RulesPartitioner(rules, compile_specs=given, samples=calls, **options)
     lowering = Lowering(programs, stock_partitioner(ours) if stock else ours)
-    return lowering.verify(Tolerance(specs.precision_of(given), atol, rtol), calls)
+    return lowering.verify(Tolerance(specs.precision_of(given), atol, rtol), calls, loss)
 
 
 def neural_engine(

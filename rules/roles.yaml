@@ -5,6 +5,14 @@ format: 2
 groups:
   # An integer input that reaches one of these holds ids, which must stay within the table.
   TABLE_LOOKUPS: [aten.embedding]
+  # A parameter is a weight that can be compressed if one of these reads it. The first multiply by its rows, the second
+  # by its columns, and the third pick some of its rows. Convolutions count too.
+  PRODUCTS_BY_ROWS: [aten.linear]
+  PRODUCTS_BY_COLUMNS: [aten.mm, aten.addmm, aten.matmul, aten.bmm, aten.baddbmm]
+  ROW_SELECTIONS: [TABLE_LOOKUPS, aten.index, aten.index_select]
+  OTHER_WEIGHT_READERS: [CONVOLUTIONS, aten.einsum]
+  # These round an activation to a step, so `verify` takes a value near the middle between two steps for a tie.
+  ACTIVATION_QUANTIZERS: [quantized_decomposed.quantize_per_tensor, quantized_decomposed.quantize_per_channel]
   # An integer input is a position in a cache if it determines where one of these writes.
   INDEXED_WRITES: [aten.index_put, aten.index_put_, aten.index_copy, aten.index_copy_, aten.index_add, aten.index_add_,
     aten.scatter, aten.scatter_, aten.scatter_add, aten.scatter_add_, aten.slice_scatter, aten.select_scatter]

@@ -36,6 +36,8 @@ class LoweringOptions:
     samples: options.Samples = None
     chip: options.Chip = None
     os: options.Os = None
+    weights: options.Weights = None
+    max_size: options.MaxSize = None
 
     @property
     def device(self) -> Device:
@@ -92,6 +94,8 @@ class LoweringOptions:
                 samples=self.calls,
                 chip=self.chip,
                 os=self.os,
+                weights=self.weights,
+                max_size=self.max_size,
                 compile_specs=specs_for(self.precision.value, self.compute_units.value) + enumerated,
                 lower_full_graph=bool(enumerated),  # ExecuTorch takes enumerated shapes for a whole model only.
             )

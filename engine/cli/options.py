@@ -74,6 +74,12 @@ Chip = Annotated[
     typer.Option(metavar="NAME", help="Whose Neural Engine: M4, A17 Pro, iPhone 15 Pro. Default: the oldest chips."),
 ]
 Os = Annotated[str | None, typer.Option(metavar="VERSION", help="The device's OS: 18.1, macOS 15. Default: any.")]
+Weights = Annotated[
+    str | None, typer.Option(metavar="FORMAT", help="How to store large weights: int8, int4, palette4, palette6.")
+]
+MaxSize = Annotated[
+    str | None, typer.Option(metavar="80MB", help="Compress the weights into the best file that is no larger.")
+]
 Unfolded = Annotated[bool, typer.Option("--all", help="List each routine repair, and not only their names.")]
 Format = Annotated[OutputFormat, typer.Option("--format", help="How to print the result.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the libraries' own output.")]

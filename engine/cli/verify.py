@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from engine.cli import console
-from engine.cli.lowering_options import LoweringOptions, Step, flag_of, with_choices
+from engine.cli.lowering_options import LoweringOptions, flag_of, with_choices
 from engine.cli.options import (
     Atol,
     Format,
@@ -19,7 +19,6 @@ from engine.cli.options import (
 )
 from engine.errors import EngineError
 from engine.rules.loading import read_rules
-from engine.verification.result import Verification
 
 
 @with_choices
@@ -30,6 +29,13 @@ def verify(
     lowered: Annotated[
         Path | None, typer.Option(metavar="FILE.pte", help="Verify this file, from any source, and lower nothing.")
     ] = None,
+    original: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The float model that a compressed one came from.")
+    ] = None,
+    min_db: Annotated[float | None, typer.Option(help="Exit 1 if compression leaves a lower signal to noise.")] = None,
+    max_kl: Annotated[
+        float | None, typer.Option(min=0, help="Exit 1 if compression gives a language model a higher KL divergence.")
+    ] = None,
     atol: Atol = None,
     rtol: Rtol = None,
     output_format: Format = OutputFormat.text,
@@ -38,30 +44,30 @@ def verify(
     """Compare the converted program's values with eager. Nothing runs on Apple hardware."""
     with console.working(verbose) as step:
         if lowered:
-            report = _of_file(model, lowered, choices, stock, atol, rtol, step)
-        else:
-            rules = read_rules(choices.rules)
-            lowering = choices.lowering(choices.load(model, step), rules, stock=stock)
-            from engine.numerics.tolerance import Tolerance
+            _require_only_a_file(lowered, choices, stock)
+        rules, programs = read_rules(choices.rules), choices.load(model, step)
+        from engine.numerics.tolerance import Tolerance
+        from engine.pipeline.models import original_methods
+        from engine.verification.compression.limits import LossOptions
+        from engine.verification.verifier import verify_shipped
 
+        loss = LossOptions(original_methods(original, programs) if original else None, min_db, max_kl)
+        if lowered:
+            step(f"comparing {lowered} with eager")
+            report = verify_shipped(programs, lowered, atol, rtol, choices.calls, loss)
+        else:
+            lowering = choices.lowering(programs, rules, stock=stock)
             step("lowering and comparing with eager")
-            report = lowering.verify(Tolerance(choices.precision.value, atol, rtol), choices.calls)
+            report = lowering.verify(Tolerance(choices.precision.value, atol, rtol), choices.calls, loss)
     console.show(output_format, lambda: str(report), report.to_dict)
     if not report.passed:
         raise typer.Exit(console.CHECK_FAILED)
 
 
-def _of_file(
-    model: str, lowered: Path, choices: LoweringOptions, stock: bool, atol: float | None, rtol: float | None, step: Step
-) -> Verification:
+def _require_only_a_file(lowered: Path, choices: LoweringOptions, stock: bool) -> None:
     # --shapes also says which sizes are dynamic when a module is exported.
     unused = [flag_of(name) for name in choices.given() if name not in ("samples", "shapes")] + ["--stock"] * stock
     if unused:
         raise EngineError(f"{unused[0]} decides how to lower, and {lowered} is lowered already; leave it out")
     if not lowered.is_file():
         raise EngineError(f"{lowered}: {'is a folder' if lowered.is_dir() else 'no such file'}")
-    programs = choices.load(model, step)
-    from engine.verification.verifier import verify_shipped
-
-    step(f"comparing {lowered} with eager")
-    return verify_shipped(programs, lowered, atol, rtol, choices.calls)

@@ -6,7 +6,7 @@ import functools
 import sys
 import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -146,6 +146,8 @@ class Caller:
     edge: Mapping[str, Any]
     # False when a script calls the partitioner's methods itself.
     is_executorch: bool
+    # The other keywords of `to_edge_transform_and_lower`, if that is the caller.
+    keywords: Mapping[str, Any] = field(default_factory=dict)
 
 
 def find_caller(partitioner: Any, program: Any) -> Caller:
@@ -167,7 +169,8 @@ def find_caller(partitioner: Any, program: Any) -> Caller:
         elif "to_edge_transform_and_lower" in frames:
             method = frames["_gen_edge_manager_for_partitioners"]["name"]
         if whole := frames.get("to_edge_transform_and_lower"):
-            return Caller(method, whole["aten_programs"], whole["partitioner"], edge, True)
+            keywords = {name: whole[name] for name in ("transform_passes", "constant_methods", "compile_config")}
+            return Caller(method, whole["aten_programs"], whole["partitioner"], edge, True, keywords)
     except KeyError as error:
         raise LibraryError(f"ExecuTorch's lowering has no {error} any more") from None
     return Caller(method, edge, partitioners, edge, bool(frames))

@@ -14,7 +14,16 @@ from engine.interpreter.kernels.registry import Unsupported
 from engine.interpreter.kernels.values import StateSlot, TensorList, fits, round_to, widen_constant
 from engine.numerics.perturbation import Perturbation
 
-__all__ = ["Inspector", "Interpreter", "InvalidProgram", "NotChecked", "Observer", "decompressed", "is_compressed"]
+__all__ = [
+    "Inspector",
+    "Interpreter",
+    "InvalidProgram",
+    "NotChecked",
+    "Observer",
+    "all_of",
+    "decompressed",
+    "is_compressed",
+]
 
 Observer = Callable[[Operation, list[torch.Tensor]], None]
 Inspector = Callable[[Operation, dict[str, Any], list[torch.Tensor]], None]
@@ -66,7 +75,7 @@ class Interpreter:
         """
         self._function, self._keeps_float32, self._keeps_constants = function, wide, keep_constants
         self._float16_ops, self._perturbation = float16_ops, perturbation
-        # Called with each op, its kernel's arguments, and its results before rounding.
+        # Called with each op, its kernel's arguments, and its results before rounding, which it may replace.
         self.inspector: Inspector | None = None
         self._schedules: dict[Block, list[_Step]] = {}
         self._constants: dict[Var, Any] = {}
@@ -211,6 +220,14 @@ class Interpreter:
         keeps_float32 = self._keeps_float32 and types.is_float(var.dtype) and var.val is None
         value = value.float() if keeps_float32 else round_to(value, self._type_of(var)[1])
         return self._perturbation(value) if self._perturbation else value
+
+
+def all_of(*inspectors: Inspector | None) -> Inspector:
+    def inspect(op: Operation, arguments: dict[str, Any], results: list[torch.Tensor]) -> None:
+        for inspector in filter(None, inspectors):
+            inspector(op, arguments, results)
+
+    return inspect
 
 
 def is_compressed(op: Operation | None) -> bool:

@@ -44,6 +44,13 @@ def looks_like_logits(node: Any) -> bool:
     return isinstance(node, torch.fx.Node) and is_in_group(node, "SCORE_MAKERS")
 
 
+def predicts_tokens(program: Any, node: Any) -> bool:
+    """Whether this output is a language model's logits: it has an entry for each row of an input's embedding."""
+    shape = list(getattr(getattr(node, "meta", {}).get("val"), "shape", ()))
+    vocabularies = [role.vocabulary for role in roles_of(program)]
+    return bool(shape) and type(shape[-1]) is int and shape[-1] in vocabularies and looks_like_logits(node)
+
+
 def _role(node: Any) -> InputRole:
     if not _is_integral(node):
         return InputRole(node.name)

@@ -23,6 +23,7 @@ from engine.planning.records import QuietRule
 from engine.runtime.edge import EdgeRunner
 from engine.runtime.pte import PteRunner
 from engine.saved_plan import MethodAnswers, SavedPlan
+from engine.verification.compression.limits import LossOptions
 from engine.verification.result import Verification
 from engine.verification.verifier import verify_methods
 
@@ -70,7 +71,9 @@ class Lowering:
     def eligibility(self, plan: Plan) -> Eligibility:
         return judge_lowered(self.delegates[plan.method], plan, self.partitioners[plan.method].settings)
 
-    def verify(self, tolerance: Tolerance, samples: list[Any] | None = None) -> Verification:
+    def verify(
+        self, tolerance: Tolerance, samples: list[Any] | None = None, loss: LossOptions | None = None
+    ) -> Verification:
         """Verifies the lowering.
 
         Several methods are run from the .pte, since only that shows which buffers they share.
@@ -79,7 +82,7 @@ class Lowering:
             load: Any = functools.partial(PteRunner, read_pte(self.pte.buffer), self.delegates)
         else:
             load = functools.partial(EdgeRunner, {name: self.edge.exported_program(name) for name in self.exported})
-        return verify_methods(self.exported, load, tolerance, samples)
+        return verify_methods(self.exported, load, tolerance, samples, loss=loss)
 
     @functools.cached_property
     def failure(self) -> str | None:
@@ -107,6 +110,8 @@ class Lowering:
 
 def stock_partitioner(ours: RulesPartitioner) -> Any:
     """Returns ExecuTorch's own partitioner, with the same keywords and the rules' target."""
+    if ours.compresses:
+        raise EngineError("ExecuTorch's own partitioner has no weights or max_size; leave them out, or leave out stock")
     given, target = ours.delegation_spec.compile_specs, ours.settings.target
     return CoreMLPartitioner(
         skip_ops_for_coreml_delegation=ours.skip_ops_for_coreml_delegation,

@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+from engine.compression.choosing import Compression
+from engine.compression.inserting import insert_compressed
+from engine.compression.rounding import Rounded
 from engine.coreml import specs
 from engine.coreml.conversion.checking import ConversionCheck
 from engine.coreml.conversion.trial import Trial
@@ -56,6 +59,9 @@ class MethodStages:
         # from.
         self.quiet: dict[str, list[QuietRule]] = {}
         self.origins: dict[str, str | None] = {}
+        # If weights are compressed: the whole program's choices, and this method's weights by name.
+        self.compression = Compression()
+        self.compressed: Mapping[str, Rounded] = {}
         self._rulebook = request.settings.book(ios)
         precision, checks = request.settings.precision, request.trial
         self._check = ConversionCheck(EquivalenceCheck(precision)) if checks else None
@@ -78,6 +84,7 @@ class MethodStages:
             else:
                 if may_change:
                     self._rewriter.rewrite(program)
+                    insert_compressed(program, self.compressed)
                 answer = keep_whole.first_answer(program, forecaster, self._rewriter if may_change else None)
             self._answered = weakref.ref(program), answer
         return self._answered[1]
@@ -92,7 +99,10 @@ class MethodStages:
         with Trial(self.ios, self._check) as trial:
             options = replace(request.options, trial=trial if request.trial else None, given=given)
             layout = lay_out(source, RuleEvaluator(self._rulebook), options)
-        self.plan = plan = refusals.with_missing_kernels(record_plan(layout, self.name), layout)
+        plan = refusals.with_missing_kernels(record_plan(layout, self.name), layout)
+        self.plan = replace(
+            plan, notes=plan.notes + self.compression.notes, chosen_formats=self.compression.chosen_formats
+        )
         if request.explains:
             self.quiet = {d.call.label: quiet_rules(layout, d) for d in layout.decisions.values()}
             self.origins = {d.call.label: carried.origin_of(fx) for fx, d in layout.decisions.items()}

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from engine.errors import EngineError, first_line
+from engine.facts import torch_internals
+from engine.facts.program import user_inputs
 from engine.pipeline.shapes import Shapes, dynamic_shapes_for
 from engine.pipeline.user_code import call_function, names_a_function
 
@@ -66,3 +68,24 @@ def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
     return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
+
+
+def original_methods(original: Any, programs: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the float model's methods, which `programs` were compressed from. A module is exported as they were."""
+    if isinstance(original, torch.nn.Module):
+        first, *others = programs.values()
+        if others or first.example_inputs is None:
+            raise EngineError("original is a module, so the model must be one method with example inputs")
+        shapes = torch.export.ShapesCollection()
+        for example, fx in zip(torch_internals.tree_leaves(first.example_inputs), user_inputs(first), strict=True):
+            sizes = enumerate(getattr(fx.meta.get("val"), "shape", ()))
+            if dynamic := {dim: torch.export.Dim.AUTO for dim, size in sizes if type(size) is not int}:
+                shapes[example] = dynamic
+        try:
+            return dict.fromkeys(programs, torch.export.export(original, *first.example_inputs, dynamic_shapes=shapes))
+        except Exception as error:
+            raise EngineError(f"the original cannot be exported on the model's inputs: {first_line(error)}") from error
+    methods = load_model(original) if isinstance(original, str | os.PathLike) else as_methods(original)
+    if missing := [name for name in programs if name not in methods]:
+        raise EngineError(f"the original has no method {missing[0]!r}; it has {', '.join(methods)}")
+    return methods

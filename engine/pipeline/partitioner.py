@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -10,6 +11,7 @@ from executorch.exir.backend.partitioner import DelegationSpec, PartitionResult
 
 from engine.ane.answer import NeuralEngineAnswer, answer_for
 from engine.ane.judging import judge_lowered
+from engine.compression.choosing import Compression
 from engine.coreml.packages import coreml_delegates
 from engine.errors import EngineError
 from engine.executorch import internals, refusals, tagging
@@ -18,7 +20,7 @@ from engine.executorch.samples import listed
 from engine.executorch.settings import Settings
 from engine.pipeline.method import MethodStages
 from engine.pipeline.program import ProgramStages
-from engine.pipeline.request import Request
+from engine.pipeline.request import CalibrationSet, Request, compression_request
 from engine.planning.plan import Plan
 from engine.planning.planner import Options
 from engine.planning.records import NO_KERNEL
@@ -36,6 +38,8 @@ class RulesPartitioner(CoreMLPartitioner):
     trial: whether to try each conversion before relying on it.
     samples: calls to measure the model on, in order. Without them, the export's example inputs.
     chip, os: the device that Neural Engine findings and their fixes are for, such as "M4" or "iPhone 15 Pro", and 18.
+    weights: the format to store large learned weights in, such as "int8", "int4", "palette4" or "palette6".
+    max_size: the most bytes that the file may have, or a size such as "80MB". Formats are chosen on `samples`.
     """
 
     def __init__(
@@ -48,6 +52,8 @@ class RulesPartitioner(CoreMLPartitioner):
         samples: Iterable[Any] | None = None,
         chip: str | None = None,
         os: str | None = None,
+        weights: str | None = None,
+        max_size: int | str | None = None,
         skip_ops_for_coreml_delegation: list[str] | None = None,
         compile_specs: list[Any] | None = None,
         take_over_mutable_buffer: bool | None = True,
@@ -65,6 +71,9 @@ class RulesPartitioner(CoreMLPartitioner):
         self.trial, self.samples = trial, listed(samples)
         skipped, device = skip_ops_for_coreml_delegation or (), Device.named(chip, os)
         self.settings = Settings(rules, compile_specs or (), fix, ignore, skipped, device)
+        self._compression = compression_request(weights, max_size, self.settings, self.delegation_spec.compile_specs)
+        self._calibration: CalibrationSet | None = None
+        self._decided: Compression | None = None
         self._explains = False
         # The latest lowering, which the partitioners of all its methods share, and the method being decomposed.
         self._stages: ProgramStages | None = None
@@ -98,6 +107,10 @@ class RulesPartitioner(CoreMLPartitioner):
             methods.append(MethodAnswers(plan, {}, judge_lowered(delegates, plan, self.settings)))
         return answer_for(SavedPlan("the model", {}, methods).neural_engine())
 
+    @property
+    def compresses(self) -> bool:
+        return bool(self._compression)
+
     def transform_for_pre_decomposition(self, exported_program: Any) -> Any:
         # This is the user's own program. The next call brings ExecuTorch's copy, which may be changed.
         self._decomposing = self._join(internals.find_caller(self, exported_program), "decompose")[1]
@@ -123,6 +136,12 @@ class RulesPartitioner(CoreMLPartitioner):
         tags = {tagging.tag_name(n): DelegationSpec(backend, own) for n, own in enumerate(method.delegate_specs)}
         return PartitionResult(tagged_exported_program=exported_program, partition_tags=tags)
 
+    def for_trial(self, compression: Compression) -> RulesPartitioner:
+        """Returns a copy that stores weights this way, for a lowering that only measures the file's size."""
+        trial = copy.copy(self)
+        trial._decided, trial._explains, trial.samples = compression, False, self.samples and self.samples[:1]
+        return trial
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_stages": None, "_decomposing": None, "_copied_plans": self.plans}
 
@@ -131,7 +150,18 @@ class RulesPartitioner(CoreMLPartitioner):
             self.take_over_constant_data, bool(self.take_over_mutable_buffer), internals.COPIES_LISTED_WEIGHTS
         )
         specs = self.delegation_spec.compile_specs
-        return Request(self.settings, specs, options, self.trial, self.samples, self.lower_full_graph, self._explains)
+        return Request(
+            self.settings,
+            specs,
+            options,
+            self.trial,
+            self.samples,
+            self.lower_full_graph,
+            self._explains,
+            self._compression,
+            self._calibration,
+            self._decided,
+        )
 
     def _join(self, caller: internals.Caller, step: str) -> tuple[ProgramStages, MethodStages]:
         """Returns the lowering and the method that a call belongs to.
@@ -145,6 +175,7 @@ class RulesPartitioner(CoreMLPartitioner):
         if (caller.method, self) not in ours:  # Another partitioner wraps this one.
             ours += [(name, self) for name, each in given if each in caller.partitioners[caller.method][:1]]
         stages = ProgramStages(caller, [(name, each._request()) for name, each in ours])
+        stages.compress_weights(caller)
         for _, each in ours:
             each._stages = stages
         method = stages.next_step(caller, self.settings, step)
@@ -155,6 +186,12 @@ class RulesPartitioner(CoreMLPartitioner):
 def stages_of(partitioner: RulesPartitioner) -> list[MethodStages]:
     """The methods of a partitioner's latest lowering."""
     return partitioner._stages.of(partitioner.settings) if partitioner._stages else []
+
+
+def calibrating(partitioner: RulesPartitioner, calibration: CalibrationSet | None) -> RulesPartitioner:
+    """Makes the partitioner measure its weights on other programs than those that it lowers."""
+    partitioner._calibration = calibration
+    return partitioner
 
 
 def explaining(partitioner: RulesPartitioner) -> RulesPartitioner:

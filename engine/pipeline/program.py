@@ -7,11 +7,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from engine.coreml import specs
-from engine.errors import near_matches
+from engine.errors import EngineError, near_matches
 from engine.executorch.internals import Caller, restore_ranges
 from engine.executorch.samples import examples_of, read_samples
 from engine.executorch.settings import Settings
 from engine.facts.writes import shared_buffers
+from engine.pipeline.compressing import compress
 from engine.pipeline.method import MethodStages
 from engine.pipeline.request import Request
 from engine.pipeline.selftest import check_libraries
@@ -47,6 +48,16 @@ class ProgramStages:
         names_modules = any(rule.spec.modules for m in self.methods for rule in m.request.settings.rules_at(m.ios))
         self._modules = _module_paths(caller.exported.values()) if names_modules else set()
         self._steps_taken: set[tuple[MethodStages, str]] = set()
+
+    def compress_weights(self, caller: Caller) -> None:
+        """The first partitioner that asks for compression decides it for all methods, since they may share weights."""
+        if (asking := next((method for method in self.methods if method.request.compression), None)) is None:
+            return
+        if not caller.keywords:
+            raise EngineError("weights can be compressed only under to_edge_transform_and_lower")
+        compression = asking.request.decided or compress(caller, asking.request, asking.ios)
+        for method in (method for method in self.methods if method.request.compression):
+            method.compressed, method.compression = compression.by_name(caller.exported[method.name]), compression
 
     def next_step(self, caller: Caller, settings: Settings, step: str) -> MethodStages | None:
         """The method for which ExecuTorch is calling the partitioner. None if the call is from another lowering."""

@@ -2,11 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+from engine.compression.choosing import Compression, CompressionRequest
+from engine.coreml import specs
+from engine.errors import EngineError
 from engine.executorch.settings import Settings
 from engine.planning.planner import Options
+from engine.rules.versions import TARGETS
+from engine.rules.weight_formats import FORMATS, known_format, parse_size
+
+
+@dataclass(frozen=True)
+class CalibrationSet:
+    """Programs that share their weights with those to lower, and are quicker to measure, with their calls."""
+
+    programs: Mapping[str, Any]
+    samples: list[Any]
 
 
 @dataclass(frozen=True)
@@ -19,3 +33,32 @@ class Request:
     full_graph: bool
     # Whether to record, for each node, the rules that did not fire. Only explanations need them.
     explains: bool
+    compression: CompressionRequest = field(default_factory=CompressionRequest)
+    # Stands in for the program and its samples while weights are compressed.
+    calibration: CalibrationSet | None = None
+    # In a trial lowering for `max_size`: the compression to measure.
+    decided: Compression | None = None
+
+
+def compression_request(
+    weights: str | None, max_size: int | str | None, settings: Settings, compile_specs: list[Any]
+) -> CompressionRequest:
+    if weights is not None and max_size is not None:
+        raise EngineError("give weights (--weights) or max_size (--max-size), not both; a rule can fix some formats")
+    try:
+        named = None if weights is None else FORMATS[known_format(weights)]
+    except (ValueError, TypeError) as error:
+        raise EngineError(f"weights: {error}") from None
+    request = CompressionRequest(
+        named,
+        None if max_size is None else parse_size(max_size),
+        settings.book(settings.target or TARGETS[-1]).weight_rules
+        if any(r.spec.weights for r in settings.given)
+        else (),
+        specs.compute_units_of(compile_specs) == "cpu_and_ne",
+    )
+    if request and any(spec.key == specs.QUANTIZER_KEY for spec in compile_specs):
+        raise EngineError("compile_specs ask for the backend's weight quantizer, so weights would be compressed twice")
+    if settings.target:
+        request.require_target(settings.target)
+    return request

@@ -41,6 +41,7 @@ def choose_target(programs: Mapping[str, Any], requests: Sequence[tuple[str, Req
     least = max(
         lowest_target(programs[m].graph, programs[m].graph_signature, r.options.take_over_state) for m, r in requests
     )
+    least = max(least, *(request.compression.best_target for _, request in requests))
     return next(
         ios for ios in TARGETS if ios >= least and not any(_is_too_old(ios, programs[m], r) for m, r in requests)
     )

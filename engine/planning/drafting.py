@@ -14,8 +14,8 @@ from engine.rules.paths import DATA
 
 
 def drafted_rules(plans: Iterable[PlanRecord]) -> list[dict[str, Any]]:
-    """Returns one draft for each distinct failure or float16 fix."""
-    rules: dict[Any, dict[str, Any]] = {}
+    """Returns one draft for each distinct failure or float16 fix, and for each weight format that was chosen."""
+    plans, rules = list(plans), dict[Any, dict[str, Any]]()
     for node in (node for plan in plans for node in plan.nodes):
         for draft in (finding.draft for finding in node.findings if finding.draft):
             taken = {rule["id"] for rule in rules.values()}
@@ -24,7 +24,18 @@ def drafted_rules(plans: Iterable[PlanRecord]) -> list[dict[str, Any]]:
                 tuple(str(draft.get(key)) for key in ("ops", "before", "match", "when", "verdict", "scale")),
                 draft | {"id": next(i for i in ids if i not in taken)},
             )
-    return list(rules.values())
+    return [*rules.values(), *_weight_rules(plans)]
+
+
+def _weight_rules(plans: list[PlanRecord]) -> list[dict[str, Any]]:
+    names: dict[str, list[str]] = {}
+    for name, chosen in {name: chosen for plan in plans for name, chosen in plan.chosen_formats.items()}.items():
+        names.setdefault(chosen, []).append(name)
+    summary = "the format that was chosen to meet a size"
+    return [
+        {"id": f"weights-{chosen}", "summary": summary, "modules": modules, "verdict": "repair", "weights": chosen}
+        for chosen, modules in names.items()
+    ]
 
 
 def rule_file_text(rules: list[dict[str, Any]]) -> str:

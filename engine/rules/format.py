@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from engine import limits
 from engine.rules import deprecated, devices, versions
+from engine.rules.weight_formats import FORMATS, known_format
 
 FORMAT = 2
 ANY_OP = "*"
@@ -59,6 +60,7 @@ Patterns = Annotated[
 Target = Annotated[int, BeforeValidator(versions.parse_target), _accepts("string", "number")]
 Range = Annotated[str, BeforeValidator(versions.normalize_range), _accepts("string", "number")]
 IosRange = Annotated[str, BeforeValidator(versions.normalize_ios_range), _accepts("string", "number")]
+WeightFormatName = Annotated[str, AfterValidator(known_format), WithJsonSchema({"enum": list(FORMATS)})]
 Chip = Annotated[str, BeforeValidator(devices.parse_chip)]
 Os = Annotated[str, BeforeValidator(devices.parse_os), _accepts("string", "number")]
 ChipRange = Annotated[str, BeforeValidator(devices.normalize_chip_range)]
@@ -191,6 +193,7 @@ class RuleSpec(Spec):
     passes: Passes | None = None
     scale: PowerOfTwo | None = Field(None, description="In float16, the result is stored multiplied by this factor.")
     widen: Literal["bfloat16"] | None = Field(None, description="The whole method computes this dtype as float32.")
+    weights: WeightFormatName | None = Field(None, description="The format of the learned weights in `modules`.")
     converted: Converted | None = None
     evidence: list[EvidenceSpec] = []
     examples: list[Example] = []
@@ -226,6 +229,9 @@ class RuleSpec(Spec):
             raise ValueError("only a node rule or a mil rule can have a `match`")
         if self.overrules and (self.scope != "mil" or self.is_guard):
             raise ValueError("`overrules` goes with `scope: mil`, and not with `before`")
+        has_conditions = self.ops or self.when or self.cases or self.match or self.convert or self.replace
+        if self.weights and (has_conditions or not self.modules or self.verdict != "repair"):
+            raise ValueError("a rule with `weights` has `modules` and the verdict repair, and no ops or conditions")
         if self.through and not any(matches):
             raise ValueError("`through` goes with `match`")
         for example in self.examples:
@@ -236,7 +242,7 @@ class RuleSpec(Spec):
 
     @property
     def _changes_call(self) -> bool:
-        return bool(self.scale or self.widen)
+        return bool(self.scale or self.widen or self.weights)
 
     def _repairs(self, branch: Case | RuleSpec) -> bool:
         return any(part.convert or part.replace or part.passes for part in (self, branch)) or self._changes_call

@@ -57,6 +57,9 @@ class Rulebook:
         self.environment, self.fix, self.ignore = environment, fix, ignore
         in_force = [rule for rule in rules if rule.id not in ignore and rule.spec.applies.holds(environment)]
         in_force = [rule for rule in in_force if not rule.spec.needs_fix or self.fixes(rule.id)]
+        # These are about weights, and are not evaluated on nodes.
+        self.weight_rules = [rule for rule in in_force if rule.spec.weights]
+        in_force = [rule for rule in in_force if not rule.spec.weights]
         parts = (part for rule in in_force for part in compile_rule(rule, rules, language))
         self.compiled = [_with_cases_in_force(part, environment) for part in parts]
         self.order = {rule: position for position, rule in enumerate(self.compiled)}

@@ -6,12 +6,13 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from engine.numerics.thresholds import LARGE_LOSS_DB, LARGE_LOSS_KL
 from engine.text import counted, plain, share, table
 
 MEANING = (
     "This is the meaning of the converted program, computed by a reference interpreter, not a run on Apple hardware."
 )
-_LISTED_WARNINGS = 5
+_LISTED_WARNINGS = _LISTED_LAYERS = 5
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,36 @@ class SumWarning:
     detail: str
 
 
+@dataclass(frozen=True)
+class LayerLoss:
+    module: str
+    # Its estimated share of the squared error that all compressed weights cause.
+    share: float
+
+
+@dataclass(frozen=True)
+class CompressionLoss:
+    """The lowered model against the float one, on the samples or the example."""
+
+    # Of the worst output.
+    snr_db: float
+    # For a language model: the mean over tokens, in nats, and the share of tokens whose likeliest next one is the same.
+    kl_divergence: float | None
+    top1: float | None
+    # The costliest comes first.
+    layers: list[LayerLoss]
+
+    @property
+    def is_large(self) -> bool:
+        return self.snr_db < LARGE_LOSS_DB or (self.kl_divergence or 0) > LARGE_LOSS_KL
+
+    def __str__(self) -> str:
+        text = f"{self.snr_db:.1f} dB against the float model"
+        if self.kl_divergence is not None and self.top1 is not None:
+            text += f", KL divergence {self.kl_divergence:.3g}, top-1 agreement {share(self.top1, 1)}"
+        return text
+
+
 @dataclass
 class Verification:
     precision: str
@@ -83,10 +114,14 @@ class Verification:
     culprit: Culprit | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[SumWarning] = field(default_factory=list)
+    # None if no weight is compressed, or the float model is not known.
+    compression: CompressionLoss | None = None
+    # The limits on the compression's loss that were asked for and not met.
+    exceeded: list[str] = field(default_factory=list)
 
     @property
     def status(self) -> Literal["passed", "failed", "not checked"]:
-        if self.faults or not all(output.passed for output in self.outputs):
+        if self.faults or self.exceeded or not all(output.passed for output in self.outputs):
             return "failed"
         return "not checked" if self.not_checked else "passed"
 
@@ -110,12 +145,15 @@ def describe_verification(report: Verification) -> str:
         f"{report.status}: {counted(report.delegates, 'delegate')} at {report.precision}, "
         f"{counted(calls, 'call')} against eager"
     ]
+    if (loss := report.compression) and loss.is_large:
+        lines[0] += f"; warning: compression loses much, {loss}"
     lines += [output_table(report.outputs)] * bool(report.outputs)
     lines += [f"fault: {fault}" for fault in report.faults] + [f"not checked: {text}" for text in report.not_checked]
     if culprit := report.culprit:
         lines.append(f"culprit: {culprit.cause}" + (f", at {culprit.node} ({culprit.op})" if culprit.node else ""))
         lines += [f"  {mark} {text}" for mark, text in (("-->", culprit.source), (" | ", culprit.code)) if text]
         lines.append(f"  {culprit.detail}")
+    lines += _describe_compression(report.compression) + [f"over the limit: {text}" for text in report.exceeded]
     return plain("\n".join([*lines, *_describe_warnings(report.warnings), *report.notes, MEANING]))
 
 
@@ -124,6 +162,14 @@ def output_table(outputs: list[OutputCheck]) -> str:
     if all(output.top1 is None for output in outputs):
         rows = [row[:5] + row[6:] for row in rows]
     return table(rows, "  ")
+
+
+def _describe_compression(loss: CompressionLoss | None) -> list[str]:
+    if loss is None:
+        return []
+    rows = [[share(layer.share, 1), layer.module] for layer in loss.layers[:_LISTED_LAYERS]]
+    layers = ["  the layers that cost most, by estimate:", table(rows, "    ")] if rows else []
+    return [f"compression: {loss}. The table above judges only the conversion.", *layers]
 
 
 def _describe_warnings(warnings: list[SumWarning]) -> list[str]:

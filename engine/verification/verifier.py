@@ -12,13 +12,14 @@ import torch
 from engine.errors import EngineError, first_line
 from engine.executorch.samples import Sample, read_samples
 from engine.facts.program import returned_nodes, user_inputs
-from engine.interpreter.execution import InvalidProgram, NotChecked
+from engine.interpreter.execution import InvalidProgram, NotChecked, all_of, is_compressed
 from engine.numerics import thresholds
 from engine.numerics.comparison import Comparison, is_all_nan
 from engine.numerics.eager import identical
 from engine.numerics.perturbation import NARROW
-from engine.numerics.roles import looks_like_logits
+from engine.numerics.roles import looks_like_logits, ops_in_group
 from engine.numerics.statistics import top1_agreement
+from engine.numerics.steps import FollowingSteps, StepRecorder
 from engine.numerics.tolerance import Difference, Tolerance, relative_error
 from engine.runtime.delegates import EdgeFault, EmptyResult
 from engine.runtime.edge import EdgeRunner
@@ -28,6 +29,9 @@ from engine.runtime.runner import BufferValue, Runner
 from engine.verification.calls.eager import ValueKey
 from engine.verification.calls.reference import Reference
 from engine.verification.calls.schedule import CallSchedule, MethodCall
+from engine.verification.compression.limits import LossOptions
+from engine.verification.compression.loss import LossMeter
+from engine.verification.compression.matching import match_weights
 from engine.verification.diagnosis.culprit import float16_culprit, semantic_culprit, stale_state
 from engine.verification.reruns import ProgramReruns, Values, keyed_values, run_lowered
 from engine.verification.result import Culprit, OutputCheck, Verification
@@ -43,7 +47,12 @@ def verify_lowered(program: Any, lowered: Any, tolerance: Tolerance, thorough: b
 
 
 def verify_shipped(
-    programs: Mapping[str, Any], lowered: Any, atol: float | None, rtol: float | None, samples: list[Any] | None
+    programs: Mapping[str, Any],
+    lowered: Any,
+    atol: float | None,
+    rtol: float | None,
+    samples: list[Any] | None,
+    loss: LossOptions | None = None,
 ) -> Verification:
     """Verifies a finished lowering, at the precision given by its own compile specs."""
     read = read_samples(samples or [], programs)
@@ -52,7 +61,7 @@ def verify_shipped(
     except NotChecked as error:
         return Verification("fp16", 0, not_checked=[str(error)])
     tolerance = Tolerance(runner.precision(programs), atol, rtol)
-    report = Verifier(programs, runner, tolerance, read).run()
+    report = Verifier(programs, runner, tolerance, read, loss=loss).run()
     if others := [method for method in runner.delegates if method not in programs and runner.delegates[method]]:
         report.notes.append(f"the model has no {', '.join(others)}, so that part of the lowered program was not run")
     return report
@@ -64,6 +73,7 @@ def verify_methods(
     tolerance: Tolerance,
     samples: list[Any] | None,
     thorough: bool = True,
+    loss: LossOptions | None = None,
 ) -> Verification:
     read = read_samples(samples or [], programs)
     try:
@@ -74,7 +84,7 @@ def verify_methods(
         raise
     except ValueError as error:  # coremltools rejects what it saved.
         return Verification(tolerance.precision, 0, faults=[f"a saved delegate is no valid MIL: {first_line(error)}"])
-    return Verifier(programs, runner, tolerance, read, thorough).run()
+    return Verifier(programs, runner, tolerance, read, thorough, loss).run()
 
 
 class Verifier:
@@ -87,16 +97,21 @@ class Verifier:
         tolerance: Tolerance,
         samples: Sequence[Sample] = (),
         thorough: bool = True,
+        loss: LossOptions | None = None,
     ) -> None:
-        reference = Reference(programs, runner)
+        delegates = [delegate for method in programs for delegate in runner.delegates[method].values()]
+        self._delegates, self._loss = delegates, loss or LossOptions()
+        self._matched = match_weights(programs, delegates)
+        reference = Reference(programs, runner, self._matched.values)
         self._widened = reference.widened
         self.programs, self.runner, self.tolerance, self.thorough = programs, runner, tolerance, thorough
-        delegates = [delegate for method in programs for delegate in runner.delegates[method].values()]
         self.report = Verification(tolerance.precision, len(delegates))
         enumerated = {method: runner.enumerated(method) for method in programs}
         self.schedule = CallSchedule(reference, samples, enumerated, self.report.notes, seeds=thorough)
         self.reruns = ProgramReruns(reference, runner, tolerance.precision)
-        self._quantized = any(delegate.quantized for delegate in delegates)
+        # Whether the reference may have other weights than the file, so that only the signal to noise is judged.
+        self._quantized = not self._matched.is_exact
+        self._meter: LossMeter | None = None
         self._sums = SumWarnings(delegates)
         # Whether a delegate contradicted its own declarations. That is diagnosed like a wrong value.
         self._invalid = False
@@ -108,6 +123,7 @@ class Verifier:
     def run(self) -> Verification:
         report = self.report
         self._read_delegates()
+        self._meter = self._loss_meter() if self.thorough else None
         holds_state = any(self.runner.state_values(method) for method in self.programs)
         if all(map(self._check, self.schedule.calls(holds_state))):
             for (method, position), has_non_nan in self._has_non_nan.items():
@@ -118,8 +134,20 @@ class Verifier:
             faults, untried = check_portable(self.runner.cpu_calls.values())
             report.faults += faults
             report.not_checked += untried
+        report.compression = self._meter.result() if self._meter else None
+        report.exceeded = self._loss.exceeded(report.compression)
         report.notes[:] = dict.fromkeys(report.notes)
         return report
+
+    def _loss_meter(self) -> LossMeter | None:
+        if original := self._loss.original:
+            return LossMeter(original, self.runner, match_weights(original, self._delegates))
+        if self._matched.values:
+            return LossMeter(self.programs, self.runner, self._matched)
+        if any(is_compressed(op) for delegate in self._delegates for op in delegate.saved.function.operations):
+            problem = "the model is compressed already; give the float one as original= (--original) to see the loss"
+            (self.report.not_checked if self._loss.has_limits else self.report.notes).append(problem)
+        return None
 
     def _with_method(self, method: str, text: str) -> str:
         return f"{method}: {text}" if len(self.programs) > 1 else text
@@ -136,20 +164,28 @@ class Verifier:
         if self._widened:
             self.report.notes.append("the lowering widened the model's bfloat16, so eager ran in float32 too")
         if self._quantized:
-            self.report.notes.append("the weights are quantized, and a fault smaller than that error would not show")
+            self.report.notes.append(
+                "some quantized weights were not found in the model, so only the signal to noise is judged"
+            )
 
     def _check(self, call: MethodCall) -> bool:
         report = self.report
         held = self.runner.state_values(call.method)
         self.reruns.add(call, self.schedule.stateful)
         # Generated inputs say nothing about how large a real sum gets.
-        self.runner.inspect(None if call.seeded else self._sums)
+        steps = StepRecorder(ops_in_group("MIL_ACTIVATION_QUANTIZERS"))
+        self.runner.inspect(all_of(None if call.seeded else self._sums, steps))
         found = self._run(call)
         report.warnings += self._sums.new_warnings(call.label)
         if found is None:
             if self.thorough and report.faults and self._invalid:
                 report.culprit = self._culprit(call, held, False, math.inf)
             return False
+        if self._meter and call.is_given:
+            self._meter.add(call, found)
+        if steps.codes:
+            with FollowingSteps(steps):
+                call = self.schedule.repeated(call)
         comparison = Comparison(
             found,
             call.wanted.values,
@@ -249,7 +285,7 @@ class Verifier:
         calls = self.runner.delegate_calls
         if only_float16:
             return float16_culprit(calls)
-        return semantic_culprit(self.programs[call.method], call, calls, self.tolerance, miss)
+        return semantic_culprit(self.programs[call.method], call, calls, self.tolerance, miss, self._quantized)
 
 
 def _computes_in_16_bits(program: Any) -> bool:

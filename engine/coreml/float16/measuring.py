@@ -16,6 +16,7 @@ from engine.facts.tensors import FLOAT16_MAX
 from engine.interpreter.execution import InvalidProgram
 from engine.numerics.comparison import CachedReruns, Comparison
 from engine.numerics.probes import InputSource
+from engine.numerics.steps import StepRecorder
 from engine.numerics.thresholds import FIX_BELOW_DB, MASK_CONSTANT
 from engine.numerics.tolerance import Tolerance
 
@@ -43,6 +44,7 @@ class _ComparedCall:
     inputs: MilInputs
     wanted: Values
     reruns: CachedReruns
+    steps: StepRecorder
 
 
 def run_each(survey: Survey, calls: Calls, source: InputSource) -> Iterator[tuple[MilInputs, Values]]:
@@ -70,7 +72,7 @@ class Measurement:
             overflows = self.survey.latest_peak > FLOAT16_MAX
             if source is not InputSource.FULL_SCALE and (overflows or source is not InputSource.OTHER_IDS):
                 reruns = inputs.reruns(self.function, "fp16", unrounded=wanted.copy)
-                self._compared.append(_ComparedCall(source, inputs, wanted, reruns))
+                self._compared.append(_ComparedCall(source, inputs, wanted, reruns, self.survey.latest_steps))
 
     def miss(self, stays_float32: Callable[[Any], bool], min_snr_db: int) -> Miss | None:
         """Runs every op that `stays_float32` rejects in float16, and returns the first failed comparison, if any."""
@@ -80,7 +82,8 @@ class Measurement:
 
         tolerance = Tolerance("fp16", reference="float32")
         for call in self._compared:
-            got = self._with_masks_of(call.wanted, call.inputs.run(self.function, float16_ops=float16_ops))
+            got = call.inputs.run(self.function, float16_ops=float16_ops, inspector=call.steps.follow)
+            got = self._with_masks_of(call.wanted, got)
             if (comparison := Comparison(got, call.wanted, tolerance, call.reruns, min_snr_db)).missed:
                 return Miss(call.source, comparison)
         return None

@@ -13,6 +13,8 @@ from coremltools.converters.mil.mil import types
 from engine.coreml.float16.sums import SumTracker
 from engine.coreml.running import MilInputs, Values
 from engine.facts.tensors import FLOAT16_MAX
+from engine.interpreter.execution import all_of
+from engine.numerics.steps import StepRecorder
 from engine.numerics.thresholds import MASK_CONSTANT
 
 OpGroups = Callable[[str], frozenset[str]]
@@ -46,14 +48,16 @@ class Survey:
         self.masked: set[Any] = set()
         self._constant_masks: dict[Any, bool] = {}
         self._is_normalized: dict[Any, bool] = {}
-        # The largest magnitude in the latest run.
-        self.latest_peak = 0.0
+        # Of the latest run: the largest magnitude, and the codes of the quantized activations.
+        self._quantizers = group("MIL_ACTIVATION_QUANTIZERS")
+        self.latest_peak, self.latest_steps = 0.0, StepRecorder(self._quantizers)
 
     def run(self, sample: MilInputs) -> Values:
         self.latest_peak = 0.0
         for variable, value in sample.by_variable(self._function).items():
             self._record(variable, value)
-        return sample.run(self._function, observe=self._observe, inspector=self._tracker)
+        self.latest_steps = StepRecorder(self._quantizers)
+        return sample.run(self._function, observe=self._observe, inspector=all_of(self._tracker, self.latest_steps))
 
     def is_normalized(self, variable: Any) -> bool:
         """Whether every row had a root mean square of 1. That finds a norm however the model spells it."""

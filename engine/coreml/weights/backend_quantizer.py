@@ -20,7 +20,7 @@ from engine.rules.rulebook import Rulebook
 
 def _nodes_with_parameters(program: Any) -> set[int]:
     """The debug handles of the nodes that read a parameter, or a value that follows from stored tensors and one."""
-    signature, stored, learned, handles = program.graph_signature, set(), set(), set()
+    signature, stored, learned, handles = program.graph_signature, set[Any](), set[Any](), set[Any]()
     for fx in program.graph.nodes:
         sources = fx.all_input_nodes
         if fx.name not in signature.user_inputs and stored.issuperset(sources):

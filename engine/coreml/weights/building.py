@@ -10,9 +10,8 @@ from coremltools.converters.mil.mil import types
 
 from engine.coreml import internals
 from engine.coreml.conversion.tensors import MilTensor
+from engine.rules.weight_formats import BLOCKWISE_TARGET
 
-# The first target with integers of fewer than 8 bits, scales by block, and more than one palette for a weight.
-_BLOCKWISE_TARGET = 18
 _INDEX_BITS = (1, 2, 3, 4, 6, 8)
 
 
@@ -23,7 +22,7 @@ def _values(constant: MilTensor) -> np.ndarray:
 
 
 def _has_blocks() -> bool:
-    return internals.is_building_for(_BLOCKWISE_TARGET)
+    return internals.is_building_for(BLOCKWISE_TARGET)
 
 
 def _as(array: np.ndarray, dtype: str) -> np.ndarray:
@@ -48,7 +47,7 @@ def dequantized(codes: MilTensor, block: list[int], scales: MilTensor, zero_poin
         return MilTensor(mb.constexpr_blockwise_shift_scale(data=_as(data, dtype), scale=scale, **shift))
     varying = [axis for axis, count in enumerate(counts) if count > 1]
     if len(varying) > 1 or any(block[axis] > 1 for axis in varying) or not is_whole:
-        raise ValueError(f"scales by block need iOS {_BLOCKWISE_TARGET}")
+        raise ValueError(f"scales by block need iOS {BLOCKWISE_TARGET}")
     scale, offset = (each.ravel() if varying else each.ravel()[0] for each in (scale, _as(offset, dtype)))
     parameters = {"scale": scale, "zero_point": offset, "axis": np.int32(max(varying, default=0))}
     return MilTensor(mb.constexpr_affine_dequantize(quantized_data=_as(data, dtype), **parameters))
@@ -62,7 +61,7 @@ def palettized(codes: MilTensor, palettes: MilTensor) -> MilTensor:
     if _has_blocks():
         return MilTensor(mb.constexpr_lut_to_dense(indices=_as(data, f"uint{bits}"), lut=tables))
     if tables.size > 2**bits:
-        raise ValueError(f"more than one palette for a weight needs iOS {_BLOCKWISE_TARGET}")
+        raise ValueError(f"more than one palette for a weight needs iOS {BLOCKWISE_TARGET}")
     fields = np.unpackbits(data.reshape(-1, 1), axis=1, count=bits, bitorder="little")
     packed, shape = np.packbits(fields, bitorder="little"), np.array(data.shape, np.uint32)
     return MilTensor(mb.constexpr_lut_to_dense(indices=packed, lut=tables.ravel(), shape=shape))

@@ -39,7 +39,7 @@ def _parts(op: Any) -> dict[str, Any]:
     """The stored arrays of a weight, by the name of the parameter that each is for."""
     if not is_compressed(op):
         return {"": op.outputs[0]}
-    parts = {}
+    parts: dict[str, Any] = {}
     for name, variable in op.inputs.items():
         parts |= _parts(variable.op) if is_compressed(variable.op) else {name: variable}
     return parts

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.errors import EngineError, first_line
@@ -26,6 +26,8 @@ class MethodCall:
     wanted: EagerResult
     # Whether its inputs were generated, and so may be unlike any real ones.
     seeded: bool = False
+    # Whether they are a sample or the example.
+    is_given: bool = False
 
 
 class CallSchedule:
@@ -86,6 +88,11 @@ class CallSchedule:
             inputs = self._generator.at_shapes(self._latest[method], self._roles[method], shapes)
             yield from self._derived_call(" ".join(map(str, shapes.values())), method, inputs)
 
+    def repeated(self, call: MethodCall) -> MethodCall:
+        """Runs the latest call again, from the state that it started in."""
+        self.eager.undo()
+        return replace(call, wanted=self.eager(call.method, call.inputs))
+
     def _given_call(self, label: str, method: str, inputs: list[Any]) -> MethodCall:
         try:
             wanted = self.eager(method, inputs, watch=self._seeds)
@@ -95,7 +102,7 @@ class CallSchedule:
         call = self._record(label, method, inputs, wanted)
         self._latest[method] = [wanted.values[ValueKey("input", position)] for position in range(len(inputs))]
         self._extreme[method] |= wanted.extreme
-        return call
+        return replace(call, is_given=True)
 
     def _derived_call(self, label: str, method: str, inputs: list[Any], seeded: bool = False) -> Iterator[MethodCall]:
         """Yields a call at the next free cache position or, if the cache is full, at the example's position."""

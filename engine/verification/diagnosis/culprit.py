@@ -60,11 +60,14 @@ def float16_culprit(calls: Sequence[DelegateCall]) -> Culprit:
 
 
 def semantic_culprit(
-    program: Any, failing: MethodCall, calls: Sequence[DelegateCall], tolerance: Tolerance, miss: float
+    program: Any, failing: MethodCall, calls: Sequence[DelegateCall], tolerance: Tolerance, miss: float, quantized: bool
 ) -> Culprit:
-    """Finds the cause of a mismatch that remains without rounding. `miss` is its relative error."""
+    """Finds the cause of a mismatch that remains without rounding. `miss` is its relative error.
+
+    `quantized` is whether the reference may lack some of the file's quantized weights.
+    """
     if any(call.delegate.program is None for call in calls):
-        if any(call.delegate.quantized for call in calls):
+        if quantized:
             return Culprit("quantization", f"{_QUANTIZED}. A file alone cannot tell that from a fault beside it")
         detail = "it is not the rounding of what the delegates compute; a file keeps no graph, so to find the node, "
         return Culprit("unknown", detail + "verify the model without --lowered, or pass the edge program")
@@ -78,7 +81,7 @@ def semantic_culprit(
             )
             if worst and worst.error > 1:
                 culprit = worst.culprit()
-                if culprit is None and worst.call.delegate.quantized:
+                if culprit is None and quantized:
                     return Culprit("quantization", f"right until {_QUANTIZED}")
                 # Float16 weights give every delegate a small error, which cannot explain a large mismatch.
                 if worst.error >= min(GROSS_ERROR, miss / 10) or (culprit and not culprit.cause.startswith("float16")):

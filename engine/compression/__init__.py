@@ -1,0 +1,1 @@
+"""Chooses a format for each learned weight, rounds it, and puts it into ExecuTorch's copy of the program."""

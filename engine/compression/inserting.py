@@ -1,0 +1,56 @@
+"""Replaces weights in ExecuTorch's copy of a program with their codes, in the ops that torchao would use."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from engine.compression.rounding import Rounded
+from engine.facts import torch_internals
+from engine.rewriting import weights
+from engine.rewriting.building.builder import insert_before
+
+
+def insert_compressed(program: Any, by_name: Mapping[str, Rounded]) -> None:
+    """A bfloat16 weight that `fix` has not widened is read outside Core ML, and stays as it is."""
+    names, readers = program.graph_signature.inputs_to_parameters, dict[int, list[Any]]()
+    for fx in program.graph.find_nodes(op="placeholder"):
+        if fx.users and names.get(fx.name) in by_name and fx.meta["val"].dtype in (torch.float32, torch.float16):
+            readers.setdefault(id(by_name[names[fx.name]]), []).append(fx)
+    # A tied weight may have a placeholder for each of its names.
+    for tied in readers.values():
+        expanded = _expansion(
+            program, tied[0], min(user for fx in tied for user in fx.users), by_name[names[tied[0].name]]
+        )
+        for fx in tied:
+            fx.replace_all_uses_with(expanded)
+    weights.drop_unused(program, {fx for tied in readers.values() for fx in tied})
+    if readers:
+        program.graph_module.recompile()
+
+
+def _expansion(program: Any, weight: Any, first_user: Any, rounded: Rounded) -> Any:
+    example, bits = weight.meta["val"], rounded.format.bits
+
+    def fake(shape: Any, dtype: torch.dtype) -> Any:
+        with torch_internals.like(example):
+            return torch.empty(shape, dtype=dtype)
+
+    def constant(suffix: str, tensor: torch.Tensor) -> Any:
+        return weights.add_constant(program, f"{weight.name}_{suffix}", tensor, fake(tensor.shape, tensor.dtype))
+
+    # The op for a palette indexes with its codes, which torch does not do with bytes.
+    codes = constant("codes", rounded.codes.int() if rounded.format.kind == "palette" else rounded.codes)
+    levels = constant("levels", rounded.levels)
+    block = [size // count for size, count in zip(rounded.codes.shape, rounded.levels.shape, strict=False)]
+    if rounded.format.kind == "palette":
+        op, args = torch.ops.quant.dequantize_codebook.default, [codes, levels, bits, block, example.dtype]
+    else:
+        limits = [-(2 ** (bits - 1)), 2 ** (bits - 1) - 1]
+        op, args = (
+            torch.ops.torchao.dequantize_affine.default,
+            [codes, block, levels, None, torch.int8, *limits, example.dtype],
+        )
+    return insert_before(first_user, op, args, {}, fake(example.shape, example.dtype))

@@ -1,0 +1,1 @@
+"""Tells a conversion's faults apart from what compression costs."""
