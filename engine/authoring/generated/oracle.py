@@ -23,9 +23,9 @@ from engine.coreml.passes.guards import GuardedPasses, PassObserver
 from engine.errors import LimitError
 from engine.executorch.internals import libraries, source_of_program
 from engine.facts.program import returned_nodes, user_inputs
-from engine.numerics.distributions import Distribution
+from engine.numerics.distributions import BOTH_SIGNS, Distribution, draw_operands
 from engine.numerics.equivalence import EquivalenceCheck, Mismatch, Rewrite
-from engine.numerics.refinement import Run
+from engine.numerics.refinement import Run, attempt
 from engine.numerics.roles import ops_in_group
 from engine.numerics.subgraphs import Subgraph, has_complex, largest_tensor, operand_for, size_choices
 from engine.planning import carried
@@ -146,16 +146,12 @@ class Oracle:
         for point in sorted({point for rule in alone.compiled for point in rule.points}):
             passes.apply_guards(SimpleNamespace(functions={"main": function}), point)
         findings = [finding for _, finding in passes.outcome.findings]
-        if problem := next((f.reason for f in findings if f.reason.startswith((RULE_FAILED, REJECTED))), None):
-            return OracleResult(problem=problem)
-        if not any(finding.verdict == "repair" for finding in findings):
+        problem = next((f.reason for f in findings if f.reason.startswith((RULE_FAILED, REJECTED))), None)
+        if not problem and not any(finding.verdict == "repair" for finding in findings):
             return OracleResult()
         assert isinstance(observer, RuleObserver)
         before, own = _as_mil(small, rulebook)
-        sides = (
-            interpreted(before, before.outputs, [*own.values()]),
-            interpreted(function, function.outputs, [*inputs.values()]),
-        )
+        original = interpreted(before, before.outputs, [*own.values()])
         variants = [
             [
                 replace(operand, name=name, example=small.inputs[name].tensor)
@@ -163,9 +159,14 @@ class Oracle:
             ]
             for each in operands_for([*own.values()])
         ]
-        return OracleResult.of(
-            observer.reached, check.mismatch([Rewrite(each, *sides, small.elements) for each in variants])
-        )
+        if problem:
+            # MIL accepts some dynamic shapes that contradict each other, and only a run shows that.
+            draws = (draw_operands(each, BOTH_SIGNS, torch.Generator()) for each in variants)
+            runs = all(any(attempt(original, values) is not None for values in each) for each in draws)
+            return OracleResult(problem=problem if runs else None)
+        replacement = interpreted(function, function.outputs, [*inputs.values()])
+        rewrites = [Rewrite(each, original, replacement, small.elements) for each in variants]
+        return OracleResult.of(observer.reached, check.mismatch(rewrites))
 
 
 def _check_for(program: SmallProgram, kinds: Sequence[Distribution], seed: int) -> EquivalenceCheck:
