@@ -23,7 +23,7 @@ class Loaded:
     calls: list[tuple[Inputs, Tensor]]
 
 
-class _MainOutput(torch.nn.Module):
+class MainOutput(torch.nn.Module):
     def __init__(self, model: torch.nn.Module, keywords: dict[str, Any]) -> None:
         super().__init__()
         self.model, self.keywords = model.eval(), keywords
@@ -35,7 +35,7 @@ class _MainOutput(torch.nn.Module):
 
 def _exported(model: Any, inputs: list[Inputs], **keywords: Any) -> Loaded:
     """The first of the inputs is the example."""
-    module = _MainOutput(model, keywords)
+    module = MainOutput(model, keywords)
     with torch.no_grad():
         return Loaded(torch.export.export(module, inputs[0]), [(each, module(*each)) for each in inputs])
 

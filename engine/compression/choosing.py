@@ -125,7 +125,7 @@ class Compressor:
         )
 
     def _options(self, weight: LearnedWeight) -> list[Option]:
-        formats = [f for f in FORMATS.values() if f.ios <= self._ios]
+        formats = [f for f in FORMATS.values() if weight.can_be(f, self._ios)]
         formats = [f for f in formats if f.suits_neural_engine or not self._request.neural_engine_only]
         rounder, named = Rounder(weight, self._sensitivities[weight], self._ios), self._named_format(weight)
         # A weight that no gradient reached is taken to matter as much as an error of that share of its own size would.
@@ -138,7 +138,8 @@ class Compressor:
     def _named_format(self, weight: LearnedWeight) -> WeightFormat | None:
         """The last rule that names the weight wins."""
         rules = [rule for rule in self._request.rules if _names(rule.spec.modules, weight)]
-        return FORMATS[str(rules[-1].spec.weights)] if rules else self._request.format
+        named = FORMATS[str(rules[-1].spec.weights)] if rules else self._request.format
+        return FLOAT16 if named and not weight.can_be(named, self._ios) else named
 
     def _for_choice(self, choice: Mapping[LearnedWeight, Option]) -> Compression:
         compression = self._compression({weight: option.format for weight, option in choice.items()})

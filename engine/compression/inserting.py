@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -13,11 +13,12 @@ from engine.rewriting import weights
 from engine.rewriting.building.builder import insert_before
 
 
-def insert_compressed(program: Any, by_name: Mapping[str, Rounded]) -> None:
-    """A bfloat16 weight that `fix` has not widened is read outside Core ML, and stays as it is."""
+def insert_compressed(program: Any, by_name: Mapping[str, Rounded], outside: Container[Any]) -> None:
+    """A weight stays as it is if a node `outside` Core ML reads it, or if it is still bfloat16."""
     names, readers = program.graph_signature.inputs_to_parameters, dict[int, list[Any]]()
     for fx in program.graph.find_nodes(op="placeholder"):
-        if fx.users and names.get(fx.name) in by_name and fx.meta["val"].dtype in (torch.float32, torch.float16):
+        is_inside = fx.users and not any(user in outside for user in fx.users)
+        if is_inside and names.get(fx.name) in by_name and fx.meta["val"].dtype in (torch.float32, torch.float16):
             readers.setdefault(id(by_name[names[fx.name]]), []).append(fx)
     # A tied weight may have a placeholder for each of its names.
     for tied in readers.values():

@@ -58,6 +58,10 @@ class LearnedWeight:
         channels, least = self._shape[self.channel_axes - 1], 16 * 2**chosen.bits / _PALETTE_BITS_A_WEIGHT
         return next((n for n in range(1, channels) if channels % n == 0 and n * self.columns >= least), channels)
 
+    def can_be(self, chosen: WeightFormat, ios: int) -> bool:
+        """An older target has scales along one axis only, and a stack of matrices needs two."""
+        return chosen.ios <= ios and (chosen.kind != "integer" or self.channel_axes == 1 or ios >= BLOCKWISE_TARGET)
+
     def bytes_as(self, chosen: WeightFormat, ios: int) -> int:
         floats = 0
         if chosen.kind == "integer":

@@ -94,6 +94,16 @@ class Forecast:
                     return False
         return kept == self.kept(self.conservative)
 
+    def outside(self) -> set[Any]:
+        """Returns the FX nodes that are sure to run outside Core ML, whole or in pieces."""
+        rules = self._forecaster.evaluator
+        return {
+            fx
+            for fx, decision in self.optimistic.decisions.items()
+            if not (decision.inside or fx in self.decomposed)
+            or any(firing.verdict == "cpu" for firing in rules.node(decision.call, decision.signature))
+        }
+
     def splits_a_size(self) -> bool:
         """Whether some consumer of a dynamic size is outside Core ML."""
         return any(not d.inside and any(v.is_size for v in d.call.reads) for d in self.optimistic.decisions.values())

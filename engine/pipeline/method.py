@@ -24,7 +24,7 @@ from engine.coreml.passes.guards import ConversionLog, OpLocation
 from engine.coreml.tracing import NodeFinder
 from engine.executorch import internals, keep_whole, refusals, tagging
 from engine.executorch.delegate_inputs import DelegateInputs
-from engine.executorch.forecast import Forecaster
+from engine.executorch.forecast import Forecast, Forecaster
 from engine.executorch.samples import Sample
 from engine.facts.edges import Partition
 from engine.numerics.equivalence import EquivalenceCheck
@@ -84,10 +84,15 @@ class MethodStages:
             else:
                 if may_change:
                     self._rewriter.rewrite(program)
-                    insert_compressed(program, self.compressed)
+                    self._compress(program, forecaster)
                 answer = keep_whole.first_answer(program, forecaster, self._rewriter if may_change else None)
             self._answered = weakref.ref(program), answer
         return self._answered[1]
+
+    def _compress(self, program: Any, forecaster: Forecaster) -> None:
+        if self.compressed:
+            forecast = Forecast(forecaster, internals.source_of_program(program, self._rulebook.environment))
+            insert_compressed(program, self.compressed, forecast.outside())
 
     @collector_paused()
     def plan_and_tag(self, program: Any, caller: internals.Caller, samples: list[Sample]) -> None:

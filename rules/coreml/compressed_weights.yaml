@@ -1,6 +1,9 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Weights that a model holds compressed, in the forms that would not convert or would be stored as floats.
 format: 2
+groups:
+  DECOMPRESSIONS: [torchao.dequantize_affine, quant.dequantize_codebook, quantized_decomposed.dequantize_per_tensor,
+    quantized_decomposed.dequantize_per_channel]
 patterns:
   WIDENED_CODES: _to_copy(codes, ...)
   # A product with 8-bit codes, and then a scale for each output channel.
@@ -59,6 +62,21 @@ rules:
         t: const f32[1,1,4,1]
         target: 16
       - {call: "aten.linear(x, quant.dequantize_codebook(c, t, 1, [1, 2]))", x: "f32[1,2]", c: "const i32[2,2] = 1", t: "const f32[2,1,2,1]", fires: false}
+
+  - id: product-with-compressed-weight
+    summary: the converter of a matrix product transposes a constant for a linear op, which it cannot do to a compressed one
+    ops: [aten.matmul, aten.mm]
+    when: >-
+      args[0].rank >= 2 and args[1].rank == 2 and args[1].constant
+      and any(source.op in DECOMPRESSIONS for source in upstream(args[1], MOVES))
+    verdict: repair
+    convert: mil.matmul(x=args[0], y=args[1])
+    examples:
+      - call: "[[aten.matmul(x, y), aten.mm(x, aten.t(y))] for y in [torchao.dequantize_affine(w, [1, 2], s, None, 'int8', -8, 7)]]"
+        x: f32[3,2]
+        w: const i8[2,2] = [-4, 3, 1, 7]
+        s: const f32[2,1] = [0.5, 0.25]
+      - {call: "aten.mm(x, w)", x: "f32[3,2]", w: "const f32[2,2]", fires: false}
 
   - id: int8-weight-by-hand
     summary: coremltools folds the cast of an 8-bit weight, and so stores it as floats

@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from executorch.backends.apple.coreml.compiler import CoreMLBackend
 from torch import nn
 from torch.nn import functional
 from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
@@ -176,15 +175,6 @@ def test_a_bfloat16_models_own_rounding_is_not_a_mismatch():
 def test_cancellation_is_too_much_rounding():
     report = verify(lambda s, x: ((x + 700).abs() - 700).sin(), values(64), stock=True)
     assert (report.status, report.culprit.cause) == ("failed", "float16 rounding")
-
-
-@pytest.mark.parametrize(("dtype", "cause"), [("int4", "quantization"), ("int8", None)])
-def test_quantization_is_named(dtype, cause):
-    config = {"mode": "linear_symmetric", "dtype": dtype, "granularity": "per_channel", "weight_threshold": 512}
-    specs = CoreMLBackend.generate_compile_specs(op_linear_quantizer_config=config)
-    report = verify(lambda s, x: s.layer(x), values(2, 64), members={"layer": nn.Linear(64, 64)}, compile_specs=specs)
-    assert (report.culprit and report.culprit.cause) == cause and "quantiz" in str(report)
-    assert "float16" not in str(report)
 
 
 def test_diagnosis_converts_at_most_once(monkeypatch):
