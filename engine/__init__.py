@@ -9,7 +9,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from engine.api import explain, extract, interpret, load_rules, neural_engine, run_checks, save_checks, verify
+    from engine.api import (
+        explain,
+        export,
+        extract,
+        interpret,
+        load_rules,
+        neural_engine,
+        run,
+        run_checks,
+        save_checks,
+        verify,
+    )
     from engine.errors import EngineError, LoweringError, RuleError
     from engine.executorch.saving import to_executorch
     from engine.pipeline.integration import export_llm, with_rules
@@ -26,11 +37,13 @@ _MODULE_OF = {
     "RuleSet": "engine.rules.ruleset",
     "RulesPartitioner": "engine.pipeline.partitioner",
     "explain": "engine.api",
+    "export": "engine.api",
     "export_llm": "engine.pipeline.integration",
     "extract": "engine.api",
     "interpret": "engine.api",
     "load_rules": "engine.api",
     "neural_engine": "engine.api",
+    "run": "engine.api",
     "run_checks": "engine.api",
     "save_checks": "engine.api",
     "simulate": "engine.runtime.simulator.backend",
@@ -46,11 +59,13 @@ __all__ = [
     "RuleSet",
     "RulesPartitioner",
     "explain",
+    "export",
     "export_llm",
     "extract",
     "interpret",
     "load_rules",
     "neural_engine",
+    "run",
     "run_checks",
     "save_checks",
     "simulate",

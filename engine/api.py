@@ -28,6 +28,10 @@ from engine.executorch.samples import listed, read_samples
 from engine.executorch.settings import Settings
 from engine.explanation.text import describe_node, describe_pieces
 from engine.facts import ops
+from engine.hub.request import request_export
+from engine.hub.result import Export
+from engine.hub.running.answer import Question, TaskAnswer
+from engine.hub.running.asking import ask
 from engine.numerics.tolerance import Tolerance
 from engine.pipeline.lowering import Lowering, stock_partitioner
 from engine.pipeline.models import as_methods, load_model
@@ -236,3 +240,61 @@ def run_checks(
 def extract(pte: PteSource, folder: PathLike) -> list[Path]:
     """Saves each Core ML delegate of a .pte into `folder` as METHOD_N.mlpackage, and returns the paths."""
     return [model.path for model in extract_models(read_pte(pte), Path(folder))]
+
+
+def export(
+    source: PathLike,
+    folder: PathLike,
+    *,
+    task: str | None = None,
+    context: int | None = None,
+    prefill: str | None = None,
+    trust_remote_code: bool = False,
+    rules: Rules = None,
+    samples: Iterable[Any] | None = None,
+    progress: Callable[[str], None] | None = None,
+    **options: Any,
+) -> Export:
+    """Turns a transformers checkpoint into a verified folder for ExecuTorch's runners, as `engine export` does.
+
+    source: a model's name on the Hugging Face hub, or a checkpoint's folder.
+    prefill: how a language model takes its prompt, "token" or "ranged".
+    samples: texts, the paths of sounds or pictures, or calls. They replace the task's own.
+    progress: is called with the name of each step.
+    options: `precision`, `compute_units`, `shapes`, `fallback`, and the keywords of RulesPartitioner. `fix` is on.
+    """
+    options = {"fix": True, **options}
+    return request_export(
+        source,
+        Path(folder),
+        task=task,
+        context=context,
+        prefill=prefill,
+        trust_remote_code=trust_remote_code,
+        rules=rules,
+        options=options | {"samples": listed(samples)},
+        recorded_options={name: value for name, value in options.items() if isinstance(value, str | int)},
+        step=progress or (lambda text: None),
+    )
+
+
+def run(
+    folder: PathLike,
+    prompt: str | None = None,
+    *,
+    input: PathLike | None = None,
+    pair: str | None = None,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    raw: bool = False,
+    language: str | None = None,
+    trust_remote_code: bool = False,
+    stream: Callable[[str], None] | None = None,
+) -> TaskAnswer:
+    """Runs a folder that `export` wrote, as `engine run` does: with real Core ML on a Mac, and simulated elsewhere.
+
+    stream: is called with each new piece of the text.
+    """
+    file = None if input is None else Path(input)
+    question = Question(prompt, file, pair, max_new_tokens, temperature, raw or None, language)
+    return ask(Path(folder), question, trust_remote_code, stream or (lambda piece: None))

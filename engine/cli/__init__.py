@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import typer
 
-from engine.cli import ane, check, explain, extract, lower, report, rule_commands, run, verify
+from engine.cli import ane, check, explain, export, extract, lower, report, rule_commands, run, verify
 
 app = typer.Typer(
     help="Lower PyTorch models to Core ML through ExecuTorch, and see why each op runs where it does.",
@@ -20,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _COMMANDS: tuple[Callable[..., None], ...] = (
+    export.export,
     lower.lower,
     check.check,
     explain.explain,

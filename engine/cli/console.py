@@ -23,7 +23,7 @@ CHECK_FAILED, BAD_INPUT = 1, 2
 
 @contextlib.contextmanager
 def working(verbose: bool = False) -> Iterator[Callable[[str], None]]:
-    """Runs a command's work, and yields a function that names the current step."""
+    """Runs a command's work, and yields a function that names the current step. An empty name hides the display."""
     try:
         with _scratch_folder(), _library_output_redirected(verbose) as terminal, _progress(terminal) as step:
             yield step
@@ -86,13 +86,26 @@ def _progress(terminal: TextIO | None) -> Iterator[Callable[[str], None]]:
 
     def step(text: str) -> None:
         display.update(task, description=plain(text))
-        display.start()
+        if text:
+            display.start()
+        elif display.live.is_started:
+            display.stop()
 
     try:
         yield step
     finally:
         if display.live.is_started:
             display.stop()
+
+
+@contextlib.contextmanager
+def standard_output() -> Iterator[TextIO]:
+    """The standard output as a stream that `working` does not silence."""
+    if sys.stdout is not sys.__stdout__:
+        yield sys.stdout
+        return
+    with open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as stream:
+        yield stream
 
 
 def show(output_format: str, text: Callable[[], str], data: Callable[[], Any]) -> None:

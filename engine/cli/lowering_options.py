@@ -76,27 +76,25 @@ class LoweringOptions:
         read_samples(self.calls or [], programs)  # Report bad samples before the slow lowering starts.
         return programs
 
-    def lowering(self, programs: dict[str, Any], rules: RuleSet, explains: bool = False, stock: bool = False) -> Any:
-        from engine.coreml.specs import specs_for
-        from engine.pipeline.lowering import Lowering, fallback_partitioner, stock_partitioner
-        from engine.pipeline.partitioner import RulesPartitioner, explaining
-        from engine.pipeline.shapes import shape_specs
+    def keywords(self) -> dict[str, Any]:
+        """The options as `configure_lowering` takes them."""
+        return {
+            "precision": self.precision.value,
+            "compute_units": self.compute_units.value,
+            "shapes": self._shapes(),
+            "fallback": self.fallback,
+            "fix": self.fix or options.ids(self.fix_rule),
+            "ignore": options.ids(self.ignore),
+            "trial": self.trial,
+            "samples": self.calls,
+            "chip": self.chip,
+            "os": self.os,
+        }
 
-        partitioners = {}
-        for method, enumerated in shape_specs(programs, self._shapes()).items():
-            ours = RulesPartitioner(
-                rules,
-                fix=self.fix or options.ids(self.fix_rule),
-                ignore=options.ids(self.ignore),
-                trial=self.trial,
-                samples=self.calls,
-                chip=self.chip,
-                os=self.os,
-                compile_specs=specs_for(self.precision.value, self.compute_units.value) + enumerated,
-                lower_full_graph=bool(enumerated),  # ExecuTorch takes enumerated shapes for a whole model only.
-            )
-            partitioners[method] = stock_partitioner(ours) if stock else explaining(ours) if explains else ours
-        return Lowering(programs, partitioners, [fallback_partitioner()] if self.fallback else [])
+    def lowering(self, programs: dict[str, Any], rules: RuleSet, explains: bool = False, stock: bool = False) -> Any:
+        from engine.pipeline.lowering import configure_lowering
+
+        return configure_lowering(programs, rules, explains=explains, stock=stock, **self.keywords())
 
     def answers(self, model: str, step: Step, explains: bool = True) -> SavedPlan:
         """Reads a saved plan, or lowers the model to make one."""

@@ -76,6 +76,9 @@ Chip = Annotated[
 Os = Annotated[str | None, typer.Option(metavar="VERSION", help="The device's OS: 18.1, macOS 15. Default: any.")]
 Format = Annotated[OutputFormat, typer.Option("--format", help="How to print the result.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the libraries' own output.")]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run Python code that comes with the checkpoint.")
+]
 FailOn = Annotated[
     list[FailingVerdict] | None, typer.Option(help="Exit 1 if a finding has this verdict. May be repeated.")
 ]

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from engine.cli import console
-from engine.cli.options import Atol, Format, OutputFormat, Rtol, Verbose
+from engine.cli.options import Atol, Format, OutputFormat, Rtol, TrustRemoteCode, Verbose
 from engine.errors import EngineError, RuntimeFailure
 from engine.files import require_file, write_whole
-from engine.runtime.isolation import ChildCrashed, in_child
+from engine.hub.manifest import MODEL, read_manifest
+from engine.hub.running.answer import Question, printable
+from engine.hub.running.asking import ask
+from engine.runtime.isolation import ChildCrashed, in_child, streamed_from_child
 from engine.text import plain
 
 # Apple's frameworks cannot be used after a fork.
@@ -23,15 +29,34 @@ _Outcome = tuple[str, dict[str, Any], bool]
 
 
 def run(
-    file: Annotated[Path, typer.Argument(metavar="FILE.pte", help="The program to run.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FOLDER_OR_FILE", help="A folder that `engine export` wrote, or a .pte.")
+    ],
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="The text for a folder's model.")] = None,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--input", metavar="FILE", help="For a folder, a sound or a picture. For a .pte, a .npy for each tensor."
+        ),
+    ] = None,
+    pair: Annotated[str | None, typer.Option(metavar="TEXT", help="The second text, to classify a pair.")] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="The most tokens to write. Default: as many as fit.")
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="T", help="Sample a language model's tokens. Default: 0, which is greedy.")
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Do not put the prompt into the chat template.")] = False,
+    language: Annotated[
+        str | None, typer.Option(metavar="CODE", help="The language of the speech, such as de. Default: detected.")
+    ] = None,
+    trust_remote_code: TrustRemoteCode = False,
     checks: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Replay what `lower --checks` saved. Exits 1 on a miss.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Replay what `export` or `lower --checks` saved. Exits 1 on a miss."),
     ] = None,
     method: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A method to call. May be repeated. Default: each, once.")
-    ] = None,
-    inputs: Annotated[
-        list[Path] | None, typer.Option("--input", metavar="FILE.npy", help="A tensor input. Give one for each.")
     ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")] = None,
     atol: Atol = None,
@@ -39,12 +64,24 @@ def run(
     output_format: Format = OutputFormat.text,
     verbose: Verbose = False,
 ) -> None:
-    """Run a .pte on ExecuTorch's runtime: with real Core ML on a Mac, and with simulated Core ML on Linux."""
+    """Run an exported folder or a .pte on ExecuTorch's runtime: with real Core ML on a Mac, and simulated on Linux."""
+    question = Question(prompt, None, pair, max_new_tokens, temperature, raw or None, language)
+    if file.is_dir() and not checks:
+        for_files = {"--method": method or None, "--output": output, "--atol": atol, "--rtol": rtol}
+        unused = [flag for flag, value in for_files.items() if value is not None]
+        _run_folder(file, question, inputs or [], unused, trust_remote_code, output_format, verbose)
+        return
     with console.working(verbose) as step:
+        file = file / MODEL if file.is_dir() else file
+        if question.given() and not file.exists():
+            raise EngineError(f"{file}: no such folder; `engine export` writes one")
         given = [file, *filter(None, [checks]), *(inputs or ())]
         for path in given:
             require_file(path)
             console.check_all_writable([output], str(path))
+        if question.given():
+            flag = question.given()[0].replace("_", "-")
+            raise EngineError(f"--{flag} is for a folder that `engine export` wrote, and not for a .pte or --checks")
         if checks and (method or inputs or output):
             raise EngineError("--checks holds its own calls, so leave out --method, --input and --output")
         if not checks and (atol, rtol) != (None, None):
@@ -54,16 +91,56 @@ def run(
         else:
             work = functools.partial(_call_methods, file, method or [], inputs or [], output)
         step(f"running {file}")
-        try:
+        with _reporting_crash(file):
             text, data, passed = in_child(work, _START_METHOD)
-        except ChildCrashed as error:
-            raise RuntimeFailure(
-                f"ExecuTorch's runtime crashed on {file} ({error}). The file is damaged, or a kernel cannot handle "
-                "its arguments; --verbose shows the runtime's log"
-            ) from None
     console.show(output_format, lambda: text, lambda: data)
     if not passed:
         raise typer.Exit(console.CHECK_FAILED)
+
+
+def _run_folder(
+    folder: Path,
+    question: Question,
+    inputs: list[Path],
+    unused: list[str],
+    trust_remote_code: bool,
+    output_format: OutputFormat,
+    verbose: bool,
+) -> None:
+    """In text, the standard output gets the answer alone, so that it can be piped."""
+    with console.standard_output() as stream, console.working(verbose) as step:
+        read_manifest(folder)
+        if unused:
+            raise EngineError(f"{unused[0]} is for a .pte, and {folder} is a folder; name {folder / MODEL}")
+        if len(inputs) > 1:
+            raise EngineError("a folder takes one --input")
+
+        def write(piece: str) -> None:
+            if output_format == OutputFormat.text:
+                step("")
+                print(printable(piece), end="", file=stream, flush=True)
+
+        step(f"running {folder}")
+        question = dataclasses.replace(question, input=next(iter(inputs), None))
+        with _reporting_crash(folder):
+            answer = streamed_from_child(
+                functools.partial(ask, folder, question, trust_remote_code), write, _START_METHOD
+            )
+    console.show(output_format, lambda: str(answer) if answer.text is None else "", answer.to_dict)
+    if output_format == OutputFormat.text:
+        sys.stdout.flush()
+        print(*answer.notes, answer.meaning, sep="\n", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _reporting_crash(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except ChildCrashed as error:
+        raise RuntimeFailure(
+            f"ExecuTorch's runtime crashed on {file} ({error}). The file is damaged, or a kernel cannot handle "
+            "its arguments; --verbose shows the runtime's log"
+        ) from None
 
 
 def _replay(file: Path, checks: Path, atol: float | None, rtol: float | None) -> _Outcome:

@@ -23,6 +23,8 @@ NO_SHARING = CoreMLBackend.generate_multimethod_weight_sharing_strategy_compile_
 def specs_for(precision: str, compute_units: str = "all") -> list[Any]:
     if precision not in PRECISIONS:
         raise EngineError(f"precision is fp16 or fp32, not {precision!r}")
+    if compute_units.upper() not in ct.ComputeUnit.__members__:
+        raise EngineError(f"compute_units is all, cpu_and_ne, cpu_and_gpu or cpu_only, not {compute_units!r}")
     return CoreMLBackend.generate_compile_specs(
         ct.ComputeUnit[compute_units.upper()], compute_precision=PRECISIONS[precision]
     )

@@ -17,8 +17,10 @@ from engine.coreml.pte_files import read_pte
 from engine.errors import EngineError, LibraryError, LoweringError, first_line
 from engine.executorch.saving import to_executorch
 from engine.numerics.tolerance import Tolerance
-from engine.pipeline.partitioner import RulesPartitioner, stages_of
+from engine.pipeline.partitioner import RulesPartitioner, explaining, stages_of
+from engine.pipeline.shapes import Shapes, shape_specs
 from engine.planning.plan import Plan
+from engine.rules.loading import Rules
 from engine.runtime.edge import EdgeRunner
 from engine.runtime.pte import PteRunner
 from engine.saved_plan import MethodAnswers, SavedPlan
@@ -34,21 +36,22 @@ class Lowering:
         programs: Mapping[str, Any],
         partitioners: Any,
         fallbacks: Sequence[Any] = (),
+        constants: Mapping[str, Any] | None = None,
     ) -> None:
         """`partitioners` is one for all methods, or one for each by name.
 
-        `fallbacks` get the ops that Core ML does not take.
+        `fallbacks` get the ops that Core ML does not take. `constants` become methods that return them.
         """
-        self.exported, self.fallbacks = dict(programs), list(fallbacks)
+        self.exported, self.fallbacks, self.constants = dict(programs), list(fallbacks), dict(constants or {}) or None
         self.partitioners = partitioners if isinstance(partitioners, Mapping) else dict.fromkeys(programs, partitioners)
 
     @functools.cached_property
     def edge(self) -> Any:
         """The EdgeProgramManager. Making `pte` consumes its graphs, so read them first."""
         if all(program.dialect == "EDGE" for program in self.exported.values()):
-            return EdgeProgramManager(self.exported).to_backend(dict(self.partitioners))
+            return EdgeProgramManager(self.exported, self.constants).to_backend(dict(self.partitioners))
         chains = {name: [ours, *self.fallbacks] for name, ours in self.partitioners.items()}
-        return to_edge_transform_and_lower(self.exported, partitioner=chains)
+        return to_edge_transform_and_lower(self.exported, partitioner=chains, constant_methods=self.constants)
 
     @functools.cached_property
     def delegates(self) -> dict[str, list[Any]]:
@@ -98,6 +101,33 @@ class Lowering:
         quiet = {m.name: m.quiet for ours in self.partitioners.values() for m in stages_of(ours)}
         methods = [MethodAnswers(p, quiet[p.method], self.eligibility(p) if converted else None) for p in self.plans]
         return SavedPlan(model, options, methods, failure)
+
+
+def configure_lowering(
+    programs: Mapping[str, Any],
+    rules: Rules,
+    *,
+    precision: str = "fp16",
+    compute_units: str = "all",
+    shapes: Shapes | None = None,
+    fallback: str | None = None,
+    constants: Mapping[str, Any] | None = None,
+    explains: bool = False,
+    stock: bool = False,
+    **keywords: Any,
+) -> Lowering:
+    """The lowering for the commands' shared options. `keywords` are those of RulesPartitioner."""
+    if fallback not in (None, "xnnpack"):
+        raise EngineError(f"the only fallback is 'xnnpack', not {fallback!r}")
+    given = keywords.pop("compile_specs", None) or specs.specs_for(precision, compute_units)
+    whole, partitioners = keywords.pop("lower_full_graph", False), {}
+    for method, enumerated in shape_specs(programs, shapes or {}).items():
+        # ExecuTorch takes enumerated shapes for a whole model only.
+        ours = RulesPartitioner(
+            rules, compile_specs=given + enumerated, lower_full_graph=whole or bool(enumerated), **keywords
+        )
+        partitioners[method] = stock_partitioner(ours) if stock else explaining(ours) if explains else ours
+    return Lowering(programs, partitioners, [fallback_partitioner()] if fallback else [], constants)
 
 
 def stock_partitioner(ours: RulesPartitioner) -> Any:

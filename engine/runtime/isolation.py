@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import multiprocessing
 import os
@@ -22,14 +23,32 @@ class ChildCrashed(Exception):
 
 def in_child(work: Callable[[], _Result], start_method: str = "fork", seconds: float | None = None) -> _Result:
     """Returns what `work` returns, or raises what it raises. Raises TimeoutError if it takes more than `seconds`."""
+    return streamed_from_child(functools.partial(_unheard, work), print, start_method, seconds)
+
+
+def _unheard(work: Callable[[], _Result], send: Callable[[str], None]) -> _Result:
+    return work()
+
+
+def streamed_from_child(
+    work: Callable[[Callable[[str], None]], _Result],
+    listener: Callable[[str], None],
+    start_method: str = "fork",
+    seconds: float | None = None,
+) -> _Result:
+    """Like `in_child`, but `work` gets a function that passes a text to `listener` in this process."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
     child = multiprocessing.get_context(start_method).Process(target=_child, args=(work, sender))  # type: ignore[attr-defined]
     child.start()
     sender.close()
     try:
-        if not receiver.poll(seconds):
-            raise TimeoutError(f"ExecuTorch's runtime gave no answer in {seconds} s")
-        result, error = pickle.loads(receiver.recv_bytes())
+        while True:
+            if not receiver.poll(seconds):
+                raise TimeoutError(f"ExecuTorch's runtime gave no answer in {seconds} s")
+            if not isinstance(message := pickle.loads(receiver.recv_bytes()), str):
+                break
+            listener(message)
+        result, error = message
     except EOFError:
         child.join()
         code = child.exitcode
@@ -43,11 +62,11 @@ def in_child(work: Callable[[], _Result], start_method: str = "fork", seconds: f
     return result
 
 
-def _child(work: Callable[[], Any], sender: Any) -> None:
+def _child(work: Callable[[Callable[[str], None]], Any], sender: Any) -> None:
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # A fork does not inherit the threads of OpenMP's pool, and would wait for them.
     try:
-        sender.send_bytes(pickle.dumps((work(), None)))
+        sender.send_bytes(pickle.dumps((work(sender.send), None)))
     except Exception as error:
         error.add_note("".join(traceback.format_tb(error.__traceback__)))  # Pickling drops the traceback.
         sender.send_bytes(pickle.dumps((None, error)))

@@ -41,7 +41,7 @@ class NativeProgram:
         self._methods = {}
         for method in file.plans if methods is None else methods:
             file.require_method(method)
-            with _reporting_failure(f"{method} does not load (the file is damaged, or a kernel or backend is missing)"):
+            with reporting_failure(f"{method} does not load (the file is damaged, or a kernel or backend is missing)"):
                 self._methods[method] = self._load(method)
 
     def _load(self, method: str) -> Any:
@@ -55,12 +55,12 @@ class NativeProgram:
 
     def __call__(self, method: str, *inputs: Any) -> list[Any]:
         given = checked_inputs(self.file, method, inputs)
-        with _reporting_failure(f"{method} fails"):
+        with reporting_failure(f"{method} fails"):
             return list(self._methods[method].execute(given))
 
 
 @contextlib.contextmanager
-def _reporting_failure(what: str) -> Iterator[None]:
+def reporting_failure(what: str) -> Iterator[None]:
     backend.take_error()
     try:
         yield

@@ -1,0 +1,149 @@
+"""The steps of an export: load, trace, lower through the one pipeline, verify, and write the folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.checks.file_format import write_checks
+from engine.checks.recording import record_checks
+from engine.coreml.pte_files import PteFile, read_pte
+from engine.errors import EngineError, LoweringError, first_line
+from engine.executorch.samples import read_samples
+from engine.hub import manifest as names
+from engine.hub import published
+from engine.hub.folder import new_folder
+from engine.hub.modules.cache import CacheBuffers
+from engine.hub.modules.padding import PADDING_RULES
+from engine.hub.result import Export
+from engine.hub.tasks.base import Caller, Method, Task
+from engine.hub.tasks.encoder_decoder import SpeechToText
+from engine.numerics.tolerance import Tolerance
+from engine.pipeline.lowering import configure_lowering
+from engine.report.page import render_page
+from engine.rules.loading import read_rules
+from engine.rules.ruleset import RuleSet
+from engine.runtime.interpreted import InterpretedProgram
+from engine.saved_plan import SavedPlan
+from engine.verification.result import Verification
+
+
+def export_task(
+    task: Task,
+    folder: Path,
+    rules: RuleSet,
+    options: Mapping[str, Any],
+    recorded_options: dict[str, Any],
+    step: Callable[[str], None],
+) -> Export:
+    step("running the published model")
+    published.check_methods(task)
+    samples, reference = _samples(task, options.get("samples")), published.published_results(task)
+
+    step("exporting with torch.export")
+    programs = {name: _traced(method, type(task.model).__name__) for name, method in task.methods.items()}
+    read_samples(samples, programs)  # Reports a mistake in the samples before the slow lowering.
+    own = {"samples": samples, "shapes": task.enumerated_shapes, "constants": task.constants, "explains": True}
+    lowering = configure_lowering(programs, read_rules([rules, *task.rule_files]), **{**options, **own})
+
+    step("lowering to Core ML")
+    answers = lowering.answers(task.manifest.source, recorded_options)
+    if answers.failure:
+        raise LoweringError(answers.failure)
+    file = read_pte(lowering.pte.buffer, names.MODEL)
+
+    step("verifying the samples")
+    verification = lowering.verify(Tolerance(answers.plans[0].precision), samples)
+    if not verification.passed:
+        raise LoweringError(f"verification did not pass, so {folder} was not written\n{verification}")
+
+    step("comparing with the published model")
+    call = _interpreted(file)
+    rows = torch.cat([task.result(call, example) for example in reference.examples])
+    snr_db = published.require_agreement(names.MODEL, rows, reference.rows)
+    del call
+
+    step("recording the checks")
+    checks = record_checks(programs, file, None, None, samples)
+    files = {
+        names.MODEL: file.data,
+        names.PLAN: answers.to_json().encode(),
+        names.REPORT: render_page(answers).encode(),
+    }
+    if isinstance(task, SpeechToText):
+        step("lowering the mel step")
+        files[names.PREPROCESSOR] = _mel_step(task, answers.plans[0].target)
+
+    step(f"writing {folder}")
+    with new_folder(folder, task.manifest) as new:
+        task.save_settings(new)
+        for name, content in files.items():
+            (new / name).write_bytes(content)
+        with (new / names.CHECKS).open("wb") as stream:
+            write_checks(checks, stream)
+    notes = task.notes + _warnings(answers, verification)
+    return Export(folder, task.manifest, len(file.data), answers.plans, _shares(answers), snr_db, verification, notes)
+
+
+def _samples(task: Task, given: list[Any] | None) -> list[Any]:
+    """A user's sample is a text, the path of a sound or a picture, or a call as the other commands take it."""
+    if given is None:
+        return task.calls_for(task.own_examples()[0])
+    calls = []
+    for position, sample in enumerate(given):
+        try:
+            is_call = not isinstance(sample, str | os.PathLike)
+            calls += task.fitted(sample) if is_call else task.calls_for(task.example(sample))
+        except EngineError as error:
+            raise EngineError(f"samples[{position}]: {error}") from None
+    return calls
+
+
+def _traced(method: Method, family: str) -> Any:
+    for module in method.module.modules():
+        if isinstance(module, CacheBuffers):
+            module.clear()
+    try:
+        return torch.export.export(method.module, method.example, dynamic_shapes=method.dynamic_shapes)
+    except Exception as error:
+        raise LoweringError(f"torch.export cannot trace {family}: {first_line(error)}") from error
+
+
+def _interpreted(file: PteFile) -> Caller:
+    program = InterpretedProgram(file)
+
+    def call(method: str, *inputs: Tensor) -> Tensor:
+        return program(method, *inputs)[0].clone()
+
+    return call
+
+
+def _mel_step(task: SpeechToText, target: str) -> bytes:
+    """It is float32 and takes none of the options, since the power of a sound spans more than float16's range."""
+    programs = {"forward": _traced(task.mel_step(), "the mel step")}
+    lowering = configure_lowering(programs, read_rules([target.lower(), PADDING_RULES]), precision="fp32", fix=True)
+    file, sound = read_pte(lowering.pte.buffer, names.PREPROCESSOR), task.sounds[-1]
+    published.require_agreement(file.name, _interpreted(file)("forward", sound), task.published_features(sound))
+    return file.data
+
+
+def _shares(answers: SavedPlan) -> dict[str, float]:
+    shares = {}
+    for method in answers.methods:
+        summary, eligibility = method.plan.summary, method.eligibility
+        usable = eligibility and not any(delegate.bars_neural_engine for delegate in eligibility.delegates)
+        in_coreml = (eligibility.estimated_share or 0) if eligibility and usable else 0
+        shares[method.plan.method] = in_coreml * summary.flops_in_coreml / (summary.flops or 1)
+    return shares
+
+
+def _warnings(answers: SavedPlan, verification: Verification) -> list[str]:
+    findings = (finding for plan in answers.plans for node in plan.nodes for finding in node.findings)
+    reasons = {finding.rule: finding.reason for finding in findings if finding.verdict == "warn"}
+    sums = [f"warning: {warning.detail}" for warning in verification.warnings[:1]]
+    return [f"warning: {rule}: {reason}" for rule, reason in reasons.items()] + sums

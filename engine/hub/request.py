@@ -1,0 +1,50 @@
+"""The entry to an export, for the command and for Python. It refuses what it can before torch is imported."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from engine.errors import EngineError
+from engine.hub.extra import require_extra
+from engine.hub.folder import check_replaceable
+from engine.hub.manifest import Prefill, task_named
+from engine.hub.result import Export
+from engine.rules.devices import Device
+from engine.rules.loading import Rules, read_rules
+
+
+def request_export(
+    source: str | os.PathLike[str],
+    folder: Path,
+    *,
+    task: str | None,
+    context: int | None,
+    prefill: str | None,
+    trust_remote_code: bool,
+    rules: Rules,
+    options: dict[str, Any],
+    recorded_options: dict[str, Any],
+    step: Callable[[str], None],
+) -> Export:
+    """options: the keywords of `configure_lowering`.
+    recorded_options: what the saved plan records of them.
+    """
+    if prefill not in (None, *Prefill):
+        raise EngineError(f"prefill is {' or '.join(Prefill)}, not {prefill!r}")
+    task_name, rule_set = task_named(task) if task else None, read_rules(rules)
+    Device.named(options.get("chip"), options.get("os"))
+    check_replaceable(folder)
+    require_extra("transformers")
+    step(f"loading {os.fspath(source)}")
+    from engine.hub.checkpoint import Checkpoint
+
+    checkpoint = Checkpoint(source, trust_remote_code)
+    from engine.hub.exporting import export_task
+    from engine.hub.tasks.base import Sizes
+    from engine.hub.tasks.choosing import load_task
+
+    sizes = Sizes(context, Prefill(prefill) if prefill else None, options.get("shapes") or {})
+    return export_task(load_task(checkpoint, task_name, sizes), folder, rule_set, options, recorded_options, step)

@@ -1,0 +1,95 @@
+"""The outcome of `engine export`, as data and as a short summary. Imports no torch."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engine.hub.manifest import MODEL, PREPROCESSOR, REPORT, TOKENIZER, Manifest, Prefill, TaskName
+from engine.planning.plan import Plan
+from engine.planning.text import headline
+from engine.text import counted, plain, share, table
+from engine.verification.result import Verification
+
+_MEANING = (
+    "The Neural Engine share is a prediction, and the values are an interpreter's. Nothing ran on Apple hardware."
+)
+_FORWARD = f'Module(filePath: "{MODEL}"), then forward({{inputs}})'
+_IN_AN_APP = {
+    TaskName.text_generation: f'TextRunner(modelPath: "{MODEL}", tokenizerPath: "{TOKENIZER}")',
+    TaskName.speech_to_text: f"{PREPROCESSOR} for the features, then Seq2SeqRunner on {MODEL}",
+    TaskName.text_to_text: f'Module(filePath: "{MODEL}"), then encoder once and text_decoder for each token',
+}
+_INPUT_FILES = {TaskName.speech_to_text: "speech.wav", TaskName.image_classification: "picture.jpg"}
+
+
+@dataclass(frozen=True)
+class Export:
+    folder: Path
+    manifest: Manifest
+    # The size of model.pte in bytes.
+    size: int
+    plans: list[Plan]
+    # By method: the share of its work that is predicted to run on the Neural Engine, from 0 to 1.
+    neural_engine_share: dict[str, float]
+    # Against the published model, on inputs that the lowering never saw.
+    snr_db: float
+    verification: Verification
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        methods = [
+            {
+                "name": plan.method,
+                "target": plan.target,
+                "precision": plan.precision,
+                **dataclasses.asdict(plan.summary),
+                "neural_engine_share": self.neural_engine_share[plan.method],
+            }
+            for plan in self.plans
+        ]
+        return {
+            "output": str(self.folder),
+            **self.manifest.model_dump(mode="json", include={"source", "task", "context", "prefill", "files"}),
+            "bytes": self.size,
+            "methods": methods,
+            "snr_db": self.snr_db if math.isfinite(self.snr_db) else None,
+            "verification": self.verification.to_dict(),
+            "notes": self.notes,
+            "meaning": _MEANING,
+        }
+
+    def __str__(self) -> str:
+        manifest, several = self.manifest, len(self.plans) > 1
+        context = f", with a context of {counted(manifest.context, 'token')}" if manifest.context else ""
+        shares = [f"{method} " * several + share(part, 1) for method, part in self.neural_engine_share.items()]
+        given = f"--input {file}" if (file := _INPUT_FILES.get(manifest.task)) else '--prompt "..."'
+        rows = [
+            ["size", f"{self.size / 1e6:,.1f} MB in {MODEL}"],
+            *(["" if number else "delegates", headline(plan)] for number, plan in enumerate(self.plans)),
+            ["Neural Engine", f"{', '.join(shares)} of the work, predicted; {REPORT} has the reasons"],
+            ["signal to noise", f"{self.snr_db:.1f} dB against the published model, on inputs that were not samples"],
+            *self._prefill_rows(),
+            ["try it", f"engine run {shlex.quote(str(self.folder))} {given}"],
+            ["in an app", _IN_AN_APP.get(manifest.task, _FORWARD).format(inputs=", ".join(manifest.inputs))],
+        ]
+        first = f"wrote {self.folder}: {manifest.source} for {manifest.task}{context}"
+        return plain("\n".join([first, table(rows, "  "), *self.notes, _MEANING]))
+
+    def _prefill_rows(self) -> list[list[str]]:
+        if self.manifest.prefill is None or self.manifest.context is None:
+            return []
+        longest = self.manifest.context - 1
+        costs = {
+            Prefill.token: f"one token a call, so up to {counted(longest, 'call')} for a prompt; fixed shapes, as the "
+            "Neural Engine needs",
+            Prefill.ranged: "one call for a prompt; its range of sizes keeps every call off the Neural Engine",
+        }
+        return [
+            [f"--prefill {prefill}", "(this file) " * (prefill == self.manifest.prefill) + cost]
+            for prefill, cost in costs.items()
+        ]

@@ -1,0 +1,71 @@
+"""Greedy decoding with `encoder` and `text_decoder`. The speech runner does the same in C++, and is in no wheel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from engine.hub import inputs
+from engine.hub.running.answer import Question, TaskAnswer
+from engine.hub.running.opened import OpenedFolder
+from engine.hub.running.streaming import Listener, TextStream
+from engine.hub.tasks.decoding import end_tokens
+
+
+class DecoderRun:
+    """The decoding of one source."""
+
+    def __init__(self, folder: OpenedFolder, source: Tensor) -> None:
+        self._folder, self._encoded = folder, folder.call("encoder", source)
+        self._tokens: list[int] = []
+        self.feed(folder.generation.decoder_start_token_id)
+
+    def feed(self, token: int) -> None:
+        position = torch.tensor([len(self._tokens)])
+        self.logits = self._folder.call("text_decoder", torch.tensor([[token]]), self._encoded, position)[0]
+        self._tokens.append(token)
+
+    def write(self, stream: TextStream, most: int | None) -> None:
+        """Adds tokens to the stream until the model ends the text, or the stream has `most`."""
+        folder = self._folder
+        ends, rules = end_tokens(folder.generation, folder.tokenizer), _rules(folder.generation, len(self._tokens))
+        while (token := int(rules(torch.tensor([self._tokens]), self.logits).argmax())) not in ends:
+            stream.add(token)
+            if len(stream.tokens) == most:
+                return
+            if len(self._tokens) >= folder.context:
+                folder.notes.append(f"The text is cut short, since the context of {folder.context:,} tokens is full.")
+                return
+            self.feed(token)
+
+
+def _rules(settings: Any, start: int) -> Any:
+    """Those of the checkpoint's generation settings that bear on greedy decoding."""
+    rules = transformers.LogitsProcessorList()
+    if settings.repetition_penalty not in (None, 1):
+        rules.append(transformers.RepetitionPenaltyLogitsProcessor(settings.repetition_penalty))
+    if settings.no_repeat_ngram_size:
+        rules.append(transformers.NoRepeatNGramLogitsProcessor(settings.no_repeat_ngram_size))
+    if settings.bad_words_ids:
+        rules.append(transformers.NoBadWordsLogitsProcessor(settings.bad_words_ids, settings.eos_token_id))
+    if settings.min_length and settings.eos_token_id is not None:
+        rules.append(transformers.MinLengthLogitsProcessor(settings.min_length, settings.eos_token_id))
+    if settings.forced_bos_token_id is not None:
+        rules.append(transformers.ForcedBOSTokenLogitsProcessor(settings.forced_bos_token_id))
+    if settings.suppress_tokens:
+        rules.append(transformers.SuppressTokensLogitsProcessor(settings.suppress_tokens))
+    if settings.begin_suppress_tokens:
+        rules.append(transformers.SuppressTokensAtBeginLogitsProcessor(settings.begin_suppress_tokens, start))
+    return rules
+
+
+def transform_text(folder: OpenedFolder, question: Question, listener: Listener) -> TaskAnswer:
+    inputs.check_text(question.prompt or "", folder.context)
+    source = folder.tokenizer(question.prompt, return_tensors="pt")["input_ids"]
+    inputs.require_fit(source.shape[1], folder.context)
+    stream = TextStream(folder.tokenizer, listener, strip=True)
+    DecoderRun(folder, source).write(stream, question.max_new_tokens)
+    return folder.answer(**stream.finish())

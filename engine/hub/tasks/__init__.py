@@ -1,0 +1,1 @@
+"""For each task: its methods, its samples, and what the published model answers."""

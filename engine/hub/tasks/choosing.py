@@ -1,0 +1,82 @@
+"""Finds a checkpoint's task in transformers' own tables of model classes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import transformers
+from transformers.models.auto import modeling_auto
+
+from engine.errors import EngineError
+from engine.hub.checkpoint import Checkpoint
+from engine.hub.manifest import TASK_LIST, TaskName
+from engine.hub.tasks.base import Sizes, Task
+from engine.hub.tasks.encoder_decoder import SpeechToText, TextToText
+from engine.hub.tasks.encoders import ImageClassification, SentenceEmbeddings, TextClassification
+from engine.hub.tasks.text_generation import TextGeneration
+
+# For each task: its auto class, and that class's model classes by model type. The first task that fits is taken.
+_TASKS: dict[Any, tuple[str, Any]] = {
+    SpeechToText: ("AutoModelForSpeechSeq2Seq", modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES),
+    TextToText: ("AutoModelForSeq2SeqLM", modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
+    TextClassification: (
+        "AutoModelForSequenceClassification",
+        modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    ),
+    ImageClassification: (
+        "AutoModelForImageClassification",
+        modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
+    ),
+    TextGeneration: ("AutoModelForCausalLM", modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    SentenceEmbeddings: ("AutoModel", modeling_auto.MODEL_MAPPING_NAMES),
+}
+
+
+def load_task(checkpoint: Checkpoint, name: TaskName | None, sizes: Sizes) -> Task:
+    possible = [task for task in _TASKS if _classes(checkpoint, task)]
+    if name is None:
+        task = _task_of(checkpoint, possible)
+    elif not (task := next((each for each in possible if each.name == name), None)):
+        raise EngineError(f"{checkpoint.name} has no model for {name}; {_way_out(possible)}")
+    for option, value in vars(sizes).items():
+        if value and option not in task.takes:
+            raise EngineError(f"--{option} does not apply to {task.name}; leave it out")
+    return task(checkpoint, sizes)
+
+
+def _classes(checkpoint: Checkpoint, task: Any) -> list[str]:
+    """The names of the classes that would load this checkpoint for the task."""
+    config, (auto_class, by_type) = checkpoint.config, _TASKS[task]
+    if own := (getattr(config, "auto_map", None) or {}).get(auto_class):
+        return [own.rpartition(".")[2]]
+    if task is SentenceEmbeddings and (not hasattr(config, "vocab_size") or _takes_sound(config)):
+        return []
+    names = by_type.get(config.model_type, ())
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _takes_sound(config: Any) -> bool:
+    tables = modeling_auto.MODEL_FOR_CTC_MAPPING_NAMES, modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES
+    return any(config.model_type in table for table in tables)
+
+
+def _task_of(checkpoint: Checkpoint, possible: list[Any]) -> Any:
+    saved_as = checkpoint.config.architectures or []
+    named = [task for task in possible if set(saved_as) & set(_classes(checkpoint, task))]
+    if SentenceEmbeddings in possible and TextClassification not in named and checkpoint.file("modules.json"):
+        return SentenceEmbeddings
+    if named:
+        return named[0]
+    if len(possible) == 1 and not saved_as:
+        return possible[0]
+    # Older checkpoints name classes that transformers has since renamed.
+    if TextToText in possible and not any(hasattr(transformers, n) for n in saved_as):
+        return TextToText
+    what = f"is a {saved_as[0]}, whose task is not supported" if saved_as else "does not name its task"
+    raise EngineError(f"{checkpoint.name} {what}; {_way_out(possible)}")
+
+
+def _way_out(possible: list[Any]) -> str:
+    if not possible:
+        return f"the supported tasks are {TASK_LIST}. For another, write its methods by hand and use `engine lower`"
+    return f"--task may be {' or '.join(task.name for task in possible)}, if the checkpoint has the weights for it"

@@ -1,0 +1,132 @@
+"""Text to text and speech to text, as the methods `encoder` and `text_decoder` of ExecuTorch's speech runner."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from engine.errors import EngineError
+from engine.hub import inputs, samples
+from engine.hub.checkpoint import Checkpoint
+from engine.hub.extra import require_extra
+from engine.hub.manifest import TaskName
+from engine.hub.modules import mel
+from engine.hub.modules.decoders import SpeechEncoder, TextDecoder, TextEncoder
+from engine.hub.modules.padding import PADDING_RULES
+from engine.hub.tasks import decoding
+from engine.hub.tasks.base import Caller, Method, Sizes, Task, require_text
+from engine.hub.tasks.decoding import TokenSequence
+
+DEFAULT_TEXT_CONTEXT, DEFAULT_SPEECH_CONTEXT = 256, 448
+_UNSEEN_TOKENS = 12
+
+
+class EncoderDecoder(Task):
+    takes = ("context",)
+    tokenizer: Any
+    context: int
+
+    def _set_methods(self, encoder: torch.nn.Module, dynamic_shapes: Any = None) -> None:
+        """The source has `dynamic_shapes` exactly when the encoder pads it."""
+        if self.model.generation_config.decoder_start_token_id is None:
+            raise EngineError(f"{self.manifest.source} does not say which token its decoder starts with")
+        example = self.own_examples()[0]
+        (token, position), source = next(example.steps()), example.source
+        decoder = TextDecoder(self.model, self.context, source_is_padded=dynamic_shapes is not None)
+        self.methods = {
+            "encoder": Method(encoder, (source,), dynamic_shapes),
+            "text_decoder": Method(decoder, (token, encoder(source), position)),
+        }
+        self.manifest.context = self.context
+        ends = decoding.end_tokens(self.model.generation_config, self.tokenizer)
+        self.constants = {"decoder_start_token_id": self.model.generation_config.decoder_start_token_id}
+        self.constants |= {"get_eos_ids": ends} if ends else {}
+
+    def _sequence(self, source: Tensor, length: int) -> TokenSequence:
+        """The source, with the start of the model's own answer to it, so that the decoder gets tokens that it knows."""
+        tokens = torch.tensor([[self.model.generation_config.decoder_start_token_id]])
+        encoded = self.model.get_encoder()(source)
+        while tokens.shape[1] < min(length, self.context):
+            logits = self.model(encoder_outputs=encoded, decoder_input_ids=tokens, use_cache=False).logits
+            tokens = torch.cat([tokens, logits[:, -1:].argmax(-1)], dim=1)
+        return TokenSequence(tokens, source=source)
+
+    def longest_example(self) -> TokenSequence:
+        length = min(self.context, decoding.LONGEST_CHECKED)
+        tokens = decoding.known_tokens(self.model, decoding.filling(self.tokenizer, length))
+        return replace(self.own_examples()[-1], tokens=tokens, prompt=length - 1)
+
+    def result(self, call: Caller, example: TokenSequence) -> Tensor:
+        encoded = call("encoder", example.source)
+        return torch.cat([call("text_decoder", token, encoded, position)[0] for token, position in example.steps()])
+
+    def published_result(self, example: TokenSequence) -> Tensor:
+        logits = self.model(example.source, decoder_input_ids=example.tokens, use_cache=False).logits
+        return logits[0, -example.calls :]
+
+
+class TextToText(EncoderDecoder):
+    name = TaskName.text_to_text
+
+    def __init__(self, checkpoint: Checkpoint, sizes: Sizes) -> None:
+        super().__init__(checkpoint)
+        limit = getattr(checkpoint.config, "max_position_embeddings", None)
+        self.context, self.tokenizer = sizes.context_within(DEFAULT_TEXT_CONTEXT, limit), checkpoint.tokenizer()
+        self.model, self.processors = checkpoint.model(transformers.AutoModelForSeq2SeqLM), [self.tokenizer]
+        sources = (self.tokenizer(text, truncation=True, max_length=self.context) for text in samples.TEXTS[:2])
+        seen, unseen = (decoding.known_tokens(self.model, source["input_ids"]) for source in sources)
+        self._examples = [self._sequence(seen, decoding.SAMPLE_TOKENS), self._sequence(unseen, _UNSEEN_TOKENS)]
+        pad_id = None if self.tokenizer.pad_token_id == self.tokenizer.eos_token_id else self.tokenizer.pad_token_id
+        length = torch.export.Dim("length", min=1, max=self.context)
+        self._set_methods(TextEncoder(self.model, self.context, pad_id), ({1: length},))
+        self.rule_files = [PADDING_RULES]
+
+    def example(self, given: str | os.PathLike[str]) -> TokenSequence:
+        inputs.check_text(text := require_text(given), self.context)
+        inputs.require_fit(len(ids := self.tokenizer(text)["input_ids"]), self.context)
+        return self._sequence(decoding.known_tokens(self.model, ids), _UNSEEN_TOKENS)
+
+    def own_examples(self) -> list[TokenSequence]:
+        return self._examples
+
+
+class SpeechToText(EncoderDecoder):
+    name = TaskName.speech_to_text
+
+    def __init__(self, checkpoint: Checkpoint, sizes: Sizes) -> None:
+        super().__init__(checkpoint)
+        require_extra("soundfile", "soxr")
+        limit = getattr(checkpoint.config, "max_target_positions", None)
+        self.context, self.tokenizer = sizes.context_within(DEFAULT_SPEECH_CONTEXT, limit), checkpoint.tokenizer()
+        self.extractor = checkpoint.load(transformers.AutoFeatureExtractor, "feature extractor")
+        if not all(hasattr(self.extractor, setting) for setting in mel.SETTINGS):
+            raise EngineError(
+                f"{checkpoint.name} is not supported: the speech runner expects log-mel features of a fixed window, "
+                f"and {type(self.extractor).__name__} makes others"
+            )
+        self.model = checkpoint.model(transformers.AutoModelForSpeechSeq2Seq)
+        self.processors, self.sounds = [self.tokenizer, self.extractor], samples.sounds(self.extractor.sampling_rate)
+        self.sounds = [sound[: self.extractor.n_samples] for sound in self.sounds]
+        seen, unseen = map(self.published_features, self.sounds)
+        self._examples = [self._sequence(seen, decoding.SAMPLE_TOKENS), self._sequence(unseen, _UNSEEN_TOKENS)]
+        self._set_methods(SpeechEncoder(self.model))
+
+    def published_features(self, sound: Tensor) -> Tensor:
+        features = self.extractor(sound.numpy(), sampling_rate=self.extractor.sampling_rate, return_tensors="pt")
+        return features["input_features"].contiguous()
+
+    def mel_step(self) -> Method:
+        length = torch.export.Dim("samples", min=1, max=self.extractor.n_samples)
+        return Method(mel.LogMel(self.extractor), (self.sounds[0],), ({0: length},))
+
+    def example(self, given: str | os.PathLike[str]) -> TokenSequence:
+        sound = inputs.read_sound(given, self.extractor.sampling_rate)
+        return self._sequence(self.published_features(sound), _UNSEEN_TOKENS)
+
+    def own_examples(self) -> list[TokenSequence]:
+        return self._examples
