@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -20,7 +21,11 @@ from engine.runtime.pte import PteRunner
 from engine.verification.calls.eager import ValueKey
 from engine.verification.calls.schedule import MethodCall
 from engine.verification.reruns import Values
+from engine.verification.result import Verification
 from engine.verification.verifier import Verifier
+
+# One in each direction.
+_FEWEST_RUNS = 2
 
 
 def record_checks(
@@ -31,6 +36,16 @@ def record_checks(
     tolerance = Tolerance(runner.precision(programs), atol, rtol)
     recorder = _Recorder(programs, runner, tolerance, read_samples(samples or [], programs))
     return Checks(tolerance.precision, digest(file.data), recorder.record(file))
+
+
+def verify_and_record(
+    programs: Mapping[str, Any], runner: PteRunner, samples: list[Any] | None
+) -> tuple[Verification, Checks]:
+    """Both in one pass, for little more than the time of `verify`. The checks are whole only if that passes."""
+    tolerance = Tolerance(runner.precision(programs))
+    verifier = _RecordingVerifier(programs, runner, tolerance, read_samples(samples or [], programs))
+    verifier.recorded, verifier.file = [], runner.file
+    return verifier.run(), Checks(tolerance.precision, digest(runner.file.data), verifier.recorded)
 
 
 class _Recorder(Verifier):
@@ -76,10 +91,17 @@ class _Recorder(Verifier):
         discrete = [key for key, bound in bounds.items() if bound.errors.discrete]
         fixed = not call.seeded if self.tolerance.explicit else self._quantized
         for strong, rerun in ((False, discrete if fixed else list(bounds)), (True, discrete)):
-            for results in self.reruns.perturbed(strong) if rerun else ():
+            for results in self._perturbed(strong, bool(discrete)) if rerun else ():
                 for key in rerun:
                     bounds[key].add(results[key])
         return bounds
+
+    def _perturbed(self, strong: bool, discrete: bool) -> Iterable[Values]:
+        return self.reruns.perturbed(strong)
+
+    def _needs_room(self, bound: ErrorBound) -> bool:
+        """Whether to allow what the number format may add to the perturbed runs' errors."""
+        return not bound.is_met
 
     def _expected(self, call: MethodCall, key: ValueKey, bound: ErrorBound | None, accepted: bool) -> ExpectedOutput:
         """`accepted` is whether `verify` accepts the interpreter's result for this value."""
@@ -93,9 +115,32 @@ class _Recorder(Verifier):
             allowed, floor = torch.maximum(errors.asked, allowed) if call.seeded else errors.asked, None
         elif self._quantized:
             allowed = torch.full_like(allowed, math.inf)  # Eager has other weights, so only the SNR is judged.
-        elif accepted and not bound.is_met:
+        elif accepted and self._needs_room(bound):
             allowed = allowed + errors.tolerable  # The converted ops round more often than eager's do.
         # A replay has no perturbed runs, so it cannot tell ties, or a result that cancels to zero, from noise.
         if bound.ties.any() or (bound.runs and errors.scales.size.max() <= bound.allowed.median()):
             floor = None
         return ExpectedOutput(value, allowed.flatten().float(), floor)
+
+
+class _RecordingVerifier(_Recorder):
+    """It makes few more perturbed runs than `verify` needs, and makes up for that with the number format's room."""
+
+    file: PteFile
+    recorded: list[ExpectedCall]
+    _state_is_spoiled = False
+
+    def _passed(self, call: MethodCall, found: Values, excused: bool) -> None:
+        self._state_is_spoiled |= excused and self.schedule.stateful
+        if not (excused or self._state_is_spoiled):
+            keys = self._returned(call, len(self.file.plans[call.method].outputs))
+            bounds = self._bounds(call, keys, found)
+            outputs = [self._expected(call, key, bounds.get(key), accepted=True) for key in keys]
+            self.recorded.append(ExpectedCall(call.label, call.method, call.inputs, outputs))
+
+    def _perturbed(self, strong: bool, discrete: bool) -> Iterable[Values]:
+        count = None if discrete else max(len(self.reruns.perturbed_runners), _FEWEST_RUNS)
+        return itertools.islice(self.reruns.perturbed(strong), count)
+
+    def _needs_room(self, bound: ErrorBound) -> bool:
+        return True

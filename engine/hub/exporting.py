@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from engine.checks.file_format import write_checks
-from engine.checks.recording import record_checks
+from engine.checks.recording import verify_and_record
 from engine.coreml.pte_files import PteFile, read_pte
 from engine.errors import EngineError, LoweringError, first_line
 from engine.executorch.samples import read_samples
@@ -23,12 +23,12 @@ from engine.hub.modules.padding import PADDING_RULES
 from engine.hub.result import Export
 from engine.hub.tasks.base import Caller, Method, Task
 from engine.hub.tasks.encoder_decoder import SpeechToText
-from engine.numerics.tolerance import Tolerance
 from engine.pipeline.lowering import configure_lowering
 from engine.report.page import render_page
 from engine.rules.loading import read_rules
 from engine.rules.ruleset import RuleSet
 from engine.runtime.interpreted import InterpretedProgram
+from engine.runtime.pte import PteRunner
 from engine.saved_plan import SavedPlan
 from engine.verification.result import Verification
 
@@ -58,7 +58,7 @@ def export_task(
     file = read_pte(lowering.pte.buffer, names.MODEL)
 
     step("verifying the samples")
-    verification = lowering.verify(Tolerance(answers.plans[0].precision), samples)
+    verification, checks = verify_and_record(programs, PteRunner(file, lowering.delegates), samples)
     if not verification.passed:
         raise LoweringError(f"verification did not pass, so {folder} was not written\n{verification}")
 
@@ -68,8 +68,6 @@ def export_task(
     snr_db = published.require_agreement(names.MODEL, rows, reference.rows)
     del call
 
-    step("recording the checks")
-    checks = record_checks(programs, file, None, None, samples)
     files = {
         names.MODEL: file.data,
         names.PLAN: answers.to_json().encode(),

@@ -176,7 +176,11 @@ class Verifier:
                 report.culprit = self._culprit(call, held, comparison.only_float16, miss)
             return False
         self._writers |= {self.schedule.eager.slot(call.method, name): call.method for name in call.wanted.changed}
+        self._passed(call, found, excused)
         return True
+
+    def _passed(self, call: MethodCall, found: Values, excused: bool) -> None:
+        """A subclass may keep the calls that pass."""
 
     def _min_snr_db(self, call: MethodCall) -> int | None:
         if self._quantized:
