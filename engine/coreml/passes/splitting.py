@@ -38,7 +38,9 @@ def part(x: MilTensor | None, axis: int, start: int, stop: int | None) -> Any:
         return x
     if x.var.val is None:
         return cut(x, axis, start, stop)
-    return call("const", val=np.take(x.var.val, range(x.var.shape[axis])[start:stop], axis))
+    view = x.var.val[(slice(None),) * (axis % x.var.rank) + (slice(start, stop),)]
+    # Copies would hold every split weight twice. But passes write into weights, so one with other readers is copied.
+    return call("const", val=view if len(x.var.child_ops) == 1 else np.array(view))
 
 
 def added(items: list[MilTensor]) -> MilTensor:
