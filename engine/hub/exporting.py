@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -32,6 +33,9 @@ from engine.runtime.pte import PteRunner
 from engine.saved_plan import SavedPlan
 from engine.verification.result import Verification
 
+# The lowered modules hold a copy of the weights. Above this many, verification does without them.
+_MOST_WEIGHTS_KEPT_TWICE = 200_000_000
+
 
 def export_task(
     task: Task,
@@ -48,25 +52,24 @@ def export_task(
     step("exporting with torch.export")
     programs = {name: _traced(method, type(task.model).__name__) for name, method in task.methods.items()}
     read_samples(samples, programs)  # Reports a mistake in the samples before the slow lowering.
-    own = {"samples": samples, "shapes": task.enumerated_shapes, "constants": task.constants, "explains": True}
-    lowering = configure_lowering(programs, read_rules([rules, *task.rule_files]), **{**options, **own})
 
     step("lowering to Core ML")
-    answers = lowering.answers(task.manifest.source, recorded_options)
-    if answers.failure:
-        raise LoweringError(answers.failure)
-    file = read_pte(lowering.pte.buffer, names.MODEL)
+    own = {"samples": samples, "shapes": task.enumerated_shapes, "constants": task.constants, "explains": True}
+    answers, pte, modules = _lowered(task, programs, rules, {**options, **own}, recorded_options)
+    gc.collect()  # Each step leaves copies of the weights in reference cycles.
 
     step("verifying the samples")
-    verification, checks = verify_and_record(programs, PteRunner(file, lowering.delegates), samples)
+    file = read_pte(pte, names.MODEL)
+    verification, checks = verify_and_record(programs, PteRunner(file, modules), samples)
     if not verification.passed:
         raise LoweringError(f"verification did not pass, so {folder} was not written\n{verification}")
+    del modules
+    gc.collect()
 
     step("comparing with the published model")
     call = _interpreted(file)
     rows = torch.cat([task.result(call, example) for example in reference.examples])
     snr_db = published.require_agreement(names.MODEL, rows, reference.rows)
-    del call
 
     files = {
         names.MODEL: file.data,
@@ -110,6 +113,20 @@ def _traced(method: Method, family: str) -> Any:
         return torch.export.export(method.module, method.example, dynamic_shapes=method.dynamic_shapes)
     except Exception as error:
         raise LoweringError(f"torch.export cannot trace {family}: {first_line(error)}") from error
+
+
+def _lowered(
+    task: Task, programs: dict[str, Any], rules: RuleSet, options: dict[str, Any], recorded_options: dict[str, Any]
+) -> tuple[SavedPlan, bytes, dict[str, list[Any]] | None]:
+    """The plan, the file, and each method's lowered modules, which let `verify` trace a mismatch to its node."""
+    lowering = configure_lowering(programs, read_rules([rules, *task.rule_files]), **options)
+    if lowering.failure:
+        raise LoweringError(lowering.failure)
+    gc.collect()
+    answers = lowering.answers(task.manifest.source, recorded_options)
+    gc.collect()
+    is_small = task.model.num_parameters() <= _MOST_WEIGHTS_KEPT_TWICE
+    return answers, lowering.pte.buffer, lowering.delegates if is_small else None
 
 
 def _interpreted(file: PteFile) -> Caller:
