@@ -4,7 +4,7 @@
 
 writes prefill and decode as two methods of one file. With fix=True each is one delegate, and they share weights. The
 cache stays in the program, so decode sees what prefill wrote only in Python's Runtime, or in a C++ Module with
-share_memory_arenas. For Swift or the LLM runner, export one method, as smollm2.py does.
+share_memory_arenas. For Swift or the LLM runner, export one method, as `engine export` does.
 """
 
 import sys

@@ -1,6 +1,6 @@
 """Times one decoding step of SmolLM2 on ExecuTorch's runtime with simulated Core ML, and in eager PyTorch.
 
-The file is one that examples/smollm2.py wrote. Eager is the published model in float32, with its default cache.
+The file is the model.pte that `engine export` wrote. Eager is the published model in float32, with its default cache.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import transformers
 
 from engine.coreml.pte_files import read_pte
 from engine.runtime.native import NativeProgram
-from examples import smollm2
+from tools.bench_export import SMOLLM2
 
 PROMPT_LENGTH = 32
 GOAL = 3
@@ -23,17 +23,15 @@ GOAL = 3
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
-    parser.add_argument("--layers", type=int, default=30, help="as given to the example")
     parser.add_argument("--tokens", type=int, default=32)
     args = parser.parse_args()
     torch.set_num_threads(1)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        smollm2.NAME, dtype=torch.float32, num_hidden_layers=args.layers
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     start = time.process_time()
     program = NativeProgram(read_pte(args.file))
     loading, tokens = time.process_time() - start, torch.arange(PROMPT_LENGTH)[None] + 100
-    program("forward", tokens, torch.arange(PROMPT_LENGTH))
+    for position in range(PROMPT_LENGTH):
+        program("forward", tokens[:, position : position + 1], torch.tensor([position]))
     times = []
     with torch.no_grad():
         result = model(tokens, use_cache=True)
@@ -45,7 +43,7 @@ def main() -> int:
             program("forward", token, torch.tensor([position]))
             times.append((middle - start, time.process_time() - middle))
     eager, runtime = (statistics.median(column) for column in zip(*times, strict=True))
-    print(f"SmolLM2, {args.layers} layers; one thread; CPU time, median of {args.tokens} tokens")
+    print(f"SmolLM2, {model.config.num_hidden_layers} layers; one thread; CPU time, median of {args.tokens} tokens")
     print(f"eager    {eager * 1e3:7.1f} ms a token")
     print(
         f"runtime  {runtime * 1e3:7.1f} ms a token ({runtime / eager:.2f} times eager), with {program.coreml} Core ML"

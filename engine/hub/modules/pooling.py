@@ -29,7 +29,10 @@ _MODES: dict[str, tuple[str, Callable[[Tensor, Tensor], Tensor]]] = {
     "max": ("max_tokens", lambda states, mask: torch.where(mask > 0, states, states[:, :1]).amax(1)),
     "mean": ("mean_tokens", _weighted),
     "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda states, mask: _weighted(states, mask) * mask.sum(1).sqrt()),
-    "weightedmean": ("weightedmean_tokens", lambda states, mask: _weighted(states, mask * mask.cumsum(1) / 64)),
+    "weightedmean": (
+        "weightedmean_tokens",
+        lambda states, mask: _weighted(states, mask * mask.cumsum(1) / mask.sum(1)),
+    ),
     "lasttoken": ("lasttoken", lambda states, mask: _weighted(states, _last(mask))),
 }
 

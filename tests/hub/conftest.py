@@ -1,0 +1,1 @@
+from tests.runtime.conftest import simulator  # noqa: F401

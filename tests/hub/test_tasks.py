@@ -1,0 +1,178 @@
+"""One export for each task, run on ExecuTorch's runtime and compared with what transformers answers."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+import transformers
+from PIL import Image
+
+import engine
+from engine.checks.file_format import read_checks
+from engine.coreml.pte_files import read_pte
+from engine.hub.running.speech import windows
+from engine.runtime.native import NativeProgram
+from tests.commands.support import run, run_json
+from tests.hub import checkpoints
+
+pytestmark = pytest.mark.usefixtures("simulator")
+
+
+def greedy(model, tokens, count):
+    return model.generate(torch.tensor([tokens]), do_sample=False, max_new_tokens=count)[0, len(tokens) :].tolist()
+
+
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory):
+    source, folder = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("exports") / "my chat"
+    model = checkpoints.language_model(source, sliding_window=6)
+    summary = run("export", source, "-o", folder, "--context", 24).stdout
+    return SimpleNamespace(model=model, tokenizer=checkpoints.tokenizer(), folder=folder, summary=summary)
+
+
+def test_a_language_model(chat, tmp_path):
+    for expected in ("MB in model.pte", "1 delegate", "predicted", "dB against the published model", "TextRunner"):
+        assert expected in chat.summary
+    assert "up to 23 calls" in chat.summary and "--prefill ranged" in chat.summary
+    assert f"engine run '{chat.folder}' --prompt" in chat.summary
+    manifest = json.loads((chat.folder / "export.json").read_text())
+    assert manifest["files"] == sorted(path.name for path in chat.folder.iterdir())
+    assert {"model.pte", "tokenizer.json", "plan.json", "report.html", "model.checks"} < set(manifest["files"])
+    assert [state["placement"] for state in run_json("check", chat.folder / "plan.json")["state"]] == ["coreml"] * 2
+    assert run_json("run", chat.folder, "--checks", chat.folder / "model.checks")["passed"]
+
+    # The prompts are longer than the sliding window, and the second is split within a character.
+    want = greedy(chat.model, chat.tokenizer("[Hello there]")["input_ids"], 8)
+    answer = run_json("run", chat.folder, "--prompt", "Hello there", "--max-new-tokens", 8)
+    assert (answer["tokens"], answer["text"]) == (want, chat.tokenizer.decode(want, skip_special_tokens=True))
+    pieces = []
+    answer = engine.run(chat.folder, "Grüße!", raw=True, stream=pieces.append)
+    assert answer.tokens == greedy(chat.model, chat.tokenizer("Grüße!")["input_ids"], 15)
+    assert len(pieces) > 1 and "".join(pieces) == answer.text and "context of 24 tokens is full" in answer.notes[0]
+    streamed = run("run", chat.folder, "--prompt", "Grüße!", "--raw")
+    assert streamed.stdout == f"{answer}\n" and "not a run on Apple hardware" in streamed.stderr
+
+    for options, problem in [
+        (["--prompt", "x" * 21], "the prompt has 24 tokens, and the context is 24"),
+        (["--prompt", "x" * 100_000], "100,000 characters"),
+        (["--prompt", ""], "the prompt is empty"),
+        (["--prompt", "\udcff"], "not valid UTF-8"),
+        ([], "give it --prompt TEXT"),
+        (["--prompt", "x", "--language", "de"], "--language does not apply to text-generation"),
+        (["--prompt", "x", "--max-new-tokens", 0], "at least 1"),
+        (["--prompt", "x", "--method", "forward"], "--method is for a .pte"),
+    ]:
+        assert problem in run("run", chat.folder, *options, status=2).stderr
+    assert "--prompt is for a folder" in run("run", chat.folder / "model.pte", "--prompt", "x", status=2).stderr
+    copy = shutil.copytree(chat.folder, tmp_path / "copy")
+    (copy / "model.pte").write_bytes(b"cut")
+    assert "not a readable .pte" in run("run", copy, "--prompt", "x", status=2).stderr
+    (copy / "tokenizer.json").unlink()
+    assert "has lost its tokenizer.json" in run("run", copy, "--prompt", "x", status=2).stderr
+
+
+def test_a_ranged_prompt_with_the_users_samples(tmp_path):
+    model = checkpoints.language_model(tmp_path / "source", "gpt2", tie_word_embeddings=False)
+    steps = []
+    made = engine.export(
+        tmp_path / "source", tmp_path / "out", context=16, prefill="ranged", samples=["mine"], progress=steps.append
+    )
+    assert "lowering to Core ML" in steps and made.neural_engine_share == {"forward": 0}
+    tokens = checkpoints.tokenizer()("mine")["input_ids"]
+    assert read_checks(tmp_path / "out/model.checks").calls[0].inputs[0].tolist() == [tokens[:-1]]
+    assert engine.run(tmp_path / "out", "mine", raw=True, max_new_tokens=5).tokens == greedy(model, tokens, 5)
+
+
+def test_text_to_text(tmp_path):
+    model, folder = checkpoints.translator(tmp_path / "source", forced_eos_token_id=None), tmp_path / "out"
+    made = run_json("export", tmp_path / "source", "-o", folder, "--context", 16)
+    assert [(each["name"], each["delegates"]) for each in made["methods"]] == [("encoder", 1), ("text_decoder", 1)]
+    program = NativeProgram(read_pte(folder / "model.pte"))
+    for text in ("a longer source", "short"):  # Nothing is reset between them.
+        source, tokens = checkpoints.tokenizer("$A </s>")(text, return_tensors="pt").input_ids, torch.tensor([[2, 70]])
+        encoded = program("encoder", source)[0].clone()
+        got = [program("text_decoder", tokens[:, n : n + 1], encoded, torch.tensor([n]))[0].clone() for n in range(2)]
+        torch.testing.assert_close(torch.cat(got, 1), model(source, decoder_input_ids=tokens).logits, atol=0.03, rtol=0)
+    want = model.generate(source, max_new_tokens=6)[0, 1:].tolist()
+    assert run_json("run", folder, "--prompt", "short", "--max-new-tokens", 6)["tokens"] == want
+    assert "the prompt has 17 tokens" in run("run", folder, "--prompt", "x" * 16, status=2).stderr
+
+
+def test_speech_to_text(tmp_path):
+    model, folder = checkpoints.transcriber(tmp_path / "source"), tmp_path / "out"
+    engine.export(tmp_path / "source", folder)
+
+    def chirp(rate, seconds=0.8):
+        times = np.arange(int(rate * seconds)) / rate
+        return (0.3 * np.sin(2 * np.pi * (200 + 900 * times) * times) * np.sin(np.pi * times / 0.8)).astype("float32")
+
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
+    features = extractor(chirp(16000), sampling_rate=16000, return_tensors="pt").input_features
+    got = NativeProgram(read_pte(folder / "preprocessor.pte"))("forward", torch.from_numpy(chirp(16000)))[0]
+    torch.testing.assert_close(got, features, atol=0.002, rtol=0)
+    soundfile.write(tmp_path / "stereo.flac", np.stack([2 * chirp(44100), 0 * chirp(44100)], 1), 44100, "PCM_24")
+    for language in (None, "en", "de"):
+        want = model.generate(features, language=language, task="transcribe", max_new_tokens=5)[0].tolist()
+        assert engine.run(folder, input=tmp_path / "stereo.flac", language=language, max_new_tokens=5).tokens == want
+    soundfile.write(tmp_path / "long.wav", chirp(8000, 2.2), 8000)
+    assert len(run_json("run", folder, "--input", tmp_path / "long.wav")["tokens"]) == 3 * 9  # Each fills the context.
+    soundfile.write(tmp_path / "empty.wav", chirp(8000, 0), 8000)
+    for options, problem in [
+        ([tmp_path / "empty.wav"], "holds no sound"),
+        ([folder / "plan.json"], "is not a sound file"),
+        ([tmp_path / "long.wav", "--language", "xx"], "its codes are de, en"),
+    ]:
+        assert problem in run("run", folder, "--input", *options, status=2).stderr
+
+
+def test_a_long_sound_is_cut_in_its_pauses():
+    sound = torch.ones(30_000)
+    sound[14_000:14_200] = 0
+    first, second = windows(sound, 16_000)
+    assert 14_000 < len(first) < 14_200 and torch.equal(torch.cat([first, second]), sound)
+
+
+def test_sentence_embeddings_with_enumerated_lengths(tmp_path):
+    model, weight = checkpoints.embedder(tmp_path / "source", {"pooling_mode_mean_tokens": True})
+    run("export", tmp_path / "source", "-o", tmp_path / "out", "--shapes", "input_ids=1x8,1x24", "--rules", "ios18")
+    for text in ("Hi", "A longer text."):
+        states = model(**checkpoints.tokenizer()(f"q: {text}", return_tensors="pt"))[0][0]
+        want = torch.tanh(weight @ states.mean(0))
+        got = run_json("run", tmp_path / "out", "--prompt", text)["embedding"]
+        assert torch.dist(torch.tensor(got), want / want.norm()) < 0.005
+
+
+def test_text_classification_of_a_pair(tmp_path):
+    model = checkpoints.text_classifier(tmp_path / "source")
+    engine.export(tmp_path / "source", tmp_path / "out", context=16)
+    tokens = checkpoints.tokenizer()("one", "two", return_token_type_ids=True, return_tensors="pt")
+    scores, order = model(**tokens).logits[0].softmax(0).sort(descending=True)
+    got = run_json("run", tmp_path / "out", "--prompt", "one", "--pair", "two")["labels"]
+    assert [each["label"] for each in got] == [model.config.id2label[n] for n in order.tolist()]
+    assert [each["score"] for each in got] == pytest.approx(scores.tolist(), abs=0.005)
+    assert r"\x1b[2Jmaybe" in run("run", tmp_path / "out", "--prompt", "one").stdout
+
+
+def test_image_classification_and_a_failed_export_over_it(tmp_path):
+    (model, processor), folder = checkpoints.image_classifier(tmp_path / "source"), tmp_path / "out"
+    engine.export(tmp_path / "source", folder)
+    upright = Image.fromarray(np.add.outer(np.arange(60) * 4, np.arange(40) % 2 * 15).astype("uint8"))
+    exif = Image.Exif()
+    exif[0x0112] = 6  # As a phone saves a picture that was taken on its side.
+    upright.rotate(90, expand=True).save(tmp_path / "photo.png", exif=exif)
+    want = model(**processor(upright.convert("RGB"), return_tensors="pt")).logits[0].softmax(0)
+    got = {each.label: each.score for each in engine.run(folder, input=tmp_path / "photo.png").labels}
+    assert [got[f"LABEL_{n}"] for n in range(6)] == pytest.approx(want.tolist(), abs=0.001)
+    assert "is not a picture" in run("run", folder, "--input", folder / "plan.json", status=2).stderr
+
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    model.resnet.embedder.embedder.convolution.weight.data *= 1e5
+    model.save_pretrained(tmp_path / "source")
+    failed = run("export", tmp_path / "source", "-o", folder, "--ignore", "float16-range,float16-error", status=1)
+    assert "was not written" in failed.stderr and "culprit: float16 range" in failed.stderr
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "photo.png", "source"]
