@@ -26,6 +26,7 @@ class Checkpoint:
         self._is_local, self._trusted = Path(self.name).is_dir(), trust_remote_code
         if Path(self.name).is_file():
             raise EngineError(f"{self.name} is a file; name the checkpoint's folder, which has its config.json")
+        self._cache_only = not self._is_local and not self._hub_answers()
         if self.file("config.json") is None:
             raise EngineError(
                 f"{self.name} has no config.json, so it is not a transformers checkpoint; name a folder that "
@@ -33,13 +34,22 @@ class Checkpoint:
             )
         self.config = self.load(transformers.AutoConfig, "config.json")
 
+    def _hub_answers(self) -> bool:
+        """Asked once, since the client would wait and try again for each file."""
+        try:
+            address = huggingface_hub.hf_hub_url(self.name, "config.json")
+            huggingface_hub.get_hf_file_metadata(address, timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)
+        except Exception as error:
+            return isinstance(error, errors.HfHubHTTPError)
+        return True
+
     def file(self, name: str) -> Path | None:
         """The local path of one of the checkpoint's files, or None if it has no such file."""
         if self._is_local:
             return path if (path := Path(self.name, name)).is_file() else None
         with self._reporting_failure(name), contextlib.suppress(errors.RemoteEntryNotFoundError):
             try:
-                return Path(huggingface_hub.hf_hub_download(self.name, name))
+                return Path(huggingface_hub.hf_hub_download(self.name, name, local_files_only=self._cache_only))
             except errors.LocalEntryNotFoundError:
                 # The hub was not reached. Of a checkpoint that is cached, the cache has all that is known.
                 if not isinstance(huggingface_hub.try_to_load_from_cache(self.name, "config.json"), str):
@@ -53,7 +63,9 @@ class Checkpoint:
 
     def load(self, loader: Any, what: str, **options: Any) -> Any:
         with self._reporting_failure(what):
-            return loader.from_pretrained(self.name, trust_remote_code=self._trusted, **options)
+            return loader.from_pretrained(
+                self.name, trust_remote_code=self._trusted, local_files_only=self._cache_only, **options
+            )
 
     def model(self, loader: Any, unused: str | None = None) -> Any:
         """The model in float32, which is the reference too. Weights of the module `unused` may be missing."""
