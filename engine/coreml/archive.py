@@ -16,8 +16,9 @@ _FILE, _FOLDER = 0, 1
 
 def unpack(data: bytes, folder: Path) -> None:
     """Writes the files into `folder`. Raises ValueError if the index is damaged."""
+    end = data[-_LONGEST_INDEX:].rstrip(b"\0")  # Above 1 GiB, ExecuTorch puts zeros after the index.
     try:
-        index, _ = json.JSONDecoder().raw_decode(data[-_LONGEST_INDEX:][::-1].decode(errors="replace"))
+        index, _ = json.JSONDecoder().raw_decode(end[::-1].decode(errors="replace"))
         nodes = dict(enumerate(index["nodes"]))
         _write_folder(nodes.pop(len(nodes) - 1), nodes, memoryview(data), folder)  # The root comes last.
     except (json.JSONDecodeError, LookupError, TypeError, AttributeError, RecursionError):

@@ -94,3 +94,13 @@ def test_a_delegates_index_cannot_leave_its_folder_or_its_data(tmp_path, name, c
     with pytest.raises(ValueError, match="index"):
         unpack(b"x" + index.encode()[::-1], tmp_path / "inner")
     assert [path.name for path in tmp_path.rglob("*")] == ["inner"]
+
+
+def test_a_large_delegates_index_is_followed_by_zeros(tmp_path):
+    from executorch.backends.apple.coreml.executorchcoreml import flatten_directory_contents
+
+    for name in ("given", "unpacked"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "given/weight.bin").write_bytes(b"weights\0")
+    unpack(flatten_directory_contents(str(tmp_path / "given")) + bytes(65_570), tmp_path / "unpacked")
+    assert (tmp_path / "unpacked/weight.bin").read_bytes() == b"weights\0"
