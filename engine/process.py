@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import logging
+import sys
 import warnings
 from collections.abc import Iterator
 
@@ -30,3 +32,9 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def flush_standard_output() -> None:
+    """Native code has a buffer of its own, which must be empty before the descriptor is pointed elsewhere."""
+    sys.stdout.flush()
+    ctypes.CDLL(None).fflush(None)

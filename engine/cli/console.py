@@ -16,6 +16,7 @@ import typer
 
 from engine.errors import EngineError, LoweringError, RuntimeFailure, first_line
 from engine.files import write_whole
+from engine.process import flush_standard_output
 from engine.text import plain
 
 CHECK_FAILED, BAD_INPUT = 1, 2
@@ -64,7 +65,7 @@ def _library_output_redirected(verbose: bool) -> Iterator[TextIO | None]:
         with contextlib.redirect_stdout(sink), contextlib.redirect_stderr(sink):
             yield os.fdopen(saved[1], "w", closefd=False) if os.isatty(saved[1]) and not verbose else None
     finally:
-        sys.stdout.flush()
+        flush_standard_output()
         for descriptor, original in enumerate(saved, start=1):
             os.dup2(original, descriptor)
             os.close(original)

@@ -16,6 +16,7 @@ from engine.checks.recording import verify_and_record
 from engine.coreml.pte_files import PteFile, read_pte
 from engine.errors import EngineError, LoweringError, first_line
 from engine.executorch.samples import read_samples
+from engine.facts import torch_internals
 from engine.hub import manifest as names
 from engine.hub import published
 from engine.hub.folder import new_folder
@@ -56,6 +57,7 @@ def export_task(
     step("lowering to Core ML")
     own = {"samples": samples, "shapes": task.enumerated_shapes, "constants": task.constants, "explains": True}
     answers, pte, modules = _lowered(task, programs, rules, {**options, **own}, recorded_options)
+    torch_internals.forget_traced_calls()
     gc.collect()  # Each step leaves copies of the weights in reference cycles.
 
     step("verifying the samples")

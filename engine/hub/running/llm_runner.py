@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import json
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,6 +17,7 @@ from engine.hub.manifest import MODEL, TOKENIZER
 from engine.hub.running.answer import Question, TaskAnswer
 from engine.hub.running.opened import OpenedFolder
 from engine.hub.running.streaming import Listener, TextStream
+from engine.process import flush_standard_output
 from engine.runtime.native import NativeProgram, prepare_coreml, reporting_failure
 
 
@@ -101,8 +100,7 @@ def _native_output_muted() -> Iterator[Callable[[], Any]]:
     original, null = os.dup(1), os.open(os.devnull, os.O_WRONLY)
 
     def point_to(descriptor: int) -> None:
-        sys.stdout.flush()
-        ctypes.CDLL(None).fflush(None)
+        flush_standard_output()
         os.dup2(descriptor, 1)
 
     @contextlib.contextmanager
