@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import sys
@@ -41,7 +42,9 @@ def main() -> None:
         app(prog_name="engine")
     except SystemExit:
         # The libraries report leaks as the interpreter shuts down, and collecting their objects takes a second.
-        sys.stderr.flush()
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        for descriptor, stream in enumerate((sys.stdout, sys.stderr), start=1):
+            with contextlib.suppress(BrokenPipeError):
+                stream.flush()
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         gc.freeze()
         raise

@@ -228,8 +228,3 @@ def own_weights(program: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """Gives the program its own copies of the state dict and constants dict, so that edits do not reach the user's."""
     program._state_dict, program._constants = dict(program.state_dict), dict(program.constants)
     return program.state_dict, program.constants
-
-
-def forget_traced_calls() -> None:
-    """Empties torch's cache of calls on fake tensors, which keeps every lowered module alive, with its weights."""
-    FakeTensorMode.cache_clear()

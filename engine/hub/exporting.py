@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,7 +17,6 @@ from engine.checks.recording import verify_and_record
 from engine.coreml.pte_files import PteFile, read_pte
 from engine.errors import EngineError, LoweringError, first_line
 from engine.executorch.samples import read_samples
-from engine.facts import torch_internals
 from engine.hub import manifest as names
 from engine.hub import published
 from engine.hub.folder import new_folder
@@ -36,6 +36,7 @@ from engine.verification.result import Verification
 
 # The lowered modules hold a copy of the weights. Above this many, verification does without them.
 _MOST_WEIGHTS_KEPT_TWICE = 200_000_000
+_FEW_WEIGHTS = 10_000_000
 
 
 def export_task(
@@ -57,16 +58,14 @@ def export_task(
     step("lowering to Core ML")
     own = {"samples": samples, "shapes": task.enumerated_shapes, "constants": task.constants, "explains": True}
     answers, pte, modules = _lowered(task, programs, rules, {**options, **own}, recorded_options)
-    torch_internals.forget_traced_calls()
-    gc.collect()  # Each step leaves copies of the weights in reference cycles.
+    _free_copies(task)
 
     step("verifying the samples")
     file = read_pte(pte, names.MODEL)
     verification, checks = verify_and_record(programs, PteRunner(file, modules), samples)
     if not verification.passed:
         raise LoweringError(f"verification did not pass, so {folder} was not written\n{verification}")
-    del modules
-    gc.collect()
+    _free_copies(task)
 
     step("comparing with the published model")
     call = _interpreted(file)
@@ -124,11 +123,20 @@ def _lowered(
     lowering = configure_lowering(programs, read_rules([rules, *task.rule_files]), **options)
     if lowering.failure:
         raise LoweringError(lowering.failure)
-    gc.collect()
+    _free_copies(task)
     answers = lowering.answers(task.manifest.source, recorded_options)
-    gc.collect()
-    is_small = task.model.num_parameters() <= _MOST_WEIGHTS_KEPT_TWICE
-    return answers, lowering.pte.buffer, lowering.delegates if is_small else None
+    if task.model.num_parameters() <= _MOST_WEIGHTS_KEPT_TWICE:
+        return answers, lowering.pte.buffer, lowering.delegates
+    for module in itertools.chain(*lowering.delegates.values()):
+        module.original_module.state_dict.clear()  # The libraries' caches keep the module itself alive.
+    _free_copies(task)
+    return answers, lowering.pte.buffer, None
+
+
+def _free_copies(task: Task) -> None:
+    """Each step leaves copies of the weights in reference cycles. For a small model, finding them is not worth it."""
+    if task.model.num_parameters() > _FEW_WEIGHTS:
+        gc.collect()
 
 
 def _interpreted(file: PteFile) -> Caller:

@@ -1,4 +1,7 @@
-"""One export for each task, run on ExecuTorch's runtime and compared with what transformers answers."""
+"""One export for each task, run on ExecuTorch's runtime and compared with what transformers answers.
+
+Most skip the trial conversion, which other tests cover, to save time.
+"""
 
 import json
 import shutil
@@ -79,7 +82,13 @@ def test_a_ranged_prompt_with_the_users_samples(tmp_path):
     model = checkpoints.language_model(tmp_path / "source", "gpt2", tie_word_embeddings=False)
     steps = []
     made = engine.export(
-        tmp_path / "source", tmp_path / "out", context=16, prefill="ranged", samples=["mine"], progress=steps.append
+        tmp_path / "source",
+        tmp_path / "out",
+        context=16,
+        prefill="ranged",
+        trial=False,
+        samples=["mine"],
+        progress=steps.append,
     )
     assert "lowering to Core ML" in steps and made.neural_engine_share == {"forward": 0}
     tokens = checkpoints.tokenizer()("mine")["input_ids"]
@@ -89,7 +98,7 @@ def test_a_ranged_prompt_with_the_users_samples(tmp_path):
 
 def test_text_to_text(tmp_path):
     model, folder = checkpoints.translator(tmp_path / "source", forced_eos_token_id=None), tmp_path / "out"
-    made = run_json("export", tmp_path / "source", "-o", folder, "--context", 16)
+    made = run_json("export", tmp_path / "source", "-o", folder, "--context", 16, "--no-trial")
     assert [(each["name"], each["delegates"]) for each in made["methods"]] == [("encoder", 1), ("text_decoder", 1)]
     program = NativeProgram(read_pte(folder / "model.pte"))
     for text in ("a longer source", "short"):  # Nothing is reset between them.
@@ -104,7 +113,7 @@ def test_text_to_text(tmp_path):
 
 def test_speech_to_text(tmp_path):
     model, folder = checkpoints.transcriber(tmp_path / "source"), tmp_path / "out"
-    engine.export(tmp_path / "source", folder)
+    engine.export(tmp_path / "source", folder, trial=False)
 
     def chirp(rate, seconds=0.8):
         times = np.arange(int(rate * seconds)) / rate
@@ -138,7 +147,17 @@ def test_a_long_sound_is_cut_in_its_pauses():
 
 def test_sentence_embeddings_with_enumerated_lengths(tmp_path):
     model, weight = checkpoints.embedder(tmp_path / "source", {"pooling_mode_mean_tokens": True})
-    run("export", tmp_path / "source", "-o", tmp_path / "out", "--shapes", "input_ids=1x8,1x24", "--rules", "ios18")
+    run(
+        "export",
+        tmp_path / "source",
+        "-o",
+        tmp_path / "out",
+        "--shapes",
+        "input_ids=1x8,1x24",
+        "--rules",
+        "ios18",
+        "--no-trial",
+    )
     for text in ("Hi", "A longer text."):
         states = model(**checkpoints.tokenizer()(f"q: {text}", return_tensors="pt"))[0][0]
         want = torch.tanh(weight @ states.mean(0))
@@ -148,7 +167,7 @@ def test_sentence_embeddings_with_enumerated_lengths(tmp_path):
 
 def test_text_classification_of_a_pair(tmp_path):
     model = checkpoints.text_classifier(tmp_path / "source")
-    engine.export(tmp_path / "source", tmp_path / "out", context=16)
+    engine.export(tmp_path / "source", tmp_path / "out", context=16, trial=False)
     tokens = checkpoints.tokenizer()("one", "two", return_token_type_ids=True, return_tensors="pt")
     scores, order = model(**tokens).logits[0].softmax(0).sort(descending=True)
     got = run_json("run", tmp_path / "out", "--prompt", "one", "--pair", "two")["labels"]
@@ -159,7 +178,7 @@ def test_text_classification_of_a_pair(tmp_path):
 
 def test_image_classification_and_a_failed_export_over_it(tmp_path):
     (model, processor), folder = checkpoints.image_classifier(tmp_path / "source"), tmp_path / "out"
-    engine.export(tmp_path / "source", folder)
+    engine.export(tmp_path / "source", folder, trial=False)
     upright = Image.fromarray(np.add.outer(np.arange(60) * 4, np.arange(40) % 2 * 15).astype("uint8"))
     exif = Image.Exif()
     exif[0x0112] = 6  # As a phone saves a picture that was taken on its side.
