@@ -102,10 +102,11 @@ def _progress(terminal: TextIO | None) -> Iterator[Callable[[str], None]]:
 @contextlib.contextmanager
 def standard_output() -> Iterator[TextIO]:
     """The standard output as a stream that `working` does not silence."""
+    encoding = sys.stdout.encoding
     if sys.stdout is not sys.__stdout__:
         yield sys.stdout
         return
-    with open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as stream:
+    with open(os.dup(1), "w", encoding=encoding, errors="backslashreplace") as stream:
         yield stream
 
 

@@ -31,7 +31,7 @@ from engine.rules.loading import read_rules
 from engine.rules.ruleset import RuleSet
 from engine.runtime.interpreted import InterpretedProgram
 from engine.runtime.pte import PteRunner
-from engine.saved_plan import SavedPlan
+from engine.saved_plan import MethodAnswers, SavedPlan
 from engine.verification.result import Verification
 
 # The lowered modules hold a copy of the weights. Above this many, verification does without them.
@@ -88,15 +88,16 @@ def export_task(
             (new / name).write_bytes(content)
         with (new / names.CHECKS).open("wb") as stream:
             write_checks(checks, stream)
+    shares = {method.plan.method: _neural_engine_share(method) for method in answers.methods}
     notes = task.notes + _warnings(answers, verification)
-    return Export(folder, task.manifest, len(file.data), answers.plans, _shares(answers), snr_db, verification, notes)
+    return Export(folder, task.manifest, len(file.data), answers.plans, shares, snr_db, verification, notes)
 
 
 def _samples(task: Task, given: list[Any] | None) -> list[Any]:
     """A user's sample is a text, the path of a sound or a picture, or a call as the other commands take it."""
     if given is None:
         return task.calls_for(task.own_examples()[0])
-    calls = []
+    calls: list[Any] = []
     for position, sample in enumerate(given):
         try:
             is_call = not isinstance(sample, str | os.PathLike)
@@ -120,6 +121,10 @@ def _lowered(
     task: Task, programs: dict[str, Any], rules: RuleSet, options: dict[str, Any], recorded_options: dict[str, Any]
 ) -> tuple[SavedPlan, bytes, dict[str, list[Any]] | None]:
     """The plan, the file, and each method's lowered modules, which let `verify` trace a mismatch to its node."""
+    if len(task.enumerated_shapes) > 1:  # ExecuTorch enumerates several inputs only from iOS 18.
+        if rules.target and rules.target < 18:
+            raise EngineError(f"--shapes needs iOS18 for a model with several inputs, not iOS{rules.target}")
+        rules = rules if rules.target else read_rules(["ios18", rules])
     lowering = configure_lowering(programs, read_rules([rules, *task.rule_files]), **options)
     if lowering.failure:
         raise LoweringError(lowering.failure)
@@ -157,14 +162,12 @@ def _mel_step(task: SpeechToText, target: str) -> bytes:
     return file.data
 
 
-def _shares(answers: SavedPlan) -> dict[str, float]:
-    shares = {}
-    for method in answers.methods:
-        summary, eligibility = method.plan.summary, method.eligibility
-        usable = eligibility and not any(delegate.bars_neural_engine for delegate in eligibility.delegates)
-        in_coreml = (eligibility.estimated_share or 0) if eligibility and usable else 0
-        shares[method.plan.method] = in_coreml * summary.flops_in_coreml / (summary.flops or 1)
-    return shares
+def _neural_engine_share(method: MethodAnswers) -> float | None:
+    """Of all the method's work, also that outside Core ML. None if the prediction failed."""
+    if method.prediction_error:
+        return None
+    summary = method.plan.summary
+    return (method.outlook.estimated_share if method.outlook else 0) * summary.flops_in_coreml / (summary.flops or 1)
 
 
 def _warnings(answers: SavedPlan, verification: Verification) -> list[str]:

@@ -34,8 +34,8 @@ class Export:
     # The size of model.pte in bytes.
     size: int
     plans: list[Plan]
-    # By method: the share of its work that is predicted to run on the Neural Engine, from 0 to 1.
-    neural_engine_share: dict[str, float]
+    # By method: the share of its work that is predicted to run on the Neural Engine, from 0 to 1, if it is known.
+    neural_engine_share: dict[str, float | None]
     # Against the published model, on inputs that the lowering never saw.
     snr_db: float
     verification: Verification
@@ -66,7 +66,10 @@ class Export:
     def __str__(self) -> str:
         manifest, several = self.manifest, len(self.plans) > 1
         context = f", with a context of {counted(manifest.context, 'token')}" if manifest.context else ""
-        shares = [f"{method} " * several + share(part, 1) for method, part in self.neural_engine_share.items()]
+        shares = [
+            f"{method} " * several + ("an unknown share" if part is None else share(part, 1))
+            for method, part in self.neural_engine_share.items()
+        ]
         given = f"--input {file}" if (file := _INPUT_FILES.get(manifest.task)) else '--prompt "..."'
         rows = [
             ["size", f"{self.size / 1e6:,.1f} MB in {MODEL}"],

@@ -124,6 +124,8 @@ def configure_lowering(
     """The lowering for the commands' shared options. `keywords` are those of RulesPartitioner."""
     if fallback not in (None, "xnnpack"):
         raise EngineError(f"the only fallback is 'xnnpack', not {fallback!r}")
+    if keywords.get("compile_specs") and (precision, compute_units) != ("fp16", "all"):
+        raise EngineError("compile_specs already say the precision and the compute units; give only one or the other")
     given = keywords.pop("compile_specs", None) or specs.specs_for(precision, compute_units)
     whole, partitioners = keywords.pop("lower_full_graph", False), {}
     for method, enumerated in shape_specs(programs, shapes or {}).items():

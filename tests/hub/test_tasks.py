@@ -147,17 +147,7 @@ def test_a_long_sound_is_cut_in_its_pauses():
 
 def test_sentence_embeddings_with_enumerated_lengths(tmp_path):
     model, weight = checkpoints.embedder(tmp_path / "source", {"pooling_mode_mean_tokens": True})
-    run(
-        "export",
-        tmp_path / "source",
-        "-o",
-        tmp_path / "out",
-        "--shapes",
-        "input_ids=1x8,1x24",
-        "--rules",
-        "ios18",
-        "--no-trial",
-    )
+    run("export", tmp_path / "source", "-o", tmp_path / "out", "--shapes", "input_ids=1x8,1x24", "--no-trial")
     for text in ("Hi", "A longer text."):
         states = model(**checkpoints.tokenizer()(f"q: {text}", return_tensors="pt"))[0][0]
         want = torch.tanh(weight @ states.mean(0))

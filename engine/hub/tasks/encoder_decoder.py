@@ -110,8 +110,8 @@ class SpeechToText(EncoderDecoder):
                 f"and {type(self.extractor).__name__} makes others"
             )
         self.model = checkpoint.model(transformers.AutoModelForSpeechSeq2Seq)
-        self.processors, self.sounds = [self.tokenizer, self.extractor], samples.sounds(self.extractor.sampling_rate)
-        self.sounds = [sound[: self.extractor.n_samples] for sound in self.sounds]
+        self.processors = [self.tokenizer, self.extractor]
+        self.sounds = [sound[: self.extractor.n_samples] for sound in samples.sounds(self.extractor.sampling_rate)]
         seen, unseen = map(self.published_features, self.sounds)
         self._examples = [self._sequence(seen, decoding.SAMPLE_TOKENS), self._sequence(unseen, _UNSEEN_TOKENS)]
         self._set_methods(SpeechEncoder(self.model))
