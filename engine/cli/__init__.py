@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Callable
 
 import typer
 
-from engine.cli import ane, check, explain, extract, lower, report, rule_commands, run, verify
+from engine.cli import ane, check, explain, export, extract, lower, report, rule_commands, run, verify
 
 app = typer.Typer(
     help="Lower PyTorch models to Core ML through ExecuTorch, and see why each op runs where it does.",
@@ -20,6 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _COMMANDS: tuple[Callable[..., None], ...] = (
+    export.export,
     lower.lower,
     check.check,
     explain.explain,
@@ -40,7 +42,9 @@ def main() -> None:
         app(prog_name="engine")
     except SystemExit:
         # The libraries report leaks as the interpreter shuts down, and collecting their objects takes a second.
-        sys.stderr.flush()
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        for descriptor, stream in enumerate((sys.stdout, sys.stderr), start=1):
+            with contextlib.suppress(BrokenPipeError):
+                stream.flush()
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         gc.freeze()
         raise

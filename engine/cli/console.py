@@ -16,6 +16,7 @@ import typer
 
 from engine.errors import EngineError, LoweringError, RuntimeFailure, first_line
 from engine.files import write_whole
+from engine.process import flush_standard_output
 from engine.text import plain
 
 CHECK_FAILED, BAD_INPUT = 1, 2
@@ -23,7 +24,7 @@ CHECK_FAILED, BAD_INPUT = 1, 2
 
 @contextlib.contextmanager
 def working(verbose: bool = False) -> Iterator[Callable[[str], None]]:
-    """Runs a command's work, and yields a function that names the current step."""
+    """Runs a command's work, and yields a function that names the current step. An empty name hides the display."""
     try:
         with _scratch_folder(), _library_output_redirected(verbose) as terminal, _progress(terminal) as step:
             yield step
@@ -64,7 +65,7 @@ def _library_output_redirected(verbose: bool) -> Iterator[TextIO | None]:
         with contextlib.redirect_stdout(sink), contextlib.redirect_stderr(sink):
             yield os.fdopen(saved[1], "w", closefd=False) if os.isatty(saved[1]) and not verbose else None
     finally:
-        sys.stdout.flush()
+        flush_standard_output()
         for descriptor, original in enumerate(saved, start=1):
             os.dup2(original, descriptor)
             os.close(original)
@@ -86,13 +87,27 @@ def _progress(terminal: TextIO | None) -> Iterator[Callable[[str], None]]:
 
     def step(text: str) -> None:
         display.update(task, description=plain(text))
-        display.start()
+        if text:
+            display.start()
+        elif display.live.is_started:
+            display.stop()
 
     try:
         yield step
     finally:
         if display.live.is_started:
             display.stop()
+
+
+@contextlib.contextmanager
+def standard_output() -> Iterator[TextIO]:
+    """The standard output as a stream that `working` does not silence."""
+    encoding = sys.stdout.encoding
+    if sys.stdout is not sys.__stdout__:
+        yield sys.stdout
+        return
+    with open(os.dup(1), "w", encoding=encoding, errors="backslashreplace") as stream:
+        yield stream
 
 
 def show(output_format: str, text: Callable[[], str], data: Callable[[], Any]) -> None:

@@ -83,6 +83,9 @@ MaxSize = Annotated[
 Unfolded = Annotated[bool, typer.Option("--all", help="List each routine repair, and not only their names.")]
 Format = Annotated[OutputFormat, typer.Option("--format", help="How to print the result.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the libraries' own output.")]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run Python code that comes with the checkpoint.")
+]
 FailOn = Annotated[
     list[FailingVerdict] | None, typer.Option(help="Exit 1 if a finding has this verdict. May be repeated.")
 ]

@@ -17,9 +17,11 @@ from engine.coreml.pte_files import read_pte
 from engine.errors import EngineError, LibraryError, LoweringError, first_line
 from engine.executorch.saving import to_executorch
 from engine.numerics.tolerance import Tolerance
-from engine.pipeline.partitioner import RulesPartitioner, stages_of
+from engine.pipeline.partitioner import RulesPartitioner, explaining, stages_of
+from engine.pipeline.shapes import Shapes, shape_specs
 from engine.planning.plan import Plan
 from engine.planning.records import QuietRule
+from engine.rules.loading import Rules
 from engine.runtime.edge import EdgeRunner
 from engine.runtime.pte import PteRunner
 from engine.saved_plan import MethodAnswers, SavedPlan
@@ -36,21 +38,22 @@ class Lowering:
         programs: Mapping[str, Any],
         partitioners: Any,
         fallbacks: Sequence[Any] = (),
+        constants: Mapping[str, Any] | None = None,
     ) -> None:
         """`partitioners` is one for all methods, or one for each by name.
 
-        `fallbacks` get the ops that Core ML does not take.
+        `fallbacks` get the ops that Core ML does not take. `constants` become methods that return them.
         """
-        self.exported, self.fallbacks = dict(programs), list(fallbacks)
+        self.exported, self.fallbacks, self.constants = dict(programs), list(fallbacks), dict(constants or {}) or None
         self.partitioners = partitioners if isinstance(partitioners, Mapping) else dict.fromkeys(programs, partitioners)
 
     @functools.cached_property
     def edge(self) -> Any:
         """The EdgeProgramManager. Making `pte` consumes its graphs, so read them first."""
         if all(program.dialect == "EDGE" for program in self.exported.values()):
-            return EdgeProgramManager(self.exported).to_backend(dict(self.partitioners))
+            return EdgeProgramManager(self.exported, self.constants).to_backend(dict(self.partitioners))
         chains = {name: [ours, *self.fallbacks] for name, ours in self.partitioners.items()}
-        return to_edge_transform_and_lower(self.exported, partitioner=chains)
+        return to_edge_transform_and_lower(self.exported, partitioner=chains, constant_methods=self.constants)
 
     @functools.cached_property
     def delegates(self) -> dict[str, list[Any]]:
@@ -106,6 +109,35 @@ class Lowering:
             return MethodAnswers(plan, quiet, self.eligibility(plan) if "delegates" in vars(self) else None)
         except Exception as error:  # The file is good without a prediction, so this must not fail `lower`.
             return MethodAnswers(plan, quiet, None, error)
+
+
+def configure_lowering(
+    programs: Mapping[str, Any],
+    rules: Rules,
+    *,
+    precision: str = "fp16",
+    compute_units: str = "all",
+    shapes: Shapes | None = None,
+    fallback: str | None = None,
+    constants: Mapping[str, Any] | None = None,
+    explains: bool = False,
+    stock: bool = False,
+    **keywords: Any,
+) -> Lowering:
+    """The lowering for the commands' shared options. `keywords` are those of RulesPartitioner."""
+    if fallback not in (None, "xnnpack"):
+        raise EngineError(f"the only fallback is 'xnnpack', not {fallback!r}")
+    if keywords.get("compile_specs") and (precision, compute_units) != ("fp16", "all"):
+        raise EngineError("compile_specs already say the precision and the compute units; give only one or the other")
+    given = keywords.pop("compile_specs", None) or specs.specs_for(precision, compute_units)
+    whole, partitioners = keywords.pop("lower_full_graph", False), {}
+    for method, enumerated in shape_specs(programs, shapes or {}).items():
+        # ExecuTorch takes enumerated shapes for a whole model only.
+        ours = RulesPartitioner(
+            rules, compile_specs=given + enumerated, lower_full_graph=whole or bool(enumerated), **keywords
+        )
+        partitioners[method] = stock_partitioner(ours) if stock else explaining(ours) if explains else ours
+    return Lowering(programs, partitioners, [fallback_partitioner()] if fallback else [], constants)
 
 
 def stock_partitioner(ours: RulesPartitioner) -> Any:

@@ -1,0 +1,177 @@
+"""The steps of an export: load, trace, lower through the one pipeline, verify, and write the folder."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.checks.file_format import write_checks
+from engine.checks.recording import verify_and_record
+from engine.coreml.pte_files import PteFile, read_pte
+from engine.errors import EngineError, LoweringError, first_line
+from engine.executorch.samples import read_samples
+from engine.hub import manifest as names
+from engine.hub import published
+from engine.hub.folder import new_folder
+from engine.hub.modules.cache import CacheBuffers
+from engine.hub.modules.padding import PADDING_RULES
+from engine.hub.result import Export
+from engine.hub.tasks.base import Caller, Method, Task
+from engine.hub.tasks.encoder_decoder import SpeechToText
+from engine.pipeline.lowering import configure_lowering
+from engine.report.page import render_page
+from engine.rules.loading import read_rules
+from engine.rules.ruleset import RuleSet
+from engine.runtime.interpreted import InterpretedProgram
+from engine.runtime.pte import PteRunner
+from engine.saved_plan import MethodAnswers, SavedPlan
+from engine.verification.result import Verification
+
+# The lowered modules hold a copy of the weights. Above this many, verification does without them.
+_MOST_WEIGHTS_KEPT_TWICE = 200_000_000
+_FEW_WEIGHTS = 10_000_000
+
+
+def export_task(
+    task: Task,
+    folder: Path,
+    rules: RuleSet,
+    options: Mapping[str, Any],
+    recorded_options: dict[str, Any],
+    step: Callable[[str], None],
+) -> Export:
+    step("running the published model")
+    published.check_methods(task)
+    samples, reference = _samples(task, options.get("samples")), published.published_results(task)
+
+    step("exporting with torch.export")
+    programs = {name: _traced(method, type(task.model).__name__) for name, method in task.methods.items()}
+    read_samples(samples, programs)  # Reports a mistake in the samples before the slow lowering.
+
+    step("lowering to Core ML")
+    own = {"samples": samples, "shapes": task.enumerated_shapes, "constants": task.constants, "explains": True}
+    answers, pte, modules = _lowered(task, programs, rules, {**options, **own}, recorded_options)
+    _free_copies(task)
+
+    step("verifying the samples")
+    file = read_pte(pte, names.MODEL)
+    verification, checks = verify_and_record(programs, PteRunner(file, modules), samples)
+    if not verification.passed:
+        raise LoweringError(f"verification did not pass, so {folder} was not written\n{verification}")
+    _free_copies(task)
+
+    step("comparing with the published model")
+    call = _interpreted(file)
+    rows = torch.cat([task.result(call, example) for example in reference.examples])
+    snr_db = published.require_agreement(names.MODEL, rows, reference.rows)
+
+    files = {
+        names.MODEL: file.data,
+        names.PLAN: answers.to_json().encode(),
+        names.REPORT: render_page(answers).encode(),
+    }
+    if isinstance(task, SpeechToText):
+        step("lowering the mel step")
+        files[names.PREPROCESSOR] = _mel_step(task, answers.plans[0].target)
+
+    step(f"writing {folder}")
+    with new_folder(folder, task.manifest) as new:
+        task.save_settings(new)
+        for name, content in files.items():
+            (new / name).write_bytes(content)
+        with (new / names.CHECKS).open("wb") as stream:
+            write_checks(checks, stream)
+    shares = {method.plan.method: _neural_engine_share(method) for method in answers.methods}
+    notes = task.notes + _warnings(answers, verification)
+    return Export(folder, task.manifest, len(file.data), answers.plans, shares, snr_db, verification, notes)
+
+
+def _samples(task: Task, given: list[Any] | None) -> list[Any]:
+    """A user's sample is a text, the path of a sound or a picture, or a call as the other commands take it."""
+    if given is None:
+        return task.calls_for(task.own_examples()[0])
+    calls: list[Any] = []
+    for position, sample in enumerate(given):
+        try:
+            is_call = not isinstance(sample, str | os.PathLike)
+            calls += task.fitted(sample) if is_call else task.calls_for(task.example(sample))
+        except EngineError as error:
+            raise EngineError(f"samples[{position}]: {error}") from None
+    return calls
+
+
+def _traced(method: Method, family: str) -> Any:
+    for module in method.module.modules():
+        if isinstance(module, CacheBuffers):
+            module.clear()
+    try:
+        return torch.export.export(method.module, method.example, dynamic_shapes=method.dynamic_shapes)
+    except Exception as error:
+        raise LoweringError(f"torch.export cannot trace {family}: {first_line(error)}") from error
+
+
+def _lowered(
+    task: Task, programs: dict[str, Any], rules: RuleSet, options: dict[str, Any], recorded_options: dict[str, Any]
+) -> tuple[SavedPlan, bytes, dict[str, list[Any]] | None]:
+    """The plan, the file, and each method's lowered modules, which let `verify` trace a mismatch to its node."""
+    if len(task.enumerated_shapes) > 1:  # ExecuTorch enumerates several inputs only from iOS 18.
+        if rules.target and rules.target < 18:
+            raise EngineError(f"--shapes needs iOS18 for a model with several inputs, not iOS{rules.target}")
+        rules = rules if rules.target else read_rules(["ios18", rules])
+    lowering = configure_lowering(programs, read_rules([rules, *task.rule_files]), **options)
+    if lowering.failure:
+        raise LoweringError(lowering.failure)
+    _free_copies(task)
+    answers = lowering.answers(task.manifest.source, recorded_options)
+    if task.model.num_parameters() <= _MOST_WEIGHTS_KEPT_TWICE:
+        return answers, lowering.pte.buffer, lowering.delegates
+    for module in itertools.chain(*lowering.delegates.values()):
+        module.original_module.state_dict.clear()  # The libraries' caches keep the module itself alive.
+    _free_copies(task)
+    return answers, lowering.pte.buffer, None
+
+
+def _free_copies(task: Task) -> None:
+    """Each step leaves copies of the weights in reference cycles. For a small model, finding them is not worth it."""
+    if task.model.num_parameters() > _FEW_WEIGHTS:
+        gc.collect()
+
+
+def _interpreted(file: PteFile) -> Caller:
+    program = InterpretedProgram(file)
+
+    def call(method: str, *inputs: Tensor) -> Tensor:
+        return program(method, *inputs)[0].clone()
+
+    return call
+
+
+def _mel_step(task: SpeechToText, target: str) -> bytes:
+    """It is float32 and takes none of the options, since the power of a sound spans more than float16's range."""
+    programs = {"forward": _traced(task.mel_step(), "the mel step")}
+    lowering = configure_lowering(programs, read_rules([target.lower(), PADDING_RULES]), precision="fp32", fix=True)
+    file, sound = read_pte(lowering.pte.buffer, names.PREPROCESSOR), task.sounds[-1]
+    published.require_agreement(file.name, _interpreted(file)("forward", sound), task.published_features(sound))
+    return file.data
+
+
+def _neural_engine_share(method: MethodAnswers) -> float | None:
+    """Of all the method's work, also that outside Core ML. None if the prediction failed."""
+    if method.prediction_error:
+        return None
+    summary = method.plan.summary
+    return (method.outlook.estimated_share if method.outlook else 0) * summary.flops_in_coreml / (summary.flops or 1)
+
+
+def _warnings(answers: SavedPlan, verification: Verification) -> list[str]:
+    findings = (finding for plan in answers.plans for node in plan.nodes for finding in node.findings)
+    reasons = {finding.rule: finding.reason for finding in findings if finding.verdict == "warn"}
+    sums = [f"warning: {warning.detail}" for warning in verification.warnings[:1]]
+    return [f"warning: {rule}: {reason}" for rule, reason in reasons.items()] + sums
