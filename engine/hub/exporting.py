@@ -19,6 +19,7 @@ from engine.errors import EngineError, LoweringError, first_line
 from engine.executorch.samples import read_samples
 from engine.hub import manifest as names
 from engine.hub import published
+from engine.hub.calibration import calibration_for
 from engine.hub.folder import new_folder
 from engine.hub.modules.cache import CacheBuffers
 from engine.hub.modules.padding import PADDING_RULES
@@ -26,6 +27,7 @@ from engine.hub.result import Export
 from engine.hub.tasks.base import Caller, Method, Task
 from engine.hub.tasks.encoder_decoder import SpeechToText
 from engine.pipeline.lowering import configure_lowering
+from engine.planning.weights import describe_weights
 from engine.report.page import render_page
 from engine.rules.loading import read_rules
 from engine.rules.ruleset import RuleSet
@@ -55,22 +57,34 @@ def export_task(
     programs = {name: _traced(method, type(task.model).__name__) for name, method in task.methods.items()}
     read_samples(samples, programs)  # Reports a mistake in the samples before the slow lowering.
 
-    step("lowering to Core ML")
     own = {"samples": samples, "shapes": task.enumerated_shapes, "constants": task.constants, "explains": True}
+    if options.get("weights") or options.get("max_size") or any(rule.spec.weights for rule in rules):
+        step("making inputs to compress the weights on")
+        own["calibration"] = calibration_for(task, programs, options.get("samples"))
+
+    step("lowering to Core ML")
     answers, pte, modules = _lowered(task, programs, rules, {**options, **own}, recorded_options)
     _free_copies(task)
 
     step("verifying the samples")
     file = read_pte(pte, names.MODEL)
-    verification, checks = verify_and_record(programs, PteRunner(file, modules), samples)
+    runner = PteRunner(file, modules)
+    verification, checks = verify_and_record(programs, runner, samples)
     if not verification.passed:
         raise LoweringError(f"verification did not pass, so {folder} was not written\n{verification}")
+    if verification.compression:
+        published.take_stored_weights(task, programs, runner)
+    del runner
     _free_copies(task)
 
     step("comparing with the published model")
     call = _interpreted(file)
     rows = torch.cat([task.result(call, example) for example in reference.examples])
-    snr_db = published.require_agreement(names.MODEL, rows, reference.rows)
+    # The conversion is judged with the file's weights. What those cost is only reported.
+    published.require_agreement(
+        names.MODEL, rows, (published.published_results(task) if verification.compression else reference).rows
+    )
+    snr_db = published.decibels(rows, reference.rows)
 
     files = {
         names.MODEL: file.data,
@@ -89,7 +103,7 @@ def export_task(
         with (new / names.CHECKS).open("wb") as stream:
             write_checks(checks, stream)
     shares = {method.plan.method: _neural_engine_share(method) for method in answers.methods}
-    notes = task.notes + _warnings(answers, verification)
+    notes = task.notes + _compression_notes(answers, verification) + _warnings(answers, verification)
     return Export(folder, task.manifest, len(file.data), answers.plans, shares, snr_db, verification, notes)
 
 
@@ -168,6 +182,14 @@ def _neural_engine_share(method: MethodAnswers) -> float | None:
         return None
     summary = method.plan.summary
     return (method.outlook.estimated_share if method.outlook else 0) * summary.flops_in_coreml / (summary.flops or 1)
+
+
+def _compression_notes(answers: SavedPlan, verification: Verification) -> list[str]:
+    if (loss := verification.compression) is None:
+        return []
+    costliest = f"; {loss.layers[0].module} costs most" if loss.layers else ""
+    cost = f"{'warning: ' * loss.is_large}on the samples, compression leaves {loss}{costliest}"
+    return [*describe_weights([weight for plan in answers.plans for weight in plan.weights], unfolded=False), cost]
 
 
 def _warnings(answers: SavedPlan, verification: Verification) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ from engine.errors import EngineError, LoweringError, first_line
 from engine.hub.tasks.base import Task
 from engine.numerics import thresholds
 from engine.numerics.statistics import Scales, distance
+from engine.runtime.runner import Runner
+from engine.verification.compression.matching import match_weights
 
 # Both sides are float32 and do the same sums, in another order.
 _SAME_IN_TORCH_DB = 60
@@ -53,6 +56,14 @@ def check_methods(task: Task) -> None:
 def published_results(task: Task) -> PublishedResults:
     examples = task.own_examples()[1:]
     return PublishedResults(examples, torch.cat([task.published_result(example) for example in examples]))
+
+
+def take_stored_weights(task: Task, programs: Mapping[str, Any], runner: Runner) -> None:
+    """Gives the published model the file's compressed weights."""
+    stored = match_weights(programs, (each for own in runner.delegates.values() for each in own.values())).values
+    for parameter in task.model.parameters():
+        if (values := stored.get(parameter.data_ptr())) is not None:
+            parameter.data = values.to(parameter.dtype)
 
 
 def require_agreement(what: str, got: Tensor, want: Tensor) -> float:

@@ -17,7 +17,8 @@ from engine.coreml.pte_files import read_pte
 from engine.errors import EngineError, LibraryError, LoweringError, first_line
 from engine.executorch.saving import to_executorch
 from engine.numerics.tolerance import Tolerance
-from engine.pipeline.partitioner import RulesPartitioner, explaining, stages_of
+from engine.pipeline.partitioner import RulesPartitioner, calibrating, explaining, stages_of
+from engine.pipeline.request import CalibrationSet
 from engine.pipeline.shapes import Shapes, shape_specs
 from engine.planning.plan import Plan
 from engine.planning.records import QuietRule
@@ -122,6 +123,7 @@ def configure_lowering(
     constants: Mapping[str, Any] | None = None,
     explains: bool = False,
     stock: bool = False,
+    calibration: CalibrationSet | None = None,
     **keywords: Any,
 ) -> Lowering:
     """The lowering for the commands' shared options. `keywords` are those of RulesPartitioner."""
@@ -136,6 +138,7 @@ def configure_lowering(
         ours = RulesPartitioner(
             rules, compile_specs=given + enumerated, lower_full_graph=whole or bool(enumerated), **keywords
         )
+        ours = calibrating(ours, calibration)
         partitioners[method] = stock_partitioner(ours) if stock else explaining(ours) if explains else ours
     return Lowering(programs, partitioners, [fallback_partitioner()] if fallback else [], constants)
 

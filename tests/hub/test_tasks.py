@@ -185,3 +185,13 @@ def test_image_classification_and_a_failed_export_over_it(tmp_path):
     assert "was not written" in failed.stderr and "culprit: float16 range" in failed.stderr
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "photo.png", "source"]
+
+
+def test_an_export_is_compressed_and_says_what_that_cost(tmp_path):
+    checkpoints.language_model(tmp_path)
+    summary = run(
+        "export", tmp_path, "-o", tmp_path / "small", "--context", 8, "--weights", "palette4", "--no-trial"
+    ).stdout
+    assert "4-bit palette" in summary and "KL divergence" in summary and "costs most" in summary
+    assert run_json("run", tmp_path / "small", "--checks", tmp_path / "small" / "model.checks")["passed"]
+    assert "4-bit palette" in (tmp_path / "small" / "report.html").read_text()
