@@ -1,8 +1,10 @@
 """`engine test` on rules that are right on their own examples."""
 
 import pytest
+import torch
 import yaml
 
+from engine.authoring.generated import building
 from tests.commands.support import run, run_json
 
 
@@ -63,3 +65,10 @@ def test_a_near_miss_must_be_near(rule, call, shape, problem):
 def test_a_rewrite_may_be_more_accurate_than_the_original(rule):
     keys = {"match": "log(softmax(z, d))", "replace": "aten.log_softmax(z, d)"}
     assert "0 failed" in run("test", rule("aten.log(aten.softmax(aten.add(x, y), -1))", **keys)).stdout
+
+
+def test_a_generated_call_that_would_fill_the_memory_is_not_made():
+    long = torch.zeros(70_000)
+    assert building._call(torch.ops.aten.add.Tensor, (long, long), {}).shape == (70_000,)
+    with pytest.raises(ValueError, match="too large"):
+        building._call(torch.ops.aten.add.Tensor, (long, long[:, None]), {})

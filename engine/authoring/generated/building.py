@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from torch.export.graph_signature import (
     TensorArgument,
 )
 
+from engine import limits
 from engine.authoring.examples import mil_placeholder
 from engine.authoring.generated.preconditions import is_safe_to_call
 from engine.authoring.generated.programs import ITEM, SIZE, Ref, SmallProgram, Step
@@ -89,11 +91,28 @@ def evaluate(program: SmallProgram) -> dict[str, Any]:
 def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if torch_internals.overload_of(op) and not is_safe_to_call(ops.bind(str(op), args, kwargs)):
         raise ValueError(f"{op} does not take these arguments")
+    if torch_internals.overload_of(op) and _is_too_large(op, args, kwargs):
+        raise ValueError(f"{op} would give too large a result")
     result = op(*args, **kwargs)
     if str(op) in ops_in_group("WRONG_ON_ONE_COLUMN") and result.shape[-1] == 1:
         raise ValueError(f"torch's {op} is no reference for one column")
     # A lazy negation fails only when it is carried out, as it does for bools.
     return result.resolve_neg() if torch.is_tensor(result) else result
+
+
+def _is_too_large(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Two long operands may broadcast to a result that fills the memory, so its shape is worked out first."""
+    leaves = torch_internals.tree_leaves((args, kwargs))
+    sizes = [leaf.numel() if torch.is_tensor(leaf) else abs(leaf) if type(leaf) is int else 1 for leaf in leaves]
+    if math.prod(size for size in sizes if 0 < size < 2**31 - 1) <= limits.EXAMPLE_ELEMENTS:
+        return False
+    shapes = torch_internals.tree_map(lambda a: a.to("meta") if torch.is_tensor(a) else a, (args, kwargs))
+    try:
+        with torch.device("meta"):
+            results = torch_internals.tree_leaves(op(*shapes[0], **shapes[1]))
+    except (NotImplementedError, RuntimeError):  # Its shape depends on the data, or the real call fails too.
+        return False
+    return any(torch.is_tensor(result) and result.numel() > limits.EXAMPLE_ELEMENTS for result in results)
 
 
 def as_graph(program: SmallProgram) -> GraphProgram:
