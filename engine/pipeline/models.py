@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import traceback
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from engine.errors import EngineError, first_line
 from engine.pipeline.shapes import Shapes, dynamic_shapes_for
 from engine.pipeline.user_code import call_function, names_a_function
+from engine.planning.recording import source_line
 
 _RESULTS = "an ExportedProgram, (module, example_inputs), (module, args, kwargs), or a dict of methods"
 _FORMS = "a .pt2 file, file.py:function or package.module:function"
@@ -56,9 +58,20 @@ def _as_program(made: Any, name: str, shapes: Shapes | None) -> Any:
     try:
         return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic)
     except Exception as error:
-        returns_cache = "transformers.cache_utils" in str(error)
-        problem = "it returns a cache object; load it with use_cache=False" if returns_cache else first_line(error)
-        raise EngineError(f"torch.export failed on {name}: {problem}") from error
+        raise EngineError(f"torch.export failed on {name}: {_export_problem(error)}") from error
+
+
+def _export_problem(error: Exception) -> str:
+    if "transformers.cache_utils" in str(error):
+        return "it returns a cache object; load it with use_cache=False"
+    if "data-dependent expression" not in str(error):
+        return first_line(error)
+    place, code = source_line("".join(traceback.format_tb(error.__traceback__)), os.getcwd())
+    return (
+        f"at {place}, `{code}` needs a size or a value that depends on data ({first_line(error, 120)}).\n"
+        "Keep the shapes static, with torch.where in place of a mask or an `if`, and topk in place of a threshold. "
+        "Or state what always holds of the size before that line, as with torch._check(y.shape[0] > 0)."
+    )
 
 
 def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -40,11 +40,11 @@ _TORCH_FILE = re.compile(
 
 def source_of(fx: Any, folder: str | None = None) -> tuple[str | None, str | None]:
     """The model's own line and its text: the innermost frame that is not torch's."""
-    return _source_line(fx.meta.get("stack_trace") or "", folder or os.getcwd())
+    return source_line(fx.meta.get("stack_trace") or "", folder or os.getcwd())
 
 
 @functools.lru_cache(maxsize=4096)
-def _source_line(stack_trace: str, folder: str) -> tuple[str | None, str | None]:
+def source_line(stack_trace: str, folder: str) -> tuple[str | None, str | None]:
     frame = next((frame for frame in reversed(_FRAME.findall(stack_trace)) if not _TORCH_FILE.search(frame[0])), None)
     if frame is None:
         return None, None
