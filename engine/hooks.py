@@ -13,6 +13,8 @@ from typing import Any
 # Keys in node.meta. ExecuTorch copies them from the tagged program into each delegate's own.
 # ExecuTorch's key for the delegate that takes the node.
 DELEGATION_TAG = "delegation_tag"
+# ExecuTorch's key for a mutable buffer whose initial value is stored in the file.
+INITIALIZED_BUFFER = "et_init_buffer"
 # On an op: the `convert:` expressions that build it in MIL.
 CONVERSION = "coreml_rules_conversion"
 # On a delegate's first op: the object that converts the whole delegate.
@@ -35,6 +37,7 @@ PATCHES = {
     "CoreMLBackend._convert_to_mlmodel": "Hands a delegate with DELEGATE to our conversion.",
     "PassPipelineManager.apply_pipeline": "Lets that conversion run the MIL passes.",
     "verifier._EXECUTORCH_SYM_OPS": "Lets ExecuTorch 1.5.1 accept the minimum and maximum of sizes.",
+    "_program._generate_edge_program": "Lets ops outside Core ATen reach a RulesPartitioner, and no other.",
     # These last for one call.
     "AbstractGraphPass.op_selector": "Makes a MIL pass skip individual ops.",
     "AbstractGraphPass.fp16_overflow": "Looks for constants beyond float16 without copying every weight.",

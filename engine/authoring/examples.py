@@ -77,11 +77,20 @@ def _call_op(namespace: str, frame: Frame, name: str, args: list[Any], kwargs: d
     )
 
 
+def _unary_op(name: str) -> Any:
+    if name.removeprefix("aten.") not in ops.callable_ops("aten"):
+        raise ValueError(f"{name!r} is not the name of an aten op")
+    return ops.overload_named(f"{name}.default")
+
+
 def _cond(predicate: _Tensor, first: str, second: str, operand: _Tensor) -> Any:
-    if not all(name.removeprefix("aten.") in ops.callable_ops("aten") for name in (first, second)):
-        raise ValueError("cond takes the names of two aten ops")
-    then, otherwise = (ops.overload_named(f"{name}.default") for name in (first, second))
+    then, otherwise = _unary_op(first), _unary_op(second)
     return _wrapped(torch.cond(predicate.value, lambda x: then(x), lambda x: otherwise(x), (operand.value,)))
+
+
+def _repeat_op(count: _Tensor, name: str, operand: _Tensor) -> Any:
+    op, start = _unary_op(name), (count.value, operand.value)
+    return _wrapped(torch.while_loop(lambda left, x: left > 0, lambda left, x: (left - 1, op(x)), start)[1])
 
 
 def _on_sizes(function: Any) -> Any:
@@ -91,6 +100,9 @@ def _on_sizes(function: Any) -> Any:
 EXAMPLE_FUNCTIONS = {
     "cond": Function(
         _cond, "any", "cond(predicate, 'aten.a', 'aten.b', x)", "`torch.cond` between two ops of one operand."
+    ),
+    "repeat_op": Function(
+        _repeat_op, "any", "repeat_op(count, 'aten.a', x)", "`torch.while_loop` over an op of one operand."
     ),
     "sym_min": Function(_on_sizes(torch.sym_min), "any", "sym_min(a, b)", "The smaller of two sizes."),
     "sym_max": Function(_on_sizes(torch.sym_max), "any", "sym_max(a, b)", "The larger of two sizes."),

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 from engine.coreml.conversion.checking import ConversionCheck
 from engine.coreml.conversion.trial import Trial
-from engine.executorch import internals
 from engine.executorch.preview import pieces_of
 from engine.facts import torch_internals
 from engine.facts.graph import Graph, GraphSource
@@ -74,8 +73,7 @@ class Forecast:
         return {
             fx
             for fx, decision in layout.decisions.items()
-            if is_non_core_op(decision.call)
-            or (decision.inside and fx not in self.decomposed and _needs_preserving(decision.call))
+            if decision.inside and fx not in self.decomposed and _needs_preserving(decision.call)
         }
 
     def kept_ops(self, layout: Layout) -> list[Any]:
@@ -164,13 +162,4 @@ def _worth_a_trial(call: Call) -> bool:
 def _needs_preserving(call: Call) -> bool:
     """Whether the call reaches the edge graph only if a partitioner asks for it."""
     overload = torch_internals.overload_of(call.fx.target)
-    return bool(overload) and not call.is_view and (call.decomposes or is_non_core_op(call))
-
-
-def is_non_core_op(call: Call) -> bool:
-    """Whether the op is outside Core ATen and has no decomposition."""
-    overload = torch_internals.overload_of(call.fx.target)
-    if overload is None or call.decomposes or internals.passes_edge_verifier(overload):
-        return False
-    # ExecuTorch's substitute for a kept op cannot return a size or a data-dependent shape.
-    return bool(call.makes) and not any(value.is_size or value.data_dependent for value in call.makes)
+    return bool(overload) and not call.is_view and call.decomposes

@@ -22,6 +22,7 @@ from engine.rules.versions import Environment, in_range
 with private_names():
     from executorch.exir.dialects.edge.op.api import to_variant
     from executorch.exir.operator.util import _QUANT_PRIMITIVES
+    from executorch.exir.program import _program
     from executorch.exir.tracer import _default_decomposition_table
     from executorch.exir.verification import verifier as edge_verifier
     from executorch.exir.verification.verifier import EXIRATenDialectVerifier
@@ -29,8 +30,12 @@ with private_names():
     from torch._export.verifier import SpecViolationError, Verifier
     from torchgen.model import SchemaKind
 
+    _generate_edge_program = _program._generate_edge_program
+
 # Namespaces whose kernels come with ExecuTorch. The out variants of some appear only when their library is loaded.
 _EXECUTORCHS_OWN = ("dim_order_ops", "quantized_decomposed", "executorch_prim", "prim", "prims")
+# ExecuTorch accepts these in an edge graph, but has no instructions for them.
+_UNSUPPORTED_CONTROL_FLOW = ("while_loop", "while_loop_stack_output", "associative_scan")
 _BEFORE_1_6 = in_range(EXECUTORCH, "<1.6")
 COPIES_LISTED_WEIGHTS = not _BEFORE_1_6
 
@@ -58,6 +63,8 @@ class Libraries:
 
         An app links its own non-ATen kernels, so such an op needs only an out variant.
         """
+        if torch_internals.is_higher_order(target):
+            return target.name() not in _UNSUPPORTED_CONTROL_FLOW
         overload = torch_internals.overload_of(target)
         if overload is None or not overload._schema.returns or overload.namespace in _EXECUTORCHS_OWN:
             return True
@@ -112,6 +119,27 @@ def allow_sym_min_and_max() -> None:
     if _BEFORE_1_6:
         accepted = {*edge_verifier._EXECUTORCH_SYM_OPS, torch.sym_min, torch.sym_max}
         hooks.patch(edge_verifier, "verifier._EXECUTORCH_SYM_OPS", accepted)
+
+
+def allow_non_core_ops(partitioner_class: type) -> None:
+    """Exempts a program's ops from ExecuTorch's Core ATen check, if a partitioner of this class is to lower it.
+
+    A partitioner cannot ask to keep an op with several results or a data-dependent shape, or one that a decomposition
+    brings in. The check would then reject it, even where it has a kernel, and without naming the model's line.
+    """
+
+    def generate(config: Any, program: Any, *args: Any, **kwargs: Any) -> Any:
+        names = sys._getframe(1).f_locals
+        partitioners = (names.get("partitioner") or {}).get(names.get("name"), ())
+        if any(isinstance(each, partitioner_class) for each in partitioners):
+            graphs = (module.graph for module in program.graph_module.modules() if hasattr(module, "graph"))
+            overloads = {torch_internals.overload_of(fx.target) for graph in graphs for fx in graph.nodes}
+            rejected = [op for op in overloads if op and not passes_edge_verifier(op)]
+            # ExecuTorch adds the ops that were kept whole to this list in the same way.
+            config._core_aten_ops_exception_list = [*{*config._core_aten_ops_exception_list, *rejected}]
+        return _generate_edge_program(config, program, *args, **kwargs)
+
+    hooks.patch(_program, "_program._generate_edge_program", generate)
 
 
 def restore_ranges(program: Any, exported: Any) -> None:

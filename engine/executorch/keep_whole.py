@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from engine.executorch import internals
-from engine.executorch.forecast import Forecast, Forecaster, is_non_core_op
+from engine.executorch.forecast import Forecast, Forecaster
 from engine.facts import torch_internals
 from engine.planning.layout import Layout
 from engine.process import collector_paused
@@ -70,9 +70,7 @@ def _prepare(program: Any, forecaster: Forecaster, rewriter: Rewriter) -> Foreca
 def _answer(forecast: Forecast, layout: Layout, with_filter: bool = False) -> Answer:
     kept, ops = forecast.kept(layout), forecast.kept_ops(layout)
     calls_differ = any(fx.target in ops and fx not in kept for fx in layout.decisions)
-    # ExecuTorch's verifier accepts an op outside Core ATen only when there is a filter.
-    has_non_core_op = any(is_non_core_op(layout.decisions[fx].call) for fx in kept)
-    return Answer(ops, weakref.WeakSet(kept).__contains__ if with_filter or calls_differ or has_non_core_op else None)
+    return Answer(ops, weakref.WeakSet(kept).__contains__ if with_filter or calls_differ else None)
 
 
 def _turn_views_into_copies(program: Any) -> None:

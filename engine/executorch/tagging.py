@@ -45,6 +45,9 @@ def tag_program(program: Any, layout: Layout, conversions: Sequence[DelegateConv
             decision.buffer.fx.meta["val"] = decision.buffer.meta.detach()
         if decision.partition is not None:
             decision.buffer.fx.meta[hooks.DELEGATION_TAG] = tag_name(decision.partition)
+        elif decision.buffer.readers and decision.buffer.stored is not None and decision.buffer.stored.any():
+            # ExecuTorch would drop the initial value.
+            decision.buffer.fx.meta[hooks.INITIALIZED_BUFFER] = True
 
 
 def _declare_sizes(program: Any, tensor: Any) -> None:

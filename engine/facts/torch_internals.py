@@ -97,6 +97,12 @@ def _bounds(bounds: Any) -> tuple[float, float]:
     return low, high
 
 
+def has_unbounded_data_size(meta: Any) -> bool:
+    """Whether a tensor has a size that depends on data, and that has no upper bound."""
+    sizes = [size for size in getattr(meta, "shape", ()) if has_free_unbacked_symbols(size)]
+    return any(getattr(size_of(size), "high", 0) == math.inf for size in sizes)
+
+
 def range_of(size: Any) -> tuple[Any, Any]:
     """A symbolic size as a key and a value of a program's range_constraints."""
     return size.node.expr, size.node.shape_env.bound_sympy(size.node.expr)

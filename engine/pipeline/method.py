@@ -97,7 +97,7 @@ class MethodStages:
             self.quiet = {d.call.label: quiet_rules(layout, d) for d in layout.decisions.values()}
             self.origins = {d.call.label: carried.origin_of(fx) for fx, d in layout.decisions.items()}
         if request.full_graph:
-            refusals.require_full_graph(plan)
+            refusals.require_full_graph(plan, specs.is_enumerated(request.compile_specs))
         probes = functools.partial(
             Probes, exported, enumerated=specs.enumerated_inputs(request.compile_specs, exported)
         )

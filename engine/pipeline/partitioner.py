@@ -100,6 +100,7 @@ class RulesPartitioner(CoreMLPartitioner):
 
     def transform_for_pre_decomposition(self, exported_program: Any) -> Any:
         # This is the user's own program. The next call brings ExecuTorch's copy, which may be changed.
+        internals.allow_non_core_ops(RulesPartitioner)
         self._decomposing = self._join(internals.find_caller(self, exported_program), "decompose")[1]
         return exported_program
 
@@ -107,6 +108,7 @@ class RulesPartitioner(CoreMLPartitioner):
         if ep.dialect == "EDGE":  # The last calls, on the lowered program.
             if self.plans and NO_KERNEL not in self.settings.ignore:
                 refusals.require_kernels(ep, self.plans)
+                refusals.require_bounded_sizes(ep)
             return [], None
         caller = internals.find_caller(self, ep)
         if self._decomposing and caller.is_executorch:

@@ -24,6 +24,17 @@ rules:
       - {call: "cond(p, 'aten.cos', 'aten.sin', x)", p: "bool[1]", x: "f32[4]"}
       - {call: "aten.where(p, aten.cos(x), aten.sin(x))", p: "bool[1]", x: "f32[4]", fires: false}
 
+  - id: while-loop
+    summary: ExecuTorch cannot run a loop whose number of steps depends on data
+    ops: [higher_order.while_loop]
+    verdict: cpu
+    help: >-
+      Unroll the loop to its largest number of steps and keep the finished values with torch.where, or export one step
+      as a method and loop in the app.
+    examples:
+      - {call: "repeat_op(n, 'aten.cos', x)", n: 3, x: "f32[4]"}
+      - {call: "aten.cos(aten.cos(x))", x: "f32[4]", fires: false}
+
   - id: never-kept-whole
     summary: the converter for this op fails or is wrong for ordinary calls, and its decomposition converts
     why: >-

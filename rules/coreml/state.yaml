@@ -38,15 +38,13 @@ rules:
       - {call: "aten.mul(aten.add_(s, x), 2)", s: "state f32[4] = 0.0", x: "f32[4]", precision: fp16, fires: false, near: [not-float, full-precision, scalar]}
 
   - id: state-initial-value
-    summary: a buffer that the model writes does not start from its value in PyTorch
-    why: Core ML's state starts at zero. ExecuTorch stores no initial value for such a buffer unless it is asked to.
+    summary: Core ML's state starts at zero, and cannot be given another initial value
     scope: state
-    when: buffer.low != 0 or buffer.high != 0
-    verdict: warn
-    reason: "`{buffer.name}` starts between {buffer.low} and {buffer.high} in PyTorch, but Core ML state starts at zero"
-    help: >-
-      Store the difference from the initial value. Or keep the buffer in the program, with
-      take_over_mutable_buffer=False, and save its value with InitializedMutableBufferPass.
+    applies: {ios: ">=18"}
+    when: in_one_partition and (buffer.low != 0 or buffer.high != 0)
+    verdict: cpu
+    reason: "`{buffer.name}` starts between {buffer.low} and {buffer.high}, and Core ML state starts at zero"
+    help: Start the buffer at zero, as by storing the difference from its initial value, to save a copy on each call.
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.mul(aten.add_(s, x), 2)", s: "state f32[4] = 5.0", x: "f32[4]", precision: fp16}

@@ -61,7 +61,7 @@ def test_state_is_called_several_times_and_its_initial_value_is_blamed():
     calls = [output.call for output in engine.verify(program).outputs if output.kind == "output"]
     assert calls == ["example", "call 2", "call 3", "seeded 1", "seeded 2"]
     assert not program.state_dict["total"].any()
-    assert engine.verify(accumulate(5.0)).culprit.cause == "initial state"
+    assert engine.verify(accumulate(5.0), ignore=["state-initial-value"]).culprit.cause == "initial state"
 
 
 def test_dynamic_models_are_run_at_several_sizes():

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import engine
 from tests.models import export, lower, values
 
 
@@ -67,9 +68,13 @@ def test_state_can_be_declined():
     assert "read_state" not in cache([3], take_over_mutable_buffer=False).mil_ops()
 
 
-@pytest.mark.parametrize("initial", [0.0, 5.0])
-def test_a_nonzero_initial_value_is_warned_of(initial):
-    lowered = lower(
-        export(lambda s, x: s.total.add_(x) * 2, values(32), total=torch.full((32,), initial)), right=not initial
-    )
-    assert lowered.rules("warn") == ({"state-initial-value"} if initial else set())
+@pytest.mark.parametrize("options", [{}, {"take_over_mutable_buffer": False}])
+def test_a_buffer_that_does_not_start_at_zero_stays_in_the_program_with_its_value(options):
+    def body(s, x):
+        return s.total.add_(x) * s.peak.copy_(s.peak.maximum(x)) + s.count.add_(x)
+
+    starts = {"total": torch.full((32,), 5.0), "peak": torch.full((32,), -torch.inf), "count": torch.zeros(32)}
+    lowered = lower(export(body, values(32), **starts), **options)
+    assert lowered.findings("warn") == []
+    assert [state.name for state in lowered.plan.state if state.placement == "coreml"] == ["count"] * (not options)
+    assert engine.verify(lowered.program, lowered=lowered.edge.to_executorch()).passed
