@@ -24,13 +24,17 @@ groups:
   UNORDERED_TIES: [aten.topk, aten.sort]
   # This returns only such indices.
   UNORDERED_INDICES: [aten.argsort]
+  # These return the index of any one of equal elements, so a check that compares the index draws no ties.
+  ANY_OF_TIES: [aten.kthvalue, aten.median]
+  # A check gives these only offsets that rise, since torch may crash on others.
+  BAG_LOOKUPS: [aten.embedding_bag]
   # The values that these return are not specified, so a check does not compare them.
   UNINITIALIZED: [aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.empty_permuted]
   # These sum inside one op. On a device that sum can overflow before float16 does, so on large values `engine test`
   # does not take the op for safer than its rewrite. It also gives them no infinite factor, only an infinite mask.
   INNER_SUMS: [CONVOLUTIONS, MIL_CONVOLUTIONS, aten.mm, aten.bmm, aten.matmul, aten.linear, aten.addmm, aten.baddbmm,
     aten.scaled_dot_product_attention, aten._cdist_forward, aten.var, aten.group_norm, aten.native_group_norm,
-    mil.matmul, mil.linear, mil.scaled_dot_product_attention]
+    aten.embedding_bag, mil.matmul, mil.linear, mil.scaled_dot_product_attention]
   # These hold a score for each pair of a query and a key, which limits the sizes that a program is tried at.
   ATTENTIONS: [aten.scaled_dot_product_attention]
   # These may take and return real tensors, but compute with complex numbers, whose infinities have no one meaning.

@@ -30,7 +30,7 @@ from engine.rules.devices import Device
 from engine.rules.files import Rule
 from engine.rules.versions import TARGETS, in_range
 
-_NAMESPACES = ("aten", "dim_order_ops", "quantized_decomposed", "torchao")
+_NAMESPACES = ("aten", "dim_order_ops", "quantized_decomposed", "torchao", "coreml_rules", *ops.OPTIONAL_LIBRARIES)
 # The default target is the first of these that the rule applies to.
 _PREFERRED_TARGETS = (18, *reversed(TARGETS))
 
@@ -163,6 +163,8 @@ class BuiltExample:
             for name, written in self.spec.inputs.items()
         }
         self.is_mil = rule.spec.scope == "mil" and self.spec.call.lstrip("[").startswith("mil.")
+        called = (name for name in ops.OPTIONAL_LIBRARIES if f"{name}." in self.spec.call)
+        self.missing_library = next((name for name in called if not ops.import_library(name)), None)
         words = example_vocabulary(self.inputs, self.is_mil, _call_op, EXAMPLE_FUNCTIONS)
         self.call = compile_expression(rule.source(self.spec.call, "examples", position, "call"), words, {})
 

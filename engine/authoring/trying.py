@@ -72,6 +72,8 @@ class ExampleRun:
     def test(self) -> RuleTestResult:
         if not self.applies:
             return self.outcome("note", f"skipped: the rule is for {self.rule.spec.applies}")
+        if self.example.missing_library:
+            return self.outcome("note", f"skipped: {self.example.missing_library} is not installed")
         try:
             problem = self._problem() or self._not_near()
         except (LimitError, LibraryError):

@@ -129,6 +129,9 @@ FUNCTIONS = {
     "static": Function(
         _static, "bool", "static(x)", "Whether a number, or all of a list, is known at export.", takes_unknown=True
     ),
+    "largest": Function(
+        lambda size: as_size(size).high, "number", "largest(size)", "A size's upper bound, which may be `inf`."
+    ),
     "broadcasts": Function(_broadcasts, "bool", "broadcasts(shape, to)", "Whether `shape` can be expanded to `to`."),
     "bits": Function(_bits, "number", "bits(dtype)", "How many bits a dtype has; 1 for bool."),
     "is_int": Function(_is_int, "bool", "is_int(x)", "Whether `x` is a plain integer: `0`, but not `0.0`."),

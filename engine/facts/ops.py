@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import keyword
 import math
 import operator
@@ -22,6 +23,9 @@ _SIZE_FUNCTIONS = [
     *(torch.sym_float, torch.sym_int, torch.sym_max, torch.sym_min, torch.sym_not),
 ]
 _SIZE_OPS = {f"sym.{function.__name__.removeprefix('sym_').rstrip('_')}" for function in _SIZE_FUNCTIONS}
+# Ops that a rule may name although their library is not imported, or not installed.
+_OPTIONAL_SCHEMAS = {"torchvision.nms.default": "nms(Tensor dets, Tensor scores, float iou_threshold) -> Tensor"}
+OPTIONAL_LIBRARIES = frozenset(name.partition(".")[0] for name in _OPTIONAL_SCHEMAS)
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,8 @@ def resolve(name: str) -> frozenset[str]:
 def _resolve(name: str) -> frozenset[str]:
     if name in _SIZE_OPS or name in torch_internals.higher_order_ops():
         return frozenset([name])
+    if optional := {name, f"{name}.default"} & _OPTIONAL_SCHEMAS.keys():
+        return frozenset(optional)
     parts = name.split(".")
     if not all(part.isidentifier() for part in parts) or len(parts) > 3:
         return frozenset()
@@ -110,8 +116,11 @@ def resolve_loosely(name: str) -> frozenset[str]:
 
 @functools.cache
 def parameters(op: str) -> tuple[Parameter, ...]:
-    overload = overload_named(op)
-    if overload is None:
+    if op in _OPTIONAL_SCHEMAS:
+        schema = torch_internals.parse_schema(_OPTIONAL_SCHEMAS[op])
+    elif overload := overload_named(op):
+        schema = torch_internals.schema(overload)
+    else:
         return (Parameter("a", "a", "any"), Parameter("b", "b", "any")) if op in _SIZE_OPS else ()
     return tuple(
         Parameter(
@@ -123,7 +132,7 @@ def parameters(op: str) -> tuple[Parameter, ...]:
             _is_operand(a),
             not a.has_default_value(),
         )
-        for a in torch_internals.schema(overload).arguments
+        for a in schema.arguments
     )
 
 
@@ -170,13 +179,23 @@ def callable_ops(namespace: str) -> frozenset[str]:
     """Returns the ops that a rule may call. Those that access files or print are excluded."""
     names = {
         name.removeprefix(f"{namespace}.")
-        for name in torch_internals.registered_ops()
+        for name in (*torch_internals.registered_ops(), *_OPTIONAL_SCHEMAS)
         if name.startswith(f"{namespace}.")
     }
     names = {name for name in names if not any(word in name for word in ("file", "save", "print"))}
     return frozenset(
         names | {f"{name}.default" for name in names if "." not in name} | {name.split(".")[0] for name in names}
     )
+
+
+def import_library(name: str) -> bool:
+    """Registers the ops of one of OPTIONAL_LIBRARIES. False if it is not installed."""
+    try:
+        importlib.import_module(name)
+    except ImportError:
+        return False
+    overload_named.cache_clear()
+    return True
 
 
 def as_argument(value: Any) -> Any:

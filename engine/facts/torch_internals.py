@@ -40,6 +40,10 @@ def schema(overload: Any) -> Any:
     return overload._schema
 
 
+def parse_schema(text: str) -> Any:
+    return torch._C.parse_schema(text)
+
+
 def is_higher_order(target: Any) -> bool:
     return isinstance(target, HigherOrderOperator)
 
@@ -209,7 +213,7 @@ def like(example: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def _unguarded(sizes: Any) -> Iterator[None]:
     # As in export. Without the Python dispatcher, some ops give the example's size for a dynamic one.
-    with sizes.suppress_guards(), enable_python_dispatcher():
+    with sizes.suppress_guards(), sizes.ignore_fresh_unbacked_symbols(), enable_python_dispatcher():
         yield
 
 

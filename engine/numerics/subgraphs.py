@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from operator import getitem
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from engine.facts.tensors import SYMBOLIC
 from engine.numerics.distributions import Operand
 from engine.numerics.eager import EagerInterpreter
 from engine.numerics.perturbation import Perturbation
+from engine.numerics.preconditions import is_safe_to_call
 from engine.numerics.refinement import Run
-from engine.numerics.roles import is_in_group
+from engine.numerics.roles import is_in_group, ops_in_group
 from engine.numerics.shapes import Sizes
 from engine.numerics.thresholds import FLOAT32_MASK
 
@@ -47,7 +49,8 @@ class Subgraph:
                 fx.target, *torch.fx.map_arg((fx.args, fx.kwargs), copies.__getitem__)
             )
             copies[fx].meta["val"] = fx.meta.get("val")
-            copies[fx] = _made_definite(copies[fx])
+            uses_indices = any(user.args[1:] == (1,) and user.users for user in fx.users if user.target is getitem)
+            copies[fx] = _made_definite(copies[fx], uses_indices)
         self.graph.output([copies[fx] for fx in results])
 
     def structure(self) -> str:
@@ -70,7 +73,7 @@ class Subgraph:
         return run
 
 
-def _made_definite(fx: Any) -> Any:
+def _made_definite(fx: Any, uses_indices: bool) -> Any:
     """Settles what torch leaves unspecified: the values of an empty tensor, complex infinities, an unsorted order."""
     fx.target = _AS_COPIES.get(fx.target, fx.target)
     if is_in_group(fx, "UNINITIALIZED"):
@@ -78,9 +81,19 @@ def _made_definite(fx: Any) -> Any:
         return fx.graph.call_function(_aten.full_like.default, (fx, filler))
     if torch.is_tensor(meta := fx.meta["val"]) and meta.is_complex():
         return fx.graph.call_function(_plain_complex, (fx,))
+    if is_in_group(fx, "BAG_LOOKUPS") or (is_in_group(fx, "ANY_OF_TIES") and uses_indices):
+        with fx.graph.inserting_before(fx):
+            fx.graph.call_function(_require_defined, (ops.name_of(fx.target), fx.args, fx.kwargs))
     if is_in_group(fx, "UNORDERED_TIES") and "sorted" in ops.bind(name := ops.name_of(fx.target), fx.args, fx.kwargs):
         fx.args, fx.kwargs = ops.with_arguments(name, fx.args, fx.kwargs, {"sorted": True})
     return fx
+
+
+def _require_defined(op: str, args: Any, kwargs: Any) -> None:
+    """Raises for values on which the op has no one result, so that a check draws others."""
+    has_ties = op in ops_in_group("ANY_OF_TIES") and args[0].unique().numel() < args[0].numel()
+    if has_ties or not is_safe_to_call(ops.bind(op, args, kwargs)):
+        raise ValueError(f"{op} is not defined for these values")
 
 
 def _plain_complex(z: torch.Tensor) -> torch.Tensor:

@@ -197,7 +197,9 @@ class _Worklist:
         # Each old result's node becomes its last new op, so that its users and the signature stay as they are.
         for old, last in results.items():
             old.target, old.args, old.kwargs = last.target, last.args, last.kwargs
-            strides.update(old, last.meta["val"])
+            # The graph's assertions and bindings know a data-dependent size by the old node's symbol.
+            if not old.meta.get("unbacked_bindings"):
+                strides.update(old, last.meta["val"])
         erased = _erase_unused(root.graph, leftovers)
         changed = [*builder.added, *results, *strides.pass_on()]
         for fx in self._graph.update(changed, erased):
@@ -209,14 +211,20 @@ def _fitted(builder: ReplacementBuilder, old: Any, result: Any) -> FxTensor:
     result = builder.operand(result)
     if not isinstance(result, FxTensor) or result.is_size or not torch.is_tensor(old):
         raise TypeError("it must give a tensor for each that the op gives")
-    # Two ways to a dynamic size seldom give the same expression, so those are compared at the example.
-    sizes = [[getattr(size, "example", size) for size in MetaTensor(meta).shape] for meta in (result.meta, old)]
-    if sizes[0] != sizes[1]:
+    if _comparable_shape(result.meta) != _comparable_shape(old):
         raise ValueError(f"it gives shape {list(result.meta.shape)} for {list(old.shape)}")
     if result.meta.dtype != old.dtype:
         result = result.apply(_aten._to_copy.default, dtype=old.dtype)
     is_new = result.fx in builder.added and torch_internals.overload_of(result.fx.target)
     return result if is_new else result.apply(_aten.clone.default, memory_format=torch.contiguous_format)
+
+
+def _comparable_shape(meta: Any) -> list[Any]:
+    """Two ways to a dynamic size seldom give one expression, so it is its example, or None if it depends on data."""
+    return [
+        None if torch_internals.has_free_unbacked_symbols(own) else getattr(size, "example", size)
+        for own, size in zip(meta.shape, MetaTensor(meta).shape, strict=True)
+    ]
 
 
 def _erase_unused(graph: Any, candidates: list[Any], within: set[Any] | None = None) -> set[Any]:

@@ -48,6 +48,23 @@ rules:
       - {call: "aten.cos(aten.index(x, [m, i]))", x: "f32[4,2]", m: [true, false, true, true], i: [1]}
       - {call: "aten.cos(aten.masked_fill(x, m, 0.0))", x: "f32[4]", m: [true, false, true, true], fires: false}
 
+  - id: data-dependent-slice
+    summary: ExecuTorch cannot slice an axis whose size depends on data, as in keep[:100], if a bound may lie beyond it
+    ops: [aten.slice]
+    let:
+      fits: "[bound is None or bound >= 2 ** 62 or abs(bound) <= self.shape[dim] for bound in [start, end]]"
+      first: 0 if start is None else start if start >= 0 else aten.clamp(aten.scalar_tensor(self.shape[dim] + start, dtype='int64'), 0)
+    when: self.data_dependent and not static(self.shape[dim]) and static([start, end, step]) and not static(fits)
+    verdict: repair
+    reason: it gathers the positions of the slice that exist
+    replace: aten.index_select(self, dim, aten.arange(result.shape[dim]) * step + first)
+    evidence: [{grade: reproduced}]
+    examples:
+      - call: "[aten.sum(aten.slice(y, 0, a, b)) for y in [aten.index(x, [m])] for a, b in [[0, 2], [-2, None]]]"
+        x: f32[4]
+        m: [true, false, true, true]
+      - {call: "aten.slice(x, 0, 0, 2)", x: "f32[4..9]", fires: false}
+
   - id: dynamic-split
     summary: the converter of split needs its sizes at export
     why: >-

@@ -28,12 +28,24 @@ rules:
   - id: dynamic-pad
     summary: pad amounts known only at run time convert only for floats, and only if they cannot be negative
     ops: [aten.constant_pad_nd, aten.pad]
-    when: mode in [None, 'constant'] and not static(pad) and (self.dtype not in FLOATS or any(p < 0 for p in pad))
+    let:
+      is_negative: any(p < 0 for p in pad)
+      # From the last axis back, as in `pad`.
+      pairs: "[[pad[i], pad[i + 1]] for i in range(0, len(pad), 2)]"
+      # An axis with a run-time amount gets one element of padding, which every position outside the axis reads.
+      extended: stock(pad=[p for pair in pairs for p in (pair if static(pair) else [0, 1])])
+      sources: >-
+        [None if static(pair) else [aten.where(aten.logical_and(p >= 0, p < size), p, aten.scalar_tensor(size, dtype='int64'))
+        for p in [aten.arange(size + pair[0] + pair[1]) - pair[0]]][0] for pair, size in zip(pairs, self.shape[::-1])]
+    when: mode in [None, 'constant'] and not static(pad) and (self.dtype not in FLOATS or not static(is_negative) or is_negative)
     verdict: cpu
-    help: Bound the dynamic size so that no amount can be negative.
+    reason: the amounts {pad} are known only at run time, and MIL pads so only floats, by amounts that cannot be negative
+    help: fix=True keeps it in Core ML, as a gather. For floats, an amount such as `-n % 4` is known not to be negative.
+    replace: gathered(extended, sources[::-1])
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/2654"}]
     examples:
       - {call: "aten.constant_pad_nd(x, [0, 12 - x.shape[1]])", x: "i64[2,4..9]"}
+      - {call: "aten.pad(x, [x.shape[1] - 6, 7 - x.shape[1], 1, 0], 'constant', 0.5)", x: "f32[2,4..9]"}
       - {call: "aten.constant_pad_nd(x, [0, 12 - x.shape[1]])", x: "f32[2,4..9]", fires: false}
 
   - id: pad-mode

@@ -3,6 +3,16 @@
 format: 2
 let:
   has_dynamic_windows: any(not static(size) and count != 1 for size, count in zip(self.shape[-len(output_size):], output_size))
+  has_run_time_windows: not static(output_size) or has_dynamic_windows
+  keeps_size: "[static(a == b) and a == b for a, b in zip(node.args[0].shape, result.shape)][-len(output_size):]"
+  # For each axis that adaptive pooling changes, a mask with a row for each window.
+  window_masks: >-
+    [None if keeps else [aten.logical_and(window - starts < count, starts - window < size)
+    for window in [aten.unsqueeze(aten.arange(count), 1) * size] for starts in [aten.arange(size) * count]][0]
+    for size, count, keeps in zip(self.shape[-len(output_size):], output_size, keeps_size)]
+  window_means: >-
+    multiplied(without_infinities(self), [None if m is None else m / aten.sum(m, [1], True)
+    for m in [None if mask is None else aten._to_copy(mask, dtype='float32') for mask in window_masks]])
 rules:
   - id: pool-arguments
     summary: the pooling converters need a batch dim, a stride, and one number for each axis
@@ -123,12 +133,13 @@ rules:
   - id: adaptive-pool-dynamic
     summary: adaptive pooling converts only when the pooled sizes are static, or to a single element
     ops: [aten.adaptive_avg_pool1d, aten.adaptive_avg_pool2d, aten._adaptive_avg_pool2d]
-    when: has_dynamic_windows
+    when: has_run_time_windows
     cases:
       image: {ops: [aten.adaptive_avg_pool2d, aten._adaptive_avg_pool2d]}
       sequence: {ops: [aten.adaptive_avg_pool1d]}
     verdict: cpu
-    help: Pool to a single element, or by a fixed kernel.
+    help: fix=True keeps it in Core ML, as a matrix product for each axis. Pooling to a single element needs no fix.
+    replace: window_means
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.adaptive_avg_pool2d(x, [2, 2])", x: "f32[1,2,6..9,6]", fires: image}
@@ -141,7 +152,7 @@ rules:
     ops: [aten.adaptive_avg_pool1d, aten.adaptive_avg_pool2d, aten._adaptive_avg_pool2d]
     let:
       narrowed: adaptive_mean(self, -1, output_size[-1])
-    when: not static(self.shape) and output_size != [1, 1] and not has_dynamic_windows
+    when: not static(self.shape) and output_size != [1, 1] and not has_run_time_windows
     verdict: repair
     convert: adaptive_mean(narrowed, -2, output_size[0]) if len(output_size) > 1 else narrowed
     evidence: [{grade: reproduced}]
@@ -151,3 +162,22 @@ rules:
       - {call: "aten.adaptive_avg_pool2d(x, [3, 4])", x: "f32[2..4,2,7,6]"}
       - {call: "aten.adaptive_avg_pool2d(x, [1, 2])", x: "f32[1,2,4..9,5]"}
       - {call: "aten.adaptive_avg_pool1d(x, [1])", x: "f32[1,2,4]", fires: false}
+
+  - id: adaptive-pool-by-masks
+    summary: neither Core ML nor ExecuTorch can run this adaptive pooling, so its windows become masks
+    ops: [aten.adaptive_avg_pool3d, aten._adaptive_avg_pool3d, aten.adaptive_max_pool1d, aten.adaptive_max_pool2d,
+          aten.adaptive_max_pool3d]
+    cases:
+      mean:
+        ops: [aten.adaptive_avg_pool3d, aten._adaptive_avg_pool3d]
+        when: not static(output_size) or output_size != [1, 1, 1] and not static(self.shape[-4:])
+        replace: window_means
+      max:
+        ops: [aten.adaptive_max_pool1d, aten.adaptive_max_pool2d, aten.adaptive_max_pool3d]
+        when: not used(1) and (has_run_time_windows or len(output_size) == 3)
+        replace: "[window_maxima(self, window_masks)]"
+    verdict: repair
+    examples:
+      - {call: "[aten.adaptive_avg_pool3d(x, [2, 3, 2]), aten.adaptive_max_pool2d(x, [2, 3])[0]]", x: "f32[2,3,3,5..9]", fires: [mean, max]}
+      - {call: "[aten.adaptive_max_pool1d(x, [3])[0], aten.adaptive_max_pool3d(y, [2, 1, 2])[0]]", x: "f32[2,4..9]", y: "f32[1,3,2,3]", fires: max}
+      - {call: "[aten.adaptive_avg_pool3d(x, [1, 1, 1]), aten.adaptive_max_pool2d(x, [2, 1])[0]]", x: "f32[2,3,3,5..9]", ignore: [short-rewrite], fires: false, near: [mean, max]}

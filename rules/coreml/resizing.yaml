@@ -61,7 +61,7 @@ rules:
     when: align_corners or any(new < old for new, old in zip(result.shape[2:], args[0].shape[2:]))
     verdict: cpu
     reason: shrinking {args[0].shape[2:]} to {result.shape[2:]} needs a low-pass filter, which the converter drops
-    help: Pass antialias=False, or shrink with average pooling.
+    help: Pass antialias=False or fix=True, or shrink with average pooling.
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/5728"}]
     examples:
       - {call: "aten._upsample_bilinear2d_aa.vec(x, [3, 3], False, None)", x: "f32[1,1,12..20,12]"}
@@ -76,13 +76,13 @@ rules:
           not align_corners and any(f != int(f) and (not static(n) or n * f != int(n * f))
           for n, f in zip(args[0].shape[2:], given_factors))
         reason: "{args[0].shape[2:]} times {given_factors} is not an integer, so torch samples other positions"
-        help: Pass size= or recompute_scale_factor=True.
+        help: Pass size=, or fix=True, which gathers the pixels that torch samples.
       dynamic:
         when: >-
           output_size is not None and not given_factors
           and (not static(output_size) or node.op == 'aten.upsample_nearest2d' and not static(args[0].shape[2:]))
         reason: the ratio of the sizes is known only at run time
-        help: Resize by an integer scale_factor.
+        help: Resize by an integer scale_factor, or pass fix=True, which gathers the pixels that torch samples.
     verdict: cpu
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/pull/2843"}]
     examples:

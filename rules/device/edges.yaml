@@ -1,6 +1,10 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Delegate inputs and outputs that crash on a device.
 format: 2
+groups:
+  MASK_SHAPERS: [aten.unsqueeze, aten.view, aten.expand, aten._to_copy, aten.slice, aten.clone, aten.alias]
+patterns:
+  MASK_COUNT: (count := sum(counted, ...))
 rules:
   - id: data-dependent-output
     summary: a delegate that returns a tensor whose shape depends on data crashes on a device
@@ -39,14 +43,40 @@ rules:
 
   - id: masked-mean-dynamic
     summary: a masked mean over a dynamic length is reported to crash on the GPU and the Neural Engine
-    match: sum(x * mask, dims, ...) / (sum(mask, ...) | sum(mask, ...) + _)
-    through: [aten.unsqueeze, aten.view, aten.expand, aten._to_copy, aten.clamp, aten.clamp_min]
-    when: x.rank >= mask.rank and is_list(dims) and any(not static(x.shape[d]) for d in dims)
+    why: >-
+      The report's error names a pooled result whose shape depends on data, as that of a mask expanded to a run-time
+      shape does. The same report finds that an encoder runs, whose attention has matrix products over that length. So
+      the fix uses such a product and expands nothing. No device has confirmed it.
+    match: >-
+      (total := sum((product := x * mask), dims, keepdim=keeps))
+      / (MASK_COUNT | MASK_COUNT + _ | CLAMPS(MASK_COUNT, ...) | maximum(MASK_COUNT, _))
+    through: [aten.unsqueeze, aten.view, aten.expand, aten._to_copy]
+    let:
+      dynamic: "[d for d in dims if not static(product.shape[d])]"
+      factors_cast: >-
+        [t if t.dtype == 'float32' else aten._to_copy(t, dtype='float32') for t in product.producer.args]
+      summed: >-
+        aten._to_copy(aten.sum(summed_product(factors_cast[0], factors_cast[1], dynamic[0]), dims, keeps), dtype=total.dtype)
+      count_operand: count.producer.args[0]
+      narrow: unexpanded(count_operand, argument(count.producer, 'dim') or range(count_operand.rank))
+    when: >-
+      is_tensor(x) and is_tensor(mask) and x.rank >= mask.rank and is_list(dims) and product.dtype not in COMPLEX
+      and origin(mask, MASK_SHAPERS).expression == origin(counted, MASK_SHAPERS).expression
+      and static(total.producer.args[0].shape == product.shape) and total.producer.args[0].shape == product.shape
+      and len(dynamic) > 0
     verdict: warn
-    help: Pad to a static length, pool in the app, or use the compute units cpu_only.
+    help: fix=True pools with a matrix product. Or pad to a static length, or use the compute units cpu_only.
+    replace: >-
+      stock(recomputed(self, total, summed), recomputed(other, count, broadcast(with_operand(count, narrow), count.shape)))
     evidence: [{grade: reported, source: "https://github.com/apple/coremltools/issues/2825"}]
     examples:
       - call: &pooled aten.div(aten.sum(aten.mul(x, m), [1]), aten.clamp(aten.sum(m, [1]), 1e-9))
         x: f32[1,2..9,4]
         m: f32[1,2..9,1]
+      - call: >-
+          [aten.div(aten.sum(aten.mul(x, w), [1]), aten.maximum(aten.sum(w, [1]), aten.full([1], 1e-6)))
+          for w in [aten._to_copy(aten.expand(aten.unsqueeze(m, -1), x.shape), dtype='float32')]]
+        x: f32[2,3..9,4]
+        m: i64[2,3..9]
+      - {call: "aten.div(aten.sum(aten.mul(m, x), [-1]), aten.add(aten.sum(m, [-1]), 1e-6))", x: "f32[2,3,4..9]", m: "f32[2,1,4..9]"}
       - {call: *pooled, x: "f32[2..9,3,4]", m: "f32[2..9,3,1]", fires: false}

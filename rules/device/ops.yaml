@@ -94,3 +94,77 @@ rules:
     examples:
       - {call: "aten.upsample_bilinear2d.vec(x, [8, 8], False, None)", x: "f32[1,2,4..9,5]", target: 16}
       - {call: "aten.upsample_bilinear2d.vec(x, [8, 8], False, None)", x: "f32[1,2,4..9,5]", target: 17, fires: false}
+
+  - id: constants-in-concat
+    summary: a concat with several constants before a run-time tensor was measured to shift rows on the Neural Engine
+    why: The exact trigger is not known. Every form with one constant was right, and joining them costs nothing.
+    scope: mil
+    before: common::const_elimination
+    ops: [mil.concat]
+    let:
+      # Each run of constants is one group, and so is each other operand.
+      starts: "[i for i in range(len(values)) if i == 0 or not (values[i].constant and values[i - 1].constant)]"
+      groups: "[values[a:b] for a, b in zip(starts, starts[1:] + [len(values)])]"
+    when: >-
+      result.dtype in FLOATS and not interleave.value and all(t.known or not t.constant for t in values)
+      and any(len(group) > 1 for group in groups[:-1])
+    verdict: repair
+    reason: its neighbouring constants are joined into one, since several were measured to shift rows on the Neural Engine
+    replace: stock(values=[stock(values=group) if len(group) > 1 else group[0] for group in groups])
+    evidence:
+      - grade: measured
+        source: https://github.com/oilst/dinov3-mlx/blob/2c479b6c921681631ae74687093d99820093d054/docs/adr/0016-neural-engine-embeddings-with-one-constant-prefix-and-a-concat-guard.md
+        note: 13 of 15 vision transformers were wrong, and none with the class and register tokens joined.
+    examples:
+      - {call: "aten.cat([a, b, x], 1)", a: "const f32[1,1,4]", b: "const f32[1,2,4]", x: "f32[1,3,4]"}
+      - {call: "mil.concat(values=[a, x, a], axis=1)", a: "const f32[1,1,4]", x: "f32[1,3,4]", fires: false}
+
+  - id: quantized-product
+    summary: a product between quantize ops was measured to use the wrong scale on the Neural Engine
+    scope: mil
+    before: saving
+    match: mil.quantize(input=(operand := mil.dequantize(scale=operand_scale)) * _)
+    through: [mil.cast]
+    let:
+      codes: "[-128, 127] if result.dtype == 'int8' else [0, 255]"
+      offsets: "[0, 0] if zero_point is None else [zero_point.high, zero_point.low]"
+      # The widest range that any channel can represent, so the clip changes no result.
+      bounds: "[max(min((code - offset) * scale.high, 65504), -65504) for code, offset in zip(codes, offsets)]"
+    when: >-
+      not operand.constant and node.compute_units in ['all', 'cpu_and_ne']
+      and distinct([scale.low, scale.high, operand_scale.low, operand_scale.high]) != [scale.low]
+    verdict: repair
+    reason: the product is clipped to the range of its quantize op, which was measured to keep its scale right
+    replace: stock(input=mil.clip(x=input, alpha=float(bounds[0]), beta=float(bounds[1])))
+    evidence:
+      - grade: measured
+        source: https://github.com/cadamcat/llms-on-apple-neural-engine/blob/2159b565c825e48daa7a46b8b6ac227761d5eecc/findings/coreai-qdq-multiply-scale/README.md
+        note: It gave 2, 4 or 8 for 1 where the two scales differed, and 1 with the clip.
+    examples:
+      - call: >-
+          mil.quantize(input=a * mil.dequantize(input=mil.quantize(input=b, scale=0.0625, output_dtype='int8'), scale=0.0625),
+          scale=0.25, output_dtype='int8')
+        a: f32[2,4]
+        b: f32[2,4]
+      - call: >-
+          mil.quantize(input=a * mil.dequantize(input=mil.quantize(input=b, scale=0.25, output_dtype='int8'), scale=0.25),
+          scale=0.25, output_dtype='int8')
+        a: f32[2,4]
+        b: f32[2,4]
+        fires: false
+
+  - id: run-time-conv-weight
+    summary: coremltools' tests mark a convolution whose weight is not a constant as failing on the GPU
+    scope: mil
+    before: saving
+    ops: [mil.conv]
+    when: not weight.constant and node.compute_units in ['all', 'cpu_and_gpu']
+    verdict: warn
+    help: Scale the input or the result in place of the weight, or use the compute units cpu_and_ne or cpu_only.
+    evidence:
+      - grade: reported
+        source: https://github.com/apple/coremltools/blob/e0e2f42b0b7c601958c0c2b53ce12c8a39023d00/coremltools/converters/mil/mil/ops/tests/iOS14/test_conv.py
+        note: An expected failure in a test, which may be stale.
+    examples:
+      - {call: "mil.conv(x=x, weight=w)", x: "f32[1,2,5]", w: "f32[3,2,3]"}
+      - {call: "mil.conv(x=x, weight=w)", x: "f32[1,2,5]", w: "const f32[3,2,3]", fires: false}

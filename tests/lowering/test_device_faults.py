@@ -73,6 +73,31 @@ def test_an_ordinary_encoder_gets_no_warning_and_its_masked_mean_one():
     assert [lowered.rules("warn") for lowered in plans] == [set(), {"masked-mean-dynamic"}]
 
 
+def test_under_fix_a_masked_mean_is_a_matrix_product_and_no_mask_is_expanded_to_a_run_time_shape():
+    def body(s, x, mask):
+        weight = mask.unsqueeze(-1).expand(x.size()).float()
+        return (x * weight).sum(1) / weight.sum(1).clamp(min=1e-9)
+
+    length = {1: Dim("n", min=2, max=9)}
+    lowered = lower(export(body, values(1, 3, 8), torch.tensor([[1, 1, 0]]), dynamic=(length, length)), fix=True)
+    assert (lowered.on_cpu, lowered.findings("warn"), len(ops_of(lowered, "matmul"))) == ([], [], 1)
+    assert "shape" not in lowered.mil_ops()
+
+
+def test_the_saved_model_has_joined_tokens_and_a_clipped_quantized_product():
+    def rounded(x, scale):
+        grid, ops = (scale, 3, -128, 127, torch.int8), torch.ops.quantized_decomposed
+        return ops.dequantize_per_tensor(ops.quantize_per_tensor(x, *grid), *grid)
+
+    def body(s, x):
+        tokens = torch.cat([s.first.expand(2, -1, -1), s.registers.expand(2, -1, -1), x], 1)
+        return tokens, rounded(x.cos() * rounded(x, 1 / 16), 0.25)
+
+    lowered = lower(export(body, values(2, 5, 4), first=values(1, 1, 4), registers=values(1, 4, 4)))
+    assert [len(op.values) for op in ops_of(lowered, "concat")] == [2]
+    assert [(op.alpha.val, op.beta.val) for op in ops_of(lowered, "clip")] == [(-131 / 4, 124 / 4)]
+
+
 def test_under_fix_attention_repeats_no_keys_and_slices_its_queries():
     def repeated(x):
         return x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)

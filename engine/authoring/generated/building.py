@@ -20,11 +20,11 @@ from torch.export.graph_signature import (
 )
 
 from engine.authoring.examples import mil_placeholder
-from engine.authoring.generated.preconditions import is_safe_to_call
 from engine.authoring.generated.programs import ITEM, SIZE, Ref, SmallProgram, Step
 from engine.coreml import internals
 from engine.coreml.conversion import tensors as mil_tensors
 from engine.facts import ops, torch_internals
+from engine.numerics.preconditions import is_safe_to_call
 from engine.rewriting.building.builder import FxBuilder, FxTensor
 
 _ON_SIZES = {f"sym.{name}": getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")}
@@ -61,7 +61,8 @@ def call_arguments(step: Step, resolve: Callable[[Any], Any]) -> tuple[tuple[Any
 
 def _evaluate(program: SmallProgram, values: dict[str, Any], apply: Callable[..., Any]) -> dict[str, Any]:
     def resolve(leaf: Any) -> Any:
-        return values[leaf.name] if isinstance(leaf, Ref) else ops.as_argument(leaf)
+        # MIL names a dtype by its text.
+        return values[leaf.name] if isinstance(leaf, Ref) else leaf if program.is_mil else ops.as_argument(leaf)
 
     for name, step in program.steps.items():
         if step.op in (ITEM, SIZE) or step.op in _ON_SIZES:

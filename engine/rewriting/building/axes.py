@@ -42,6 +42,48 @@ def broadcast(x: FxTensor, shape: Sequence[Any]) -> FxTensor:
     return x.apply(_aten.expand.default, sizes) if grows else x
 
 
+def _with_rank(x: FxTensor, rank: int) -> FxTensor:
+    return x if x.rank >= rank else _with_rank(x.apply(_aten.unsqueeze.default, 0), rank)
+
+
+def unexpanded(x: FxTensor, dims: list[int]) -> FxTensor:
+    """`x` as it was before an `expand`, looking through casts. It keeps its rank, and its sizes along `dims`."""
+
+    def narrow(tensor: FxTensor) -> FxTensor:
+        fx = tensor.fx
+        if fx.target not in (_aten.expand.default, _aten._to_copy.default, _aten.clone.default):
+            return tensor
+        source = narrow(FxTensor(x.builder, fx.args[0]))
+        if fx.target is _aten.expand.default:
+            return _with_rank(source, tensor.rank)
+        return tensor if source.fx is fx.args[0] else source.apply(fx.target, **fx.kwargs)
+
+    kept = [dim % x.rank for dim in dims]
+    return broadcast(narrow(x), [size if dim in kept else 1 for dim, size in enumerate(x.meta.shape)])
+
+
+def summed_product(a: FxTensor, b: FxTensor, dim: int) -> FxTensor:
+    """`sum(a * b, dim, keepdim=True)` as a matrix product. An operand that was expanded is read as it was before."""
+    a, b = _with_rank(a, b.rank), _with_rank(a.builder.operand(b), a.rank)
+    dim, length = dim % a.rank, b.meta.shape[dim] if _is_one(a.meta.shape[dim]) else a.meta.shape[dim]
+    a, b = (broadcast(unexpanded(x, []), [length if d == dim else 1 for d in range(x.rank)]) for x in (a, b))
+    # The columns of the product are an axis that only one operand has.
+    columns = [d for d in range(a.rank) if _is_one(a.meta.shape[d]) != _is_one(b.meta.shape[d])][-1:]
+    if not columns:
+        a, b = (x.apply(_aten.unsqueeze.default, -1) for x in (a, b))
+    column = columns[0] if columns else a.rank - 1
+    row, matrix = (a, b) if _is_one(a.meta.shape[column]) else (b, a)
+    batch = [d for d in range(a.rank) if d not in (dim, column)]
+    order = [*batch, dim, column]
+    product = _in_order(row, [*batch, column, dim]).apply(_aten.matmul.default, _in_order(matrix, order))
+    product = _in_order(product, [order.index(d) for d in range(a.rank)])
+    return product if columns else product.apply(_aten.squeeze.dim, -1)
+
+
+def _in_order(x: FxTensor, order: list[int]) -> FxTensor:
+    return x if order == sorted(order) else x.apply(_aten.permute.default, order)
+
+
 def _merged(x: FxTensor, shape: Sequence[Any], bounds: Sequence[int]) -> FxTensor:
     return reshape(x, [math.prod(shape[start:stop]) for start, stop in itertools.pairwise([0, *bounds, len(shape)])])
 

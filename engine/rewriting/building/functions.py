@@ -14,7 +14,8 @@ from engine.conditions.frame import Frame
 from engine.conditions.vocabulary import Function, Namespace
 from engine.facts import ops
 from engine.numerics.eager import EagerInterpreter
-from engine.rewriting.building import axes, fourier, pairs
+from engine.numerics.subgraphs import cone
+from engine.rewriting.building import axes, fourier, pairs, resampling, suppression
 
 
 def _call_aten(frame: Frame, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -42,6 +43,17 @@ def stock_on(frame: Frame, operands: list[Any]) -> Any:
 def with_operand(frame: Frame, value: Any, x: Any) -> Any:
     """The op that computed a matched `value`, with `x` as its first operand."""
     return frame.subject.add(value.fx.target, (x, *value.fx.args[1:]), value.fx.kwargs)
+
+
+def recomputed(frame: Frame, value: Any, old: Any, new: Any) -> Any:
+    """`value`, computed again with `new` in the place of a matched value `old` that it comes from."""
+    builder, changed = frame.subject, {old.fx: new}
+    between, _ = cone([value.fx], lambda fx: old.fx < fx)
+    for fx in between:
+        if not changed.keys().isdisjoint(fx.all_input_nodes):
+            given = torch.fx.map_arg((fx.args, fx.kwargs), lambda source: changed.get(source, source))
+            changed[fx] = builder.add(fx.target, *given)
+    return changed.get(value.fx, value)
 
 
 def axis_by_axis(frame: Frame, x: Any, dims: list[int], arguments: list[list[Any]]) -> Any:
@@ -115,6 +127,7 @@ REPLACE_FUNCTIONS = dict(
         _on_call(stock, "first, ..., name=value", names_arguments=True),
         _on_call(stock_on, "operands"),
         _on_call(with_operand, "value, x"),
+        _on_call(recomputed, "value, old, new"),
         _on_call(stored, "x"),
         _on_call(pieces, ""),
         _helper(axes.reshape, "x, shape"),
@@ -124,6 +137,14 @@ REPLACE_FUNCTIONS = dict(
         _helper(axes.permuted, "x, order"),
         _helper(axes.aligned, "operands, last"),
         _on_call(axis_by_axis, "x, dims, arguments"),
+        _helper(axes.unexpanded, "x, dims"),
+        _helper(axes.summed_product, "a, b, dim"),
+        _helper(resampling.gathered, "x, indices"),
+        _helper(resampling.interpolated, "x, taps"),
+        _helper(resampling.multiplied, "x, matrices"),
+        _helper(resampling.window_maxima, "x, masks"),
+        _helper(resampling.running_maximum, "x, dim, longest"),
+        _helper(suppression.surviving_boxes, "boxes, scores, iou_threshold, slots"),
         _helper(without_infinities, "x"),
         _helper(pairs.real, "x"),
         _helper(pairs.imag, "x"),

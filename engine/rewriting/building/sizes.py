@@ -5,11 +5,15 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import torch
 
+from engine.facts import torch_internals
+
 _READ_SIZE = torch.ops.aten.sym_size.int
+_SIZES_TRIED = 1 << 14
 # By the name of sympy's or torch's class for the expression.
 _OPERATORS: dict[str, Any] = {
     "Add": operator.add,
@@ -21,6 +25,22 @@ _OPERATORS: dict[str, Any] = {
     "Max": torch.sym_max,
     "Min": torch.sym_min,
 }
+
+
+def _is_set_by_data(size: Any) -> bool:
+    return size.node.expr.is_Symbol and torch_internals.has_free_unbacked_symbols(size)
+
+
+def _as_fraction_of(expression: Any) -> tuple[Any, Fraction] | None:
+    """The size and the factor in `int(size * factor)`, if a fraction rounds as that float does."""
+    if type(expression).__name__ not in ("TruncToInt", "FloorToInt"):
+        return None
+    number, rest = expression.args[0].as_coeff_Mul()
+    factor, fraction = float(number), Fraction(float(number)).limit_denominator(100)
+    if type(rest).__name__ != "ToFloat" or factor <= 0:
+        return None
+    is_exact = all(int(n * factor) == n * fraction.numerator // fraction.denominator for n in range(_SIZES_TRIED))
+    return (rest.args[0], fraction) if is_exact else None
 
 
 class SizeNodes:
@@ -39,9 +59,10 @@ class SizeNodes:
             example = fx.meta.get("val")
             if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
                 found[example.node.expr] = functools.partial(lambda node: node, fx)
-            elif torch.is_tensor(example) and (fx.op == "placeholder" or fx.meta.get("unbacked_bindings")):
+            elif torch.is_tensor(example):
                 for dim, size in enumerate(example.shape):
-                    if isinstance(size, torch.SymInt):
+                    # A size that depends on data is read off the first tensor that has it.
+                    if isinstance(size, torch.SymInt) and (fx.op == "placeholder" or _is_set_by_data(size)):
                         found.setdefault(size.node.expr, functools.partial(self._add, _READ_SIZE, fx, dim))
         return found
 
@@ -51,6 +72,9 @@ class SizeNodes:
             raise ValueError("a dynamic size is known only by its range")
         if expression.is_Integer:
             return int(expression)
+        if scaled := _as_fraction_of(expression):  # Core ML cannot compute a size through floats.
+            size, factor = self.node_for(scaled[0]), scaled[1]
+            return self._add(operator.floordiv, self._add(operator.mul, size, factor.numerator), factor.denominator)
         if expression in self._sources:
             return self._sources[expression]()
         if expression.is_Symbol:

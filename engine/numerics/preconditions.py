@@ -13,6 +13,8 @@ def is_safe_to_call(arguments: Mapping[str, Any]) -> bool:
     """The kernels are recognized by their parameters."""
     if "running_mean" in arguments or "HxW" in arguments:
         return _fits_a_norm(arguments)
+    if "offsets" in arguments:
+        return _fits_bags(arguments)
     return _fits_a_transform(arguments) if "normalization" in arguments else True
 
 
@@ -31,3 +33,12 @@ def _fits_a_transform(arguments: Mapping[str, Any]) -> bool:
         return False
     points = arguments.get("last_dim_size")
     return arguments["normalization"] in (0, 1, 2) and (points is None or points // 2 + 1 == shape[dims[-1]])
+
+
+def _fits_bags(arguments: Mapping[str, Any]) -> bool:
+    """The bags follow each other, and cover all the indices."""
+    indices, offsets = arguments["indices"], arguments["offsets"]
+    if indices.dim() != 1 or offsets.dim() != 1 or arguments.get("mode", 0) not in (0, 1, 2):
+        return False
+    bounds = offsets.tolist() + [len(indices)] * (not arguments.get("include_last_offset"))
+    return len(bounds) > 1 and bounds == sorted(bounds) and (bounds[0], bounds[-1]) == (0, len(indices))

@@ -1,0 +1,34 @@
+# yaml-language-server: $schema=../../schema/rules.schema.json
+# Embeddings that are pooled in bags.
+format: 2
+rules:
+  - id: embedding-bag
+    summary: embedding_bag has no converter and no portable kernel, so it becomes a lookup and a mask for each bag
+    ops: [aten.embedding_bag]
+    let:
+      rows: aten.embedding(weight, indices)
+      bag_of_entry: aten.sum(aten.unsqueeze(offsets, 1) <= aten.arange(indices.shape[0]), [0]) - 1
+      in_bag: aten.unsqueeze(aten.arange(offsets.shape[0] - int(include_last_offset)), 1) == bag_of_entry
+      members: in_bag if padding_idx is None else aten.logical_and(in_bag, indices != padding_idx % weight.shape[0])
+      shares: aten._to_copy(members, dtype=result.dtype)
+      counts: aten.sum(shares, [1], True)
+    when: indices.rank == 1 and (not static(indices.numel) or indices.numel > 0) and not any(used(i) for i in [1, 2, 3])
+    cases:
+      sum:
+        when: mode == 0
+        replace: >-
+          [aten.matmul(shares if per_sample_weights is None else shares * per_sample_weights, rows)]
+      mean:
+        when: mode == 1
+        replace: "[aten.matmul(shares, rows) / aten.clamp(counts, 1)]"
+      max:
+        when: mode == 2
+        replace: "[aten.masked_fill(window_maxima(rows, [members, None]), counts == 0, 0)]"
+    verdict: repair
+    examples:
+      - call: "[aten.embedding_bag.padding_idx(w, i, o, False, mode, False, None, False, 1)[0] for mode in range(3)]"
+        w: const f32[4,3]
+        i: [0, 2, 1, 3, 3]
+        o: [0, 3, 3]
+        fires: [sum, mean, max]
+      - {call: "[aten.embedding_bag(w, i, o, False, mode)[2] for mode in range(3)]", w: "const f32[4,3]", i: [0, 2], o: [0], fires: false, near: [sum, mean, max]}
