@@ -30,7 +30,7 @@ from engine.rules.devices import Device
 from engine.rules.files import Rule
 from engine.rules.versions import TARGETS, in_range
 
-_NAMESPACES = ("aten", "dim_order_ops", "quant", "quantized_decomposed", "torchao")
+_NAMESPACES = ("aten", "dim_order_ops", "quant", "quantized_decomposed", "torchao", "coreml_rules", *ops.OPTIONAL_LIBRARIES)
 # The default target is the first of these that the rule applies to.
 _PREFERRED_TARGETS = (18, *reversed(TARGETS))
 
@@ -77,11 +77,20 @@ def _call_op(namespace: str, frame: Frame, name: str, args: list[Any], kwargs: d
     )
 
 
+def _unary_op(name: str) -> Any:
+    if name.removeprefix("aten.") not in ops.callable_ops("aten"):
+        raise ValueError(f"{name!r} is not the name of an aten op")
+    return ops.overload_named(f"{name}.default")
+
+
 def _cond(predicate: _Tensor, first: str, second: str, operand: _Tensor) -> Any:
-    if not all(name.removeprefix("aten.") in ops.callable_ops("aten") for name in (first, second)):
-        raise ValueError("cond takes the names of two aten ops")
-    then, otherwise = (ops.overload_named(f"{name}.default") for name in (first, second))
+    then, otherwise = _unary_op(first), _unary_op(second)
     return _wrapped(torch.cond(predicate.value, lambda x: then(x), lambda x: otherwise(x), (operand.value,)))
+
+
+def _repeat_op(count: _Tensor, name: str, operand: _Tensor) -> Any:
+    op, start = _unary_op(name), (count.value, operand.value)
+    return _wrapped(torch.while_loop(lambda left, x: left > 0, lambda left, x: (left - 1, op(x)), start)[1])
 
 
 def _on_sizes(function: Any) -> Any:
@@ -91,6 +100,9 @@ def _on_sizes(function: Any) -> Any:
 EXAMPLE_FUNCTIONS = {
     "cond": Function(
         _cond, "any", "cond(predicate, 'aten.a', 'aten.b', x)", "`torch.cond` between two ops of one operand."
+    ),
+    "repeat_op": Function(
+        _repeat_op, "any", "repeat_op(count, 'aten.a', x)", "`torch.while_loop` over an op of one operand."
     ),
     "sym_min": Function(_on_sizes(torch.sym_min), "any", "sym_min(a, b)", "The smaller of two sizes."),
     "sym_max": Function(_on_sizes(torch.sym_max), "any", "sym_max(a, b)", "The larger of two sizes."),
@@ -151,6 +163,8 @@ class BuiltExample:
             for name, written in self.spec.inputs.items()
         }
         self.is_mil = rule.spec.scope == "mil" and self.spec.call.lstrip("[").startswith("mil.")
+        called = (name for name in ops.OPTIONAL_LIBRARIES if f"{name}." in self.spec.call)
+        self.missing_library = next((name for name in called if not ops.import_library(name)), None)
         words = example_vocabulary(self.inputs, self.is_mil, _call_op, EXAMPLE_FUNCTIONS)
         self.call = compile_expression(rule.source(self.spec.call, "examples", position, "call"), words, {})
 

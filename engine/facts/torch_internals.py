@@ -40,6 +40,10 @@ def schema(overload: Any) -> Any:
     return overload._schema
 
 
+def parse_schema(text: str) -> Any:
+    return torch._C.parse_schema(text)
+
+
 def is_higher_order(target: Any) -> bool:
     return isinstance(target, HigherOrderOperator)
 
@@ -95,6 +99,12 @@ def _bounds(bounds: Any) -> tuple[float, float]:
         float(end) if math.isinf(float(end)) or not end.is_integer else int(end) for end in (bounds.lower, bounds.upper)
     )
     return low, high
+
+
+def has_unbounded_data_size(meta: Any) -> bool:
+    """Whether a tensor has a size that depends on data, and that has no upper bound."""
+    sizes = [size for size in getattr(meta, "shape", ()) if has_free_unbacked_symbols(size)]
+    return any(getattr(size_of(size), "high", 0) == math.inf for size in sizes)
 
 
 def range_of(size: Any) -> tuple[Any, Any]:
@@ -203,7 +213,7 @@ def like(example: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def _unguarded(sizes: Any) -> Iterator[None]:
     # As in export. Without the Python dispatcher, some ops give the example's size for a dynamic one.
-    with sizes.suppress_guards(), enable_python_dispatcher():
+    with sizes.suppress_guards(), sizes.ignore_fresh_unbacked_symbols(), enable_python_dispatcher():
         yield
 
 
