@@ -30,7 +30,15 @@ from engine.rules.devices import Device
 from engine.rules.files import Rule
 from engine.rules.versions import TARGETS, in_range
 
-_NAMESPACES = ("aten", "dim_order_ops", "quant", "quantized_decomposed", "torchao", "coreml_rules", *ops.OPTIONAL_LIBRARIES)
+_NAMESPACES = (
+    "aten",
+    "dim_order_ops",
+    "quant",
+    "quantized_decomposed",
+    "torchao",
+    "coreml_rules",
+    *ops.OPTIONAL_LIBRARIES,
+)
 # The default target is the first of these that the rule applies to.
 _PREFERRED_TARGETS = (18, *reversed(TARGETS))
 
