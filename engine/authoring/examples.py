@@ -60,7 +60,7 @@ def _size_operator(name: str) -> Any:
     return lambda self, other: _Tensor(getattr(self.value, name)(_unwrapped(other)))
 
 
-for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "floordiv", "mod", "lt", "le", "gt", "ge"):
+for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "floordiv", "mod", "lt", "le", "gt", "ge"):
     setattr(_Tensor, f"__{_name}__", _size_operator(f"__{_name}__"))
 
 
@@ -105,6 +105,15 @@ def _on_sizes(function: Any) -> Any:
     return lambda *sizes: _wrapped(function(*map(_unwrapped, sizes)))
 
 
+# The ops on sizes that an example writes as a call, with how they are written and what they give.
+SIZE_FUNCTIONS = {
+    "sym.min": ("sym_min(a, b)", "The smaller of two sizes."),
+    "sym.max": ("sym_max(a, b)", "The larger of two sizes."),
+    "sym.float": ("sym_float(a)", "A size as a float."),
+    "sym.ceil": ("sym_ceil(a)", "A float that is computed from sizes, rounded up."),
+    "sym.floor": ("sym_floor(a)", "The same, rounded down."),
+    "sym.trunc": ("sym_trunc(a)", "The same, rounded towards zero."),
+}
 EXAMPLE_FUNCTIONS = {
     "cond": Function(
         _cond, "any", "cond(predicate, 'aten.a', 'aten.b', x)", "`torch.cond` between two ops of one operand."
@@ -112,8 +121,10 @@ EXAMPLE_FUNCTIONS = {
     "repeat_op": Function(
         _repeat_op, "any", "repeat_op(count, 'aten.a', x)", "`torch.while_loop` over an op of one operand."
     ),
-    "sym_min": Function(_on_sizes(torch.sym_min), "any", "sym_min(a, b)", "The smaller of two sizes."),
-    "sym_max": Function(_on_sizes(torch.sym_max), "any", "sym_max(a, b)", "The larger of two sizes."),
+    **{
+        call.partition("(")[0]: Function(_on_sizes(ops.SIZE_OPS[op]), "any", call, description)
+        for op, (call, description) in SIZE_FUNCTIONS.items()
+    },
 }
 
 

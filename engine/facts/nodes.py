@@ -12,6 +12,7 @@ from engine.conditions.values import Size, as_size
 from engine.conditions.vocabulary import Entry
 from engine.facts import ops, torch_internals
 from engine.facts.declaring import ContextRead, Declared, context_fact, fact, note_read
+from engine.facts.rounded_sizes import integer_form
 from engine.facts.tensors import NUMBER_DTYPES, MetaTensor, dtype_name, plain_number
 from engine.rules.versions import Environment
 
@@ -174,6 +175,11 @@ class Value(MetaTensor):
         """Whether it is computed from a dynamic size, or from a tensor that has one."""
         sources = self.ancestry() if self.graph.is_dynamic else []
         return any(value.is_size or any(isinstance(n, Size) for n in value.shape) for value in sources)
+
+    @context_fact("bool")
+    def has_integer_form(self) -> bool:
+        """Whether it is a size that is rounded from a float, as `ceil(n / 4)` is, and integers can compute it too."""
+        return isinstance(self.meta, torch.SymInt) and integer_form(self.meta.node.expr) is not None
 
     @context_fact("bool")
     def is_state(self) -> bool:

@@ -22,7 +22,7 @@ _SIZE_FUNCTIONS = [
     *(math.ceil, math.floor, math.trunc, round),
     *(torch.sym_float, torch.sym_int, torch.sym_max, torch.sym_min, torch.sym_not),
 ]
-_SIZE_OPS = {f"sym.{function.__name__.removeprefix('sym_').rstrip('_')}" for function in _SIZE_FUNCTIONS}
+SIZE_OPS: dict[str, Any] = {f"sym.{each.__name__.removeprefix('sym_').rstrip('_')}": each for each in _SIZE_FUNCTIONS}
 # Ops that a rule may name although their library is not imported, or not installed.
 _OPTIONAL_SCHEMAS = {"torchvision.nms.default": "nms(Tensor dets, Tensor scores, float iou_threshold) -> Tensor"}
 OPTIONAL_LIBRARIES = frozenset(name.partition(".")[0] for name in _OPTIONAL_SCHEMAS)
@@ -86,14 +86,14 @@ def resolve(name: str) -> frozenset[str]:
     _resolve.cache_clear()  # A custom op may be registered later.
     overload_named.cache_clear()
     packet = ".".join(name.split(".")[:2])
-    known = {".".join(op.split(".")[:2]) for op in torch_internals.registered_ops()} | _SIZE_OPS
+    known = {".".join(op.split(".")[:2]) for op in torch_internals.registered_ops()} | SIZE_OPS.keys()
     hint = near_matches(name, _resolve(packet) or known) or near_matches(f"aten.{name}", known)
     raise ValueError(f"unknown op {name!r}{hint}")
 
 
 @functools.cache
 def _resolve(name: str) -> frozenset[str]:
-    if name in _SIZE_OPS or name in torch_internals.higher_order_ops():
+    if name in SIZE_OPS or name in torch_internals.higher_order_ops():
         return frozenset([name])
     if optional := {name, f"{name}.default"} & _OPTIONAL_SCHEMAS.keys():
         return frozenset(optional)
@@ -121,7 +121,7 @@ def parameters(op: str) -> tuple[Parameter, ...]:
     elif overload := overload_named(op):
         schema = torch_internals.schema(overload)
     else:
-        return (Parameter("a", "a", "any"), Parameter("b", "b", "any")) if op in _SIZE_OPS else ()
+        return (Parameter("a", "a", "any"), Parameter("b", "b", "any")) if op in SIZE_OPS else ()
     return tuple(
         Parameter(
             a.name + "_" * keyword.iskeyword(a.name),

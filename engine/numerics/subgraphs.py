@@ -68,7 +68,7 @@ class Subgraph:
             walk = EagerInterpreter(self.graph, rounding, weights=[placeholders[n] for n in fixed])
             with torch.no_grad(), torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
-                return list(walk.run(*args))
+                return [torch.as_tensor(result) for result in walk.run(*args)]  # A size is compared as a tensor.
 
         return run
 

@@ -18,7 +18,7 @@ from engine.facts.declaring import ContextRead
 from engine.facts.graph import Graph, GraphSource
 from engine.facts.nodes import Call, Support
 from engine.facts.program import checks_metadata
-from engine.facts.tensors import MetaTensor
+from engine.facts.tensors import SYMBOLIC, MetaTensor
 from engine.numerics.equivalence import Mismatch
 from engine.planning import carried
 from engine.planning.verdicts import finding_of
@@ -191,14 +191,14 @@ class _Worklist:
             _erase_unused(root.graph, list(builder.added), within=set(builder.added))
             self._queue([root])  # An earlier rule may fit too.
             return
-        for node in [*results, *builder.added]:
+        for node in [*results, *builder.added, *_users_of_size(root)]:
             carried.attach(node, [finding_of(firing)], call.target_name)
         leftovers = [*sources, *builder.added, *([] if root in results else [root, *root.users])]
         # Each old result's node becomes its last new op, so that its users and the signature stay as they are.
         for old, last in results.items():
             old.target, old.args, old.kwargs = last.target, last.args, last.kwargs
-            # The graph's assertions and bindings know a data-dependent size by the old node's symbol.
-            if not old.meta.get("unbacked_bindings"):
+            # The graph's shapes, assertions and bindings know a size by the old node's expression.
+            if torch.is_tensor(old.meta["val"]) and not old.meta.get("unbacked_bindings"):
                 strides.update(old, last.meta["val"])
         erased = _erase_unused(root.graph, leftovers)
         changed = [*builder.added, *results, *strides.pass_on()]
@@ -206,9 +206,22 @@ class _Worklist:
             self._queue([fx, *self._dependents.pop(fx, ())])
 
 
+def _users_of_size(fx: Any) -> list[Any]:
+    """The ops on tensors that a size ends in. They carry its findings, since tracing makes each size's node anew."""
+    if not isinstance(fx.meta.get("val"), SYMBOLIC):
+        return []
+    users = [user for user in fx.users if user.op == "call_function"]
+    tensors = [user for user in users if not isinstance(user.meta.get("val"), SYMBOLIC)]
+    return tensors + [further for user in users for further in _users_of_size(user)]
+
+
 def _fitted(builder: ReplacementBuilder, old: Any, result: Any) -> FxTensor:
-    """A new node with the old result's shape and dtype."""
+    """A new node with the old result's shape and dtype, or a new size for a size."""
     result = builder.operand(result)
+    if isinstance(old, torch.SymInt):
+        if not isinstance(result, FxTensor) or not isinstance(result.meta, torch.SymInt):
+            raise TypeError("it must give a dynamic size, as the op does")
+        return result if result.fx in builder.added else result + 0
     if not isinstance(result, FxTensor) or result.is_size or not torch.is_tensor(old):
         raise TypeError("it must give a tensor for each that the op gives")
     if _comparable_shape(result.meta) != _comparable_shape(old):

@@ -97,3 +97,19 @@ rules:
         x: f32[7..20,2]
         fires: [min, max, mod]
       - {call: "aten.slice(x, 0, 0, x.shape[0] - 1)", x: "f32[7..20,2]", fires: false}
+
+  - id: size-through-floats
+    summary: Core ML cannot compute a size through floats, so a size such as ceil(n / 4) is computed with integers
+    ops: [sym.ceil, sym.floor, sym.trunc]
+    when: result.has_integer_form
+    verdict: repair
+    reason: it is computed with integers
+    replace: in_integers()
+    examples:
+      - call: >-
+          [aten.arange(n) for n in [sym_ceil(x.shape[0] / 4), sym_floor(sym_float(x.shape[0]) * 0.75),
+          sym_trunc(sym_float(x.shape[0]) / 3.0)]] + [aten.cos(x)]
+        x: f32[9..20]
+        precision: fp16
+      # 50 * 1.1 is just above 55 in floats, so it is rounded up to 56.
+      - {call: "aten.arange(sym_ceil(sym_float(x.shape[0]) * 1.1))", x: "f32[9..20]", fires: false}

@@ -1,7 +1,7 @@
 """Non-maximum suppression runs in Core ML at a fixed size."""
 
 import torch
-from torchvision.ops import batched_nms, nms
+from torchvision.ops import batched_nms
 
 from examples import detector
 from tests.models import export, lower
@@ -21,11 +21,3 @@ def test_the_example_is_one_delegate_with_only_its_trim_outside():
 def test_classes_are_moved_apart_beyond_the_range_of_float16():
     lowered = lower(export(lambda s, *given: batched_nms(*given, 0.5), *crowded_boxes(24), torch.arange(24) % 3 * 90))
     assert "non_maximum_suppression" in lowered.float32_ops() and lowered.findings("warn") == []
-
-
-def test_boxes_that_a_threshold_has_filtered_are_padded_for_core_ml():
-    def body(s, boxes, scores):
-        strong = scores > 0.3
-        return boxes[strong][nms(boxes[strong], scores[strong], 0.5)[:3]]
-
-    assert "non_maximum_suppression" in lower(export(body, *crowded_boxes(24))).mil_ops()

@@ -1,5 +1,7 @@
 """With `fix`, ops whose sizes are computed at run time stay in one delegate."""
 
+import math
+
 import pytest
 from executorch.exir import to_edge_transform_and_lower
 from torch.export import Dim
@@ -26,6 +28,14 @@ def test_a_size_that_is_recomputed_from_a_factor_needs_no_floats():
         return functional.interpolate(x, scale_factor=0.75, recompute_scale_factor=True)
 
     assert lower(export(body, values(1, 2, 9), dynamic=(LENGTH,)), fix=True).on_cpu == []
+
+
+def test_padding_to_a_multiple_that_is_rounded_up_from_a_quotient_is_one_delegate():
+    def body(s, x):
+        length = x.shape[2]
+        return functional.pad(x * 2, (0, math.ceil(length / 4) * 4 - length)) + 1
+
+    assert lower(export(body, values(1, 1, 2049), dynamic=(LENGTH,)), fix=True).on_cpu == []
 
 
 def test_with_enumerated_shapes_the_error_advises_fix_and_not_a_partial_graph():

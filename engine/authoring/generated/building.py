@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,9 +28,6 @@ from engine.facts import ops, torch_internals
 from engine.numerics.preconditions import is_safe_to_call
 from engine.numerics.roles import ops_in_group
 from engine.rewriting.building.builder import FxBuilder, FxTensor
-
-_ON_SIZES = {f"sym.{name}": getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")}
-_ON_SIZES |= {"sym.min": torch.sym_min, "sym.max": torch.sym_max}
 
 
 @dataclass
@@ -68,13 +64,13 @@ def _evaluate(program: SmallProgram, values: dict[str, Any], apply: Callable[...
         return values[leaf.name] if isinstance(leaf, Ref) else leaf if program.is_mil else ops.as_argument(leaf)
 
     for name, step in program.steps.items():
-        if step.op in (ITEM, SIZE) or step.op in _ON_SIZES:
+        if step.op in (ITEM, SIZE):
             a, b = resolve(step.arguments["a"]), resolve(step.arguments["b"])
-            is_plain = isinstance(a, int) and isinstance(b, int)
-            if step.op in _ON_SIZES:
-                values[name] = _ON_SIZES[step.op](a, b) if is_plain else apply(_ON_SIZES[step.op], (a, b), {})
-            else:
-                values[name] = (a.shape if step.op == SIZE else a)[b]
+            values[name] = (a.shape if step.op == SIZE else a)[b]
+        elif on_sizes := ops.SIZE_OPS.get(step.op):
+            sizes = tuple(map(resolve, step.arguments.values()))
+            is_plain = all(isinstance(size, int | float) for size in sizes)
+            values[name] = on_sizes(*sizes) if is_plain else apply(on_sizes, sizes, {})
         elif step.op.startswith("mil."):
             values[name] = apply(step.op, (), torch_internals.tree_map(resolve, step.arguments))
         else:

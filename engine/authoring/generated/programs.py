@@ -18,7 +18,7 @@ from engine.facts.tensors import dtype_name, short_dtype
 
 # Steps that are no op: one of several results, and a size of a tensor. Both take `a` and `b`.
 ITEM, SIZE = "item", "size"
-_INFIX = {"sym.add": "+", "sym.sub": "-", "sym.mul": "*", "sym.floordiv": "//", "sym.mod": "%"}
+_INFIX = {"sym.add": "+", "sym.sub": "-", "sym.mul": "*", "sym.truediv": "/", "sym.floordiv": "//", "sym.mod": "%"}
 # Of a larger tensor, an example gives only the shape.
 _MOST_WRITTEN_VALUES = 200
 
@@ -136,7 +136,7 @@ def _step_text(step: Step, text: Callable[[Any], str]) -> str:
     if step.op in _INFIX:
         return f"({given['a']} {_INFIX[step.op]} {given['b']})"
     if step.op.startswith("sym."):
-        return f"{step.op.replace('.', '_')}({given['a']}, {given['b']})"
+        return f"{step.op.replace('.', '_')}({', '.join(given.values())})"
     if step.op.startswith("mil."):
         return f"{step.op}({', '.join(f'{name}={value}' for name, value in given.items())})"
     leading = itertools.takewhile(lambda p: p.name in given and not p.keyword_only, ops.parameters(step.op))

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from engine.authoring.examples import BuiltExample, Names, example_vocabulary
+from engine.authoring.examples import SIZE_FUNCTIONS, BuiltExample, Names, example_vocabulary
 from engine.authoring.generated.programs import ITEM, SIZE, Ref, Setting, SmallProgram, Step
 from engine.authoring.tensors import Input
 from engine.conditions.compiler import compile_expression
@@ -43,12 +43,12 @@ def _operator(name: str, reflected: bool) -> Any:
         a, b = (other, self) if reflected else (self, other)
         if self.recorder.is_mil:
             return self.recorder.add(f"mil.{name}", {"x": a, "y": b}, None)
-        return self.recorder.add(f"sym.{name}", {"a": a, "b": b}, getattr(_value(a), f"__{name}__")(_value(b)))
+        return self.recorder.add(f"sym.{name}", {"a": a, "b": b}, ops.SIZE_OPS[f"sym.{name}"](_value(a), _value(b)))
 
     return apply
 
 
-for _name in ("add", "sub", "mul", "floordiv", "mod"):
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod"):
     setattr(_Symbol, f"__{_name}__", _operator(_name, reflected=False))
     setattr(_Symbol, f"__r{_name}__", _operator(_name, reflected=True))
 
@@ -85,13 +85,13 @@ def from_example(example: BuiltExample) -> SmallProgram | None:
     setting = Setting(example.ios, example.precision, example.chip, example.spec.os)
     recorder = _Recorder(SmallProgram(setting, dict(example.inputs)), example.is_mil)
 
-    def on_sizes(name: str, choose: Any) -> Function:
-        def run(a: Any, b: Any) -> Any:
-            return recorder.add(f"sym.{name}", {"a": a, "b": b}, choose(_value(a), _value(b)))
+    def on_sizes(op: str) -> Function:
+        def run(*sizes: Any) -> Any:
+            return recorder.add(op, dict(zip("ab", sizes, strict=False)), ops.SIZE_OPS[op](*map(_value, sizes)))
 
         return Function(run, "any", "", "")
 
-    functions = {"sym_min": on_sizes("min", min), "sym_max": on_sizes("max", max)}
+    functions = {op.replace(".", "_"): on_sizes(op) for op in SIZE_FUNCTIONS}
     words = example_vocabulary(example.inputs, example.is_mil, recorder.call, functions)
     names = {name: _Symbol(recorder, Ref(name), given.tensor) for name, given in example.inputs.items()}
     try:

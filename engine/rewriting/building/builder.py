@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -140,7 +141,10 @@ class ReplacementBuilder(FxBuilder):
 
     def __init__(self, call: Call, add_constant: Callable[[str, Any, Any], Any]) -> None:
         """`add_constant` takes a name, a tensor and its fake tensor, and returns the placeholder for it."""
-        super().__init__(call.fx, next(filter(torch.is_tensor, torch_internals.tree_leaves(call.fx.meta["val"])), None))
+        # An op on sizes has no tensor of its own, so an input of the graph stands in.
+        nodes = itertools.chain([call.fx], call.fx.graph.nodes)
+        examples = (leaf for fx in nodes for leaf in torch_internals.tree_leaves(fx.meta.get("val")))
+        super().__init__(call.fx, next(filter(torch.is_tensor, examples), None))
         self.call, self._add_constant = call, add_constant
 
     def lookup(self, name: str) -> Any:

@@ -13,6 +13,7 @@ import torch
 from engine.conditions.frame import Frame
 from engine.conditions.vocabulary import Function, Namespace
 from engine.facts import ops
+from engine.facts.tensors import plain_number
 from engine.numerics.eager import EagerInterpreter
 from engine.numerics.subgraphs import cone
 from engine.rewriting.building import axes, fourier, pairs, resampling, suppression
@@ -67,6 +68,11 @@ def pieces(frame: Frame) -> Any:
     """The ops that torch composes the call of, so that other rules can replace them."""
     fx = frame.subject.call.fx
     return frame.subject.add(fx.target, fx.args, fx.kwargs, in_pieces=True)
+
+
+def in_integers(frame: Frame) -> Any:
+    """The call's result, a size with `has_integer_form`, computed without floats."""
+    return frame.subject.operand(plain_number(frame.subject.call.fx.meta["val"]))
 
 
 def stored(frame: Frame, x: Any = None) -> Any:
@@ -133,6 +139,7 @@ REPLACE_FUNCTIONS = dict(
         _on_call(recomputed, "value, old, new"),
         _on_call(stored, "x"),
         _on_call(pieces, ""),
+        _on_call(in_integers, ""),
         _helper(axes.reshape, "x, shape"),
         _helper(axes.broadcast, "x, shape"),
         _helper(axes.collapse_to_3d, "x, dims"),

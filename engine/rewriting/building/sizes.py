@@ -5,15 +5,14 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Any
 
 import torch
 
 from engine.facts import torch_internals
+from engine.facts.rounded_sizes import integer_form
 
 _READ_SIZE = torch.ops.aten.sym_size.int
-_SIZES_TRIED = 1 << 14
 # By the name of sympy's or torch's class for the expression.
 _OPERATORS: dict[str, Any] = {
     "Add": operator.add,
@@ -29,18 +28,6 @@ _OPERATORS: dict[str, Any] = {
 
 def _is_set_by_data(size: Any) -> bool:
     return size.node.expr.is_Symbol and torch_internals.has_free_unbacked_symbols(size)
-
-
-def _as_fraction_of(expression: Any) -> tuple[Any, Fraction] | None:
-    """The size and the factor in `int(size * factor)`, if a fraction rounds as that float does."""
-    if type(expression).__name__ not in ("TruncToInt", "FloorToInt"):
-        return None
-    number, rest = expression.args[0].as_coeff_Mul()
-    factor, fraction = float(number), Fraction(float(number)).limit_denominator(100)
-    if type(rest).__name__ != "ToFloat" or factor <= 0:
-        return None
-    is_exact = all(int(n * factor) == n * fraction.numerator // fraction.denominator for n in range(_SIZES_TRIED))
-    return (rest.args[0], fraction) if is_exact else None
 
 
 class SizeNodes:
@@ -72,9 +59,11 @@ class SizeNodes:
             raise ValueError("a dynamic size is known only by its range")
         if expression.is_Integer:
             return int(expression)
-        if scaled := _as_fraction_of(expression):  # Core ML cannot compute a size through floats.
-            size, factor = self.node_for(scaled[0]), scaled[1]
-            return self._add(operator.floordiv, self._add(operator.mul, size, factor.numerator), factor.denominator)
+        if form := integer_form(expression):  # Core ML cannot compute a size through floats.
+            size = self.node_for(form.size)
+            size = self._add(operator.mul, size, form.factor) if form.factor != 1 else size
+            size = self._add(operator.add, size, form.offset) if form.offset else size
+            return self._add(operator.floordiv, size, form.divisor)
         if expression in self._sources:
             return self._sources[expression]()
         if expression.is_Symbol:
