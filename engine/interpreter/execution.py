@@ -243,6 +243,7 @@ def decompressed(op: Operation) -> list[torch.Tensor]:
         if op.op_type not in KERNELS:
             raise NotChecked(op.op_type)
         given = {v: decompressed(v.op)[v.op.outputs.index(v)] for v in operands if is_compressed(v.op)}
+        given |= {v: widen_constant(v) for v in operands if _narrows_a_constant(v.op)}  # Until a pass folds the cast.
         results = Interpreter(Function({}), keep_constants=False)._compute(op, given, None)
         known = _DECOMPRESSED[op] = identity, results
     return known[1]

@@ -42,6 +42,7 @@ IDS = torch.arange(12)[None] * 7
 def lowered_file(program, rules="ios18", **options):
     partitioner = engine.RulesPartitioner(rules, **options)
     edge = to_edge_transform_and_lower(program, partitioner=[partitioner])
+    assert not any("not checked" in note for note in partitioner.plan.notes)
     return engine.to_executorch(edge).buffer, partitioner.plan
 
 
