@@ -9,7 +9,7 @@ rules:
     when: any(t.dtype == 'bfloat16' for t in tensors_used)
     verdict: cpu
     reason: it reads or produces bfloat16, which Core ML does not have
-    help: Pass fix=True (--fix), or cast the model before exporting, with model.float().
+    help: fix=True (--fix) leaves only the casts of inputs and outputs outside. Exporting model.float() leaves nothing.
     widen: bfloat16
     evidence: [{grade: reproduced}]
     examples:
