@@ -116,4 +116,8 @@ def _spoiled(want: list[Any], original: Run, values: list[Any], kind: Distributi
     if kind.is_mask and not any(torch.is_tensor(result) and result.isnan().any() for result in want + mirrored):
         return [False] * len(want)
     low, high = (with_floats(lambda value, n=n: value.masked_fill(value.isinf(), n)) for n in (-11.0, 7.0))  # type: ignore[misc]
-    return [(a != wanted) | (b != wanted) for wanted, a, b in zip(want, low, high, strict=True)]
+    # A result whose very shape depends on the infinities is spoiled as a whole.
+    return [
+        (a != wanted) | (b != wanted) if a.shape == b.shape == wanted.shape else True
+        for wanted, a, b in zip(want, low, high, strict=True)
+    ]

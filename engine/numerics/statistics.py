@@ -32,6 +32,12 @@ def distance(got: Tensor, want: Tensor) -> Tensor:
     return (got.double() - want.double()).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
 
 
+def _capping(sizes: Tensor) -> Tensor:
+    """The factors that bring each size down to at most ten times the median."""
+    cap = max(10 * float(_quantile(sizes.reshape(1, -1), 0.5).nan_to_num(0)), 1.0)
+    return cap / sizes.clamp(min=cap)
+
+
 class Scales:
     """The magnitudes of the reference's values, element by element."""
 
@@ -63,11 +69,10 @@ class Scales:
     def decibels(self, error: Tensor) -> float:
         """Returns the signal-to-noise ratio.
 
-        A huge element, such as a mask value, is capped at ten times the median.
+        A huge element, such as a mask value, is capped at ten times the median, even if it is its row's offset.
         """
         signal = self.signal if self.signal.any() else self.size
-        cap = max(10 * float(_quantile(signal.reshape(1, -1), 0.5).nan_to_num(0)), 1.0)
-        weight = cap / signal.clamp(min=cap)
+        weight = torch.minimum(_capping(signal), _capping(self.size))
         power, noise = float((signal * weight).norm()), float((error * weight).norm())
         if noise == 0:
             return math.inf

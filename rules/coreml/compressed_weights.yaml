@@ -16,7 +16,7 @@ rules:
     ops: [torchao.dequantize_affine]
     applies: {ios: ">=16"}
     when: >-
-      input.constant and input.dtype in ['int8', 'uint8']
+      all(t.constant for t in inputs) and input.dtype in ['int8', 'uint8'] and scale.dtype in FLOATS
       and (input.rank != 2 or block_size[0] != 1 or [quant_min, quant_max] not in [[-8, 7], [-128, 127]]
       or zero_point is not None and zero_point.dtype in FLOATS)
     verdict: repair
@@ -45,7 +45,8 @@ rules:
     ops: [quant.dequantize_codebook]
     applies: {ios: ">=16"}
     when: >-
-      codes.constant and codebook.shape[-1] == 1
+      codes.constant and codebook.constant and codebook.shape[-1] == 1 and codebook.rank == codes.rank + 2
+      and [count * size for count, size in zip(codebook.shape, block_size)] == codes.shape
       and (codes.rank != 2 or min(codebook.shape[:2]) > 1 or nbits in [5, 7, 8] or ios < 18)
     verdict: repair
     reason: stored as codes of {nbits} bits with their palettes
@@ -138,11 +139,14 @@ rules:
       codes: >-
         weight if is_byte
         else stored(aten._to_copy(reshape(aten.stack(fields, -1), [weight.shape[0], -1]), dtype='int8') + weight_quant_min)
+      lowest: 0 if is_byte and weight.dtype == 'uint8' else -128
       groups: weight_scales.numel // weight.shape[0]
       table: >-
         torchao.dequantize_affine(codes, [1, result.shape[-1] // groups], weight_scales, weight_zero_points, codes.dtype,
         weight_quant_min, weight_quant_max, result.dtype)
-    when: weight.constant and weight_scales.constant and (ios >= 18 or is_byte and groups == 1)
+    when: >-
+      weight.constant and weight_scales.constant and (weight_zero_points is None or weight_zero_points.constant)
+      and (ios >= 18 or is_byte and groups == 1) and lowest <= weight_quant_min <= weight_quant_max <= lowest + 255
     verdict: repair
     replace: aten.embedding(table, indices)
     examples:

@@ -13,7 +13,7 @@ rules:
     let:
       slots: largest(node.args[0].shape[0])
       boxes_and_scores: "[aten._to_copy(t, dtype='float32') for t in [dets, scores]]"
-    when: 0 < slots <= most_boxes
+    when: 0 < slots <= most_boxes and iou_threshold >= 0
     cases:
       all-boxes:
         let:

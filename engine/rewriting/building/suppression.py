@@ -16,8 +16,8 @@ def _surviving_boxes(boxes: Tensor, scores: Tensor, iou_threshold: float, slots:
     """The reference that the checks run. Boxes are given by two corners."""
     if boxes.shape != (len(scores), 4) or scores.dim() != 1 or {boxes.dtype, scores.dtype} != {torch.float32}:
         raise ValueError("surviving_boxes takes float32 boxes of shape [n, 4], and scores of shape [n]")
-    if slots < 1 or not len(scores):
-        raise ValueError("surviving_boxes needs at least one box and one slot")
+    if slots < 1 or not len(scores) or iou_threshold < 0:
+        raise ValueError("surviving_boxes needs at least one box, one slot, and a threshold that is not negative")
     lows, highs = boxes[:, :2], boxes[:, 2:]
     areas, found = (highs - lows).prod(1), torch.full((slots,), -1)
     candidates = scores.argsort(descending=True, stable=True)
