@@ -113,7 +113,7 @@ class Value(MetaTensor):
     def _data(self) -> Any:
         if self.made_by is None:
             return self.stored
-        if any(value.numel > MAX_COMPUTED_ELEMENTS for value in (self, *self.made_by.reads)):
+        if any(as_size(value.numel).high > MAX_COMPUTED_ELEMENTS for value in (self, *self.made_by.reads)):
             return None
         try:
             if any(value._data is None for value in self.made_by.reads):

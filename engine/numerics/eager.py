@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -53,17 +53,19 @@ class EagerInterpreter(torch.fx.Interpreter):
         extreme: set[Any] | None = None,
         *,
         weights: Iterable[Any] = (),
+        exact: Container[Any] = (),
         widens: bool = False,
         keep_values: bool = False,
     ) -> None:
         """perturbation: perturbs each op's result, and each of `weights`, which are read-only placeholders.
+        exact: the ops that the perturbation leaves alone.
         extreme: collects the nodes that give a NaN, or a value too large for float16.
         widens: computes in float32 where the graph says bfloat16. The caller casts the arguments.
         """
         graph = module if isinstance(module, torch.fx.Graph) else module.graph
         super().__init__(_NO_MODULE if graph is module else module, not keep_values, graph)
         self.perturbation, self.extreme, self.extra_traceback = perturbation, extreme, False
-        self._unperturbed, self._widens = set(weights), widens
+        self._unperturbed, self._exact, self._widens = set(weights), exact, widens
 
     def run_node(self, node: Any) -> Any:
         if node.op != "call_function":
@@ -81,7 +83,7 @@ class EagerInterpreter(torch.fx.Interpreter):
         declared = getattr(node.meta.get("val"), "dtype", None)
         if self._widens:
             args, kwargs, declared = torch.fx.node.map_aggregate((args, kwargs, declared), widened)
-        if self.perturbation:
+        if self.perturbation and node not in self._exact:
             result = self.perturbation.call(node.target, args, kwargs, declared)
         else:
             result = node.target(*args, **kwargs)

@@ -13,7 +13,7 @@ from engine.facts import ops, torch_internals
 from engine.facts.tensors import SYMBOLIC
 from engine.numerics.distributions import Operand
 from engine.numerics.eager import EagerInterpreter
-from engine.numerics.perturbation import Perturbation
+from engine.numerics.perturbation import Float16Rounding, Perturbation
 from engine.numerics.preconditions import is_safe_to_call
 from engine.numerics.refinement import Run
 from engine.numerics.roles import is_in_group, ops_in_group
@@ -44,6 +44,8 @@ class Subgraph:
         """The results must be computable from `inputs` alone."""
         self.graph, outside = torch.fx.Graph(), set(inputs)
         copies = {fx: self.graph.placeholder(f"input_{n}") for n, fx in enumerate(inputs)}
+        for fx in inputs:
+            copies[fx].meta["val"] = fx.meta.get("val")
         for fx in cone(results, lambda node: node not in outside)[0]:
             copies[fx] = self.graph.call_function(
                 fx.target, *torch.fx.map_arg((fx.args, fx.kwargs), copies.__getitem__)
@@ -65,12 +67,25 @@ class Subgraph:
             rest = iter(values)
             args = [fixed[n] if n in fixed else next(rest) for n in range(len(placeholders))]
             args = [arg.resolve_conj() if torch.is_tensor(arg) else arg for arg in args]
-            walk = EagerInterpreter(self.graph, rounding, weights=[placeholders[n] for n in fixed])
+            exact = _from_sizes_alone(self.graph) if isinstance(rounding, Float16Rounding) else ()
+            walk = EagerInterpreter(self.graph, rounding, weights=[placeholders[n] for n in fixed], exact=exact)
             with torch.no_grad(), torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
                 return [torch.as_tensor(result) for result in walk.run(*args)]  # A size is compared as a tensor.
 
         return run
+
+
+def _from_sizes_alone(graph: torch.fx.Graph) -> set[Any]:
+    """The positions that are computed from dynamic sizes and from no data. A lowering keeps those in float32."""
+    literals, positions = set[Any](), set[Any]()
+    for fx in graph.nodes:
+        sources = [source for source in fx.all_input_nodes if source not in literals]
+        if isinstance(fx.meta.get("val"), SYMBOLIC) or (sources and positions.issuperset(sources)):
+            positions.add(fx)
+        elif not sources and fx.op == "call_function":
+            literals.add(fx)
+    return positions
 
 
 def _made_definite(fx: Any, uses_indices: bool) -> Any:

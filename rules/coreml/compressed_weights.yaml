@@ -101,7 +101,9 @@ rules:
     verdict: repair
     reason: the weight stays in 8 bits, with a scale for each output channel
     examples:
-      - call: "[aten.mul(aten.mm(x, aten._to_copy(aten.t(w), dtype='float32')), s), aten.mul(aten.linear(x, aten._to_copy(w, dtype='float32')), s)]"
+      - call: >-
+          [aten.mul(aten.mm(x, aten._to_copy(t, dtype='float32')), s) for t in [aten.t(w), aten.permute(w, [1, 0])]]
+          + [aten.mul(aten.linear(x, aten._to_copy(w, dtype='float32')), s)]
         x: f32[3,4]
         w: &codes const i8[2,4] = [-100, 3, 1, 0, 20, -1, 3, 127]
         s: const f32[2] = [0.5, 0.25]
