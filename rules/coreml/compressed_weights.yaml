@@ -148,7 +148,8 @@ rules:
         weight_quant_min, weight_quant_max, result.dtype)
     when: >-
       weight.constant and weight_scales.constant and (weight_zero_points is None or weight_zero_points.constant)
-      and (ios >= 18 or is_byte and groups == 1) and lowest <= weight_quant_min <= weight_quant_max <= lowest + 255
+      and (is_byte or weight.dtype == 'uint8') and (ios >= 18 or is_byte and groups == 1)
+      and lowest <= weight_quant_min <= weight_quant_max <= lowest + 255
     verdict: repair
     replace: aten.embedding(table, indices)
     examples:

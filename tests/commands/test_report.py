@@ -99,7 +99,9 @@ def two_methods(tmp_path_factory):
     """A prefill of two delegates, the second of which reads the first op of the first, and a decode of one."""
     folder = tmp_path_factory.mktemp("methods")
     programs = {"prefill": decoder.export(8, layers=1), "decode": decoder.export(1, layers=1)}
-    saved = Lowering(programs, RulesPartitioner("ios18", trial=False)).answers("decoder", {})
+    rules = folder / "rules.yaml"
+    rules.write_text("rules: [{id: attention-warning, summary: s, ops: [scaled_dot_product_attention], verdict: warn}]")
+    saved = Lowering(programs, RulesPartitioner(["ios18", rules], trial=False)).answers("decoder", {})
     (folder / "page.html").write_text(render_page(saved))
     return folder / "page.html"
 
@@ -490,6 +492,14 @@ def test_on_a_phone_a_tapped_split_shows_its_explanation(open_page, layers):
         page.locator(split).first.dispatch_event("click")
         assert opened(page) == "cpu: a-rule-with-a-rather-long-name" and is_in_view(page, "#nodes .chosen")
         page.evaluate("scrollTo(0, 0)")
+
+
+def test_each_stored_weight_is_listed_under_its_format(open_page, layers):
+    page = open_page(layers)
+    assert page.text_content("#weights summary").startswith("float16: 7 weights, 4.2 MB. It is expected to stay")
+    page.click("#weights summary")
+    rows = [row.locator("td").all_inner_texts() for row in page.locator("#weights tr:has(td)").all()]
+    assert len(rows) == 7 and ["layers.6", "1024 \N{MULTIPLICATION SIGN} 512", "1,048,576"] in rows
 
 
 def test_ten_thousand_nodes_with_markup_in_their_names(page_of):

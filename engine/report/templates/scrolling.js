@@ -11,5 +11,5 @@ function distanceToChoice() {
   const isStacked = details.offsetTop > table.offsetTop;
   if (!isStacked) return distanceTo(table);
   const { top } = list.getBoundingClientRect();
-  return top >= -1 && !distanceTo(details) ? 0 : top;
+  return top >= -1 && !distanceTo(details) ? 0 : top - 8;
 }
