@@ -116,10 +116,12 @@ class Case:
     judge: Callable[[str, Path], Verdict] | None = None
     most_seconds: float = float("inf")
     most_gb: float = float("inf")
+    flags: tuple[str, ...] = ()
 
 
 CASES = {
     "smollm2": Case(SMOLLM2, chat, most_seconds=300, most_gb=5),
+    "smollm2-80mb": Case(SMOLLM2, most_seconds=900, most_gb=8, flags=("--max-size", "80MB")),
     "whisper": Case("openai/whisper-tiny", transcript),
     "t5": Case("google-t5/t5-small", translation),
     "minilm": Case("sentence-transformers/all-MiniLM-L6-v2", embedding),
@@ -129,9 +131,9 @@ CASES = {
 }
 
 
-def exported(source: str, folder: Path) -> tuple[dict[str, Any], float, float]:
+def exported(source: str, folder: Path, flags: tuple[str, ...]) -> tuple[dict[str, Any], float, float]:
     """The command's JSON, its CPU seconds and its peak memory in GB."""
-    command = [sys.executable, "-m", "engine", "export", source, "-o", str(folder), "--format", "json"]
+    command = [sys.executable, "-m", "engine", "export", source, "-o", str(folder), "--format", "json", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         assert process.stdout
         output, (_, status, usage) = process.stdout.read(), os.wait4(process.pid, 0)
@@ -146,7 +148,7 @@ def run_case(name: str, case: Case, scratch: Path) -> bool:
         source = str(scratch / f"{name}-checkpoint")
         measure(lambda: save(Path(source)))
     assert isinstance(source, str)
-    result, seconds, peak = exported(source, folder)
+    result, seconds, peak = exported(source, folder, case.flags)
     delegates = " + ".join(str(method["delegates"]) for method in result["methods"])
     shares = " + ".join(share(method["neural_engine_share"], 1) for method in result["methods"])
     print(
