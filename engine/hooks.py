@@ -44,6 +44,7 @@ PATCHES = {
     "_converters_entry.gc": "Skips the full garbage collection after converting a small delegate.",
     "partition.CoreMLPartitioner": "Makes export_llm, which takes no partitioner, use ours.",
     "export_utils._materialize_cpp_cia_ops": "Scans torch's ops once, and not for each of many small programs.",
+    "export_utils._collect_all_valid_cia_ops_for_namespace": "Lists a namespace's composite ops once, until it grows.",
     "exported_program._override_composite_implicit_decomp": "Caches the decomposition set-up across small programs.",
     # These are used only by tools/apple_op_tests.py.
     "MLModel.predict": "Runs coremltools' own op tests in our interpreter.",

@@ -19,23 +19,35 @@ with private_names():
     from torch.export import exported_program
 
     _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+    _stock_ops_of = export_utils._collect_all_valid_cia_ops_for_namespace
     _stock_override = exported_program._override_composite_implicit_decomp
+
+# Tracing makes many short-lived objects. At Python's default, collecting them takes a tenth of the time.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 @contextlib.contextmanager
 def many_small_programs() -> Iterator[None]:
     """Ops that are registered meanwhile are not seen by torch's scan for composite ones."""
     scan = functools.cache(export_utils._materialize_cpp_cia_ops)
-    threads = torch.get_num_threads()
+    ops_of = functools.cache(lambda namespace, count: _stock_ops_of(namespace))
+    threads, thresholds = torch.get_num_threads(), gc.get_threshold()
     torch.set_num_threads(1)  # Threads would spend longer waiting for each other than computing.
     gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         with (
             hooks.patched(export_utils, "export_utils._materialize_cpp_cia_ops", scan),
+            hooks.patched(
+                export_utils,
+                "export_utils._collect_all_valid_cia_ops_for_namespace",
+                lambda namespace: ops_of(namespace, len(list(namespace))),
+            ),
             hooks.patched(exported_program, "exported_program._override_composite_implicit_decomp", _Overrides()),
         ):
             yield
     finally:
+        gc.set_threshold(*thresholds)
         gc.unfreeze()
         torch.set_num_threads(threads)
 

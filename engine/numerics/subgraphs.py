@@ -67,7 +67,7 @@ class Subgraph:
             rest = iter(values)
             args = [fixed[n] if n in fixed else next(rest) for n in range(len(placeholders))]
             args = [arg.resolve_conj() if torch.is_tensor(arg) else arg for arg in args]
-            exact = _from_sizes_alone(self.graph) if isinstance(rounding, Float16Rounding) else ()
+            exact = _from_no_data(self.graph) if isinstance(rounding, Float16Rounding) else ()
             walk = EagerInterpreter(self.graph, rounding, weights=[placeholders[n] for n in fixed], exact=exact)
             with torch.no_grad(), torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
@@ -76,8 +76,8 @@ class Subgraph:
         return run
 
 
-def _from_sizes_alone(graph: torch.fx.Graph) -> set[Any]:
-    """The positions that are computed from dynamic sizes and from no data. A lowering keeps those in float32."""
+def _from_no_data(graph: torch.fx.Graph) -> set[Any]:
+    """The ops that a lowering computes in float32: positions from dynamic sizes, and the steps of a folded constant."""
     literals, positions = set[Any](), set[Any]()
     for fx in graph.nodes:
         sources = [source for source in fx.all_input_nodes if source not in literals]
@@ -85,7 +85,8 @@ def _from_sizes_alone(graph: torch.fx.Graph) -> set[Any]:
             positions.add(fx)
         elif not sources and fx.op == "call_function":
             literals.add(fx)
-    return positions
+    without_data = literals | positions
+    return positions | {fx for fx in literals if without_data.issuperset(fx.users)}
 
 
 def _made_definite(fx: Any, uses_indices: bool) -> Any:
