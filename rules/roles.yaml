@@ -53,3 +53,7 @@ groups:
   UNROLLED: [aten.cumprod, aten.logcumsumexp, aten._logcumsumexp]
   # For a result of one column, torch repeats the first row. `engine test` does not compare a repair with that.
   WRONG_ON_ONE_COLUMN: [aten._upsample_bilinear2d_aa, aten._upsample_bicubic2d_aa]
+  # `engine test` puts none of these by zero around a rule's ops, since that feeds them only infinities.
+  DIVISIONS: [aten.div, aten.divide, aten.true_divide, aten.floor_divide, mil.real_div, mil.floor_div]
+  # Models call these with a plain number for `self`, which `engine test` gives no other op.
+  CHOICES: [aten.where]

@@ -147,14 +147,15 @@ class Search:
         attentions = (step for step in steps if step.op in ops_in_group("ATTENTIONS"))
         if any(values[ref.name].shape[-2:-1].numel() > _MOST_UNROLLED for step in attentions for ref in step.refs()):
             raise Invalid
-        if any(not isinstance(s.arguments.get("self", Ref("")), Ref) and "where" not in s.op for s in steps):
+        on_numbers = (step for step in steps if not isinstance(step.arguments.get("self", Ref("")), Ref))
+        if any(step.op not in ops_in_group("CHOICES") for step in on_numbers):
             raise Invalid  # No model calls an op on a plain number.
         # Export would fix a dynamic size for which the ops take only one value.
         if any(given.dynamic for given in program.inputs.values()) and not _values(grown(program)):
             raise Invalid
         # An op around the rule's own that divides by zero feeds them infinities, whatever the inputs are.
         around = (step for step in steps if step.op not in self._ops)
-        if any("div" in step.op and step.arguments.get("other") == 0 for step in around):
+        if any(step.op in ops_in_group("DIVISIONS") and step.arguments.get("other") == 0 for step in around):
             raise Invalid
         return values
 
