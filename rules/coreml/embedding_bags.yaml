@@ -12,7 +12,11 @@ rules:
       members: in_bag if padding_idx is None else aten.logical_and(in_bag, indices != padding_idx % weight.shape[0])
       shares: aten._to_copy(members, dtype=result.dtype)
       counts: aten.sum(shares, [1], True)
-    when: indices.rank == 1 and (not static(indices.numel) or indices.numel > 0) and not any(used(i) for i in [1, 2, 3])
+      # The mask grows with the product of the bags and the entries, and a maximum copies the rows for each bag.
+      mask_elements: largest(offsets.numel) * largest(indices.numel) * (largest(weight.shape[-1]) if mode == 2 else 1)
+    when: >-
+      indices.rank == 1 and (not static(indices.numel) or indices.numel > 0) and not any(used(i) for i in [1, 2, 3])
+      and (mask_elements <= 2 ** 24 or mask_elements == inf)
     cases:
       sum:
         when: mode == 0
