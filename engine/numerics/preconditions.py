@@ -18,6 +18,8 @@ def is_safe_to_call(arguments: Mapping[str, Any]) -> bool:
         return _fits_a_norm(arguments)
     if "offsets" in arguments:
         return _fits_bags(arguments)
+    if "query" in arguments and "value" in arguments:
+        return bool(arguments["key"].shape[-2:-1] == arguments["value"].shape[-2:-1])
     if "x1" in arguments and _HIGHEST_ORDER < arguments.get("p", 2) < math.inf:
         return False
     return _fits_a_transform(arguments) if "normalization" in arguments else True

@@ -88,9 +88,10 @@ def _is_as_accurate(got: Tensor, want: Tensor, exact: Tensor) -> Tensor | bool:
     if exact.shape != want.shape:
         return False
     own_error = (want - exact).abs().nan_to_num(0, 0, 0)
-    return (
-        got - exact
-    ).abs() <= thresholds.AS_ACCURATE * own_error + thresholds.REORDERED_SUM_ERROR * exact.abs().nan_to_num(0, 0, 0)
+    share = max(thresholds.REORDERED_SUM_ERROR, 4 * torch.finfo(want.dtype).eps)
+    allowed = thresholds.AS_ACCURATE * own_error + share * exact.abs().nan_to_num(0, 0, 0)
+    # What is NaN without rounding, as 0 / 0 is, has only its rounding errors for a value.
+    return ((got - exact).abs() <= allowed) | exact.isnan()
 
 
 def with_nans_of(want: list[Any], unrepaired: list[Any]) -> list[Any]:

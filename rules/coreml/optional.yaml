@@ -88,7 +88,7 @@ rules:
       gaps: abs(mil.expand_dims(x=x1, axes=[-2]) - mil.expand_dims(x=x2, axes=[-3]))
       # A power of the gaps leaves float16's range long before the distance does, so the largest gap is taken out first.
       unit: mil.clip(x=mil.reduce_max(x=gaps, axes=[-1]), alpha=1e-4, beta=6e4)
-    when: result.rank < 5 and p > 0
+    when: result.rank < 5 and p >= 0.1  # The root of a smaller order magnifies rounding errors.
     verdict: cpu
     help: fix=True keeps it in Core ML, at the cost of holding all pairwise differences in memory.
     convert: >-
