@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from engine import limits
 from engine.authoring.coverage import Coverage, Reached, RuleObserver
 from engine.authoring.generated.building import GraphProgram, as_graph, as_mil
 from engine.authoring.generated.programs import Setting, SmallProgram
@@ -111,6 +112,9 @@ class Oracle:
             return OracleResult(problem=problem)
         if not findings:
             return OracleResult()
+        rewritten = list(program.graph.nodes)
+        if largest_tensor(rewritten, size_choices(rewritten)[0]) > limits.EXAMPLE_ELEMENTS:
+            raise Invalid  # A mask between two long axes would fill the memory.
         assert isinstance(observer, RuleObserver)
         replacement, choices = _as_function(program), size_choices(inputs := user_inputs(program))
         if len(choices) == 1 and any(given.dynamic for given in small.inputs.values()):
