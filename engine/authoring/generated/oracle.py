@@ -33,7 +33,7 @@ from engine.planning import carried
 from engine.planning.layout import Layout
 from engine.planning.planner import Options, lay_out
 from engine.planning.verdicts import RuleEvaluator
-from engine.rewriting.checking import ReplacementCheck
+from engine.rewriting.checking import Replacement, ReplacementCheck
 from engine.rewriting.rewriter import Rewriter
 from engine.rules.devices import Device
 from engine.rules.files import Rule
@@ -103,8 +103,15 @@ class Oracle:
         program = _built(as_graph, small)
         nodes, original = list(program.graph.nodes), _as_function(program)
         observer, traits = rulebook.observer, (largest_tensor(nodes, size_choices(nodes)[0]), None, has_complex(nodes))
-        at_lowering = ReplacementCheck(small.setting.precision) if self._as_lowering else None
-        rewriter = Rewriter(rulebook.only(self._rule.id), libraries(), at_lowering)
+        at_lowering = ReplacementCheck(small.setting.precision)
+
+        def check_each(replacement: Replacement) -> Mismatch | None:
+            example_sizes = size_choices([*nodes, *replacement.added])[0]
+            if largest_tensor(replacement.added, example_sizes) > limits.EXAMPLE_ELEMENTS:
+                raise Invalid  # A mask between two long axes would fill the memory.
+            return at_lowering(replacement) if self._as_lowering else None
+
+        rewriter = Rewriter(rulebook.only(self._rule.id), libraries(), check_each)
         rewriter.rewrite(program)
         rewriter.rewrite_sizes(program)
         findings = [finding for each in carried.findings_in(program.graph).values() for finding in each]
@@ -112,9 +119,6 @@ class Oracle:
             return OracleResult(problem=problem)
         if not findings:
             return OracleResult()
-        rewritten = list(program.graph.nodes)
-        if largest_tensor(rewritten, size_choices(rewritten)[0]) > limits.EXAMPLE_ELEMENTS:
-            raise Invalid  # A mask between two long axes would fill the memory.
         assert isinstance(observer, RuleObserver)
         replacement, choices = _as_function(program), size_choices(inputs := user_inputs(program))
         if len(choices) == 1 and any(given.dynamic for given in small.inputs.values()):
