@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from engine.compression.sensitivity import Sensitivity
 from engine.compression.weights import LearnedWeight
@@ -85,13 +86,17 @@ class _Palettes(_Grid):
         # The extremes are among the fitted weights, so that none is far from every entry.
         values = torch.cat([groups[:, chosen], groups.amin(1, True), groups.amax(1, True)], 1)
         weights = torch.cat([importance[chosen % matrix.shape[1]], importance.mean().expand(2)]).expand_as(values)
-        ordered, places = values.sort(1).values, (torch.arange(entries) + 0.5) / entries
+        (ordered, order), places = values.sort(1), (torch.arange(entries) + 0.5) / entries
         # The best entries lie between evenly spaced ones and the quantiles.
         even = torch.lerp(ordered[:, :1], ordered[:, -1:], places)
         self._set(torch.lerp(ordered[:, (places * values.shape[1]).long()], even, 0.15 + 0.05 * bits))
+        # An entry's weights are a run of the sorted ones, so their totals are differences of running sums.
+        weights = weights.gather(1, order).double()
+        running = [functional.pad(each.cumsum(1), (1, 0)) for each in (ordered * weights, weights)]
         for _ in range(_PALETTE_ROUNDS):
-            codes, zeros = torch.searchsorted(self._between, values), torch.zeros_like(self._entries)
-            sums, counts = zeros.scatter_add(1, codes, values * weights), zeros.scatter_add(1, codes, weights)
+            ends = functional.pad(torch.searchsorted(ordered, self._between, right=True), (1, 1))
+            ends[:, -1] = ordered.shape[1]
+            sums, counts = (each.gather(1, ends).diff() for each in running)
             self._set(torch.where(counts > 0, sums / counts, self._entries))
         self.levels = self._entries[:, None, :, None]
 

@@ -67,8 +67,12 @@ def _is_free(got: Tensor, want: Tensor, slack: float, precision: str, step: floa
     typical = float(ordinary.square().mean().sqrt()) if len(ordinary) else 1.0
     share = max(thresholds.REORDERED_SUM_ERROR, 4 * torch.finfo(want.dtype).eps, 4 * step)
     free = want.isnan() | ((got - want).abs() <= share * typical + slack)
-    if precision == "fp16":  # The original may have underflowed in a cast that the rewrite leaves out.
-        free |= (want == 0) & (got.abs() < torch.finfo(torch.float16).smallest_normal)
+    if precision == "fp16":
+        half = torch.finfo(torch.float16)
+        # The original may have underflowed in a cast that the rewrite leaves out.
+        free |= (want == 0) & (got.abs() < half.smallest_normal)
+        # Float16 holds no such error, neither by itself nor beside a typical element.
+        free |= (got - want).abs() < min(half.smallest_normal, typical * half.eps / 8)
     if want.is_complex():
         return free | want.isinf()
     # Beyond the format's range, any huge value of the right sign will do.

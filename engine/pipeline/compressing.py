@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,7 +33,13 @@ def compress(caller: Caller, request: Request, ios: int) -> Compression:
         return compressor.as_asked()
     nodes = sum(len(program.graph.nodes) for program in caller.exported.values())
     spare = _SPARE_BYTES + _SPARE_BYTES_A_NODE * nodes
-    return compressor.to_size(asked.max_size, lambda chosen: _trial(caller, chosen, spare))
+
+    def size_with(chosen: Compression) -> tuple[int, bool]:
+        measured = _trial(caller, chosen, spare)
+        gc.collect()  # A lowering leaves several copies of the weights in reference cycles.
+        return measured
+
+    return compressor.to_size(asked.max_size, size_with)
 
 
 def _probes(programs: Mapping[str, Any], examples: Sequence[Sample]) -> list[Sample]:
