@@ -5,11 +5,13 @@ groups:
   DECOMPRESSIONS: [torchao.dequantize_affine, quant.dequantize_codebook, quantized_decomposed.dequantize_per_tensor,
     quantized_decomposed.dequantize_per_channel]
 patterns:
-  WIDENED_CODES: _to_copy(codes, ...)
+  WIDENED_CODES: (widened := _to_copy(codes, ...))
   # A product with 8-bit codes, and then a scale for each output channel.
   SCALED_PRODUCT: (mm(x, _to_copy(t(codes) | permute(codes, [1, 0]), ...)) | linear(x, WIDENED_CODES)) * scales
 let:
-  are_weight_codes: codes.constant and codes.dtype == 'int8' and codes.rank == 2 and scales.constant and result.dtype in FLOATS
+  are_weight_codes: >-
+    codes.constant and codes.dtype == 'int8' and codes.rank == 2 and scales.constant and result.dtype in FLOATS
+    and (widened is None or widened.dtype in FLOATS)
 rules:
   - id: quantized-weight-forms
     summary: the converter of a quantized weight takes only matrices with blocks along rows, and signed 4 or 8 bits
