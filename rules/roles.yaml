@@ -57,3 +57,5 @@ groups:
   DIVISIONS: [aten.div, aten.divide, aten.true_divide, aten.floor_divide, mil.real_div, mil.floor_div]
   # Models call these with a plain number for `self`, which `engine test` gives no other op.
   CHOICES: [aten.where]
+  # These overshoot between one axis and the next, so on values near float16's limit the op is no safer than its rewrite.
+  OVERSHOOTS: [aten.upsample_bicubic2d, aten._upsample_bicubic2d_aa]

@@ -9,7 +9,9 @@ rules:
       rows: aten.embedding(weight, indices)
       bag_of_entry: aten.sum(aten.unsqueeze(offsets, 1) <= aten.arange(indices.shape[0]), [0]) - 1
       in_bag: aten.unsqueeze(aten.arange(offsets.shape[0] - int(include_last_offset)), 1) == bag_of_entry
-      members: in_bag if padding_idx is None else aten.logical_and(in_bag, indices != padding_idx % weight.shape[0])
+      members: >-
+        in_bag if padding_idx is None
+        else aten.logical_and(in_bag, indices != (padding_idx if padding_idx >= 0 else weight.shape[0] + padding_idx))
       shares: aten._to_copy(members, dtype=result.dtype)
       counts: aten.sum(shares, [1], True)
       # The mask grows with the product of the bags and the entries, and a maximum copies the rows for each bag.
@@ -17,13 +19,15 @@ rules:
     when: >-
       indices.rank == 1 and (not static(indices.numel) or indices.numel > 0) and not any(used(i) for i in [1, 2, 3])
       and (mask_elements <= 2 ** 24 or mask_elements == inf)
+      and (not weight.constant or -inf < weight.low and weight.high < inf)
     cases:
       sum:
         when: mode == 0
         replace: >-
           [aten.matmul(shares if per_sample_weights is None else shares * per_sample_weights, rows)]
       mean:
-        when: mode == 1
+        # Float16 must hold a bag's count.
+        when: mode == 1 and not 2 ** 15 < largest(indices.numel) < inf
         replace: "[aten.matmul(shares, rows) / aten.clamp(counts, 1)]"
       max:
         when: mode == 2

@@ -125,7 +125,8 @@ rules:
       and floor is not None and floor.constant and floor.rank == 0 and 0 < floor.value < 3e-8
     cases:
       clamped:
-        match: LOGARITHMS(CLAMPS(x, floor, ...) | maximum(x, floor) | maximum(floor, x))
+        match: LOGARITHMS(CLAMPS(x, floor, ceiling) | CLAMPS(x, floor) | maximum(x, floor) | maximum(floor, x))
+        when: ceiling is None or ceiling.constant and ceiling.low >= floor.value
         replace: aten.where(aten.le(x, 0), lowest, stock())
       added:
         match: LOGARITHMS(x + floor)

@@ -37,6 +37,7 @@ rules:
     examples:
       - {call: "aten.fft_irfftn(aten.fft_rfftn(x, [4, 7], [0, 2], 'ortho'), [5, 6], [0, 2], 'forward')", x: "f32[3,2..4,6]"}
       - {call: "aten.fft_irfft(aten.fft_rfft(x, 8), 8)", x: "f32[2,5..12]"}
+      - {call: "aten.fft_hfft(aten.fft_ihfft(x))", x: "f32[2,6]"}
       - {call: "aten.fft_rfft(x)", x: "f32[2,8]", fires: false}
 
   - id: stft-as-convolution

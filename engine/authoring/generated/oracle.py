@@ -188,7 +188,8 @@ def _check_for(program: SmallProgram, kinds: Sequence[Distribution], seed: int) 
     if sums := used & ops_in_group("INNER_SUMS"):
         masks = {getattr(step.arguments.get("attn_mask"), "name", "") for step in program.steps.values()}
         kinds = [replace(kind, only=frozenset(masks)) if kind.is_infinite else kind for kind in kinds]
-    harm_on = [kind for kind in kinds if not (kind.is_large and sums)]
+    overflows_inside = sums or used & ops_in_group("OVERSHOOTS")
+    harm_on = [kind for kind in kinds if not (kind.is_large and overflows_inside)]
     return EquivalenceCheck(program.setting.precision, kinds, seed, harm_on)
 
 
