@@ -19,7 +19,7 @@ rules:
     when: >-
       indices.rank == 1 and (not static(indices.numel) or indices.numel > 0) and not any(used(i) for i in [1, 2, 3])
       and (mask_elements <= 2 ** 24 or mask_elements == inf)
-      and (not weight.constant or -inf < weight.low and weight.high < inf)
+      and (not weight.constant or max(-weight.low, weight.high) < (65504 if precision == 'fp16' else inf))
     cases:
       sum:
         when: mode == 0

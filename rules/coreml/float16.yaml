@@ -135,7 +135,7 @@ rules:
     reason: its floor of {floor.value} is below float16's range, so the floor's log is stored
     evidence: [{grade: reproduced}]
     examples:
-      - {call: "aten.log10(aten.clamp(x, 1e-10))", x: [0.0, -1.0, 0.5], fires: clamped}
+      - {call: "[aten.log10(aten.clamp(x, 1e-10)), aten.log(aten.clamp_min(x, 1e-10))]", x: [0.0, -1.0, 0.5], fires: clamped}
       - {call: "[aten.log2(aten.maximum(x, c)), aten.log(aten.maximum(c, x))]", x: [0.0, 0.5], c: "const f32[] = 1.0e-12", fires: clamped}
       - {call: "aten.log(aten.add(x, 1e-9))", x: [0.0, 0.5], fires: added}
       - {call: "aten.log10(aten.clamp(x, 1e-5))", x: [0.0, 0.5], fires: false, near: clamped}
