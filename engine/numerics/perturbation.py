@@ -168,7 +168,7 @@ def _as_float32(argument: Any) -> Any:
 
 
 def _as_float64(argument: Any) -> Any:
-    wider = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+    wider = dict.fromkeys((*NARROW, torch.float32), torch.float64) | {torch.complex64: torch.complex128}
     if isinstance(argument, Tensor):
         return argument.to(wider.get(argument.dtype, argument.dtype))
     return wider.get(argument, argument) if isinstance(argument, torch.dtype) else argument

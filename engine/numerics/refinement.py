@@ -19,6 +19,8 @@ from engine.numerics.perturbation import Float64, Perturbation
 # Takes the operands' values, and how to round on the way, if at all.
 Run = Callable[[list[Any], Perturbation | None], list[Any]]
 _INT32_LIMIT = 2.0**31
+# A NaN also finds the elements that read an infinity and then multiply by zero.
+_IN_PLACE_OF_INFINITY = (-11.0, 7.0, math.nan)
 
 
 def attempt(run: Run, values: list[Any], rounding: Perturbation | None = None) -> list[Any] | None:
@@ -120,9 +122,11 @@ def _spoiled(want: list[Any], original: Run, values: list[Any], kind: Distributi
     mirrored = with_floats(lambda value: torch.where(value.isinf(), value, -value))
     if kind.is_mask and not any(torch.is_tensor(result) and result.isnan().any() for result in want + mirrored):
         return [False] * len(want)
-    low, high = (with_floats(lambda value, n=n: value.masked_fill(value.isinf(), n)) for n in (-11.0, 7.0))  # type: ignore[misc]
+    replaced = [with_floats(lambda value, n=n: value.masked_fill(value.isinf(), n)) for n in _IN_PLACE_OF_INFINITY]  # type: ignore[misc]
     # A result whose very shape depends on the infinities is spoiled as a whole.
     return [
-        (a != wanted) | (b != wanted) if a.shape == b.shape == wanted.shape else True
-        for wanted, a, b in zip(want, low, high, strict=True)
+        functools.reduce(torch.logical_or, (other != wanted for other in others))
+        if all(other.shape == wanted.shape for other in others)
+        else True
+        for wanted, *others in zip(want, *replaced, strict=True)
     ]

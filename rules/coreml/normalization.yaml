@@ -34,7 +34,10 @@ rules:
       scaled: normed if weight is None else normed * weight
       out: scaled if bias is None else scaled + bias
       mean: mil.reduce_mean(x=input, axes=axes, keep_dims=True)
-      rstd: mil.rsqrt(x=mil.reduce_mean(x=mil.square(x=input - mean), axes=axes, keep_dims=True), epsilon=float(eps))
+      # Squares overflow float16 from 256, so large deviations are divided by the largest first.
+      unit: mil.clip(x=mil.reduce_max(x=abs(input - mean), axes=axes, keep_dims=True), alpha=1.0, beta=6e4)
+      variance: mil.reduce_mean(x=mil.square(x=(input - mean) / unit), axes=axes, keep_dims=True)
+      rstd: mil.rsqrt(x=variance + float(eps) / unit / unit, epsilon=0.0) / unit
     when: >-
       not static(normalized_shape) or any(t is not None and not t.constant for t in [weight, bias])
       or used(1) or used(2)
@@ -42,7 +45,7 @@ rules:
     convert: "[out, mean, rstd] if len(results) > 1 else out"
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/3de8914a0f7c450eb80a82e50e8b1743f578d256"}]
     examples:
-      - {call: "aten.native_layer_norm(x, [4], None, None, 0.001)", x: "f32[2,4]"}
+      - {call: "aten.native_layer_norm(x, [2], None, None, 0.001)", x: [[0.5, -0.25], [500.0, -300.0]], precision: fp16}
       - {call: "aten.layer_norm(x, [4], w)", x: "f32[2,4]", w: "f32[4]"}
       - {call: "aten.layer_norm(x, [x.shape[1]])", x: "f32[2,4..9]"}
       - {call: "aten.layer_norm(x, [4], w)", x: "f32[2,4]", w: "const f32[4]", fires: false}
