@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from engine.numerics.thresholds import FLOAT32_MASK
+
 # A distance of a higher order overflows or underflows inside torch's kernel.
 _HIGHEST_ORDER = 12
 
@@ -19,7 +21,7 @@ def is_safe_to_call(arguments: Mapping[str, Any]) -> bool:
     if "offsets" in arguments:
         return _fits_bags(arguments)
     if "query" in arguments and "value" in arguments:
-        return bool(arguments["key"].shape[-2:-1] == arguments["value"].shape[-2:-1])
+        return _fits_attention(arguments)
     if "x1" in arguments and _HIGHEST_ORDER < arguments.get("p", 2) < math.inf:
         return False
     return _fits_a_transform(arguments) if "normalization" in arguments else True
@@ -32,6 +34,14 @@ def _fits_a_norm(arguments: Mapping[str, Any]) -> bool:
     return all(arguments.get(name, size) == size for name, size in sizes.items()) and all(
         vector.shape == (channels,) for vector in vectors
     )
+
+
+def _fits_attention(arguments: Mapping[str, Any]) -> bool:
+    """Where a row's largest mask value is near float32's limit, the scores are lost in its rounding."""
+    mask = arguments.get("attn_mask")
+    peaks = mask.amax(-1).abs() if torch.is_tensor(mask) and mask.is_floating_point() else torch.zeros(())
+    has_a_value_for_each_key = arguments["key"].shape[-2:-1] == arguments["value"].shape[-2:-1]
+    return has_a_value_for_each_key and not (peaks.isfinite() & (peaks.float() > FLOAT32_MASK)).any()
 
 
 def _fits_a_transform(arguments: Mapping[str, Any]) -> bool:
