@@ -48,6 +48,8 @@ class Calibration:
             for key, running in self._running.items()
             if key in self._candidates and running.untyped_storage().nbytes() == running.nbytes
         }
+        # In a forked process this makes torch's thread pool anew, which the threads of a backward pass would race for.
+        torch.set_num_threads(torch.get_num_threads())
         self._generator, buffers = torch.Generator().manual_seed(0), dict[str, Tensor]()
         for sample in samples:
             program = programs[sample.method]

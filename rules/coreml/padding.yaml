@@ -1,6 +1,10 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Padding.
-format: 1
+format: 2
+groups:
+  # coremltools follows the known elements of a small tensor through these.
+  TRACED_MOVES: [aten.view, aten.permute, aten.transpose, aten.unsqueeze, aten.squeeze, aten.slice, aten.select,
+                 aten.clone, aten.alias]
 rules:
   - id: constant-pad
     summary: MIL's pad takes only floats and amounts of 0 or more, and the converter needs them at export
@@ -22,6 +26,7 @@ rules:
     examples:
       - {call: "aten.constant_pad_nd(x, [1, -1, -1, 2], 0.5)", x: "f32[3,4]", fires: exact}
       - {call: "aten.constant_pad_nd(x, [1, 1])", x: [[4097, 70001]], precision: fp16, fires: exact}
+      - {call: "aten.gt(aten.constant_pad_nd(aten._to_copy(x, dtype='uint8'), [1, 2]), 1)", x: [[1.0, 3.0]], fires: exact}
       - {call: "aten.constant_pad_nd(x, [0, 12 - x.shape[1]])", x: "f32[2,4..9]", fires: dynamic}
       - {call: "aten.constant_pad_nd(x, [1, 1])", x: "f32[2,4..9]", fires: false, near: [exact, dynamic]}
 
@@ -71,3 +76,27 @@ rules:
       - {call: "aten.pad(x, [1, 2], 'circular')", x: "f32[1,2,5]", fires: unsupported}
       - {call: "aten.pad(x, [1, 1, 1, 1, 1, 1], 'reflect')", x: "f32[1,1,3,3,3]", fires: three-axes}
       - {call: "aten.pad(x, [1, 1, 1, 1], 'reflect')", x: "f32[1,2,3,3]", fires: false, near: [unsupported, three-axes]}
+
+  - id: known-part-of-join
+    summary: a slice of the constant part of a small join is an array of objects, which crashes later converters
+    why: coremltools traces a concat element by element if each run-time operand has at most 10.
+    ops: [aten.slice, aten.select, aten.split_with_sizes, aten.constant_pad_nd, aten.pad]
+    let:
+      is_traced: >-
+        [any(t.constant for t in n.inputs) and all(t.constant or static(t.numel) and t.numel <= 10 for t in n.inputs)
+        or n.op != 'aten.cat' and static(n.inputs[0].numel) and n.inputs[0].numel <= 10
+        for n in upstream(self, TRACED_MOVES) if n.op in ['aten.cat', 'aten.constant_pad_nd', 'aten.pad']]
+    when: >-
+      self.dtype in FLOATS and not self.constant and static(self.numel)
+      and (any(is_traced) if pad is None else self.numel <= 10 and static(pad) and min(pad + [0]) < 0 < max(pad + [0]))
+    verdict: repair
+    convert: typed(stock())
+    evidence: [{grade: reproduced}]
+    examples:
+      - call: >-
+          [aten.sin(part) for y in [aten.cat([c, x], 1)]
+          for part in [aten.slice(y, 1, 0, 1), aten.select(y, 1, 1), aten.split_with_sizes(y, [2, 1], 1)[0]]]
+        x: f32[2,1]
+        c: const f32[2,2]
+      - {call: "[aten.sin(aten.constant_pad_nd(x, [1, -1], 0.5)), aten.pad(x, [1, -1])]", x: "f32[2,1]"}
+      - {call: "aten.slice(aten.cat([c, x], 1), 1, 0, 1)", x: "f32[2,6]", c: "const f32[2,2]", fires: false}

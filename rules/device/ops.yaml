@@ -131,7 +131,7 @@ rules:
       # The widest range that any channel can represent, so the clip changes no result.
       bounds: "[max(min((code - offset) * scale.high, 65504), -65504) for code, offset in zip(codes, offsets)]"
     when: >-
-      not operand.constant and node.compute_units in ['all', 'cpu_and_ne']
+      not operand.constant and scale.low > 0 and node.compute_units in ['all', 'cpu_and_ne']
       and distinct([scale.low, scale.high, operand_scale.low, operand_scale.high]) != [scale.low]
     verdict: repair
     reason: the product is clipped to the range of its quantize op, which was measured to keep its scale right

@@ -103,6 +103,6 @@ rules:
     passes: {add: [coreml_rules::type_constants]}
     evidence: [{grade: reproduced}]
     examples:
-      - {call: "aten.add(x, aten.slice(aten.cat([c, x], 1), 1, 0, 1))", x: "f32[2,1]", c: "const f32[2,2]"}
-      - {call: "aten.constant_pad_nd(x, [1, -1], 0.5)", x: "f32[2,1]"}
+      - {call: "aten.add(x, aten.slice(aten.cat([c, x], 1), 1, 0, 1))", x: "f32[2,1]", c: "const f32[2,2]", ignore: [known-part-of-join]}
+      - {call: "aten.constant_pad_nd(x, [1, -1], 0.5)", x: "f32[2,1]", ignore: [known-part-of-join]}
       - {call: "aten.add(x, aten.slice(aten.cat([c, x], 1), 1, 1, 3))", x: "f32[2,1]", c: "const f32[2,2]", fires: false}

@@ -12,8 +12,9 @@ import torch
 
 from engine import limits
 from engine.authoring.coverage import Coverage, Reached, RuleObserver
-from engine.authoring.generated.building import GraphProgram, as_graph, as_mil
+from engine.authoring.generated.building import GraphProgram, as_graph, as_mil, evaluate
 from engine.authoring.generated.programs import Setting, SmallProgram
+from engine.authoring.generated.variations import grown
 from engine.coreml import internals
 from engine.coreml.conversion.checking import ConversionCheck, convert_calls
 from engine.coreml.conversion.expressions import Conversion
@@ -23,6 +24,7 @@ from engine.coreml.language import LANGUAGE
 from engine.coreml.passes.guards import GuardedPasses, PassObserver
 from engine.errors import LimitError
 from engine.executorch.internals import libraries, source_of_program
+from engine.facts import torch_internals
 from engine.facts.program import returned_nodes, user_inputs
 from engine.numerics.distributions import BOTH_SIGNS, Distribution, draw_operands
 from engine.numerics.equivalence import EquivalenceCheck, Mismatch, Rewrite
@@ -101,6 +103,7 @@ class Oracle:
 
     def _on_graph(self, small: SmallProgram, rulebook: Rulebook, check: EquivalenceCheck) -> OracleResult:
         program = _built(as_graph, small)
+        _require_declared_shapes(small, program)
         nodes, original = list(program.graph.nodes), _as_function(program)
         observer, traits = rulebook.observer, (largest_tensor(nodes, size_choices(nodes)[0]), None, has_complex(nodes))
         at_lowering = ReplacementCheck(small.setting.precision)
@@ -191,6 +194,17 @@ def _check_for(program: SmallProgram, kinds: Sequence[Distribution], seed: int) 
     overflows_inside = sums or used & ops_in_group("OVERSHOOTS")
     harm_on = [kind for kind in kinds if not (kind.is_large and overflows_inside)]
     return EquivalenceCheck(program.setting.precision, kinds, seed, harm_on)
+
+
+def _require_declared_shapes(small: SmallProgram, program: GraphProgram) -> None:
+    """A dynamic size that is 1 in the example may be taken for a fixed one, which export would guard against."""
+    if any(given.dynamic for given in small.inputs.values()):
+        values = _built(evaluate, grown(small))
+        real = torch_internals.tree_leaves([values[ref.name] for ref in small.outputs])
+        for fx, result in zip(returned_nodes(program), real, strict=True):
+            sizes = zip(getattr(fx.meta["val"], "shape", ()), getattr(result, "shape", ()), strict=False)
+            if any(isinstance(declared, int) and declared != size for declared, size in sizes):
+                raise Invalid
 
 
 def _built(build: Any, *arguments: Any) -> Any:

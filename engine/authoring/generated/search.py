@@ -154,8 +154,11 @@ class Search:
         if any(given.dynamic for given in program.inputs.values()) and not _values(grown(program)):
             raise Invalid
         # An op around the rule's own that divides by zero feeds them infinities, whatever the inputs are.
-        around = (step for step in steps if step.op not in self._ops)
-        if any(step.op in ops_in_group("DIVISIONS") and step.arguments.get("other") == 0 for step in around):
+        # Attention has no defined result for one, so it gets no quotient by a tensor either.
+        around = (step for step in steps if step.op not in self._ops and step.op in ops_in_group("DIVISIONS"))
+        attends = any(step.op in ops_in_group("ATTENTIONS") for step in steps)
+        divisors = [step.arguments.get("other") for step in around]
+        if any(divisor == 0 or (attends and isinstance(divisor, Ref)) for divisor in divisors):
             raise Invalid
         return values
 

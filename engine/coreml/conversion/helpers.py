@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from engine.conditions.vocabulary import Function
+from engine.coreml import internals
 from engine.coreml.conversion.tensors import MilTensor, call, cast, promote
 from engine.coreml.weights.building import dequantized, palettized
 from engine.facts.tensors import FLOAT16_MAX
@@ -81,6 +82,7 @@ def cut(x: MilTensor, axis: int, start: Any, stop: Any, step: int = 1) -> MilTen
 
 def pad_exactly(x: MilTensor, pad: list[int], value: Any) -> MilTensor:
     """torch's constant padding, for any dtype and for negative amounts too."""
+    x = cast(x, x.dtype)
     for axis, before, after in zip(reversed(range(x.rank)), pad[::2], pad[1::2], strict=False):
         if before > 0 or after > 0:
             edges = [
@@ -90,6 +92,14 @@ def pad_exactly(x: MilTensor, pad: list[int], value: Any) -> MilTensor:
             x = call("concat", values=[*edges[0], x, *edges[1]], axis=axis)
         if before < 0 or after < 0:
             x = cut(x, axis, max(-before, 0), after if after < 0 else None)
+    return x
+
+
+def typed(x: MilTensor | list[MilTensor]) -> Any:
+    """`x`, or each of a list. Where it is the known part of a partly known tensor, its value gets its dtype."""
+    for each in x if isinstance(x, list) else [x]:
+        if each.var.val is not None and np.asarray(each.var.val).dtype == np.dtype(object):
+            internals.give_dtype(each.var)
     return x
 
 
@@ -189,6 +199,7 @@ HELPERS = dict(
         _helper(cut, "x, axis, start, stop, step"),
         _helper(pad_exactly, "x, pad, value"),
         _helper(saturate, "x"),
+        _helper(typed, "x"),
         _helper(put, "x, indices, values, accumulate"),
         _helper(adaptive_mean, "x, axis, count"),
         _helper(windows, "x, axis, size, step"),
