@@ -39,7 +39,7 @@ def _fits_a_norm(arguments: Mapping[str, Any]) -> bool:
 def _fits_attention(arguments: Mapping[str, Any]) -> bool:
     """Where a row's largest mask value is near float32's limit, the scores are lost in its rounding."""
     mask = arguments.get("attn_mask")
-    peaks = mask.amax(-1).abs() if torch.is_tensor(mask) and mask.is_floating_point() else torch.zeros(())
+    peaks = mask.amax(-1).abs() if mask is not None and mask.is_floating_point() else torch.zeros(())
     has_a_value_for_each_key = arguments["key"].shape[-2:-1] == arguments["value"].shape[-2:-1]
     return has_a_value_for_each_key and not (peaks.isfinite() & (peaks.float() > FLOAT32_MASK)).any()
 
