@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -57,6 +58,11 @@ class Settings:
             check_ids("fix", [rule_id], [*known.rules, *MEASURED])
             if rule_id in known and not known[rule_id].spec.has_fix and known[rule_id].spec.verdict != "repair":
                 raise EngineError(f"fix: rule {rule_id!r} has no optional conversion")
+
+    def ignoring(self, rule_id: str) -> Settings:
+        changed = copy.copy(self)
+        changed.ignore, changed._rulebooks = _names([*self.ignore, rule_id]), {}
+        return changed
 
     def rules_at(self, ios: int) -> RuleSet:
         if ios not in self._rules:

@@ -18,6 +18,8 @@ from engine.pipeline.request import Request
 
 # The file that is finally made may differ from a trial's by its identifiers, and by what `fix` finds on more samples.
 _SPARE_BYTES, _SPARE_BYTES_A_NODE = 256, 16
+# The search for ops to keep in float32 takes minutes on more nodes than this, so their trial leaves it room instead.
+_MOST_NODES_SEARCHED, _SPARE_BYTES_AN_UNSEARCHED_NODE = 1000, 64
 
 
 def compress(caller: Caller, request: Request, ios: int) -> Compression:
@@ -32,10 +34,11 @@ def compress(caller: Caller, request: Request, ios: int) -> Compression:
     if not asked.max_size:
         return compressor.as_asked()
     nodes = sum(len(program.graph.nodes) for program in caller.exported.values())
-    spare = _SPARE_BYTES + _SPARE_BYTES_A_NODE * nodes
+    searches = nodes <= _MOST_NODES_SEARCHED
+    spare = _SPARE_BYTES + nodes * (_SPARE_BYTES_A_NODE if searches else _SPARE_BYTES_AN_UNSEARCHED_NODE)
 
     def size_with(chosen: Compression) -> tuple[int, bool]:
-        measured = _trial(caller, chosen, spare)
+        measured = _trial(caller, chosen, spare, searches)
         gc.collect()  # A lowering leaves several copies of the weights in reference cycles.
         return measured
 
@@ -49,11 +52,11 @@ def _probes(programs: Mapping[str, Any], examples: Sequence[Sample]) -> list[Sam
     return [Sample(method, inputs) for method, probes in made for source in sources for inputs in probes.of(source)]
 
 
-def _trial(caller: Caller, compression: Compression, spare: int) -> tuple[int, bool]:
+def _trial(caller: Caller, compression: Compression, spare: int, searches: bool) -> tuple[int, bool]:
     """Lowers the program as the caller does. Returns the file's size, and whether it has just one delegate."""
     copies: dict[int, Any] = {}
     for each in (each for chain in caller.partitioners.values() for each in chain):
-        copies[id(each)] = each.for_trial(compression) if hasattr(each, "for_trial") else copy.copy(each)
+        copies[id(each)] = each.for_trial(compression, searches) if hasattr(each, "for_trial") else copy.copy(each)
     chains = {name: [copies[id(each)] for each in chain] for name, chain in caller.partitioners.items()}
     edge = to_edge_transform_and_lower(dict(caller.exported), partitioner=chains, **caller.keywords)
     delegates = sum(len(plan.partitions) for each in copies.values() for plan in getattr(each, "plans", ()))

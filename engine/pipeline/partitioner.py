@@ -23,7 +23,7 @@ from engine.pipeline.program import ProgramStages
 from engine.pipeline.request import CalibrationSet, Request, compression_request
 from engine.planning.plan import Plan
 from engine.planning.planner import Options
-from engine.planning.records import NO_KERNEL
+from engine.planning.records import FLOAT16_ERROR, NO_KERNEL
 from engine.rules.devices import Device
 from engine.rules.loading import Rules
 from engine.saved_plan import MethodAnswers, SavedPlan
@@ -138,10 +138,16 @@ class RulesPartitioner(CoreMLPartitioner):
         tags = {tagging.tag_name(n): DelegationSpec(backend, own) for n, own in enumerate(method.delegate_specs)}
         return PartitionResult(tagged_exported_program=exported_program, partition_tags=tags)
 
-    def for_trial(self, compression: Compression) -> RulesPartitioner:
+    @property
+    def max_size(self) -> int | None:
+        """In bytes."""
+        return self._compression.max_size if self._compression else None
+
+    def for_trial(self, compression: Compression, searches_float32: bool) -> RulesPartitioner:
         """Returns a copy that stores weights this way, for a lowering that only measures the file's size."""
         trial = copy.copy(self)
         trial._decided, trial._explains, trial.samples = compression, False, self.samples and self.samples[:1]
+        trial.settings = self.settings if searches_float32 else self.settings.ignoring(FLOAT16_ERROR)
         return trial
 
     def __getstate__(self) -> dict[str, Any]:
