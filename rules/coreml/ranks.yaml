@@ -197,7 +197,8 @@ rules:
       permute and clone into steps of lower rank.
     ops: ["*"]
     let:
-      high: "[t for t in tensors_used if t.rank > 5]"
+      # A stored palette has two more dims than its weight, and Core ML allows that.
+      high: "[t for t in tensors_used if t.rank > 5 and not (t.constant and node.op == 'quant.dequantize_codebook')]"
     when: >-
       len(high) > 0 and (node.op not in ['aten.view', 'aten._unsafe_view', 'aten.permute', 'aten.clone']
       or any(not static(t.shape) or len(t.users) != 1 or t.constant for t in high))

@@ -77,6 +77,14 @@ def test_every_learned_weight_gets_the_format_and_a_file_alone_verifies(name, ru
     assert ("warning" in str(report).splitlines()[0]) == loss.is_large
 
 
+@pytest.mark.parametrize("axes", [2, 3])
+def test_a_convolutions_palettes_stay_in_core_ml_although_they_have_more_than_5_dims(axes):
+    torch.manual_seed(0)
+    layer = (nn.Conv2d if axes == 2 else nn.Conv3d)(16, 32, 3)
+    lowered = lower(torch.export.export(layer, (values(1, 16, *[4] * axes),)), weights="palette4")
+    assert lowered.on_cpu == [] and [weight.bits for weight in lowered.plan.weights] == [4]
+
+
 def stack(**layers):
     torch.manual_seed(1)
     layers = {name: nn.Linear(64, 64) for name in "abc"} | layers
