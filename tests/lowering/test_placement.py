@@ -110,7 +110,7 @@ def test_bfloat16_pieces_are_not_left_whole_without_a_kernel():
     lowered = lower(export(lambda s, x, a: (s.fc(x), a @ a), values(2, 3, 4).bfloat16(), values(2, 4, 4), fc=layer))
     assert "mm" in lowered.on_cpu and "matmul" not in lowered.on_cpu
     assert [node.op for node in lowered.plan.nodes if node.placement == "coreml"] == ["aten.matmul.default"]
-    assert "cast the model" in lowered.findings("cpu")[0].help
+    assert "model.float()" in lowered.findings("cpu")[0].help
 
 
 FILLS = {
