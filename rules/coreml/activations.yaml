@@ -93,8 +93,8 @@ rules:
     applies: {precision: fp16}
     let:
       z: self if beta is None else self * beta
-      # In this form the argument of exp is never positive, so it cannot overflow.
-      smooth: mil.relu(x=z) + mil.log(x=mil.exp(x=-abs(z)), epsilon=1.0)
+      # In this form the argument of softplus is never positive. A log of 1 + exp would round small results to zero.
+      smooth: mil.relu(x=z) + mil.softplus(x=-abs(z))
     verdict: repair
     convert: self * mil.tanh(x=smooth) if beta is None else smooth / beta
     evidence:
@@ -103,6 +103,7 @@ rules:
     examples:
       - {call: "aten.softplus(x, 2.0)", x: [-18.0, 0.5, 18.0]}
       - {call: "aten.mish(x)", x: [-40.0, -0.5, 40.0]}
+      - {call: "aten.mish(x)", x: [-10.8, -15.6]}
       - {call: "aten.softplus(x)", x: "f32[4]", precision: fp32, fires: false}
 
   - id: log-softmax-underflow
