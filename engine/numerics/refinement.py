@@ -43,11 +43,12 @@ def refined(
     peak = max([1.0, *(float(value.abs().nan_to_num(0, 0, 0).max()) for value in floats)])
     slack = 0.0 if kind in ORDINARY else thresholds.CANCELLED_SUM_ERROR * peak
     step = max((torch.finfo(value.dtype).eps for value in floats), default=0.0)
+    terms = max((value.numel() for value in floats), default=0)
     in_float64, results = functools.cache(lambda: attempt(original, values, Float64())), []
     for position, (own, wanted) in enumerate(zip(got, want, strict=True)):
         if torch.is_tensor(own) and torch.is_tensor(wanted) and own.shape == wanted.shape:
             own = own.to(wanted.dtype)
-            free = _is_free(own, wanted, slack, precision, step)
+            free = _is_free(own, wanted, slack, precision, step, terms)
             if spoiled:  # An infinite result need only not be NaN, which would spread.
                 free |= spoiled[position] | (wanted.isinf() & ~own.isnan())
             if kind.is_large and wanted.is_floating_point():  # The original overflows, and the rewrite does not.
@@ -59,13 +60,15 @@ def refined(
     return results
 
 
-def _is_free(got: Tensor, want: Tensor, slack: float, precision: str, step: float) -> Tensor:
-    """`step` is the relative rounding error of the coarsest operand."""
+def _is_free(got: Tensor, want: Tensor, slack: float, precision: str, step: float, terms: int) -> Tensor:
+    """`step` is the relative rounding error of the coarsest operand, and `terms` the size of the largest."""
     if not _is_inexact(want):
         # Core ML has no integer beyond 32 bits. On extreme inputs, one near that comes from an undefined cast.
         return want.double().abs() >= (_INT32_LIMIT / 2 if slack else _INT32_LIMIT)
     sizes = want.abs().nan_to_num(0, 0, 0).float()
-    ordinary = sizes[(sizes > 0) & (sizes < -thresholds.MASK_CONSTANT)]
+    # A large value is a mask, unless a sum of positive inputs explains it, as in the first bin of a spectrum.
+    is_sum = (want.real > 0) & (sizes < terms)
+    ordinary = sizes[(sizes > 0) & ((sizes < -thresholds.MASK_CONSTANT) | is_sum)]
     typical = float(ordinary.square().mean().sqrt()) if len(ordinary) else 1.0
     share = max(thresholds.REORDERED_SUM_ERROR, 4 * torch.finfo(want.dtype).eps, 4 * step)
     free = want.isnan() | ((got - want).abs() <= share * typical + slack)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -24,7 +25,7 @@ from engine.planning import carried
 from engine.planning.verdicts import finding_of
 from engine.process import collector_paused
 from engine.rewriting import weights
-from engine.rewriting.building.builder import FxTensor, ReplacementBuilder
+from engine.rewriting.building.builder import FxTensor, ReplacementBuilder, origin_of
 from engine.rewriting.checking import Replacement
 from engine.rewriting.graph import EditableGraph
 from engine.rewriting.strides import Strides, store_buffers_plainly
@@ -179,8 +180,8 @@ class _Worklist:
         subjects: set[Any],
     ) -> None:
         root, sources, strides = call.fx, call.fx.all_input_nodes, Strides()
+        matched = {root, *(each.fx for each in self._rulebook.matched_nodes(firing))}
         if isinstance(results, dict) and self._check and not firing.branch.precomputes:
-            matched = {root, *(each.fx for each in self._rulebook.matched_nodes(firing))}
             visited = {producer.fx for subject in subjects if (producer := getattr(subject, "made_by", None))}
             if mismatch := self._check(
                 Replacement(self._graph, firing.rule.rule.id, results, builder.added, matched, visited)
@@ -191,6 +192,7 @@ class _Worklist:
             _erase_unused(root.graph, list(builder.added), within=set(builder.added))
             self._queue([root])  # An earlier rule may fit too.
             return
+        _keep_origins(builder.added, matched - {root})
         for node in [*results, *builder.added, *_users_of_size(root)]:
             carried.attach(node, [finding_of(firing)], call.target_name)
         leftovers = [*sources, *builder.added, *([] if root in results else [root, *root.users])]
@@ -204,6 +206,13 @@ class _Worklist:
         changed = [*builder.added, *results, *strides.pass_on()]
         for fx in self._graph.update(changed, erased):
             self._queue([fx, *self._dependents.pop(fx, ())])
+
+
+def _keep_origins(added: Iterable[Any], matched: set[Any]) -> None:
+    """A layer that is rebuilt on its own inputs stays in its module, so that rules for that module still find it."""
+    for new, old in itertools.product(added, sorted(matched)):
+        if new.target == old.target and set() < set(new.all_input_nodes) <= set(old.all_input_nodes):
+            new.meta |= origin_of(old)
 
 
 def _users_of_size(fx: Any) -> list[Any]:

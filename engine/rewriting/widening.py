@@ -10,6 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from engine.facts import torch_internals
 from engine.facts.program import checks_metadata, weights_of
 from engine.rewriting import weights
+from engine.rewriting.building.builder import origin_of
 
 _CAST = torch.ops.aten._to_copy.default
 
@@ -77,9 +78,8 @@ def _as(example: Any, dtype: torch.dtype) -> Any:
 def _cast(source: Any, dtype: torch.dtype, before: Any, like: Any) -> Any:
     with source.graph.inserting_before(before):
         cast = source.graph.call_function(_CAST, (source,), {"dtype": dtype})
-    traced = {key: like.meta[key] for key in ("stack_trace", "nn_module_stack", "from_node") if key in like.meta}
     with source.meta["val"].fake_mode, torch.no_grad():
-        cast.meta = traced | {"val": _CAST(source.meta["val"], dtype=dtype)}
+        cast.meta = origin_of(like) | {"val": _CAST(source.meta["val"], dtype=dtype)}
     return cast
 
 

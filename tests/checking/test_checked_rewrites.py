@@ -10,6 +10,8 @@ from engine import EngineError, load_rules, verify
 from engine.coreml import internals
 from engine.coreml.language import LANGUAGE
 from engine.executorch.internals import libraries
+from engine.numerics.distributions import ORDINARY
+from engine.numerics.refinement import refined
 from engine.numerics.subgraphs import has_complex
 from engine.rewriting.rewriter import Rewriter
 from engine.rules.rulebook import Rulebook
@@ -105,3 +107,14 @@ def test_rules_that_keep_making_work_for_each_other_are_named(rule_file, monkeyp
     path = rule_file(f"format: 2\nrules: [{', '.join(rule % n for n in range(5))}]")
     with pytest.raises(EngineError, match="rule triples-0 never settles"):
         rewritten(export(lambda s, x: x.relu(), values(3)), ["ios18", path])
+
+
+def test_a_long_sum_of_positive_inputs_is_not_taken_for_a_mask():
+    want = torch.tensor([28_000.0, 0.5, -0.25])
+    inputs, kind = [torch.ones(60_000)], next(iter(ORDINARY))
+
+    def is_accepted(error):
+        got = want + torch.tensor([0.0, error, 0.0])
+        return torch.equal(refined([got], [want], lambda *_: [want], inputs, kind, "fp32")[0], want)
+
+    assert is_accepted(0.003) and not is_accepted(100.0)

@@ -190,3 +190,23 @@ def test_a_constant_that_float16_must_raise_is_measured_as_raised():
     program = export(lambda s, x: x.clamp(min=1e-12) ** 0.05, SILENCE_AND_SOUND)
     assert [finding.rule for finding in lower(program, right=False).findings("warn")] == ["float16-error"]
     assert "pow" in lower(program, fix=True).float32_ops()
+
+
+def attention_with_a_large_key_bias():
+    torch.manual_seed(0)
+    layers = {name: nn.Linear(64, 64).requires_grad_(False) for name in ("query", "key")}
+    layers["key"].bias *= 1e4
+
+    def body(s, x):
+        query, key = (layer(x).view(1, 8, 2, 32).transpose(1, 2) for layer in (s.query, s.key))
+        return (query @ key.transpose(2, 3) * 0.2).softmax(-1)
+
+    return export(body, values(1, 8, 64), **layers)
+
+
+def test_a_large_key_bias_is_left_out_and_the_layer_keeps_its_module(rule_file):
+    assert not lower(attention_with_a_large_key_bias(), ignore=["key-bias"], right=False).verify().passed
+    path = rule_file("rules: [{id: mine, summary: s, modules: [key], verdict: float32}]")
+    lowered = lower(attention_with_a_large_key_bias(), ["ios18", path])
+    assert "key-bias" in lowered.rules("repair") and "linear" in lowered.float32_ops()
+    assert {weight.module for weight in lowered.plan.weights} == {"query", "key"}

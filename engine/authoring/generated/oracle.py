@@ -201,6 +201,8 @@ def _require_declared_shapes(small: SmallProgram, program: GraphProgram) -> None
     if any(given.dynamic for given in small.inputs.values()):
         values = _built(evaluate, grown(small))
         real = torch_internals.tree_leaves([values[ref.name] for ref in small.outputs])
+        if len(real) != len(returned_nodes(program)):
+            raise Invalid  # A split of a dynamic size has more parts now.
         for fx, result in zip(returned_nodes(program), real, strict=True):
             sizes = zip(getattr(fx.meta["val"], "shape", ()), getattr(result, "shape", ()), strict=False)
             if any(isinstance(declared, int) and declared != size for declared, size in sizes):

@@ -166,6 +166,11 @@ class ReplacementBuilder(FxBuilder):
         return super().as_argument(value)
 
 
+def origin_of(node: Any) -> dict[str, Any]:
+    """The entries of a node's metadata that say which module and line it comes from."""
+    return {key: node.meta[key] for key in ("stack_trace", "nn_module_stack", "from_node") if key in node.meta}
+
+
 def insert_before(node: Any, op: Any, args: Any, kwargs: Any, result: Any) -> Any:
     """The new node takes all but its result from the other, and so has its module and its line."""
     with node.graph.inserting_before(node):
