@@ -22,6 +22,8 @@ def is_safe_to_call(arguments: Mapping[str, Any]) -> bool:
         return _fits_bags(arguments)
     if "query" in arguments and "value" in arguments:
         return _fits_attention(arguments)
+    if "scales_h" in arguments or "scales_w" in arguments:
+        return _fits_a_resize(arguments)
     if "x1" in arguments and _HIGHEST_ORDER < arguments.get("p", 2) < math.inf:
         return False
     return _fits_a_transform(arguments) if "normalization" in arguments else True
@@ -42,6 +44,13 @@ def _fits_attention(arguments: Mapping[str, Any]) -> bool:
     peaks = mask.amax(-1).abs() if mask is not None and mask.is_floating_point() else torch.zeros(())
     has_a_value_for_each_key = arguments["key"].shape[-2:-1] == arguments["value"].shape[-2:-1]
     return has_a_value_for_each_key and not (peaks.isfinite() & (peaks.float() > FLOAT32_MASK)).any()
+
+
+def _fits_a_resize(arguments: Mapping[str, Any]) -> bool:
+    """A scale that is given beside the size must lead to that size."""
+    scales = [arguments.get("scales_h"), arguments.get("scales_w")]
+    axes = zip(scales, arguments["self"].shape[-2:], arguments["output_size"][-2:], strict=False)
+    return all(scale is None or abs(old * scale - new) < 1 for scale, old, new in axes)
 
 
 def _fits_a_transform(arguments: Mapping[str, Any]) -> bool:

@@ -65,13 +65,19 @@ rules:
     cases:
       filled:
         ops: [SATURATING]
+        let:
+          # A clamped mask can lose to a large score. Attention needs it only in a row that is masked out entirely.
+          is_open_row: mil.reduce_max(x=attn_mask, axes=[-1], keep_dims=True) > -65504.0
+          clamped_mask: >-
+            where(is_open_row, mil.minimum(x=attn_mask, y=65504.0), saturate(attn_mask))
+            if attn_mask is not None and attn_mask.constant and attn_mask.dtype == 'float32' else attn_mask
         when: >-
           is_extreme or result.dtype != 'float16'
           and any(is_float(a) and static(a) and 1e38 <= abs(a) < inf for a in [self, other, value, fill_value])
         reason: a constant near float32's limit is clamped to float16's limit, so that it stays finite
         convert: >-
           stock(self=saturate(self), other=saturate(other), value=saturate(value), fill_value=saturate(fill_value),
-          attn_mask=saturate(attn_mask))
+          attn_mask=clamped_mask)
       floor:
         ops: [aten.maximum, CLAMPS]
         when: >-
@@ -98,6 +104,11 @@ rules:
         x: f32[1,2,2]
         m: const f32[2,2] = [0.0, -3.4e38, 0.0, 0.0]
         fires: [filled, floor]
+      - call: aten.scaled_dot_product_attention(q, k, k, m)
+        q: [[200.0]]
+        k: [[-200.0], [200.0]]
+        m: const f32[1,2] = [0.0, -3.4e38]
+        fires: filled
       - call: >-
           [[aten.eq(y, -3.4028234e38), aten.gt(y, -1e9), aten.softmax(aten.clamp(aten.add(y, y), -3.4028234e38), -1)]
           for y in [aten.masked_fill(x, m, -3.4028234e38)]]

@@ -83,6 +83,12 @@ rules:
           and (not static(output_size) or node.op == 'aten.upsample_nearest2d' and not static(args[0].shape[2:]))
         reason: the ratio of the sizes is known only at run time
         help: Resize by an integer scale_factor, or pass fix=True, which gathers the pixels that torch samples.
+      size-and-scale:
+        when: >-
+          not align_corners and any(f is not None and f == int(f) and static(new) and (not static(old) or old * f != new)
+          for f, old, new in zip([scales_h, scales_w], args[0].shape[2:], result.shape[2:]))
+        reason: it is given both a size and a scale, and torch samples by the scale
+        help: Pass only one of them, as F.interpolate does.
     verdict: cpu
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/pull/2843"}]
     examples:
@@ -90,6 +96,8 @@ rules:
       - {call: "aten.upsample_nearest2d.vec(x, [3 * x.shape[2], 4], None)", x: "f32[1,1,4..9,4]", fires: dynamic}
       - {call: "aten.upsample_bilinear2d.vec(x, None, False, [1.5, 1.5])", x: "f32[1,1,4,4]", fires: false, near: fractional}
       - {call: "aten.upsample_nearest2d.vec(x, [8, 8], None)", x: "f32[1,1,4,4]", fires: false, near: dynamic}
+      - {call: "aten.upsample_nearest2d.default(x, [8, 8], 2.0)", x: "f32[1,1,3,2]", fires: size-and-scale}
+      - {call: "aten.upsample_nearest2d.default(x, [8, 8], 2.0)", x: "f32[1,1,4,2]", fires: false, near: size-and-scale}
 
   - id: resize-dynamic-to-fixed
     summary: the converter divides by the input's size, which fails when that is dynamic

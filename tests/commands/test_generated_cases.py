@@ -5,6 +5,7 @@ import torch
 import yaml
 
 from engine.authoring.generated import building
+from engine.numerics.preconditions import is_safe_to_call
 from tests.commands.support import run, run_json
 
 
@@ -72,3 +73,9 @@ def test_a_generated_call_that_would_fill_the_memory_is_not_made():
     assert building._call(torch.ops.aten.add.Tensor, (long, long), {}).shape == (70_000,)
     with pytest.raises(ValueError, match="too large"):
         building._call(torch.ops.aten.add.Tensor, (long, long[:, None]), {})
+
+
+def test_a_resize_is_not_called_with_a_scale_that_contradicts_its_size():
+    arguments = {"self": torch.zeros(1, 1, 7, 9), "output_size": [3, 4], "scales_w": None}
+    assert is_safe_to_call(arguments | {"scales_h": 0.5})
+    assert not is_safe_to_call(arguments | {"scales_h": 1e-12})  # torch's antialiased kernel crashes the process.
