@@ -13,7 +13,7 @@ rules:
     ops: [mil.scaled_dot_product_attention]
     let:
       # The queries are scaled first, so that the scores overflow no sooner than in the fused op.
-      scores: mil.matmul(x=query * cast(query.shape[-1], 'float32') ** -0.5, y=key, transpose_y=True)
+      scores: mil.matmul(x=query * cast(query.shape[-1], 'float32') ** -0.5, y=cast(key, 'float32'), transpose_y=True)
       # No finite penalty is sure to outweigh the scores. At float16, infinite-mask replaces the -inf.
       bias: where(attn_mask, 0.0, -inf) if attn_mask.dtype == 'bool' else attn_mask
       masked: scores if attn_mask is None else scores + bias
@@ -26,7 +26,7 @@ rules:
         when: attn_mask is not None and not attn_mask.constant and not static(attn_mask.shape + query.shape + key.shape)
         reason: built from matmuls and a softmax, since the fused op is reported not to load with a dynamic mask
     verdict: repair
-    replace: mil.matmul(x=mil.softmax(x=masked, axis=-1), y=value)
+    replace: mil.matmul(x=mil.softmax(x=masked, axis=-1), y=cast(value, 'float32'))
     evidence:
       - {grade: reported, source: "https://github.com/FluidInference/mobius/pull/14", note: It crashes in BNNS.}
       - {grade: reported, source: "https://github.com/pytorch/executorch/pull/16144", note: It gives wrong values on iOS 26.}
@@ -40,6 +40,11 @@ rules:
         precision: fp16
         fires: float16
       - {call: "aten.scaled_dot_product_attention(q, q, q, m)", q: "f32[1,2..9,4]", m: "f32[2..9,2..9]", fires: dynamic-mask}
+      - call: mil.scaled_dot_product_attention(query=q, key=q, value=q, attn_mask=m)
+        q: f16[1,2,4]
+        m: [[true, false], [true, true]]
+        precision: fp16
+        fires: float16
       - {call: "mil.scaled_dot_product_attention(query=q, key=q, value=q)", q: "f32[1,2..9,4]", fires: false, near: [float16, dynamic-mask]}
 
   - id: infinite-mask
