@@ -85,5 +85,21 @@ rules:
     verdict: repair
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/2020"}]
     examples:
-      - {call: "aten.add(aten.mul(x, g), b)", x: "f32[1,1,4,4]", g: "const f32[1,5,1,1]", b: "const f32[1,5,1,1]"}
+      - {call: "aten.add(aten.mul(x, g), b)", x: "f32[1,1,4,4]", g: "const f32[1,5,1,1]", b: "const f32[1,5,1,1]", precision: fp16}
       - {call: "aten.add(aten.mul(x, g), b)", x: "f32[1,5,4,4]", g: "const f32[1,5,1,1]", b: "const f32[1,5,1,1]", fires: false}
+
+  - id: scale-shift-epsilon
+    summary: a scale and a shift are fused into a batch norm whose default epsilon changes the scale
+    why: The scale is divided by sqrt(1 + 1e-5). That is below float16's rounding, and well above float32's.
+    scope: mil
+    applies: {precision: fp32}
+    before: common::fuse_elementwise_to_batchnorm
+    match: (scaled := image * scale) + shift
+    when: >-
+      image.rank == 4 and len(scaled.users) == 1 and scale.numel > 1
+      and all(t.known and t.rank in [3, 4] and t.numel == t.shape[-3] for t in [scale, shift])
+    verdict: repair
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.add(aten.mul(x, g), b)", x: "f32[1,2,1,1] = 1000.0", g: "const f32[2,1,1] = 2.0", b: "const f32[2,1,1] = -1999.0"}
+      - {call: "aten.add(aten.mul(x, g), b)", x: "f32[1,2,3,3]", g: "const f32[3]", b: "const f32[3]", fires: false}
