@@ -68,6 +68,40 @@ rules:
       - {call: "[aten._to_copy(aten.mul(y, y), dtype='float32') for y in [aten._to_copy(x, dtype='uint8')]]", x: [3.0, 100.0]}
       - {call: "aten.mul(x, x)", x: "i32[4]", fires: false}
 
+  - id: narrow-integer-operand
+    summary: the MIL op does not take 8-bit or 16-bit integers
+    applies: {ios: ">=17"}
+    ops: [COMPARISONS, aten.where.self, aten.roll, aten.split, aten.split_with_sizes, aten.repeat,
+          aten.expand, aten.sign, aten.amax, aten.amin, aten.argmax, aten.argmin, aten.max.default, aten.max.dim,
+          aten.min.default, aten.min.dim, aten.sum, aten.cumsum]
+    when: self.dtype in ['uint8', 'int8', 'int16']
+    cases:
+      pair:
+        ops: [COMPARISONS, aten.where.self]
+        when: other.dtype == self.dtype
+        convert: stock(self=cast(self, 'int32'), other=cast(other, 'int32'))
+      single:
+        ops: [aten.roll, aten.split, aten.split_with_sizes, aten.repeat, aten.expand, aten.sign, aten.amax, aten.amin,
+              aten.argmax, aten.argmin, aten.max.default, aten.max.dim, aten.min.default, aten.min.dim]
+        convert: stock(cast(self, 'int32'))
+      total:
+        ops: [aten.sum, aten.cumsum]
+        when: result.dtype == 'int64'
+        convert: stock(cast(self, 'int32'))
+    verdict: repair
+    reason: its operand is {self.dtype}, so it is cast to int32 first, which holds the same values
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.le(aten._to_copy(x, dtype='uint8'), aten._to_copy(y, dtype='uint8'))", x: [3, 200], y: [4, 100], fires: pair}
+      - call: aten.mul(aten.where(m, aten._to_copy(x, dtype='int8'), aten._to_copy(y, dtype='int8')), 0.5)
+        x: [3, -100]
+        y: [3, 100]
+        m: [true, false]
+        fires: pair
+      - {call: "aten.argmax(aten._to_copy(x, dtype='int16'), 0)", x: [3.0, 2000.0, -4.0], fires: single}
+      - {call: "aten.sum(aten._to_copy(x, dtype='uint8'), [0])", x: [200.0, 100.0], fires: total}
+      - {call: "[aten.le(x, x), aten.argmax(x), aten.sum(x)]", x: [3, 200], fires: false, near: [pair, single, total]}
+
   - id: narrow-cast-before-ios17
     summary: before iOS 17 a cast to 8 or 16 bits becomes a cast to int32, which does not wrap on overflow
     ops: [aten._to_copy]

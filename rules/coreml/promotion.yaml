@@ -23,14 +23,17 @@ rules:
     when: self.dtype not in FLOATS
     cases:
       unchanged: {ops: [aten.round.default, aten.floor, aten.ceil, aten.nan_to_num], convert: self}
-      relu: {ops: [aten.relu], convert: "mil.maximum(x=self, y=0)"}
-      relu6: {ops: [aten.relu6], convert: "mil.minimum(x=mil.maximum(x=self, y=0), y=6)"}
+      relu: {ops: [aten.relu], convert: "mil.maximum(x=cast(self, 'int32'), y=0)"}
+      relu6: {ops: [aten.relu6], convert: "mil.minimum(x=mil.maximum(x=cast(self, 'int32'), y=0), y=6)"}
     verdict: repair
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.round(x)", x: [1, -70001], fires: unchanged}
       - {call: "aten.relu(x)", x: [70001, -3], fires: relu}
       - {call: "aten.relu6(x)", x: [9, -3, 2], fires: relu6}
+      - {call: "aten.mul(aten.relu(aten._to_copy(x, dtype='int8')), 0.5)", x: [100, -3], fires: relu}
+      - {call: "aten.mul(aten.relu6(aten._to_copy(x, dtype='uint8')), 0.5)", x: [200, 3], fires: relu6}
+      - {call: "aten.mul(x, aten.relu(w))", x: "f32[2]", w: "const i16[2] = [-3, 300]", target: 15, fires: relu}
       - {call: "aten.round(x)", x: "f32[4]", fires: false, near: unchanged}
       - {call: "aten.relu6(aten.relu(x))", x: "f32[4]", fires: false, near: [relu, relu6]}
 

@@ -37,8 +37,10 @@ def free_variable(function: Any, value: Any, symbols: dict[Any, Any]) -> Any:
     for size in (size for size in value.shape if not isinstance(size, int) and size.symbol not in symbols):
         symbols[size.symbol] = get_new_symbol()
     shape = [size if isinstance(size, int) else symbols[size.symbol] for size in value.shape]
-    dtype = types.string_to_builtin(str(stored_dtype(value.dtype)).replace("float", "fp"))
-    return internals.free_variable(function, dtype, shape)
+    name = str(stored_dtype(value.dtype))
+    if "int" in name and function.opset_version < internals.opset(17):
+        name = "int32"  # No op of the earlier opsets returns a narrower integer.
+    return internals.free_variable(function, types.string_to_builtin(name.replace("float", "fp")), shape)
 
 
 def _operator(op: str, reflected: bool = False, at_least: str = "int32") -> Any:
@@ -113,6 +115,9 @@ def cast_exactly(value: Any, dtype: str) -> MilTensor:
         return MilTensor(mb.const(val=_number(value, dtype)))
     if value.dtype == dtype:
         return value
+    if dtype == "int32" and "int" in value.dtype and value.var.val is not None:
+        # Before iOS 17, MIL cannot cast a constant of 8 or 16 bits.
+        return MilTensor(mb.const(val=np.asarray(value.var.val, np.int32)[()]))
     return MilTensor(mb.cast(x=value.var, dtype=dtype.replace("float", "fp")))
 
 
