@@ -71,7 +71,9 @@ def _is_free(got: Tensor, want: Tensor, slack: float, precision: str, step: floa
     ordinary = sizes[(sizes > 0) & ((sizes < -thresholds.MASK_CONSTANT) | is_sum)]
     typical = float(ordinary.square().mean().sqrt()) if len(ordinary) else 1.0
     share = max(thresholds.REORDERED_SUM_ERROR, 4 * torch.finfo(want.dtype).eps, 4 * step)
-    free = want.isnan() | ((got - want).abs() <= share * typical + slack)
+    # Terms that cancel in one element may add up in another, as in a spectrum, and leave the rounding of that sum.
+    cancelled = 2 * torch.finfo(torch.float32).eps * float(ordinary.max()) if len(ordinary) else 0.0
+    free = want.isnan() | ((got - want).abs() <= max(share * typical, cancelled) + slack)
     if precision == "fp16":
         half = torch.finfo(torch.float16)
         # The original may have underflowed in a cast that the rewrite leaves out.

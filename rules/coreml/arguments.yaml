@@ -38,13 +38,17 @@ rules:
         convert: self
       through-rank-1:
         when: node.op not in REARRANGEMENTS
-        convert: "[reshape(r, []) for r in built] if is_list(built) else reshape(built, result.shape)"
+        # A gather's result has the shape of its index, which may be dynamic.
+        convert: >-
+          [reshape(r, []) for r in built] if is_list(built)
+          else reshape(built, result.shape if static(result.shape) else index.shape)
     verdict: repair
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.cos(aten.tile(aten.repeat(aten.expand(x, []), []), []))", x: "f32[]", fires: unchanged}
       - {call: "aten.amin(x, [0])", x: "f32[]", fires: through-rank-1}
       - {call: "aten.max(x, 0)", x: "f32[]", fires: through-rank-1}
+      - {call: "aten.gather(x, 0, i)", x: "f32[]", i: "i64[2..8] = 0", fires: through-rank-1}
       - {call: "aten.amin(aten.expand(x, [2]), [0])", x: "f32[]", fires: false, near: [unchanged, through-rank-1]}
 
   - id: scalar-view

@@ -16,7 +16,7 @@ rules:
     ops: [FFTS_FROM_REAL, FFTS_TO_REAL, aten.fft_fft, aten.fft_fft2, aten.fft_fftn, aten.fft_ifft, aten.fft_ifft2,
           aten.fft_ifftn, aten._fft_r2c, aten._fft_c2r, aten._fft_c2c]
     let:
-      named: range(-len(s or self.shape), 0) if dim is None else dim if is_list(dim) else [dim]
+      named: range(-len(self.shape if s is None else s), 0) if dim is None else dim if is_list(dim) else [dim]
       axes: "[d % self.rank for d in named]"
       asked: n or (s[-1] if s and s[-1] != -1 else self.shape[axes[-1]])
       lengths: >-
@@ -39,6 +39,7 @@ rules:
       - {call: "aten.fft_irfft(aten.fft_rfft(x, 8), 8)", x: "f32[2,5..12]"}
       - {call: "aten.fft_hfft(aten.fft_ihfft(x))", x: "f32[2,6]"}
       - {call: "aten.fft_rfft(x)", x: "f32[2,8]", fires: false}
+      - {call: "aten.view_as_real(aten.fft_fftn(x, []))", x: "f32[2]", fires: false}
 
   - id: stft-as-convolution
     summary: Core ML has no short-time Fourier transform, so it becomes a convolution with windowed sinusoids

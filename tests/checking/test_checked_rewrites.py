@@ -118,3 +118,13 @@ def test_a_long_sum_of_positive_inputs_is_not_taken_for_a_mask():
         return torch.equal(refined([got], [want], lambda *_: [want], inputs, kind, "fp32")[0], want)
 
     assert is_accepted(0.003) and not is_accepted(100.0)
+
+
+def test_a_quiet_bin_may_carry_the_rounding_of_the_loudest():
+    want = torch.cat([torch.tensor([14_000.0]), torch.full([80_000], 0.15)])
+    inputs, kind = [torch.ones(40_000)], next(iter(ORDINARY))
+
+    def is_accepted(error):
+        return torch.equal(refined([want + error], [want], lambda *_: [want], inputs, kind, "fp32")[0], want)
+
+    assert is_accepted(0.001) and not is_accepted(0.01)
