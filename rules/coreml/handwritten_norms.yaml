@@ -82,8 +82,9 @@ rules:
       inverse:
         match: [rsqrt(SUMMED_SQUARES + eps | SUMMED_SQUARES), (SUMMED_SQUARES + eps | SUMMED_SQUARES) ** -0.5]
         let:
-          # With a tiny epsilon, the inverse for a row of zeros is finite in torch. This floor keeps it so in float16.
-          floored: aten.maximum(radicand, aten.square(1.53e-5 / headroom / scale)) if 0 < root_eps < 2e-5 else radicand
+          # With a tiny epsilon, the inverse for a row of zeros is finite in torch. This floor keeps it so in float16,
+          # with room for the rounding of the floor itself, which is subnormal there.
+          floored: aten.maximum(radicand, aten.square(1.7e-5 / headroom / scale)) if 0 < root_eps < 2e-5 else radicand
         replace: (aten.rsqrt(floored) if headroom == 1 else aten.rsqrt(floored) / headroom) / scale
       deviation:
         match: [sqrt(ANY_VARIANCE + eps | ANY_VARIANCE), (ANY_VARIANCE + eps | ANY_VARIANCE) ** 0.5]
@@ -100,7 +101,7 @@ rules:
           reach: aten.clamp(aten.amax(abs(centered), axes, True), max(root_eps, 1e-4))
           unit: reshape(reach, result.shape)
           variance: reshape(with_operand(spread, centered / reach), result.shape) + aten.square(root_eps / unit)
-          floored: aten.maximum(variance, aten.square(1.53e-5 / unit)) if 0 < root_eps < 2e-5 else variance
+          floored: aten.maximum(variance, aten.square(1.7e-5 / unit)) if 0 < root_eps < 2e-5 else variance
         replace: aten.rsqrt(floored) / unit
     verdict: repair
     reason: its operand is divided by its peak before it is squared
@@ -111,6 +112,7 @@ rules:
       - call: aten.mul(x, aten.rsqrt(aten.add(aten.sum(aten.mul(x, x), [0], True), 1e-12)))
         x: [[900.0, 0.0], [3.0, 0.0]]
         fires: inverse
+      - {call: "aten.mul(x, aten.rsqrt(aten.add(aten.sum(aten.mul(x, x), [0]), 1e-12)))", x: "f32[2..8] = 0.0", fires: inverse}
       - call: >-
           [aten.mul(x, aten.rsqrt(aten.add(aten.unsqueeze(aten.var(x, [-1]), -1), 1e-12))),
           aten.sqrt(aten.add(aten.var(x, [1], correction=0), 0.1))]
