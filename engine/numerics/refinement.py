@@ -48,7 +48,7 @@ def refined(
     for position, (own, wanted) in enumerate(zip(got, want, strict=True)):
         if torch.is_tensor(own) and torch.is_tensor(wanted) and own.shape == wanted.shape:
             own = own.to(wanted.dtype)
-            free = _is_free(own, wanted, slack, precision, step, terms)
+            free = _is_free(own, wanted, slack, precision, step, max(terms, wanted.numel()))
             if spoiled:  # An infinite result need only not be NaN, which would spread.
                 free |= spoiled[position] | (wanted.isinf() & ~own.isnan())
             if kind.is_large and wanted.is_floating_point():  # The original overflows, and the rewrite does not.
@@ -61,7 +61,7 @@ def refined(
 
 
 def _is_free(got: Tensor, want: Tensor, slack: float, precision: str, step: float, terms: int) -> Tensor:
-    """`step` is the relative rounding error of the coarsest operand, and `terms` the size of the largest."""
+    """`step` is the relative rounding error of the coarsest operand, and `terms` the size of the largest tensor."""
     if not _is_inexact(want):
         # Core ML has no integer beyond 32 bits. On extreme inputs, one near that comes from an undefined cast.
         return want.double().abs() >= (_INT32_LIMIT / 2 if slack else _INT32_LIMIT)

@@ -75,7 +75,8 @@ rules:
         is_causal=False, enable_gqa=False)
     when: >-
       query.rank == keys.rank == values.rank == 4 and static([query.shape[1], heads]) and values.shape[1] == heads
-      and keys.shape[0] == query.shape[0] and keys.shape[2:] == key.shape[2:] and values.shape[2:] == value.shape[2:]
+      and keys.shape[0] == query.shape[0]
+      and all(t.shape[:1] + t.shape[2:] == read.shape[:1] + read.shape[2:] for t, read in [[keys, key], [values, value]])
       and all(copies is None or copies.shape[:2] + copies.shape[3:] == t.shape
       for copies, t in [[key_copies, keys], [value_copies, values]])
       and group > 1 and (attn_mask is None or attn_mask.rank < 3 or attn_mask.shape[-3] == 1)
@@ -97,4 +98,10 @@ rules:
           for r in [aten.reshape(aten.expand(aten.unsqueeze(k, 2), [2, 2, 1, 3, 2]), [1, 4, 3, 2])]]
         q: f32[1,4,2,2]
         k: f32[1,2,3,2]
+        fires: false
+      - call: >-
+          [aten.scaled_dot_product_attention(q, r, r)
+          for r in [aten.reshape(aten.expand(aten.unsqueeze(k, 2), [2, 2, 1, 3, 2]), [1, 4, 3, 2])]]
+        q: f32[2,4,2,2]
+        k: f32[2,2,3,2]
         fires: false

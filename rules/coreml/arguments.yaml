@@ -36,8 +36,12 @@ rules:
         ops: [REARRANGEMENTS]
         when: result.rank == 0
         convert: self
+      magnitude:
+        ops: [aten.linalg_vector_norm]
+        when: ord != 0
+        convert: abs(self)
       through-rank-1:
-        when: node.op not in REARRANGEMENTS
+        when: node.op not in REARRANGEMENTS and (node.op != 'aten.linalg_vector_norm' or ord == 0)
         # A gather's result has the shape of its index, which may be dynamic.
         convert: >-
           [reshape(r, []) for r in built] if is_list(built)
@@ -46,6 +50,8 @@ rules:
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.cos(aten.tile(aten.repeat(aten.expand(x, []), []), []))", x: "f32[]", fires: unchanged}
+      - {call: "aten.linalg_vector_norm(x, 1e-5)", x: "f32[] = -0.8", fires: magnitude}
+      - {call: "aten.linalg_vector_norm(x, 3)", x: "f32[2]", fires: false, near: magnitude}
       - {call: "aten.amin(x, [0])", x: "f32[]", fires: through-rank-1}
       - {call: "aten.max(x, 0)", x: "f32[]", fires: through-rank-1}
       - {call: "aten.gather(x, 0, i)", x: "f32[]", i: "i64[2..8] = 0", fires: through-rank-1}

@@ -155,8 +155,9 @@ class Search:
             raise Invalid
         # An op around the rule's own that divides by zero feeds them infinities, whatever the inputs are.
         # Attention has no defined result for one, so it gets no quotient by a tensor either.
-        around = (step for step in steps if step.op not in self._ops and step.op in ops_in_group("DIVISIONS"))
         attends = any(step.op in ops_in_group("ATTENTIONS") for step in steps)
+        divisions = (step for step in steps if step.op in ops_in_group("DIVISIONS"))
+        around = (step for step in divisions if attends or step.op not in self._ops)
         divisors = [step.arguments.get("other") for step in around]
         if any(divisor == 0 or (attends and isinstance(divisor, Ref)) for divisor in divisors):
             raise Invalid
