@@ -23,6 +23,8 @@ from engine.numerics.thresholds import FLOAT32_MASK
 _aten = torch.ops.aten
 # ExecuTorch makes a copy for each of these views, so nothing that reads one can fail on its strides.
 _AS_COPIES = {_aten.view.default: _aten.reshape.default, _aten._unsafe_view.default: _aten.reshape.default}
+# At other sizes than the example's, a tensor may have this many elements, or this many times the example's.
+_ALWAYS_AFFORDABLE, _MOST_GROWTH = 1 << 22, 8
 
 
 def cone(results: Iterable[Any], is_inner: Callable[[Any], bool]) -> tuple[list[Any], list[Any]]:
@@ -123,13 +125,18 @@ def size_choices(nodes: Collection[Any]) -> list[Sizes]:
     metas = [leaf for fx in nodes for leaf in torch_internals.tree_leaves(fx.meta.get("val"))]
     numbers = [n for meta in metas for n in getattr(meta, "shape", [meta]) if isinstance(n, SYMBOLIC)]
     ranges = torch_internals.symbol_ranges(numbers)
-    choices = [
+    choices: list[Sizes] = [
         {symbol: int(size.example) for symbol, size in ranges.items()},
         {symbol: int(min(max(size.low, 2), size.example)) for symbol, size in ranges.items()},
         {symbol: int(min(size.example + 3, size.high)) for symbol, size in ranges.items()},
     ]
     others = [each for n, each in enumerate(choices) if each not in choices[:n]][1:]
-    return [choices[0], *(each for each in others if torch_internals.guards_allow(numbers[0], each))]
+    if not others:
+        return choices[:1]
+    # A few more along each of many dynamic axes would multiply to more than the memory holds.
+    most = max(_ALWAYS_AFFORDABLE, _MOST_GROWTH * largest_tensor(nodes, choices[0]))
+    allowed = (each for each in others if torch_internals.guards_allow(numbers[0], each))
+    return [choices[0], *(each for each in allowed if largest_tensor(nodes, each) <= most)]
 
 
 def operand_for(fx: Any, sizes: Sizes, example: torch.Tensor | None = None) -> Operand:

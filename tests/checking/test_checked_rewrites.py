@@ -12,7 +12,7 @@ from engine.coreml.language import LANGUAGE
 from engine.executorch.internals import libraries
 from engine.numerics.distributions import ORDINARY
 from engine.numerics.refinement import refined
-from engine.numerics.subgraphs import has_complex
+from engine.numerics.subgraphs import has_complex, size_choices
 from engine.rewriting.rewriter import Rewriter
 from engine.rules.rulebook import Rulebook
 from tests.models import Model, export, lower, values
@@ -128,3 +128,13 @@ def test_a_quiet_bin_may_carry_the_rounding_of_the_loudest():
         return torch.equal(refined([want + error], [want], lambda *_: [want], inputs, kind, "fp32")[0], want)
 
     assert is_accepted(0.001) and not is_accepted(0.01)
+
+
+def test_many_dynamic_axes_do_not_grow_a_check_beyond_memory():
+    def sizes_tried(rank):
+        dynamic = {axis: torch.export.Dim(f"axis{axis}", max=8) for axis in range(rank)}
+        program = torch.export.export(torch.nn.ReLU(), (torch.ones([2] * rank),), dynamic_shapes=(dynamic,))
+        return [max(sizes.values()) for sizes in size_choices(list(program.graph.nodes))]
+
+    assert sizes_tried(3) == [2, 5]
+    assert sizes_tried(12) == [2]

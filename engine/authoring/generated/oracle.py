@@ -123,7 +123,7 @@ class Oracle:
         if not findings:
             return OracleResult()
         assert isinstance(observer, RuleObserver)
-        replacement, choices = _as_function(program), size_choices(inputs := user_inputs(program))
+        replacement, choices, inputs = _as_function(program), size_choices(nodes), user_inputs(program)
         if len(choices) == 1 and any(given.dynamic for given in small.inputs.values()):
             raise Invalid  # Its ops fix a size that it declares as dynamic, which export would refuse.
         operands = [[operand_for(fx, s, small.inputs[fx.name].tensor) for fx in inputs] for s in choices]
