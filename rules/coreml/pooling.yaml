@@ -69,6 +69,24 @@ rules:
       - {call: "aten.avg_pool3d(x, [2, 2, 2], [2, 2, 2], [1, 1, 1], True, False)", x: "f32[1,1,2,5..9,2]"}
       - {call: "aten.max_pool3d(x, [3, 3, 3], [2, 2, 2], [1, 1, 1], [1, 1, 1], True)", x: "f32[1,1,2,5..9,2]", fires: false}
 
+  - id: pool-ceil-gap-dynamic
+    summary: in ceil mode without padding, MIL keeps a last window that starts beyond the input
+    why: That takes a stride longer than the kernel. With static sizes, the trial conversion sees the wrong shape.
+    ops: [aten.max_pool1d, aten.max_pool2d, aten.max_pool2d_with_indices, aten.avg_pool1d, aten.avg_pool2d]
+    let:
+      n: 1 if node.op in ['aten.max_pool1d', 'aten.avg_pool1d'] else 2
+      per_axis: "[sizes * (n // len(sizes)) for sizes in [kernel_size, stride or kernel_size, padding]]"
+    when: >-
+      ceil_mode and any(not static(size) and k < s and p == 0
+      for size, k, s, p in zip(self.shape[-n:], per_axis[0], per_axis[1], per_axis[2]))
+    verdict: cpu
+    help: Export with static sizes, or without ceil_mode.
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "aten.max_pool2d(x, [1, 1], [1, 3], [0, 0], [1, 1], True)", x: "f32[1,2,2,5..9]"}
+      - {call: "aten.avg_pool2d(x, [1, 1], [1, 3], [0, 0], True)", x: "f32[1,2,2,5..9]"}
+      - {call: "aten.max_pool2d(x, [2, 2], [2, 2], [0, 0], [1, 1], True)", x: "f32[1,2,2,5..9]", fires: false}
+
   - id: avg-pool-divisor
     summary: the converter refuses divisor_override
     ops: [aten.avg_pool2d, aten.avg_pool3d]

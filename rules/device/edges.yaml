@@ -52,7 +52,10 @@ rules:
       / (MASK_COUNT | MASK_COUNT + _ | CLAMPS(MASK_COUNT, ...) | maximum(MASK_COUNT, _))
     through: [aten.unsqueeze, aten.view, aten.expand, aten._to_copy]
     let:
-      dynamic: "[d for d in dims if not static(product.shape[d])]"
+      # Nothing is pooled along an axis that one of the factors lacks.
+      dynamic: >-
+        [d for d in dims if all(not static(([1] * product.rank + t.shape)[d % product.rank - product.rank])
+        for t in product.producer.args)]
       factors_cast: >-
         [t if t.dtype == 'float32' else aten._to_copy(t, dtype='float32') for t in product.producer.args]
       summed: >-
