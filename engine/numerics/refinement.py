@@ -86,6 +86,8 @@ def _is_free(got: Tensor, want: Tensor, slack: float, precision: str, step: floa
     limit = FLOAT16_MAX if precision == "fp16" else torch.finfo(want.dtype).max
     is_huge = (got.abs() >= limit * thresholds.AS_GOOD_AS_INFINITE) & (got.sign() == want.sign())
     free |= (want.isinf() | (want.abs() > limit)) & is_huge
+    if precision == "fp16":  # A few roundings take a value just below the limit beyond it.
+        free |= (want.abs() > limit * (1 - 4 * half.eps)) & got.isinf() & is_huge
     # Arithmetic on a mask near float32's limit may overflow in another order, and in float16 the mask is clamped.
     return free | ((sizes > thresholds.FLOAT32_MASK) & (~got.isnan() if precision == "fp16" else is_huge))
 

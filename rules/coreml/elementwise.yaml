@@ -83,12 +83,14 @@ rules:
     let:
       y: cast(self, 'float32')
       x: cast(other, 'float32')
-      angle: mil.atan(x=y / where(x == 0, 1.0, x))
+      # Two infinities have no quotient, and lie on a diagonal.
+      angle: mil.atan(x=where(abs(y) == abs(x), mil.sign(x=y) * mil.sign(x=x), y / where(x == 0, 1.0, x)))
     verdict: repair
     convert: where(x == 0, mil.sign(x=y) * (pi / 2), angle + where(x < 0, where(y < 0, -pi, pi), 0.0))
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/c6dbc42d48ddcc56bf3ec38d17e2d27e69757ea8"}]
     examples:
       - {call: "aten.atan2(y, x)", y: [0.0, 0.0, 2.0, -2.0, -1.0], x: [-0.5, 0.0, -1.0, 0.0, 3.0]}
+      - {call: "aten.atan2(y, x)", y: "f32[2] = [-inf, inf]", x: "f32[2] = [-inf, inf]"}
       - {call: "aten.atan(x)", x: "f32[4]", fires: false}
 
   - id: power-of-two

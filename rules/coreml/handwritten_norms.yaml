@@ -50,6 +50,10 @@ rules:
       - call: >-
           aten.div(aten.sub(x, aten.mean(x, [1], True)), aten.sqrt(aten.add(aten.var(x, [1], correction=0, keepdim=True), 0.1)))
         x: [[900.0, -3.0, 40.0]]
+      - call: >-
+          [aten.div(c, aten.sqrt(aten.add(aten.mean(aten.pow(c, 2), [1], True), 1e-5)))
+          for c in [aten.sub(x, aten.mean(x, [1], True))]]
+        x: [[900.0, -3.0, 40.0]]
       - {call: "aten.mul(aten.sub(x, aten.mean(x, [-1], True)), x)", x: "f32[2,4]", fires: false}
 
   - id: root-of-squares

@@ -77,17 +77,23 @@ rules:
     let:
       channels: "[-1] + [1] * (input.rank - 2)"
       scale: (1 if weight is None else weight) / mil.sqrt(x=running_var + eps)
-      shift: (0 if bias is None else bias) - running_mean * scale
+      # The mean is subtracted first, since its product with the scale may overflow float16.
+      scaled: (input - reshape(running_mean, channels)) * reshape(scale, channels)
     when: >-
       input.rank == 5 or running_mean.constant and any(t is not None and not t.constant for t in [weight, bias])
     verdict: repair
-    convert: input * reshape(scale, channels) + reshape(shift, channels)
+    convert: scaled if bias is None else scaled + reshape(bias, channels)
     evidence: [{grade: reported, source: "https://github.com/pytorch/executorch/issues/11701"}]
     examples:
       - call: aten._native_batch_norm_legit_no_training(x, w, w, w, v, 0.1, 0.001)[0]
         x: f32[1,2,2,2,3]
         w: const f32[2]
         v: const f32[2] = [0.5, 2.0]
+      - call: aten._native_batch_norm_legit_no_training(x, w, w, w, v, 0.1, 0.001)[0]
+        x: f32[1,1,1,1,2] = [390.0, 404.0]
+        w: f32[1] = 400.0
+        v: const f32[1] = 1.0
+        precision: fp16
       - call: aten._native_batch_norm_legit_no_training(x, w, w, w, v, 0.1, 0.001)[0]
         x: f32[1,2,2,3]
         w: const f32[2]

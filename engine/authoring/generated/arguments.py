@@ -40,6 +40,8 @@ _NEVER_VARIED = (
     "half_to_float",
     "dropout_p",
 )
+# With any other scale, one of torch's kernels for attention turns the causal mask into NaN.
+_POSITIVE = ("eps", "scale")
 _ANY_SIZE = re.compile(r"\w*value|min|max|s")
 
 
@@ -111,7 +113,7 @@ class ArgumentSource:
             return self.rng.choice((0, 1))  # A larger one may leave no degree of freedom.
         numbers = (self._any_number(kind) for _ in itertools.count())
         any_size = _ANY_SIZE.fullmatch(name) or (self.is_about_masks and name in ("", "other"))
-        return next(n for n in numbers if (any_size or abs(n) <= FLOAT16_MAX) and (name != "eps" or n > 0))
+        return next(n for n in numbers if (any_size or abs(n) <= FLOAT16_MAX) and (name not in _POSITIVE or n > 0))
 
     def _any_number(self, kind: str) -> Any:
         rng = self.rng
