@@ -85,7 +85,7 @@ rules:
     verdict: repair
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/2020"}]
     examples:
-      - {call: "aten.add(aten.mul(x, g), b)", x: "f32[1,1,4,4]", g: "const f32[1,5,1,1]", b: "const f32[1,5,1,1]", precision: fp16}
+      - {call: "aten.add(aten.mul(x, g), b)", x: "f32[1,1,4,4]", g: "const f32[1,5,1,1]", b: "const f32[1,5,1,1]"}
       - {call: "aten.add(aten.mul(x, g), b)", x: "f32[1,5,4,4]", g: "const f32[1,5,1,1]", b: "const f32[1,5,1,1]", fires: false}
 
   - id: scale-shift-epsilon
@@ -98,6 +98,7 @@ rules:
     when: >-
       image.rank == 4 and len(scaled.users) == 1 and scale.numel > 1
       and all(t.known and t.rank in [3, 4] and t.numel == t.shape[-3] for t in [scale, shift])
+      and shift.numel == scale.numel and (not static(image.shape[1]) or image.shape[1] == scale.numel)
     verdict: repair
     evidence: [{grade: reproduced}]
     examples:
