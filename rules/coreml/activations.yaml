@@ -20,16 +20,22 @@ rules:
     let:
       exponent: mil.minimum(x=self, y=0.0) * abs(input_scale)
       # exp(x) - 1, without the subtraction that would cancel for a small x.
-      expm1: mil.elu(x=exponent, alpha=1.0) * (1 if input_scale >= 0 else -mil.exp(x=-exponent))
+      expm1: mil.elu(x=exponent, alpha=1.0)
+      # A negative input_scale makes the exponential grow. It is applied in two halves, since it may overflow alone.
+      half_growth: mil.exp(x=exponent * -0.5)
+      negative_side: expm1 * (alpha * scale) if input_scale >= 0 else expm1 * -(alpha * scale) * half_growth * half_growth
     when: not is_float(alpha) or not written('alpha') or scale != 1 or input_scale != 1
     verdict: repair
     convert: >-
       mil.elu(x=self, alpha=float(alpha)) * scale if input_scale == 1
-      else where(self > 0, self, expm1 * alpha) * scale
+      else mil.relu(x=self) * scale if alpha * scale == 0
+      else where(self > 0, self * scale, negative_side)
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.elu(x)", x: "f32[8]"}
       - {call: "aten.elu(x, 0.5, 2.0, 3.0)", x: "f32[8]"}
+      - {call: "aten.elu(x, 0.0, 1.0, -2.5)", x: "f32[2] = [3.0, -24.0]", precision: fp16}
+      - {call: "aten.elu(x, 0.01, 1.0, -2.0)", x: "f32[2] = [3.0, -6.0]", precision: fp16}
       - {call: "aten.elu(x, 0.5)", x: "f32[8]", fires: false}
 
   - id: integer-slope

@@ -23,13 +23,16 @@ rules:
         replace: aten.index(kept, [kept >= 0])
       filtered-boxes:
         let:
-          spare: slots - dets.shape[0]
-          is_real: aten.constant_pad_nd(aten.ones_like(boxes_and_scores[1]), [0, spare]) > 0
+          # Export does not always know that there are as many scores as boxes.
+          spare_boxes: slots - dets.shape[0]
+          spare_scores: slots - scores.shape[0]
+          is_real: aten.constant_pad_nd(aten.ones_like(boxes_and_scores[1]), [0, spare_scores]) > 0
           # The padding comes last and is all one box, so it suppresses no real box and is removed in one step.
           padded: >-
-            aten.where(aten.unsqueeze(is_real, 1), aten.constant_pad_nd(boxes_and_scores[0], [0, 0, 0, spare]),
+            aten.where(aten.unsqueeze(is_real, 1), aten.constant_pad_nd(boxes_and_scores[0], [0, 0, 0, spare_boxes]),
             aten._to_copy(aten.arange(4) > 1, dtype='float32'))
-          kept: surviving_boxes(padded, aten.constant_pad_nd(boxes_and_scores[1], [0, spare], -inf), iou_threshold, slots)
+          padded_scores: aten.constant_pad_nd(boxes_and_scores[1], [0, spare_scores], -inf)
+          kept: surviving_boxes(padded, padded_scores, iou_threshold, slots)
         when: node.args[0].data_dependent
         reason: its boxes are padded to {slots} for Core ML, and the unused slots are trimmed outside
         replace: aten.index(kept, [aten.logical_and(kept >= 0, kept < aten.sum(is_real))])
@@ -40,6 +43,10 @@ rules:
         s: &scores f32[4..9] = [0.5, 0.75, -0.25, 0.125]
         fires: all-boxes
       - call: "[torchvision.nms(aten.index(b, [i]), aten.index(s, [i]), 0.4) for i in aten.where(aten.gt(s, 0))]"
+        b: *boxes
+        s: *scores
+        fires: filtered-boxes
+      - call: torchvision.nms(aten.index(b, [aten.where(aten.gt(s, 0))[0]]), aten.index(s, [aten.where(aten.ge(s, 0))[0]]), 0.4)
         b: *boxes
         s: *scores
         fires: filtered-boxes
