@@ -45,6 +45,7 @@ def refined(
     step = max((torch.finfo(value.dtype).eps for value in floats), default=0.0)
     terms = max((value.numel() for value in floats), default=0)
     in_float64, results = functools.cache(lambda: attempt(original, values, Float64())), []
+    untied = functools.cache(lambda: attempt(original, [_one_step_apart(value) for value in values]))
     for position, (own, wanted) in enumerate(zip(got, want, strict=True)):
         if torch.is_tensor(own) and torch.is_tensor(wanted) and own.shape == wanted.shape:
             own = own.to(wanted.dtype)
@@ -55,6 +56,9 @@ def refined(
                 free |= wanted.isinf() & own.isfinite() & (own.sign() == wanted.sign())
             if _is_inexact(wanted) and not (free | (own == wanted)).all() and (exact := in_float64()):
                 free |= _is_as_accurate(own, wanted, exact[position])
+            # The mean of equal values may be one step off, which a norm with a tiny epsilon magnifies.
+            if kind.is_small and _is_inexact(wanted) and not (free | (own == wanted)).all() and (moved := untied()):
+                free |= _is_as_close(own, wanted, moved[position])
             own = torch.where(free, wanted, own)
         results.append(own)
     return results
@@ -105,6 +109,22 @@ def _is_as_accurate(got: Tensor, want: Tensor, exact: Tensor) -> Tensor | bool:
     allowed = thresholds.AS_ACCURATE * own_error + share * exact.abs().nan_to_num(0, 0, 0)
     # What is NaN without rounding, as 0 / 0 is, has only its rounding errors for a value.
     return ((got - exact).abs() <= allowed) | exact.isnan()
+
+
+def _one_step_apart(value: Tensor) -> Tensor:
+    """Moves about half of the entries to the next float32. The choice is seeded."""
+    if value.dtype != torch.float32:
+        return value
+    chosen = torch.rand(value.shape, generator=torch.Generator().manual_seed(0)) < 0.5
+    return torch.where(chosen, value.nextafter(2 * value), value)
+
+
+def _is_as_close(got: Tensor, want: Tensor, moved: Tensor) -> Tensor | bool:
+    """Where the difference is of the size by which the original itself has `moved`, if that is a small one."""
+    if moved.shape != want.shape:
+        return False
+    largest = float((moved - want).abs().nan_to_num(0, 0, 0).max())
+    return largest < thresholds.JUMP and (got - want).abs() <= thresholds.AS_ACCURATE * largest
 
 
 def with_nans_of(want: list[Any], unrepaired: list[Any]) -> list[Any]:

@@ -10,7 +10,7 @@ from engine import EngineError, load_rules, verify
 from engine.coreml import internals
 from engine.coreml.language import LANGUAGE
 from engine.executorch.internals import libraries
-from engine.numerics.distributions import ORDINARY
+from engine.numerics.distributions import EXTREME, ORDINARY
 from engine.numerics.refinement import refined
 from engine.numerics.subgraphs import has_complex, size_choices
 from engine.rewriting.rewriter import Rewriter
@@ -128,6 +128,22 @@ def test_a_quiet_bin_may_carry_the_rounding_of_the_loudest():
         return torch.equal(refined([want + error], [want], lambda *_: [want], inputs, kind, "fp32")[0], want)
 
     assert is_accepted(0.001) and not is_accepted(0.01)
+
+
+@pytest.mark.parametrize(
+    ("original", "error", "is_accepted"),
+    [
+        (lambda x: nn.functional.layer_norm(x, [6], eps=1e-12), 0.001, True),
+        (lambda x: nn.functional.layer_norm(x, [6], eps=1e-12), 0.1, False),
+        (lambda x: nn.functional.layer_norm(x, [6], eps=1e-5), 0.001, False),
+        (lambda x: (x == x[0]).float(), 0.001, False),
+    ],
+)
+def test_the_mean_of_equal_values_may_be_one_step_off(original, error, is_accepted):
+    inputs, kind = [torch.full([6], 0.01)], next(kind for kind in EXTREME if kind.name == "equal small values")
+    want = original(inputs[0])
+    [got] = refined([want + error], [want], lambda given, _: [original(given[0])], inputs, kind, "fp32")
+    assert torch.equal(got, want) == is_accepted
 
 
 def test_many_dynamic_axes_do_not_grow_a_check_beyond_memory():
