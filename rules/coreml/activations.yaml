@@ -100,14 +100,17 @@ rules:
     let:
       z: self if beta is None else self * beta
       # In this form the argument of softplus is never positive. A log of 1 + exp would round small results to zero.
-      smooth: mil.relu(x=z) + mil.softplus(x=-abs(z))
+      rounded_corner: mil.softplus(x=-abs(z))
+      # This is relu(z) / beta, without the product, which may overflow.
+      ramp: mil.relu(x=self) if beta is None or beta > 0 else mil.minimum(x=self, y=0.0)
     verdict: repair
-    convert: self * mil.tanh(x=smooth) if beta is None else smooth / beta
+    convert: self * mil.tanh(x=ramp + rounded_corner) if beta is None else ramp + rounded_corner / beta
     evidence:
       - {grade: reported, source: "https://github.com/apple/coremltools/commit/e5c477fffc27eadb6b8675bb43f47227e516dae4"}
       - {grade: reported, source: "https://github.com/apple/coremltools/commit/8461e3470339638296af04b7324cf65c464b612c"}
     examples:
       - {call: "aten.softplus(x, 2.0)", x: [-18.0, 0.5, 18.0]}
+      - {call: "aten.softplus(x, 300.0)", x: [0.01, 600.0]}
       - {call: "aten.mish(x)", x: [-40.0, -0.5, 40.0]}
       - {call: "aten.mish(x)", x: [-10.8, -15.6]}
       - {call: "aten.softplus(x)", x: "f32[4]", precision: fp32, fires: false}

@@ -32,15 +32,19 @@ rules:
   - id: add-sub-alpha
     summary: the converter of add and sub does not apply alpha
     ops: [aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar]
+    let:
+      # A sum of bools is a logical or, so its terms must not cancel.
+      factor: abs(alpha) if result.dtype == 'bool' else alpha
     when: alpha != 1
     verdict: cpu
     reason: alpha is {alpha}, and the converter handles only 1
     help: Write x + alpha * y, or pass fix=True.
-    convert: stock(other=cast(other, result.dtype) * alpha, alpha=1)
+    convert: stock(other=cast(other, result.dtype) * factor, alpha=1)
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11687"}]
     examples:
       - {call: "aten.add(x, y, alpha=3)", x: "f32[4]", y: "f32[4]"}
       - {call: "aten.sub(x, y, alpha=-2)", x: "i64[4]", y: "i64[4]"}
+      - {call: "aten.add(x, x, alpha=-1)", x: [true, false]}
       - {call: "aten.add(x, y, alpha=1)", x: "f32[4]", y: "f32[4]", fires: false}
 
   - id: rsub-alpha

@@ -47,8 +47,8 @@ rules:
       heads: query.shape[-3]
       # Each key and value head is shared by consecutive query heads.
       repeated: >-
-        [mil.gather(x=t, indices=[h * t.shape[-3] // heads for h in range(heads)], axis=t.rank - 3) if t.rank > 4
-        else reshape(mil.tile(x=mil.expand_dims(x=t, axes=[-3]), reps=[1] * (t.rank - 2) + [heads // t.shape[-3], 1, 1]),
+        [mil.gather(x=t, indices=mil.range_1d(start=0, end=heads, step=1) * t.shape[-3] // heads, axis=t.rank - 3)
+        if t.rank > 4 else reshape(mil.tile(x=mil.expand_dims(x=t, axes=[-3]), reps=[1] * (t.rank - 2) + [heads // t.shape[-3], 1, 1]),
         t.shape[:-3] + [heads] + t.shape[-2:]) for t in [key, value]]
     when: enable_gqa and any(t.shape[-3] != heads for t in [key, value])
     verdict: repair
@@ -57,6 +57,7 @@ rules:
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/pull/2855"}]
     examples:
       - {call: "aten.scaled_dot_product_attention(q, k, k, enable_gqa=True)", q: "f32[1,4,3,8]", k: "f32[1,2,3,8]"}
+      - {call: "aten.scaled_dot_product_attention(q, k, k, enable_gqa=True)", q: "f32[1,1,2..8,3,4]", k: "f32[1,1,1,3,4]"}
       - {call: "aten.scaled_dot_product_attention(q, q, q, enable_gqa=True)", q: "f32[1,4,3,8]", fires: false}
 
   - id: attention-hidden-rows
