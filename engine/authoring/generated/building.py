@@ -37,6 +37,8 @@ class GraphProgram:
     graph: torch.fx.Graph
     graph_signature: ExportGraphSignature
     _constants: dict[str, Any]
+    # What each input and step of the small program became.
+    steps: dict[str, Any]
     _state_dict: dict[str, Any] = field(default_factory=dict)
 
     constants = property(lambda self: self._constants)
@@ -138,7 +140,7 @@ def as_graph(program: SmallProgram) -> GraphProgram:
         specs, [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(fx.name), None) for fx in results]
     )
     constants = {name: given.tensor for name, given in program.inputs.items() if given.role == "const"}
-    return GraphProgram(graph, signature, constants)
+    return GraphProgram(graph, signature, constants, values)
 
 
 def _mistakes_a_size(fx: Any) -> bool:

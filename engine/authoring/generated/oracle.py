@@ -198,13 +198,14 @@ def _check_for(program: SmallProgram, kinds: Sequence[Distribution], seed: int) 
 
 def _require_declared_shapes(small: SmallProgram, program: GraphProgram) -> None:
     """A dynamic size that is 1 in the example may be taken for a fixed one, which export would guard against."""
-    if any(given.dynamic for given in small.inputs.values()):
-        values = _built(evaluate, grown(small))
-        real = torch_internals.tree_leaves([values[ref.name] for ref in small.outputs])
-        if len(real) != len(returned_nodes(program)):
+    if not any(given.dynamic for given in small.inputs.values()):
+        return
+    for name, value in _built(evaluate, grown(small)).items():
+        built, real = torch_internals.tree_leaves(program.steps[name]), torch_internals.tree_leaves(value)
+        if len(built) != len(real):
             raise Invalid  # A split of a dynamic size has more parts now.
-        for fx, result in zip(returned_nodes(program), real, strict=True):
-            sizes = zip(getattr(fx.meta["val"], "shape", ()), getattr(result, "shape", ()), strict=False)
+        for own, result in zip(built, real, strict=True):
+            sizes = zip(own.fx.meta["val"].shape, result.shape, strict=True) if torch.is_tensor(result) else ()
             if any(isinstance(declared, int) and declared != size for declared, size in sizes):
                 raise Invalid
 
