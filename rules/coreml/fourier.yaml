@@ -30,7 +30,8 @@ rules:
         normalization / 2 if normalization is not None
         else 0.5 if norm == 'ortho' else 1 if is_inverse != (norm == 'forward') else 0
     when: >-
-      len(axes) > 0 and static(lengths) and is_read_in_parts and all(factors(length)[-1] <= 4096 for length in lengths)
+      len(axes) > 0 and static(lengths + [result.shape[axes[-1]]]) and is_read_in_parts
+      and all(factors(length)[-1] <= 4096 for length in lengths)
     verdict: repair
     reason: its {lengths} points are transformed by matrix products, on real and imaginary parts
     replace: fourier(self, axes, lengths, is_inverse, power, result)
@@ -38,6 +39,7 @@ rules:
       - {call: "aten.fft_irfftn(aten.fft_rfftn(x, [4, 7], [0, 2], 'ortho'), [5, 6], [0, 2], 'forward')", x: "f32[3,2..4,6]"}
       - {call: "aten.fft_irfft(aten.fft_rfft(x, 8), 8)", x: "f32[2,5..12]"}
       - {call: "aten.fft_hfft(aten.fft_ihfft(x))", x: "f32[2,6]"}
+      - {call: "aten._fft_c2r(aten._fft_r2c(x, [1], 0, True), [1], 2, 6)", x: "f32[2,6]"}
       - {call: "aten.fft_rfft(x)", x: "f32[2,8]", fires: false}
       - {call: "aten.view_as_real(aten.fft_fftn(x, []))", x: "f32[2]", fires: false}
 
