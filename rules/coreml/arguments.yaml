@@ -50,7 +50,7 @@ rules:
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.cos(aten.tile(aten.repeat(aten.expand(x, []), []), []))", x: "f32[]", fires: unchanged}
-      - {call: "aten.mul(x, aten.repeat(aten.sqrt(c), []))", x: "f32[2]", c: "const f32[] = 2.25", fires: unchanged}
+      - {call: "aten.mul(x, aten.repeat(aten.std(c), []))", x: "f32[2]", c: "const f32[2] = [1.0, 4.0]", fires: unchanged}
       - {call: "aten.linalg_vector_norm(x, 1e-5)", x: "f32[] = -0.8", fires: magnitude}
       - {call: "aten.linalg_vector_norm(x, 3)", x: "f32[2]", fires: false, near: magnitude}
       - {call: "aten.amin(x, [0])", x: "f32[]", fires: through-rank-1}
