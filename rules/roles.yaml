@@ -51,6 +51,8 @@ groups:
     aten.stft, FFTS, aten._fft_r2c, aten._fft_c2r, aten._fft_c2c]
   # coremltools builds ops for each step along the axis, so `engine test` gives these no long one.
   UNROLLED: [aten.cumprod, aten.logcumsumexp, aten._logcumsumexp]
+  # Many factors may overflow in one order and underflow in another, so `engine test` gives these few.
+  PRODUCT_REDUCTIONS: [aten.prod]
   # For a result of one column, torch repeats the first row. `engine test` does not compare a repair with that.
   WRONG_ON_ONE_COLUMN: [aten._upsample_bilinear2d_aa, aten._upsample_bicubic2d_aa]
   # `engine test` puts none of these by zero around a rule's ops, since that feeds them only infinities.

@@ -37,6 +37,7 @@ _ELEMENTS_A_TRY, _MOST_ELEMENTS = 8_000, 300_000
 # Each step on dynamic sizes counts as this many more tries, since torch reasons about them slowly.
 _DYNAMIC_STEP = 0.7
 _MOST_STEPS, _MOST_UNROLLED = 24, 500
+_MOST_FACTORS = 64
 _KEPT_OF_EACH = 12
 _ALL_KINDS = (*ORDINARY, *EXTREME)
 
@@ -146,6 +147,9 @@ class Search:
         # Attention holds a score for each pair of a query and a key, which is no value of the program.
         attentions = (step for step in steps if step.op in ops_in_group("ATTENTIONS"))
         if any(values[ref.name].shape[-2:-1].numel() > _MOST_UNROLLED for step in attentions for ref in step.refs()):
+            raise Invalid
+        products = (item for item in program.steps.items() if item[1].op in ops_in_group("PRODUCT_REDUCTIONS"))
+        if any(values[step.refs()[0].name].numel() > _MOST_FACTORS * values[name].numel() for name, step in products):
             raise Invalid
         on_numbers = (step for step in steps if not isinstance(step.arguments.get("self", Ref("")), Ref))
         if any(step.op not in ops_in_group("CHOICES") for step in on_numbers):

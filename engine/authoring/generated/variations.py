@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from engine import limits
 from engine.authoring.generated.arguments import ArgumentSource, Slot, slots_of
 from engine.authoring.generated.programs import ITEM, SIZE, Ref, Setting, SmallProgram, Step, is_op, operand_slots
 from engine.authoring.tensors import Input
@@ -128,6 +129,8 @@ class Variations:
         if slot.kind == "tensor" and old is None:
             sizes = list(like.shape)
             shape = self._rng.choice([sizes, sizes[-1:], sizes[1:2], sizes[-2:], sizes[:-1] + sizes[-2:-1]])
+            if math.prod(shape) > limits.EXAMPLE_ELEMENTS:
+                return program  # The square of a long axis would fill the memory.
             program, new = self._source.fresh(program, slot, like.new_zeros(shape))
         else:
             new = self._source.literal(slot, old, list(like.shape))
