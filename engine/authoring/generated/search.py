@@ -37,6 +37,7 @@ _ELEMENTS_A_TRY, _MOST_ELEMENTS = 8_000, 300_000
 # Each step on dynamic sizes counts as this many more tries, since torch reasons about them slowly.
 _DYNAMIC_STEP = 0.7
 _MOST_STEPS, _MOST_UNROLLED = 24, 500
+# For each element of a product's result. With more, the order of the factors decides whether it overflows.
 _MOST_FACTORS = 64
 _KEPT_OF_EACH = 12
 _ALL_KINDS = (*ORDINARY, *EXTREME)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from coremltools.converters.mil import Builder as mb
-from coremltools.converters.mil.mil import types
 
 from engine.conditions.compiler import Expression
 from engine.conditions.frame import Frame
@@ -93,9 +92,9 @@ class Conversion:
         variable = _in_dtype(result, meta).var
         if any(variable is tensor.var for tensor in sources.values()):
             # coremltools folds some scalars to a Python float, and then cannot fold an identity of one.
-            is_plain = type(variable.val) is float
-            same = types.nptype_from_builtin(variable.dtype)(variable.val) if is_plain else variable
-            return mb.identity(x=same, name=fx.name)
+            if type(variable.val) is float:
+                variable = _in_dtype(variable.val, meta).var
+            return mb.identity(x=variable, name=fx.name)
         variable.name = fx.name
         return variable
 
