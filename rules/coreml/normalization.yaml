@@ -78,11 +78,16 @@ rules:
       channels: "[-1] + [1] * (input.rank - 2)"
       scale: (1 if weight is None else weight) / mil.sqrt(x=running_var + eps)
       # The mean is subtracted first, since its product with the scale may overflow float16.
-      scaled: (input - reshape(running_mean, channels)) * reshape(scale, channels)
+      centered: input - reshape(running_mean, channels)
+      scaled: centered * reshape(scale, channels)
+      # Float16's last step is 32, so a bias above 16 can bring a product that overflows back into range.
+      # Such a product fits at half its size. Doubling is one more op, which a convolution before it does not absorb.
+      has_large_bias: precision == 'fp16' and (not bias.constant or max(-bias.low, bias.high) > 16)
+      halved: centered * reshape(scale * 0.5, channels) + reshape(bias * 0.5, channels)
     when: >-
       input.rank == 5 or running_mean.constant and any(t is not None and not t.constant for t in [weight, bias])
     verdict: repair
-    convert: scaled if bias is None else scaled + reshape(bias, channels)
+    convert: scaled if bias is None else halved * 2.0 if has_large_bias else scaled + reshape(bias, channels)
     evidence: [{grade: reported, source: "https://github.com/pytorch/executorch/issues/11701"}]
     examples:
       - call: aten._native_batch_norm_legit_no_training(x, w, w, w, v, 0.1, 0.001)[0]
@@ -92,6 +97,12 @@ rules:
       - call: aten._native_batch_norm_legit_no_training(x, w, w, w, v, 0.1, 0.001)[0]
         x: f32[1,1,1,1,2] = [390.0, 404.0]
         w: f32[1] = 400.0
+        v: const f32[1] = 1.0
+        precision: fp16
+      - call: aten._native_batch_norm_legit_no_training(x, w, b, w, v, 0.1, 0.0)[0]
+        x: f32[1,1,1,1,2] = [200.0, 404.0]
+        w: const f32[1] = 400.0
+        b: const f32[1] = 20000.0
         v: const f32[1] = 1.0
         precision: fp16
       - call: aten._native_batch_norm_legit_no_training(x, w, w, w, v, 0.1, 0.001)[0]
