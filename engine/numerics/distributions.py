@@ -54,6 +54,7 @@ class Distribution:
     is_large: bool = False
     # Whether their squares, or their differences, may vanish in float16.
     is_small: bool = False
+    is_all_equal: bool = False
     has_zeros: bool = False
     is_infinite: bool = False
     is_mask: bool = False
@@ -71,7 +72,7 @@ EXTREME = (
     Distribution("large values", _normal(300), 1000, is_large=True),
     Distribution("values in the tens", _normal(20), 100, is_large=True),
     Distribution("small values", _normal(0.01), 2, is_small=True),
-    Distribution("equal small values", _uniform(0.01, 0.01), 1, is_small=True),
+    Distribution("equal small values", _uniform(0.01, 0.01), 1, is_small=True, is_all_equal=True),
     Distribution("infinities", _with_some([-math.inf, math.inf]), 3, one_operand=True, is_infinite=True),
     Distribution("a mask of -inf", _with_some([-math.inf]), 3, one_operand=True, is_infinite=True, is_mask=True),
     Distribution(

@@ -57,7 +57,8 @@ def refined(
             if _is_inexact(wanted) and not (free | (own == wanted)).all() and (exact := in_float64()):
                 free |= _is_as_accurate(own, wanted, exact[position])
             # The mean of equal values may be one step off, which a norm with a tiny epsilon magnifies.
-            if kind.is_small and _is_inexact(wanted) and not (free | (own == wanted)).all() and (moved := untied()):
+            may_be_off = kind.is_all_equal and _is_inexact(wanted)
+            if may_be_off and not (free | (own == wanted)).all() and (moved := untied()):
                 free |= _is_as_close(own, wanted, moved[position])
             own = torch.where(free, wanted, own)
         results.append(own)
