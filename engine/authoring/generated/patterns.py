@@ -25,8 +25,10 @@ def is_in_exported_graphs(op: str) -> bool:
     """ExecuTorch's own forms of an op appear only once it has made the edge graph."""
     if op.startswith("mil."):
         return True
-    is_copy_of_view = op.split(".")[1].endswith("_copy") and not op.startswith(("aten._to_copy", "aten.lift_fresh"))
-    return op.startswith("aten.") and ops.overload_named(op) is not None and not is_copy_of_view
+    if not op.startswith("aten.") or (overload := ops.overload_named(op)) is None:
+        return False
+    # Export itself makes one such copy, of a tensor that the model creates from data.
+    return torch.Tag.view_copy not in overload.tags or overload is torch.ops.aten.lift_fresh_copy.default
 
 
 class _Builder:
