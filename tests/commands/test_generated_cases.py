@@ -1,11 +1,8 @@
 """`engine test` on rules that are right on their own examples."""
 
 import pytest
-import torch
 import yaml
 
-from engine.authoring.generated import building
-from engine.numerics.preconditions import is_safe_to_call
 from tests.commands.support import run, run_json
 
 
@@ -66,16 +63,3 @@ def test_a_near_miss_must_be_near(rule, call, shape, problem):
 def test_a_rewrite_may_be_more_accurate_than_the_original(rule):
     keys = {"match": "log(softmax(z, d))", "replace": "aten.log_softmax(z, d)"}
     assert "0 failed" in run("test", rule("aten.log(aten.softmax(aten.add(x, y), -1))", **keys)).stdout
-
-
-def test_a_generated_call_that_would_fill_the_memory_is_not_made():
-    long = torch.zeros(70_000)
-    assert building._call(torch.ops.aten.add.Tensor, (long, long), {}).shape == (70_000,)
-    with pytest.raises(ValueError, match="too large"):
-        building._call(torch.ops.aten.add.Tensor, (long, long[:, None]), {})
-
-
-def test_a_resize_is_not_called_with_a_scale_that_contradicts_its_size():
-    arguments = {"self": torch.zeros(1, 1, 7, 9), "output_size": [3, 4], "scales_w": None}
-    assert is_safe_to_call(arguments | {"scales_h": 0.5})
-    assert not is_safe_to_call(arguments | {"scales_h": 1e-12})  # torch's antialiased kernel crashes the process.

@@ -1,0 +1,86 @@
+"""The programs that `engine test` leaves out, since they would show a fault of the test and not of the rule."""
+
+import random
+
+import pytest
+import torch
+
+from engine import limits
+from engine.authoring.generated import building
+from engine.authoring.generated.arguments import ArgumentSource
+from engine.authoring.generated.oracle import Invalid, _require_declared_shapes
+from engine.authoring.generated.patterns import is_in_exported_graphs
+from engine.authoring.generated.programs import Ref, Setting, SmallProgram, Step
+from engine.authoring.generated.variations import Variations
+from engine.authoring.tensors import Input
+from engine.authoring.testing import Generation, RuleTester
+from engine.numerics.preconditions import is_safe_to_call
+from engine.rules.loading import read_rules
+
+SETTING = Setting(18, "fp32")
+
+
+def program_of(shape, dynamic=None, **steps):
+    """Its input is x, and it returns its last step."""
+    inputs = {"x": Input(torch.ones(shape), "input", dynamic or {})}
+    return SmallProgram(SETTING, inputs, steps, (Ref(list(steps)[-1]),))
+
+
+def test_a_generated_call_that_would_fill_the_memory_is_not_made():
+    long = torch.zeros(70_000)
+    assert building._call(torch.ops.aten.add.Tensor, (long, long), {}).shape == (70_000,)
+    with pytest.raises(ValueError, match="too large"):
+        building._call(torch.ops.aten.add.Tensor, (long, long[:, None]), {})
+
+
+def test_a_resize_is_not_called_with_a_scale_that_contradicts_its_size():
+    arguments = {"self": torch.zeros(1, 1, 7, 9), "output_size": [3, 4], "scales_w": None}
+    assert is_safe_to_call(arguments | {"scales_h": 0.5})
+    assert not is_safe_to_call(arguments | {"scales_h": 1e-12})  # torch's antialiased kernel crashes the process.
+
+
+@pytest.mark.parametrize(("most_elements", "is_drawn"), [(900, True), (899, False)])
+def test_the_square_of_an_axis_is_an_operand_only_within_the_limit(monkeypatch, most_elements, is_drawn):
+    monkeypatch.setattr(limits, "EXAMPLE_ELEMENTS", most_elements)
+    op = "aten.scaled_dot_product_attention.default"
+    program = program_of([1, 30, 2], attended=Step(op, dict.fromkeys(["query", "key", "value"], Ref("x"))))
+    variations = Variations(ArgumentSource(random.Random(0), []), [SETTING], [op], [])
+    shapes = {given.tensor.shape for _ in range(300) for given in variations._argument(program).inputs.values()}
+    assert ((1, 30, 30) in shapes) == is_drawn
+
+
+def test_a_product_has_few_factors_for_each_element_of_its_result():
+    rules = read_rules("ios18")
+    tester, rule = RuleTester(rules, Generation()), rules.rules["merged-axes"]
+    search = tester.search(rule, tester.coverage(rule))
+
+    def products_along(dim):
+        return program_of([65, 64], product=Step("aten.prod.dim_int", {"self": Ref("x"), "dim": dim}))
+
+    assert search._valid_values(products_along(1))["product"].shape == (65,)
+    with pytest.raises(Invalid):
+        search._valid_values(products_along(0))
+
+
+@pytest.mark.parametrize(("rows", "is_valid"), [(2, False), (4, True)])
+def test_no_step_may_take_a_dynamic_size_for_a_fixed_one(rows, is_valid):
+    # Every third row of two is one row, which torch takes for a fixed size. The sum hides that from the output.
+    program = program_of(
+        [rows, 2, 2],
+        {0: (rows, 2 * rows)},
+        sliced=Step("aten.slice.Tensor", {"self": Ref("x"), "step": 3}),
+        joined=Step("aten.cat.default", {"tensors": [Ref("sliced"), Ref("sliced")], "dim": 1}),
+        product=Step("aten.matmul.default", {"self": Ref("joined"), "other": Ref("sliced")}),
+        total=Step("aten.sum.default", {"self": Ref("product")}),
+    )
+    graph = building.as_graph(program)
+    if is_valid:
+        _require_declared_shapes(program, graph)
+    else:
+        with pytest.raises(Invalid):
+            _require_declared_shapes(program, graph)
+
+
+def test_the_copies_of_views_are_left_out_and_other_copies_are_not():
+    copies = ["aten.view_copy.default", "aten.index_copy.default", "aten._to_copy.default"]
+    assert [is_in_exported_graphs(op) for op in copies] == [False, True, True]
