@@ -30,6 +30,7 @@ rules:
       - {call: "aten.gt(a, b)", a: "bool[8]", b: "bool[8]"}
       - {call: "aten.gather(a, 0, i)", a: "bool[4]", i: [3, 0]}
       - {call: "aten.argsort(a)", a: [true, false]}
+      - {call: "aten.slice_scatter(aten.select_scatter(a, aten.select(b, 0, 0), 0, 3), b, 0, 1, 3)", a: "bool[4]", b: "bool[2]"}
       - {call: "aten.eq(a, b)", a: "bool[8]", b: "bool[8]", fires: false}
 
   - id: any-all-of-numbers
