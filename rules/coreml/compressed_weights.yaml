@@ -92,9 +92,11 @@ rules:
     cases:
       scaled-after:
         match: SCALED_PRODUCT
+        # The scaled weight is a new value, which float16 must hold.
         when: >-
           are_weight_codes and scales.shape[-1:] == codes.shape[:1] and scales.numel == codes.shape[0]
           and scales.rank <= x.rank and x.dtype == result.dtype
+          and (precision == 'fp32' and result.dtype != 'float16' or 128 * scales.peak <= 65504)
         replace: aten.linear(x, weight)
       scaled-before:
         match: WIDENED_CODES * scales
@@ -118,6 +120,19 @@ rules:
         r: const f32[4]
         fires: false
         near: [scaled-after, scaled-before]
+      - call: aten.mul(aten.linear(x, aten._to_copy(w, dtype='float32')), s)
+        x: f32[1,4] = 0.01
+        w: *codes
+        s: const f32[2] = [0.5, 2000.0]
+        precision: fp16
+        fires: false
+        near: scaled-after
+      - call: aten.mul(aten.linear(x, aten._to_copy(w, dtype='float32')), aten.div(s, 2))
+        x: f32[3,4]
+        w: *codes
+        s: const f32[2] = [0.5, 0.25]
+        precision: fp16
+        fires: scaled-after
 
   - id: int8-weight-before-ios16
     summary: an 8-bit weight is stored as floats, since Core ML supports compressed weights only from iOS 16
