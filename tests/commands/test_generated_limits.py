@@ -82,5 +82,6 @@ def test_no_step_may_take_a_dynamic_size_for_a_fixed_one(rows, is_valid):
 
 
 def test_the_copies_of_views_are_left_out_and_other_copies_are_not():
-    copies = ["aten.view_copy.default", "aten.index_copy.default", "aten._to_copy.default"]
-    assert [is_in_exported_graphs(op) for op in copies] == [False, True, True]
+    assert not is_in_exported_graphs("aten.view_copy.default")
+    for name in ("index_copy", "_to_copy", "lift_fresh_copy", "slice_scatter"):
+        assert is_in_exported_graphs(f"aten.{name}.default")

@@ -27,8 +27,9 @@ def is_in_exported_graphs(op: str) -> bool:
         return True
     if not op.startswith("aten.") or (overload := ops.overload_named(op)) is None:
         return False
-    # Export itself makes one such copy, of a tensor that the model creates from data.
-    return torch.Tag.view_copy not in overload.tags or overload is torch.ops.aten.lift_fresh_copy.default
+    # The scatters into views have the tag too. Export itself makes one such copy, of a tensor created from data.
+    is_copy_of_view = torch.Tag.view_copy in overload.tags and op.split(".")[1].endswith("_copy")
+    return not is_copy_of_view or overload is torch.ops.aten.lift_fresh_copy.default
 
 
 class _Builder:
