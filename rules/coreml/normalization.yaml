@@ -36,7 +36,8 @@ rules:
       mean: mil.reduce_mean(x=input, axes=axes, keep_dims=True)
       # Squares overflow float16 from 256, so large deviations are divided by the largest first.
       unit: mil.clip(x=mil.reduce_max(x=abs(input - mean), axes=axes, keep_dims=True), alpha=1.0, beta=6e4)
-      deviations: (input - mean) / unit
+      # A difference of halves cannot overflow.
+      deviations: (input * 0.5 - mean * 0.5) / (unit * 0.5)
       # The mean of close values is rounded by as much as they differ, so its error is subtracted too.
       mean_error: mil.reduce_mean(x=deviations, axes=axes, keep_dims=True)
       variance: mil.reduce_mean(x=mil.square(x=deviations - mean_error), axes=axes, keep_dims=True)
@@ -50,6 +51,7 @@ rules:
     examples:
       - {call: "aten.native_layer_norm(x, [2], None, None, 0.001)", x: [[0.5, -0.25], [500.0, -300.0]], precision: fp16}
       - {call: "aten.native_layer_norm(x, [2], None, None, 0.001)[2]", x: [[-167.625, -167.75]], precision: fp16}
+      - {call: "aten.native_layer_norm(x, [3], None, None, 0.001)[2]", x: [[-60000.0, 60000.0, 60000.0]], precision: fp16}
       - {call: "aten.layer_norm(x, [4], w)", x: "f32[2,4]", w: "f32[4]"}
       - {call: "aten.layer_norm(x, [x.shape[1]])", x: "f32[2,4..9]"}
       - {call: "aten.layer_norm(x, [4], w)", x: "f32[2,4]", w: "const f32[4]", fires: false}
