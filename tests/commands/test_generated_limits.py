@@ -33,6 +33,13 @@ def test_a_generated_call_that_would_fill_the_memory_is_not_made():
         building._call(torch.ops.aten.add.Tensor, (long, long[:, None]), {})
 
 
+def test_a_convolution_is_not_made_if_its_windows_would_fill_the_memory():
+    wide, conv = torch.zeros(1, 70_000, 1), torch.ops.aten.conv1d.default
+    assert building._call(conv, (wide, wide), {"padding": [2]}).shape == (1, 1, 5)
+    with pytest.raises(ValueError, match="too large"):
+        building._call(conv, (wide, wide), {"padding": [200]})
+
+
 def test_a_resize_is_not_called_with_a_scale_that_contradicts_its_size():
     arguments = {"self": torch.zeros(1, 1, 7, 9), "output_size": [3, 4], "scales_w": None}
     assert is_safe_to_call(arguments | {"scales_h": 0.5})

@@ -111,7 +111,11 @@ def _is_too_large(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
             results = torch_internals.tree_leaves(op(*shapes[0], **shapes[1]))
     except (NotImplementedError, RuntimeError):  # Its shape depends on the data, or the real call fails too.
         return False
-    return any(torch.is_tensor(result) and result.numel() > limits.EXAMPLE_ELEMENTS for result in results)
+    elements = [result.numel() for result in results if torch.is_tensor(result)]
+    if str(op) in ops_in_group("CONVOLUTIONS"):  # torch first copies out what each position of the result reads.
+        weight = ops.bind(str(op), args, kwargs)["weight"]
+        elements.append(results[0].shape[2 - weight.dim() :].numel() * weight.shape[1:].numel())
+    return any(count > limits.EXAMPLE_ELEMENTS for count in elements)
 
 
 def as_graph(program: SmallProgram) -> GraphProgram:
