@@ -56,8 +56,8 @@ def refined(
                 free |= wanted.isinf() & own.isfinite() & (own.sign() == wanted.sign())
             if _is_inexact(wanted) and not (free | (own == wanted)).all() and (exact := in_float64()):
                 free |= _is_as_accurate(own, wanted, exact[position])
-            # The mean of equal values may be one step off, which a norm with a tiny epsilon magnifies.
-            may_be_off = kind.is_all_equal and _is_inexact(wanted)
+            # One step of rounding is magnified by a norm of equal values, and by a softmax of large scores.
+            may_be_off = (kind.is_all_equal or kind.is_large) and _is_inexact(wanted)
             if may_be_off and not (free | (own == wanted)).all() and (moved := untied()):
                 free |= _is_as_close(own, wanted, moved[position])
             own = torch.where(free, wanted, own)
@@ -125,7 +125,8 @@ def _is_as_close(got: Tensor, want: Tensor, moved: Tensor) -> Tensor | bool:
     if moved.shape != want.shape:
         return False
     largest = float((moved - want).abs().nan_to_num(0, 0, 0).max())
-    return largest < thresholds.JUMP and (got - want).abs() <= thresholds.AS_ACCURATE * largest
+    peak = max(1.0, float(want.abs().nan_to_num(0, 0, 0).max()))
+    return largest < thresholds.JUMP * peak and (got - want).abs() <= thresholds.AS_ACCURATE * largest
 
 
 def with_nans_of(want: list[Any], unrepaired: list[Any]) -> list[Any]:
