@@ -52,6 +52,7 @@ rules:
         when: index.rank == self.rank and (src is None or src.rank == 0 or src.shape != index.shape)
         convert: >-
           stock(value=fill(index.shape, value, self.dtype)) if src is None
+          else stock(src=reshape(src, [1] * index.rank)) if src.rank == 0
           else stock(src=mil.slice_by_size(x=src, begin=[0] * src.rank, size=index.shape))
     verdict: repair
     evidence: [{grade: reproduced}]
@@ -60,6 +61,7 @@ rules:
       - {call: "aten.index_select(x, 1, i)", x: "f32[3,4]", i: 2, fires: scalar-index}
       - {call: "aten.scatter(x, 1, i, 2)", x: "f32[2,4]", i: [[0], [3]], fires: source}
       - {call: "aten.scatter_add(x, 1, i, s)", x: "f32[2,4]", i: [[0], [3]], s: "f32[2,3]", fires: source}
+      - {call: "aten.scatter_add(x, 0, i, s)", x: "f32[3]", i: [1], s: "f32[]", fires: source}
       - {call: "aten.gather(x, 1, i)", x: "f32[2,4]", i: [[0, 3], [2, 2]], fires: false, near: [smaller-index, scalar-index]}
       - {call: "aten.scatter_add(x, 1, i, s)", x: "f32[2,4]", i: [[0], [3]], s: "f32[2,1]", fires: false, near: source}
 
