@@ -145,6 +145,12 @@ rules:
         y: [0.5, 1.5]
         i: [0, 3]
         fires: [joined, padded, over-number, real-by, masked, copied, filled, ones, einsum, unary-einsum]
+      - call: >-
+          [aten.view_as_real(aten.bmm(b, b)) for z in [aten.complex(x, y)]
+          for b in [aten.unsqueeze(aten.select_scatter(aten.mm(z, z), aten.select(z, 0, 0), 1, 1), 0)]]
+        x: f32[2,2]
+        y: f32[2,2]
+        fires: [product, joined]
       # The same ops, where their results are needed in complex form.
       - call: >-
           [aten.flip(z, [0]), aten.cat([z, z]), aten.constant_pad_nd(z, [1, 0]), aten.mul(z, z), aten.mul(z, x),

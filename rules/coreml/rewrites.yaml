@@ -56,6 +56,7 @@ rules:
         y: f32[3]
         i: [0, 2, 2]
         fires: [with-mean, extremes, hypot, volume-pool, max-pool, scatter-sum]
+      - {call: "aten._adaptive_avg_pool3d(x, [2, 1, 3])", x: "f32[1,2,4,2,3]", fires: volume-pool}
       - {call: "aten.adaptive_max_pool1d(x, [3])[0]", x: "f32[2,7]", fires: max-pool}
       - {call: "[aten.var_mean(x, [1], False, True), aten.std_mean(x, True)]", x: "f32[2,3]", fires: with-mean}
       - {call: "aten.adaptive_avg_pool3d(aten.permute(x, [0, 4, 1, 2, 3]), [1, 1, 1])", x: "f32[2,2,3,4,5]", fires: volume-pool}
