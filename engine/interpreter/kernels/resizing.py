@@ -28,7 +28,8 @@ def _resize_linear(x: Tensor, sizes: Sequence[int], sampling_mode: str) -> Tenso
         points = grid(torch.arange(new, dtype=torch.float64), old, new).clamp(0, old - 1)
         weight = along_axis(points.frac().float(), axis, x.ndim)
         below, above = x.index_select(axis, points.floor().long()), x.index_select(axis, points.ceil().long())
-        x = below * (1 - weight) + above * weight
+        # A point on a pixel is that pixel, also where it is infinite.
+        x = torch.where(weight == 0, below, below * (1 - weight) + above * weight)
     return x
 
 
