@@ -109,6 +109,8 @@ def sampling_grids(op, draw):
     }.items():
         arguments = {"x": ends[None, None], "target_size_width": len(points), "sampling_mode": mode}
         yield Call(arguments, np.interp(points, [0, 1], ends)[None, None])
+    masked = {"x": torch.tensor([[[1.0, -np.inf]]]), "target_size_width": 3, "sampling_mode": "STRICT_ALIGN_CORNERS"}
+    yield Call(masked, torch.tensor([[[1.0, -np.inf, -np.inf]]]))
 
 
 @cases("resize", "resize_nearest_neighbor")
