@@ -18,15 +18,20 @@ rules:
         convert: mil.log(x=x, epsilon=0.0) + mil.log(x=1 + mil.sqrt(x=closeness), epsilon=0.0)
       asinh:
         ops: [aten.asinh]
-        convert: >-
-          mil.sign(x=x) * (mil.log(x=scale, epsilon=0.0)
-          + mil.log(x=unit + mil.sqrt(x=mil.square(x=unit) + mil.square(x=1 / scale)), epsilon=0.0))
+        let:
+          logarithms: >-
+            mil.log(x=scale, epsilon=0.0)
+            + mil.log(x=unit + mil.sqrt(x=mil.square(x=unit) + mil.square(x=1 / scale)), epsilon=0.0)
+          # Near 0 the logarithm's operand rounds to 1, so the series takes over.
+          series: unit * (1 - mil.square(x=unit) * (1 / 6 - mil.square(x=unit) * (3 / 40)))
+        convert: mil.sign(x=x) * where(unit < 0.1, series, logarithms)
     verdict: cpu
     help: fix=True converts it through log and sqrt.
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11712"}]
     examples:
       - {call: "aten.acosh(x)", x: "f32[4] = [1.0, 1.5, 20.0, 900.0]", fires: acosh}
       - {call: "aten.asinh(x)", x: "f32[4] = [-900.0, -0.5, 0.0, 3.0]", fires: asinh}
+      - {call: "aten.mul(aten.asinh(x), 1000)", x: "f32[3] = [-0.0003, 0.002, 0.0001]", precision: fp16, fires: asinh}
       - {call: "aten.cosh(x)", x: "f32[4]", fires: false}
 
   - id: add-sub-alpha
