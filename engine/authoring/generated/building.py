@@ -87,6 +87,14 @@ def evaluate(program: SmallProgram) -> dict[str, Any]:
         return _evaluate(program, inputs, _call)
 
 
+def values_of(program: SmallProgram) -> dict[str, Any]:
+    """Empty if torch cannot run it."""
+    try:
+        return {} if program.is_mil else evaluate(program)
+    except Exception:
+        return {}
+
+
 def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if torch_internals.overload_of(op) and not is_safe_to_call(ops.bind(str(op), args, kwargs)):
         raise ValueError(f"{op} does not take these arguments")

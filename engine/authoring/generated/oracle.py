@@ -12,7 +12,7 @@ import torch
 
 from engine import limits
 from engine.authoring.coverage import Coverage, Reached, RuleObserver
-from engine.authoring.generated.building import GraphProgram, as_graph, as_mil, evaluate
+from engine.authoring.generated.building import GraphProgram, as_graph, as_mil, evaluate, values_of
 from engine.authoring.generated.programs import Setting, SmallProgram
 from engine.authoring.generated.variations import grown
 from engine.coreml import internals
@@ -191,9 +191,18 @@ def _check_for(program: SmallProgram, kinds: Sequence[Distribution], seed: int) 
     if sums := used & ops_in_group("INNER_SUMS"):
         masks = {getattr(step.arguments.get("attn_mask"), "name", "") for step in program.steps.values()}
         kinds = [replace(kind, only=frozenset(masks)) if kind.is_infinite else kind for kind in kinds]
+    if program.setting.precision == "fp16" and _makes_zeros(program):
+        kinds = [replace(kind, has_zeros=True) for kind in kinds]
     overflows_inside = sums or used & ops_in_group("OVERSHOOTS")
     harm_on = [kind for kind in kinds if not (kind.is_large and overflows_inside)]
     return EquivalenceCheck(program.setting.precision, kinds, seed, harm_on)
+
+
+def _makes_zeros(program: SmallProgram) -> bool:
+    """Whether a step gives only zeros, as a product with 0 does. What follows then sees zeros on any kind of values."""
+    values = values_of(program)
+    results = (values.get(name) for name in program.steps)
+    return any(torch.is_tensor(result) and result.is_floating_point() and not result.any() for result in results)
 
 
 def _require_declared_shapes(small: SmallProgram, program: GraphProgram) -> None:

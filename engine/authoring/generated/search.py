@@ -16,7 +16,7 @@ from engine.authoring.coverage import Coverage, Reached
 from engine.authoring.examples import BuiltExample
 from engine.authoring.generated import seeds
 from engine.authoring.generated.arguments import ArgumentSource
-from engine.authoring.generated.building import evaluate
+from engine.authoring.generated.building import values_of
 from engine.authoring.generated.oracle import Invalid, Oracle, OracleResult, Rulebooks
 from engine.authoring.generated.patterns import from_pattern, is_in_exported_graphs
 from engine.authoring.generated.programs import ITEM, Ref, Setting, SmallProgram, Step, example_text, is_op
@@ -133,7 +133,7 @@ class Search:
             quiet = [p for p in self._programs[None] if op is None or any(s.op == op for s in p.steps.values())]
             if quiet and rng.random() < (0.5 if op else 0.15):
                 program, op = rng.choice(quiet), None
-            program = self._variations.vary(program, _values(program), op)
+            program = self._variations.vary(program, values_of(program), op)
         if not program.steps or len(program.steps) > _MOST_STEPS or program.elements > self._most_elements:
             raise Invalid
         if program.elements > _MOST_UNROLLED and any(s.op in ops_in_group("UNROLLED") for s in program.steps.values()):
@@ -141,7 +141,7 @@ class Search:
         return program if program.is_mil else _with_real_outputs(program, self._valid_values(program), rng)
 
     def _valid_values(self, program: SmallProgram) -> Mapping[str, Any]:
-        values, steps = _values(program), program.steps.values()
+        values, steps = values_of(program), program.steps.values()
         tensors = [leaf for leaf in torch_internals.tree_leaves(values) if torch.is_tensor(leaf)]
         if not tensors or any(t.numel() > 8 * self._most_elements or t.dtype == torch.complex32 for t in tensors):
             raise Invalid
@@ -156,7 +156,7 @@ class Search:
         if any(step.op not in ops_in_group("CHOICES") for step in on_numbers):
             raise Invalid  # No model calls an op on a plain number.
         # Export would fix a dynamic size for which the ops take only one value.
-        if any(given.dynamic for given in program.inputs.values()) and not _values(grown(program)):
+        if any(given.dynamic for given in program.inputs.values()) and not values_of(grown(program)):
             raise Invalid
         # An op around the rule's own that divides by zero feeds them infinities, whatever the inputs are.
         # Attention has no defined result for one, so it gets no quotient by a tensor either.
@@ -185,13 +185,13 @@ class Search:
         latest = [result]
 
         def fails(simpler: SmallProgram) -> bool:
-            if not (simpler.is_mil or _values(simpler)):
+            if not (simpler.is_mil or values_of(simpler)):
                 return False
             found = self.run(simpler, kinds, seed)
             latest.extend([found] if found.problem else [])
             return bool(found.problem)
 
-        program = shrink(program, fails, _values)
+        program = shrink(program, fails, values_of)
         values = latest[-1].mismatch.inputs if latest[-1].mismatch else None
         return Counterexample(str(latest[-1].problem), example_text(program.as_example(values)))
 
@@ -214,17 +214,9 @@ def _settings(rule: Rule, examples: Sequence[BuiltExample]) -> list[Setting]:
     return [s for s in first + others if applies.holds(internals.environment(s.ios, s.precision))] or first or others
 
 
-def _values(program: SmallProgram) -> Mapping[str, Any]:
-    """Empty if torch cannot run it."""
-    try:
-        return {} if program.is_mil else evaluate(program)
-    except Exception:
-        return {}
-
-
 def _parts_of(program: SmallProgram, ops: Sequence[str]) -> Iterator[SmallProgram]:
     """Each of the rule's ops in a larger example: with all that leads to it, and alone."""
-    values = _values(program)
+    values = values_of(program)
     for name, step in program.steps.items() if sum(map(is_op, program.steps.values())) > 1 else ():
         if step.op in ops or (not ops and is_op(step)):
             yield _with_real_outputs(part := replace(program, outputs=(Ref(name),)).pruned(), values)
