@@ -200,9 +200,8 @@ def _check_for(program: SmallProgram, kinds: Sequence[Distribution], seed: int) 
 
 def _makes_zeros(program: SmallProgram) -> bool:
     """Whether a step gives only zeros, as a product with 0 does. What follows then sees zeros on any kind of values."""
-    values = values_of(program)
-    results = (values.get(name) for name in program.steps)
-    return any(torch.is_tensor(result) and result.is_floating_point() and not result.any() for result in results)
+    results = (value for name, value in values_of(program).items() if name in program.steps and torch.is_tensor(value))
+    return any(result.is_floating_point() and not result.any() for result in results)
 
 
 def _require_declared_shapes(small: SmallProgram, program: GraphProgram) -> None:
