@@ -87,8 +87,8 @@ def _is_free(got: Tensor, want: Tensor, slack: float, precision: str, step: floa
         free |= (got - want).abs() < min(half.smallest_normal, typical * half.eps / 8)
     if want.is_complex():
         return free | want.isinf()
-    # Beyond the format's range, any huge value of the right sign will do.
-    limit = FLOAT16_MAX if precision == "fp16" else torch.finfo(want.dtype).max
+    # Beyond the format's range, any huge value of the right sign will do. Core ML has no float64.
+    limit = FLOAT16_MAX if precision == "fp16" else min(torch.finfo(want.dtype).max, torch.finfo(torch.float32).max)
     is_huge = (got.abs() >= limit * thresholds.AS_GOOD_AS_INFINITE) & (got.sign() == want.sign())
     free |= (want.isinf() | (want.abs() > limit)) & is_huge
     if precision == "fp16":  # A few roundings take a value just below the limit beyond it.

@@ -158,6 +158,13 @@ def test_a_softmax_of_large_scores_may_magnify_one_step(error, is_accepted):
     assert torch.equal(got, want) == is_accepted
 
 
+@pytest.mark.parametrize(("value", "is_accepted"), [(-3.4e38, True), (3.4e38, False), (-65504.0, False)])
+def test_the_limit_of_float32_stands_for_that_of_float64(value, is_accepted):
+    want, kind = torch.tensor([-1.7e308], dtype=torch.float64), next(iter(ORDINARY))
+    [got] = refined([torch.full_like(want, value)], [want], lambda *_: [want], [torch.ones(1)], kind, "fp32")
+    assert torch.equal(got, want) == is_accepted
+
+
 def test_many_dynamic_axes_do_not_grow_a_check_beyond_memory():
     def sizes_tried(rank):
         dynamic = {axis: torch.export.Dim(f"axis{axis}", max=8) for axis in range(rank)}
