@@ -44,7 +44,7 @@ groups:
     aten.scaled_dot_product_attention, aten._cdist_forward, aten.var, aten.group_norm, aten.native_group_norm,
     aten.embedding_bag, mil.matmul, mil.linear, mil.scaled_dot_product_attention]
   # These hold a score for each pair of a query and a key, which limits the sizes that a program is tried at.
-  ATTENTIONS: [aten.scaled_dot_product_attention]
+  ATTENTIONS: [mil.scaled_dot_product_attention, aten.scaled_dot_product_attention]
   # These may take and return real tensors, but compute with complex numbers, whose infinities have no one meaning.
   # Their long sums of equal values cancel in torch, and cannot in float16.
   COMPLEX_INSIDE: [aten.fft_irfft, aten.fft_irfft2, aten.fft_irfftn, aten.fft_hfft, aten.fft_hfft2, aten.fft_hfftn,

@@ -12,6 +12,7 @@ from engine.authoring.generated.arguments import ArgumentSource
 from engine.authoring.generated.oracle import Invalid, _check_for, _require_declared_shapes
 from engine.authoring.generated.patterns import is_in_exported_graphs
 from engine.authoring.generated.programs import Ref, Setting, SmallProgram, Step
+from engine.authoring.generated.search import _has_too_many_scores
 from engine.authoring.generated.variations import Variations
 from engine.authoring.tensors import Input
 from engine.authoring.testing import Generation, RuleTester
@@ -56,6 +57,12 @@ def test_the_square_of_an_axis_is_an_operand_only_within_the_limit(monkeypatch, 
     variations = Variations(ArgumentSource(random.Random(0), []), [SETTING], [op], [])
     shapes = {given.tensor.shape for _ in range(300) for given in variations._argument(program).inputs.values()}
     assert ((1, 30, 30) in shapes) == is_drawn
+
+
+@pytest.mark.parametrize(("length", "is_too_long"), [(2500, False), (70_000, True)])
+def test_the_scores_of_attention_on_mil_must_fit_the_memory(length, is_too_long):
+    attention = Step("mil.scaled_dot_product_attention", dict.fromkeys(["query", "key", "value"], Ref("x")))
+    assert _has_too_many_scores(program_of([1, length, 4], attended=attention)) == is_too_long
 
 
 def test_a_product_has_few_factors_for_each_element_of_its_result():

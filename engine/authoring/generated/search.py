@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from engine import limits
 from engine.authoring.coverage import Coverage, Reached
 from engine.authoring.examples import BuiltExample
 from engine.authoring.generated import seeds
@@ -138,6 +139,8 @@ class Search:
             raise Invalid
         if program.elements > _MOST_UNROLLED and any(s.op in ops_in_group("UNROLLED") for s in program.steps.values()):
             raise Invalid
+        if program.is_mil and _has_too_many_scores(program):
+            raise Invalid
         return program if program.is_mil else _with_real_outputs(program, self._valid_values(program), rng)
 
     def _valid_values(self, program: SmallProgram) -> Mapping[str, Any]:
@@ -212,6 +215,13 @@ def _settings(rule: Rule, examples: Sequence[BuiltExample]) -> list[Setting]:
     others = [Setting(ios, precision, chip) for ios in reversed(TARGETS) for precision in ("fp16", "fp32")]
     applies = rule.spec.applies.model_copy(update={"chip": None, "os": None})
     return [s for s in first + others if applies.holds(internals.environment(s.ios, s.precision))] or first or others
+
+
+def _has_too_many_scores(program: SmallProgram) -> bool:
+    """Judged by its longest input axis, since the steps of a MIL program have no values."""
+    longest = max((size for given in program.inputs.values() for size in given.tensor.shape), default=0)
+    attends = any(step.op in ops_in_group("ATTENTIONS") for step in program.steps.values())
+    return attends and longest**2 > limits.EXAMPLE_ELEMENTS
 
 
 def _parts_of(program: SmallProgram, ops: Sequence[str]) -> Iterator[SmallProgram]:
