@@ -57,6 +57,9 @@ groups:
   WRONG_ON_ONE_COLUMN: [aten._upsample_bilinear2d_aa, aten._upsample_bicubic2d_aa]
   # `engine test` puts none of these by zero around a rule's ops, since that feeds them only infinities.
   DIVISIONS: [aten.div, aten.divide, aten.true_divide, aten.floor_divide, mil.real_div, mil.floor_div]
+  # `engine test` generates no copy of a view, which only the edge graph has. Export itself makes these, of a tensor
+  # that is created from data.
+  EXPORTED_VIEW_COPIES: [aten.lift_fresh_copy]
   # Models call these with a plain number for `self`, which `engine test` gives no other op.
   CHOICES: [aten.where]
   # These overshoot between one axis and the next, so on values near float16's limit the op is no safer than its rewrite.

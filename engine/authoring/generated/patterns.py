@@ -11,6 +11,7 @@ from engine.authoring.generated.arguments import ArgumentSource, Slot, slots_of
 from engine.authoring.generated.programs import Ref, Setting, SmallProgram, Step
 from engine.authoring.tensors import Input
 from engine.facts import ops
+from engine.numerics.roles import ops_in_group
 from engine.patterns.syntax import Anything, Either, Items, Literal, Op, Pattern
 
 
@@ -27,9 +28,9 @@ def is_in_exported_graphs(op: str) -> bool:
         return True
     if not op.startswith("aten.") or (overload := ops.overload_named(op)) is None:
         return False
-    # The scatters into views have the tag too. Export itself makes one such copy, of a tensor created from data.
+    # The scatters into views have the tag too.
     is_copy_of_view = torch.Tag.view_copy in overload.tags and op.split(".")[1].endswith("_copy")
-    return not is_copy_of_view or overload is torch.ops.aten.lift_fresh_copy.default
+    return not is_copy_of_view or op in ops_in_group("EXPORTED_VIEW_COPIES")
 
 
 class _Builder:
