@@ -121,12 +121,13 @@ def _one_step_apart(value: Tensor) -> Tensor:
 
 
 def _is_as_close(got: Tensor, want: Tensor, moved: Tensor) -> Tensor | bool:
-    """Where the difference is of the size by which the original itself has `moved`, if that is a small one."""
+    """Where the difference is of the size by which the original itself has `moved`, not counting its jumps."""
     if moved.shape != want.shape:
         return False
-    largest = float((moved - want).abs().nan_to_num(0, 0, 0).max())
+    moves = (moved - want).abs().nan_to_num(0, 0, 0)
     peak = max(1.0, float(want.abs().nan_to_num(0, 0, 0).max()))
-    return largest < thresholds.JUMP * peak and (got - want).abs() <= thresholds.AS_ACCURATE * largest
+    largest = float(moves.masked_fill(moves >= thresholds.JUMP * peak, 0).max())
+    return (got - want).abs() <= thresholds.AS_ACCURATE * largest
 
 
 def with_nans_of(want: list[Any], unrepaired: list[Any]) -> list[Any]:

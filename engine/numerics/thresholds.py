@@ -78,7 +78,7 @@ MASK_INPUT = -1e3
 REORDERED_SUM_ERROR, CANCELLED_SUM_ERROR = 1e-5, 1e-6
 # A rewrite may be this many times as far from the float64 result as the original is.
 AS_ACCURATE = 4
-# If one step of float32 in the inputs moves a result by this share of its peak, or of 1 if that is more, a tie was
+# If one step of float32 in the inputs moves an element by this share of the peak, or of 1 if that is more, a tie was
 # broken, which excuses no error.
 JUMP = 0.005
 # Only a constant near float32's limit leads to a value above this.

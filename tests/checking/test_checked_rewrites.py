@@ -147,9 +147,10 @@ def test_the_mean_of_equal_values_may_be_one_step_off(original, error, is_accept
 
 
 @pytest.mark.parametrize(("error", "is_accepted"), [(100.0, True), (2000.0, False)])
-def test_a_softmax_of_large_scores_may_magnify_one_step(error, is_accepted):
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_a_softmax_of_large_scores_may_magnify_one_step(is_causal, error, is_accepted):
     def attend(given, _=None):
-        return [nn.functional.scaled_dot_product_attention(*given * 3, is_causal=True, scale=1e-5)]
+        return [nn.functional.scaled_dot_product_attention(*given * 3, is_causal=is_causal, scale=1e-5)]
 
     kind = next(kind for kind in EXTREME if kind.name == "values near float16's limit")
     inputs = [kind.floats([5, 5, 18, 5], torch.Generator().manual_seed(0))]
