@@ -104,6 +104,13 @@ def test_any_values_count_as_zeros_after_a_product_with_zero(factor):
     assert kind.has_zeros == (factor == 0)
 
 
+def test_a_step_that_is_zero_only_on_the_example_earns_no_allowance():
+    program = program_of([3], shifted=Step("aten.sub.Tensor", {"self": Ref("x"), "other": 1}))
+    assert not building.values_of(program)["shifted"].any()
+    [kind] = _check_for(replace(program, setting=Setting(18, "fp16")), [BOTH_SIGNS], 0)._all_kinds
+    assert not kind.has_zeros
+
+
 def test_the_copies_of_views_are_left_out_and_other_copies_are_not():
     assert not is_in_exported_graphs("aten.view_copy.default")
     for name in ("index_copy", "_to_copy", "lift_fresh_copy", "slice_scatter"):

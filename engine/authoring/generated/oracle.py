@@ -200,8 +200,20 @@ def _check_for(program: SmallProgram, kinds: Sequence[Distribution], seed: int) 
 
 def _makes_zeros(program: SmallProgram) -> bool:
     """Whether a step gives only zeros, as a product with 0 does. What follows then sees zeros on any kind of values."""
-    results = (value for name, value in values_of(program).items() if name in program.steps and torch.is_tensor(value))
-    return any(result.is_floating_point() and not result.any() for result in results)
+    if not (zeros := _zero_steps(program)):
+        return False
+    # A step may be zero by chance, as the ReLU of a negative example is.
+    mirrored = {
+        name: replace(given, tensor=1 - given.tensor)
+        for name, given in program.inputs.items()
+        if given.role != "const" and given.tensor.is_floating_point()
+    }
+    return bool(zeros & _zero_steps(replace(program, inputs={**program.inputs, **mirrored})))
+
+
+def _zero_steps(program: SmallProgram) -> set[str]:
+    results = ((name, value) for name, value in values_of(program).items() if name in program.steps)
+    return {name for name, value in results if torch.is_tensor(value) and value.is_floating_point() and not value.any()}
 
 
 def _require_declared_shapes(small: SmallProgram, program: GraphProgram) -> None:
