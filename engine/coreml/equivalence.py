@@ -54,7 +54,7 @@ def interpreted(function: Any, results: Sequence[Any], inputs: Sequence[Any]) ->
             wide=not in_float16,
             perturbation=None if in_float16 else rounding,
             keep_constants=False,
-            float16_ops=internals.narrows if in_float16 else None,
+            float16_ops=_runs_in_float16 if in_float16 else None,
         )
         try:
             return interpreter.run_ops(
@@ -64,6 +64,11 @@ def interpreted(function: Any, results: Sequence[Any], inputs: Sequence[Any]) ->
             raise CannotRun from error
 
     return run
+
+
+def _runs_in_float16(op: Any) -> bool:
+    """Arithmetic on constants does not, since coremltools folds it in float32 before it casts anything."""
+    return internals.narrows(op) and any(variable.val is None for variable in op.outputs)
 
 
 def _without_folded(ops: Sequence[Any]) -> tuple[list[Any], dict[Any, torch.Tensor]]:

@@ -111,6 +111,12 @@ rules:
         b: const f32[1] = 20000.0
         v: const f32[1] = 1.0
         precision: fp16
+      - call: aten._native_batch_norm_legit_no_training(x, w, b, w, v, 0.1, 0.0)[0]
+        x: f32[1,1,1,1,1] = -inf
+        w: const f32[1] = 1e-12
+        b: const f32[1] = 20000.0
+        v: const f32[1] = 1.0
+        precision: fp16
       - call: aten._native_batch_norm_legit_no_training(x, w, w, w, v, 0.1, 0.001)[0]
         x: f32[1,2,2,3]
         w: const f32[2]
