@@ -37,8 +37,14 @@ rules:
       is_negative: any(p < 0 for p in pad)
       # From the last axis back, as in `pad`.
       pairs: "[[pad[i], pad[i + 1]] for i in range(0, len(pad), 2)]"
+      # torch refuses a value beyond the dtype only when it pads, so a call that only crops may have one.
+      span: 2 ** (bits(self.dtype) - (0 if self.dtype == 'uint8' else 1))
+      is_beyond_dtype: >-
+        value is not None and static(value) and (not -span <= value < span if self.dtype in INTS
+        else self.dtype == 'float16' and 65504 < abs(value) < inf)
       # An axis with a run-time amount gets one element of padding, which every position outside the axis reads.
-      extended: stock(pad=[p for pair in pairs for p in (pair if static(pair) else [0, 1])])
+      amounts: "[p for pair in pairs for p in (pair if static(pair) else [0, 1])]"
+      extended: stock(pad=amounts, value=0) if is_beyond_dtype else stock(pad=amounts)
       sources: >-
         [None if static(pair) else [aten.where(aten.logical_and(p >= 0, p < size), p, aten.scalar_tensor(size, dtype='int64'))
         for p in [aten.arange(size + pair[0] + pair[1]) - pair[0]]][0] for pair, size in zip(pairs, self.shape[::-1])]
@@ -50,6 +56,8 @@ rules:
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/2654"}]
     examples:
       - {call: "aten.constant_pad_nd(x, [0, 12 - x.shape[1]])", x: "i64[2,4..9]"}
+      - {call: "aten.constant_pad_nd(x, [0, 3 - x.shape[1]], -inf)", x: "i64[2,4..9]"}
+      - {call: "aten.constant_pad_nd(x, [0, 3 - x.shape[1]], -1e9)", x: "f16[2,4..9]"}
       - {call: "aten.pad(x, [x.shape[1] - 6, 7 - x.shape[1], 1, 0], 'constant', 0.5)", x: "f32[2,4..9]"}
       - {call: "aten.constant_pad_nd(x, [0, 12 - x.shape[1]])", x: "f32[2,4..9]", fires: false}
 
