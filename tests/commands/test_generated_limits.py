@@ -111,6 +111,12 @@ def test_a_step_that_is_zero_only_on_the_example_earns_no_allowance():
     assert not kind.has_zeros
 
 
+def test_an_op_that_returns_nothing_is_no_output():
+    assertion = Step("aten._assert_async.default", {"self": Ref("x")})
+    with pytest.raises(ValueError, match="returns nothing"):
+        building.as_graph(program_of([1], asserted=assertion))
+
+
 def test_the_copies_of_views_are_left_out_and_other_copies_are_not():
     assert not is_in_exported_graphs("aten.view_copy.default")
     for name in ("index_copy", "_to_copy", "lift_fresh_copy", "slice_scatter"):

@@ -142,6 +142,8 @@ def as_graph(program: SmallProgram) -> GraphProgram:
     inputs = {fx.name: FxTensor(builder, fx) for fx in graph.find_nodes(op="placeholder")}
     values = _evaluate(program, inputs, builder.add)
     results = [leaf.fx for ref in program.outputs for leaf in torch_internals.tree_leaves(values[ref.name])]
+    if any(fx.meta.get("val") is None for fx in results):
+        raise ValueError("an op that returns nothing, such as an assertion, is no output of an exported graph")
     output.args = (tuple(results),)
     for fx in reversed(graph.nodes):
         if fx.op == "call_function" and not fx.users:
