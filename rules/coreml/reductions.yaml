@@ -44,12 +44,19 @@ rules:
     let:
       # Clipped, so that a row of infinities does not give inf - inf.
       top: mil.clip(x=mil.reduce_max(x=self, axes=dim or None, keep_dims=True), alpha=-65504.0, beta=65504.0)
-      total: mil.log(x=mil.reduce_sum(x=mil.exp(x=self - top), axes=dim or None, keep_dims=keepdim), epsilon=0.0)
+      # Each term of the sum is at most 1, so the terms of a very long sum must be smaller.
+      count: prod([self.shape[d] for d in dim]) if dim and self.rank > 0 else self.numel
+      is_long: static(count) and count > 60000
+      shift: mil.log(x=count / 60000, epsilon=0.0)
+      terms: mil.exp(x=self - top - shift if is_long else self - top)
+      total: mil.log(x=mil.reduce_sum(x=terms, axes=dim or None, keep_dims=keepdim), epsilon=0.0)
+      with_top: total + reshape(top, total.shape)
     verdict: repair
-    convert: total + reshape(top, total.shape)
+    convert: with_top + shift if is_long else with_top
     evidence: [{grade: reported, source: "https://github.com/apple/coremltools/commit/a6f22314f4bf3b9693cdf619201b9a4cdc3ed73d"}]
     examples:
       - {call: "aten.logsumexp(x, [1])", x: [[14.0, 13.0], [-20.0, -21.0]]}
+      - {call: "aten.logsumexp(x, [0, -1])", x: "f32[2,35000] = 0.01"}
       - {call: "aten.logsumexp(x, [1])", x: "f32[2,4]", precision: fp32, fires: false}
 
   - id: norm-order
