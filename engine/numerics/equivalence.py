@@ -135,7 +135,7 @@ class EquivalenceCheck:
             return None if results is None else dict(enumerate(results))
 
         precision, wanted = self._tolerance.precision, dict(enumerate(want))
-        found = dict(enumerate(refined(got, want, rewrite.original, values, kind, precision)))
+        found = dict(enumerate(refined(got, want, rewrite.original, values, kind, precision, rewrite.is_complex)))
         reruns = CachedReruns(perturbed, precision, wanted.copy if min_snr_db else dict)
         return Comparison(found, wanted, self._tolerance, reruns, min_snr_db)
 

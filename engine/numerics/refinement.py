@@ -19,6 +19,7 @@ from engine.numerics.perturbation import Float64, Perturbation
 # Takes the operands' values, and how to round on the way, if at all.
 Run = Callable[[list[Any], Perturbation | None], list[Any]]
 _INT32_LIMIT = 2.0**31
+_FLOAT32_STEP = torch.finfo(torch.float32).eps
 # A NaN also finds the elements that read an infinity and then multiply by zero.
 _IN_PLACE_OF_INFINITY = (-11.0, 7.0, math.nan)
 
@@ -34,7 +35,13 @@ def attempt(run: Run, values: list[Any], rounding: Perturbation | None = None) -
 
 
 def refined(
-    got: list[Any], want: list[Any], original: Run, values: list[Any], kind: Distribution, precision: str
+    got: list[Any],
+    want: list[Any],
+    original: Run,
+    values: list[Any],
+    kind: Distribution,
+    precision: str,
+    is_complex: bool = False,
 ) -> list[Any]:
     """`got`, made equal to `want` wherever it need not be. `want` is what `original` gives for `values`."""
     floats = [value for value in values if value.is_floating_point() and value.numel()]
@@ -42,7 +49,9 @@ def refined(
     # Extreme values may cancel, and leave only the rounding errors of the largest.
     peak = max([1.0, *(float(value.abs().nan_to_num(0, 0, 0).max()) for value in floats)])
     slack = 0.0 if kind in ORDINARY else thresholds.CANCELLED_SUM_ERROR * peak
-    step = max((torch.finfo(value.dtype).eps for value in floats), default=0.0)
+    # The rounding errors of a sum grow with the root of its length.
+    longest = max((size for value in floats for size in value.shape), default=0)
+    step = max([_FLOAT32_STEP * math.sqrt(longest), *(torch.finfo(value.dtype).eps for value in floats)])
     terms = max((value.numel() for value in floats), default=0)
     in_float64, results = functools.cache(lambda: attempt(original, values, Float64())), []
     untied = functools.cache(lambda: attempt(original, [_one_step_apart(value) for value in values]))
@@ -50,6 +59,8 @@ def refined(
         if torch.is_tensor(own) and torch.is_tensor(wanted) and own.shape == wanted.shape:
             own = own.to(wanted.dtype)
             free = _is_free(own, wanted, slack, precision, step, max(terms, wanted.numel()))
+            if is_complex and _is_inexact(wanted):
+                free |= (own - wanted).abs() <= _rounding_of_loudest_bin(wanted, max(terms, wanted.numel()))
             if spoiled:  # An infinite result need only not be NaN, which would spread.
                 free |= spoiled[position] | (wanted.isinf() & ~own.isnan())
             if kind.is_large and wanted.is_floating_point():  # The original overflows, and the rewrite does not.
@@ -66,7 +77,7 @@ def refined(
 
 
 def _is_free(got: Tensor, want: Tensor, slack: float, precision: str, step: float, terms: int) -> Tensor:
-    """`step` is the relative rounding error of the coarsest operand, and `terms` the size of the largest tensor."""
+    """`step` is the relative rounding error that the operands explain, and `terms` the size of the largest tensor."""
     if not _is_inexact(want):
         # Core ML has no integer beyond 32 bits. On extreme inputs, one near that comes from an undefined cast.
         return want.double().abs() >= (_INT32_LIMIT / 2 if slack else _INT32_LIMIT)
@@ -77,7 +88,7 @@ def _is_free(got: Tensor, want: Tensor, slack: float, precision: str, step: floa
     typical = float(ordinary.square().mean().sqrt()) if len(ordinary) else 1.0
     share = max(thresholds.REORDERED_SUM_ERROR, 4 * torch.finfo(want.dtype).eps, 4 * step)
     # Terms that cancel in one element may add up in another, as in a spectrum, and leave the rounding of that sum.
-    cancelled = 2 * torch.finfo(torch.float32).eps * float(ordinary.max()) if len(ordinary) else 0.0
+    cancelled = 2 * _FLOAT32_STEP * float(ordinary.max()) if len(ordinary) else 0.0
     free = want.isnan() | ((got - want).abs() <= max(share * typical, cancelled) + slack)
     if precision == "fp16":
         half = torch.finfo(torch.float16)
@@ -95,6 +106,13 @@ def _is_free(got: Tensor, want: Tensor, slack: float, precision: str, step: floa
         free |= (want.abs() > limit * (1 - 4 * half.eps)) & got.isinf() & is_huge
     # Arithmetic on a mask near float32's limit may overflow in another order, and in float16 the mask is clamped.
     return free | ((sizes > thresholds.FLOAT32_MASK) & (~got.isnan() if precision == "fp16" else is_huge))
+
+
+def _rounding_of_loudest_bin(spectrum: Tensor, terms: int) -> float:
+    """In a spectrum a large value of either sign is a sum, unless no terms that float16 holds add up to it."""
+    sizes = spectrum.abs().nan_to_num(0, 0, 0).float()
+    sums = sizes[sizes < terms * FLOAT16_MAX]
+    return 2 * _FLOAT32_STEP * float(sums.max()) if len(sums) else 0.0
 
 
 def _is_inexact(value: Tensor) -> bool:

@@ -131,6 +131,24 @@ def test_a_quiet_bin_may_carry_the_rounding_of_the_loudest():
 
 
 @pytest.mark.parametrize(
+    ("loudest", "is_complex", "is_accepted"), [(-17_000.0, True, True), (-17_000.0, False, False), (-1e9, True, False)]
+)
+def test_a_large_negative_value_is_a_sum_only_in_a_spectrum(loudest, is_complex, is_accepted):
+    want = torch.cat([torch.tensor([loudest]), torch.zeros(2000)])
+    [got] = refined([want + 0.001], [want], lambda *_: [want], [], next(iter(ORDINARY)), "fp32", is_complex)
+    assert torch.equal(got, want) == is_accepted
+
+
+@pytest.mark.parametrize(
+    ("length", "error", "is_accepted"), [(2500, 2e-5, True), (2500, 1e-4, False), (25, 2e-5, False)]
+)
+def test_the_rounding_of_a_sum_grows_with_its_length(length, error, is_accepted):
+    want = torch.ones(4)
+    [got] = refined([want + error], [want], lambda *_: [want], [torch.ones(2, length)], next(iter(ORDINARY)), "fp32")
+    assert torch.equal(got, want) == is_accepted
+
+
+@pytest.mark.parametrize(
     ("original", "error", "is_accepted"),
     [
         (lambda x: nn.functional.layer_norm(x, [6], eps=1e-12), 0.001, True),
