@@ -16,6 +16,8 @@ _HIGHEST_ORDER = 12
 
 def is_safe_to_call(arguments: Mapping[str, Any]) -> bool:
     """The kernels are recognized by their parameters."""
+    if (arguments.get("eps") or 0) < 0:
+        return False  # It may cancel a variance, and leave only its rounding to divide by.
     if "running_mean" in arguments or "HxW" in arguments:
         return _fits_a_norm(arguments)
     if "offsets" in arguments:

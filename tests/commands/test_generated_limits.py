@@ -111,6 +111,11 @@ def test_a_step_that_is_zero_only_on_the_example_earns_no_allowance():
     assert not kind.has_zeros
 
 
+def test_a_norm_with_a_negative_epsilon_is_no_reference():
+    arguments = {"input": torch.ones(2, 4, 3), "N": 2, "C": 4, "HxW": 3}
+    assert is_safe_to_call(arguments | {"eps": 0.0}) and not is_safe_to_call(arguments | {"eps": -0.5})
+
+
 def test_an_op_that_returns_nothing_is_no_output():
     assertion = Step("aten._assert_async.default", {"self": Ref("x")})
     with pytest.raises(ValueError, match="returns nothing"):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from engine.authoring.examples import SIZE_FUNCTIONS, BuiltExample, Names, example_vocabulary
+from engine.authoring.generated.building import values_of
 from engine.authoring.generated.programs import ITEM, SIZE, Ref, Setting, SmallProgram, Step
 from engine.authoring.tensors import Input
 from engine.conditions.compiler import compile_expression
@@ -139,7 +140,7 @@ def from_operator_samples(
                 with contextlib.suppress(Exception), torch.inference_mode(), found:
                     info(sample.input, *sample.args, **sample.kwargs)
             programs = [program for op, arguments in found.calls if (program := _of_call(op, arguments, setting))]
-            yield from programs[: 2 * _SAMPLES_AN_OP]
+            yield from filter(values_of, programs[: 2 * _SAMPLES_AN_OP])
 
 
 def _related(info: Any, stems: Collection[str]) -> bool:
