@@ -11,6 +11,8 @@ let:
   # True if another kind of op also reads the weight, as with a tied embedding. Splitting it would store both the full
   # weight and its parts.
   factor_is_tied: factor.constant and any(user.op != node.op for user in factor.users)
+  # MIL gives the product of integers and floats an integer result, so each partial sum would be truncated.
+  may_sum_in_parts: worth_splitting and not factor_is_tied and result.dtype in FLOATS
 rules:
   - id: split-long-axis
     summary: an op has an axis that is too long for the Neural Engine, but it can be split into parts that fit
@@ -108,7 +110,7 @@ rules:
     applies: {precision: fp16}
     let:
       size: factor.shape[summed_axis_of_factor]
-    when: static(size) and size <= 64 * 16384 and worth_splitting and not factor_is_tied
+    when: static(size) and size <= 64 * 16384 and may_sum_in_parts
     cases:
       matmul:
         ops: [mil.matmul]

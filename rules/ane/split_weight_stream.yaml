@@ -28,8 +28,7 @@ rules:
       parts: stall_free[0]
     when: >-
       factor.numel > 16384 and factor.known and (groups.value == 1 if node.op == 'mil.conv' else factor.rank == 2)
-      and size * entry_bytes > 1032192 and worth_splitting and len(stall_free) > 0
-      and len(parts) > 1 and not factor_is_tied
+      and size * entry_bytes > 1032192 and may_sum_in_parts and len(stall_free) > 0 and len(parts) > 1
     reason: >-
       each core of a Neural Engine reads {size * entry_bytes // 1024} KiB of its weight, which took an M4 up to twice
       as long as reading it in {len(parts)} parts
@@ -57,3 +56,4 @@ rules:
       - {call: "mil.matmul(x=x, y=w)", x: "f32[1,262144]", w: "const f32[262144,17]", fires: matmul}
       - {call: "mil.conv(x=x, weight=w)", x: "f32[1,35600,15]", w: "const f32[1,35600,15]", fires: false, near: layer}
       - {call: "mil.matmul(x=x, y=w)", x: "f32[1,270000]", w: "const f32[270000,17]", fires: false, near: matmul}
+      - {call: "mil.matmul(x=x, y=w)", x: "i64[1,262144]", w: "const i64[262144,17]", fires: false}
