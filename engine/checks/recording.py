@@ -14,7 +14,7 @@ from engine.coreml.pte_files import PteFile
 from engine.executorch.samples import read_samples
 from engine.facts.program import user_inputs
 from engine.facts.writes import written_inputs
-from engine.numerics.comparison import Comparison, ErrorBound
+from engine.numerics.comparison import ErrorBound
 from engine.numerics.tolerance import ElementErrors, Tolerance
 from engine.runtime.loading import require_same_model
 from engine.runtime.pte import PteRunner
@@ -67,10 +67,6 @@ class _Recorder(Verifier):
             outputs = [self._expected(call, key, bounds.get(key), key not in comparison.missed) for key in keys]
             recorded.append(ExpectedCall(call.label, call.method, call.inputs, outputs))
         return recorded
-
-    def _compare(self, call: MethodCall, found: Values) -> Comparison:
-        wanted, floor = call.wanted.values, self._min_snr_db(call)
-        return Comparison(found, wanted, self.tolerance, self.reruns, floor, call.seeded, self._quantized)
 
     def _returned(self, call: MethodCall, count: int) -> list[ValueKey]:
         """What the file's `count` outputs are. It returns the inputs that it writes before the model's outputs."""

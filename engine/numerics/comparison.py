@@ -1,7 +1,8 @@
 """Compares results with their reference. `verify`, pass validation and the float16 measurement all use this.
 
 An error is accepted if rounding explains it: the reference is run again with exaggerated rounding, and each element may
-be off by about as much as that changes it. At float16, the signal-to-noise ratio must also be high enough.
+be off by about as much as that changes it. At float16, the signal-to-noise ratio must also be high enough. Ties
+must be few: a result in which rounding decides many elements is wrong, however well that explains each of them.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from engine.numerics import thresholds
 from engine.numerics.perturbation import Perturbation, perturbations
-from engine.numerics.statistics import as_rows, distance
+from engine.numerics.statistics import are_few, as_rows, distance
 from engine.numerics.tolerance import Difference, ElementErrors, Tolerance, plain_difference
 
 # The results of one run, by any key.
@@ -69,18 +70,21 @@ class ErrorBound:
         # For each element, how many perturbed runs came close to the result under test, and how many to the reference.
         self._agreeing = torch.zeros_like(errors.error, dtype=torch.uint8)
         self._staying = torch.zeros_like(self._agreeing)
+        # A bit for each perturbed run that was nearer to the result under test than to the reference.
+        self._sides = torch.zeros_like(errors.error, dtype=torch.int32)
         self.allowed = errors.negligible
 
     def add(self, perturbed: Any) -> None:
         errors, perturbed = self.errors, torch.as_tensor(perturbed)
         if perturbed.shape != errors.want.shape:
             return
-        moved = distance(perturbed, errors.want).nan_to_num(0, 0)
+        moved, from_result = distance(perturbed, errors.want).nan_to_num(0, 0), distance(perturbed, errors.got)
+        self._sides.add_(from_result < moved, alpha=1 << self.runs)
         self.runs += 1
         self._farthest = torch.maximum(self._farthest, moved)
         self._squares += moved.square()
         near = thresholds.SAME_SIDE_OF_TIE * errors.error.nan_to_num(0, 0)
-        self._agreeing += distance(perturbed, errors.got) <= near
+        self._agreeing += from_result <= near
         self._staying += moved <= near
         if errors.discrete:
             self.allowed = thresholds.INDEX_SLACK * self._farthest
@@ -110,6 +114,16 @@ class ErrorBound:
         on_a_side = self._agreeing + self._staying >= thresholds.RUNS_AT_A_TIE * self.runs
         return (self._agreeing >= 2) & (self._staying >= 1) & on_a_side & (self.errors.error > self.errors.tolerable)
 
+    def has_few_ties(self, share: float) -> bool:
+        """Whether the ties are within `share` of the result, or all come from one or two flips."""
+        ties = self.ties
+        if are_few(int(ties.sum()), ties.numel(), share):
+            return True
+        # The elements that one flip changes, such as the row that an index picks, change sides in the same runs.
+        sides = self._sides[ties]
+        flips = len(sides[sides != 0].unique()) + int((sides == 0).sum())
+        return self.runs >= len(thresholds.GAINS) and flips <= thresholds.FEW_FLIPS
+
     @property
     def snr_db(self) -> float:
         """The signal-to-noise ratio, ignoring ties and the rounding of the result's storage format."""
@@ -136,13 +150,16 @@ class Comparison:
         min_snr_db: float | None = None,
         generated: bool = False,
         quantized: bool = False,
+        tie_share: float = thresholds.TIE_SHARE,
     ) -> None:
         """min_snr_db: the signal-to-noise ratio that each float result must reach.
         generated: the inputs are not the user's, so an explicit tolerance is extended by what rounding explains.
         quantized: the reference has unquantized weights, so only the signal-to-noise ratio is checked.
+        tie_share: the share of a result's elements that may differ at ties.
         """
         self._want, self._tolerance, self._reruns = want, tolerance, reruns
         self._min_snr_db, self._generated, self._quantized = min_snr_db, generated, quantized
+        self._tie_share = tie_share
         decided = {key: plain_difference(value, want[key], tolerance.reference) for key, value in got.items()}
         self._bounds = {
             key: ErrorBound(ElementErrors(got[key], want[key], tolerance)) for key in got if not decided[key]
@@ -186,7 +203,7 @@ class Comparison:
         bound = self._bounds[key]
         # A first perturbed run explains most results, and is cheaper than an unrounded run and then one.
         is_met = bound.is_met or (bound.runs > 0 and self._is_rounding(key))
-        return is_met and self._meets_snr(bound)
+        return is_met and self._meets_snr(bound) and bound.has_few_ties(self._tie_share)
 
     def _meets_snr(self, bound: ErrorBound) -> bool:
         return self._min_snr_db is None or bound.snr_db >= self._min_snr_db
@@ -209,6 +226,10 @@ class Comparison:
         elif not (errors.discrete or bound.is_met) and self._is_right_unrounded(key):
             allowed = allowed + errors.tolerable
         difference = dataclasses.replace(errors.within(allowed), near_ties=int(bound.ties.sum()))
+        if difference.passed and not bound.has_few_ties(self._tie_share):
+            worst = errors.within(errors.negligible)
+            count = f"{difference.near_ties:,} of {errors.error.numel():,} elements differ"
+            return dataclasses.replace(worst, problem=f"{worst.problem}, and {count}, which is too many for ties")
         if difference.passed and not self._meets_snr(bound):
             worst = errors.within(errors.negligible)
             problem = f"{worst.problem}, and the signal is less than {self._min_snr_db} dB above the noise"
@@ -224,6 +245,10 @@ class Comparison:
         errors = ElementErrors(got, want, self._tolerance, bound.errors.scales if bound else None)
         if self._quantized and not (errors.discrete or self._tolerance.explicit):
             return ErrorBound(errors).snr_db >= thresholds.MIN_SNR_DB
+        if bound and not bound.has_few_ties(self._tie_share):
+            remaining = bound.ties & (errors.error > errors.tolerable)
+            if not are_few(int(remaining.sum()), remaining.numel(), self._tie_share):
+                return False
         allowed = bound.allowed if bound else errors.negligible
         return bool((errors.error <= (allowed if self._uses_reruns(errors) else errors.asked)).all())
 

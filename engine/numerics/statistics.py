@@ -83,6 +83,11 @@ class Scales:
         return (self.size.clamp(2.0**-30, 2.0**30).log2() / 3 + 10).long()
 
 
+def are_few(count: int, total: int, share: float) -> bool:
+    """Whether `count` of `total` is within two standard deviations of `share`, so that chance fails no small result."""
+    return count <= share * total + 2 * math.sqrt(share * total)
+
+
 def top1_agreement(got: Tensor, want: Tensor) -> float:
     return float((got.float().argmax(-1) == want.float().argmax(-1)).double().mean())
 

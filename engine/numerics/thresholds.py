@@ -43,6 +43,8 @@ FLOAT_SLACK, INDEX_SLACK = 1.25, 4
 SAME_SIDE_OF_TIE = 0.1
 # At a tie, at least this share of the runs ends at the result or at the reference.
 RUNS_AT_A_TIE = 1 / 3
+# Ties may change this share of a result. This many flips are few, however much of it they change.
+TIE_SHARE, FEW_FLIPS = 0.05, 2
 # A result that is this much smaller than what perturbed float16 runs move it by is zero, up to float32's rounding.
 CANCELLED_TO_ZERO = 2**-10
 # After this many runs, a result is clearly wrong if this fraction of its elements exceeds twice the bound.

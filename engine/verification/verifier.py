@@ -186,15 +186,7 @@ class Verifier:
         if steps.codes:
             with FollowingSteps(steps):
                 call = self.schedule.repeated(call)
-        comparison = Comparison(
-            found,
-            call.wanted.values,
-            self.tolerance,
-            self.reruns,
-            self._min_snr_db(call),
-            call.seeded,
-            self._quantized,
-        )
+        comparison = self._compare(call, found)
         # Generated inputs may be unrealistic, so a mismatch caused only by float16 is a note, not a failure.
         excused = call.seeded and comparison.only_float16
         differences = comparison.differences
@@ -217,6 +209,10 @@ class Verifier:
 
     def _passed(self, call: MethodCall, found: Values, excused: bool) -> None:
         """A subclass may keep the calls that pass."""
+
+    def _compare(self, call: MethodCall, found: Values) -> Comparison:
+        wanted, floor = call.wanted.values, self._min_snr_db(call)
+        return Comparison(found, wanted, self.tolerance, self.reruns, floor, call.seeded, self._quantized)
 
     def _min_snr_db(self, call: MethodCall) -> int | None:
         if self._quantized:

@@ -19,7 +19,8 @@ def timestep_embedding():
 
 
 def nearest_codes():
-    codes = values(32, 16).repeat(2, 1) + values(64, 16) * 1e-4
+    codes = torch.randn(64, 16)
+    codes[0] = codes[1] + torch.randn(16) * 1e-4
     return export(lambda s, x: (s.c[(x @ s.c.T).argmax(-1)], (x @ s.c.T).topk(4).indices), torch.randn(64, 16), c=codes)
 
 
