@@ -1,6 +1,6 @@
 """Lowers published checkpoints with their real weights, at float16 for iOS 18, beside the stock partitioner.
 
-    python -m tools.checkpoints [NAME ...]
+    python -m tools.checkpoints [NAME ...] [--columns rules]
 
 Prints a Markdown table. The dB are those of the worst call against float32 eager, in the reference interpreter. Each
 model is lowered on one plain example, and called on the varied inputs of tools/varied_inputs.py.
@@ -82,7 +82,6 @@ def row(name: str, columns: list[str]) -> str:
     partitioners = {
         "stock": lambda: CoreMLPartitioner(compile_specs=given),
         "rules": lambda: RulesPartitioner(compile_specs=given),
-        "fix": lambda: RulesPartitioner(compile_specs=given, fix=True),
     }
     cells = []
     for column in columns:
@@ -96,7 +95,7 @@ def row(name: str, columns: list[str]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", help="parts of the checkpoints' names; all of them by default")
-    parser.add_argument("--columns", nargs="+", default=["stock", "rules", "fix"], choices=["stock", "rules", "fix"])
+    parser.add_argument("--columns", nargs="+", default=["stock", "rules"], choices=["stock", "rules"])
     args = parser.parse_args()
     # A forked process cannot use threads that its parent has started.
     torch.set_num_threads(1)

@@ -40,7 +40,7 @@ def check(
     ] = None,
     draft_rules: Annotated[
         Path | None,
-        typer.Option(help="Write a rule for each failed trial conversion, and for each choice that --fix measured."),
+        typer.Option(help="Write a rule for each failed trial conversion, and for each measured float16 repair."),
     ] = None,
     plan_file: PlanFile = None,
     output_format: Format = OutputFormat.text,

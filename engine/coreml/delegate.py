@@ -19,7 +19,7 @@ from engine.coreml.passes.validation import PassFault, PassValidator, PerPassVal
 from engine.coreml.weights.backend_quantizer import quantizer_for
 from engine.errors import EngineError, LoweringError, first_line
 from engine.numerics.probes import InputSource
-from engine.planning.records import MEASURED, PASS_CHANGES_VALUES, PASS_CRASH, Evidence, Finding
+from engine.planning.records import PASS_CHANGES_VALUES, PASS_CRASH, Evidence, Finding
 from engine.rules.rulebook import Rulebook
 
 _HELP = "No rule foresaw this. `engine check MODEL --draft-rules FILE` writes one for it."
@@ -67,8 +67,7 @@ class DelegateConversion:
         _drop_static_size_ranges(program)
         if specs.is_enumerated(compile_specs):
             _declare_ids_as_int32(program)
-        measures = context and (self._validate or any(map(self.rulebook.fixes, MEASURED)))
-        samples = functools.cache(functools.partial(context.samples, program)) if context and measures else None
+        samples = functools.cache(functools.partial(context.samples, program)) if context else None
         attempt = functools.partial(self._convert_once, program, compile_specs, samples=samples, skip_load=skip_load)
         if context and samples and self._validate:
             model, log = self._convert_with_validation(

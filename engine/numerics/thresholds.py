@@ -8,7 +8,7 @@ from dataclasses import dataclass
 MIN_SNR_DB = 30
 # With quantized weights, on generated inputs, which may be unlike any that the weights were quantized for.
 MIN_SNR_DB_GENERATED = 20
-# Below the first, `fix` keeps ops in float32, until the results reach the second.
+# Below the first, ops are kept in float32, until the results reach the second.
 FIX_BELOW_DB, FIX_TARGET_DB = 35, 41
 # A repair does harm if float16 brings it below this, on values where it has MIN_SNR_DB without the repair.
 HARMED_BELOW_DB = 15
@@ -54,7 +54,7 @@ RUNS_BEFORE_GIVING_UP, CLEARLY_WRONG_SHARE = 4, 0.5
 # that reaches the second is stale.
 GROSS_ERROR, STALE_BUFFER_ERROR = 30.0, 50.0
 
-# How many times larger than its measured peak a value may become. With less than the first, `fix` keeps it in float32
+# How many times larger than its measured peak a value may become. With less than the first, it stays in float32
 # if it cannot be scaled. The second is what a scale leaves, and the third what it leaves where a norm absorbs it.
 LEAST_ROOM, PROMISED_ROOM, WIDE_ROOM = 2, 8, 32
 # A bound that is derived through several layers, or a louder probe, counts up to this many times the measured peak.
@@ -68,7 +68,7 @@ LOWEST_LEVEL, COMFORTABLE_LEVEL = 2.0**-10, 2.0**-6
 # in the variance.
 LEVEL_ABOVE_EPSILON = 1.0
 SMALLEST_SCALE = 2.0**-12
-# With more than this share of a method's FLOPs kept in float32 by `fix`, the plan warns.
+# With more than this share of a method's FLOPs kept in float32 to mend float16, the plan warns.
 FLOAT32_SHARE = 0.1
 # A constant this far below zero is a mask value, as in attention, and does not count as a peak.
 MASK_CONSTANT = -16384.0

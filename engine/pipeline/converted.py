@@ -56,13 +56,13 @@ def with_conversion_log(plan: Plan, number: int, log: ConversionLog, finder: Nod
 
 
 def with_float32_warning(plan: Plan) -> Plan:
-    """Warns, on the costliest such node, if `fix` has kept more than a small share of the work in float32."""
+    """Warns, on the costliest such node, if the float16 fit has kept more than a small share of the work in float32."""
     kept = [n for n in plan.nodes if any(f.rule in MEASURED and f.verdict == "float32" for f in n.findings)]
     flops, total = sum(node.flops for node in kept), plan.summary.flops
     if flops <= FLOAT32_SHARE * total:
         return plan
     reason = (
-        f"`fix` keeps {counted(len(kept), 'op')} with {share(flops, total)} of the estimated FLOPs in float32, "
+        f"right results need float32 for {counted(len(kept), 'op')} with {share(flops, total)} of the estimated FLOPs, "
         "and float32 ops leave the Neural Engine"
     )
     help_text = (
@@ -80,7 +80,7 @@ def with_float32_warning(plan: Plan) -> Plan:
 
 
 def _with_complete_draft(finding: Finding, node: NodePlan) -> Finding:
-    """Completes the draft of a measured float16 fix, as a rule that repeats it for this node without samples."""
+    """Completes the draft of a measured float16 repair, as a rule that repeats it for this node without samples."""
     if finding.rule not in MEASURED or not finding.draft:
         return finding
     head = {

@@ -69,7 +69,7 @@ class Lowering:
         limits = [limit for ours in self.partitioners.values() if (limit := getattr(ours, "max_size", None))]
         if limits and (size := len(pte.buffer)) > min(limits):
             raise LoweringError(
-                f"the file has {size:,} bytes, which is over max_size, since `fix` kept more in float32 than in the "
+                f"the file has {size:,} bytes, which is over max_size, since more ops need float32 than in the "
                 f"trial lowering; ask for {size - min(limits):,} bytes less"
             )
         return pte

@@ -70,12 +70,12 @@ def summing(terms, after=lambda y: y, module=None):
 
 def test_verify_and_the_plan_warn_and_name_the_line():
     program = summing([20000, 20000])
-    report = engine.verify(program, rules="ios18")
+    report = engine.verify(program, rules="ios18", ignore=["float16-range"])
     (warning,) = report.warnings
     assert report.passed and (warning.op, warning.reach, warning.certain) == ("aten.linear.default", 40000, True)
     assert warning.source in str(report) and "32,768" in str(report) and report.to_dict()["warnings"]
-    lowered = lower(program)
-    assert "32,768" in lowered.findings("warn")[0].reason
+    lowered = lower(program, ignore=["float16-range"])
+    assert "32,768" in lowered.plan.notes[0]
     assert len(engine.verify(program, lowered=engine.to_executorch(lowered.edge).buffer).warnings) == 1
 
 
@@ -87,7 +87,7 @@ def test_no_warning_where_the_neural_engine_is_out_of_the_question(specs):
 
 
 def test_made_up_inputs_give_no_warning():
-    assert engine.verify(summing([16000, 16000])).warnings == []
+    assert engine.verify(summing([16000, 16000]), ignore=["float16-range"]).warnings == []
 
 
 @pytest.mark.parametrize(
@@ -97,12 +97,12 @@ def test_made_up_inputs_give_no_warning():
         ([10000, 10000], lambda y: y, None),
     ],
 )
-def test_fix_scales_a_sum_down_in_float16_and_leaves_room(rule_file, terms, after, module):
+def test_a_sum_is_scaled_down_in_float16_and_has_headroom(rule_file, terms, after, module):
     program = summing(terms, after, module)
-    lowered = lower(program, fix=True)
+    lowered = lower(program)
     assert lowered.rules("repair") == {"float16-range"} and not lowered.findings("float32") + lowered.findings("warn")
     thrice = [(3 * program.example_inputs[0][0],)]
-    reused = lower(program, ["ios18", rule_file(lowered.plan.draft_rules())], trial=False)
+    reused = lower(program, ["ios18", rule_file(lowered.plan.draft_rules())], ignore=["float16-range"])
     for each in (lowered, reused):
         assert engine.verify(program, lowered=each.edge.exported_program(), samples=thrice).warnings == []
-    assert engine.verify(program, samples=thrice).warnings
+    assert engine.verify(program, samples=thrice, ignore=["float16-range"]).warnings

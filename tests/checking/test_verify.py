@@ -48,7 +48,7 @@ def test_a_wrong_pass_is_named(body, example, name, op):
 
 def test_float16_overflow_names_the_op():
     model, inputs = Model(lambda s, x: (x + 1).exp().sqrt()), (torch.tensor([1.0, 14.0]),)
-    culprit = engine.verify(model, inputs, rules="ios18").culprit
+    culprit = engine.verify(model, inputs, rules="ios18", ignore=["float16-range"]).culprit
     assert (culprit.cause, culprit.op) == ("float16 range", "aten.exp.default")
     assert engine.verify(model, inputs, rules="ios18", precision="fp32").passed
 

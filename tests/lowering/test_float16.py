@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from engine import EngineError, RuleError, load_rules, verify
+from engine.planning.records import MEASURED
 from tests.models import export, lower, values
 
 
@@ -26,18 +27,17 @@ def residual(gain=3e4, example=None):
     return export(body, values(4, 16) if example is None else example, **layers)
 
 
-def test_without_fix_the_plan_warns_and_names_the_flag():
-    lowered = lower(residual(), right=False)
-    (node,) = (node for node in lowered.plan.nodes if any(finding.verdict == "warn" for finding in node.findings))
-    (finding,) = lowered.findings("warn")
-    assert (finding.rule, node.module) == ("float16-range", "down")
-    assert "past float16's 65,504" in finding.reason and "--fix" in finding.help
-    assert not lowered.verify().passed
-    assert lower(residual(), ignore=["float16-range"], right=False).findings("warn") == []
+@pytest.mark.parametrize("ignore", [["float16-range"], ["float16-range", "float16-error"]])
+def test_an_ignored_overflow_is_left_and_the_plan_says_so(ignore):
+    lowered = lower(residual(), ignore=ignore, right=False)
+    (note,) = lowered.plan.notes
+    assert "ignored" in note and ("not measured" if len(ignore) == 2 else "infinities or NaNs") in note
+    assert lowered.findings("warn") == lowered.float32_ops() == [] and not lowered.verify().passed
 
 
-def test_fix_rescales_the_stream_and_keeps_every_op_in_float16():
-    lowered = lower(residual(), fix=True)
+@pytest.mark.parametrize("options", [{}, {"trial": False}, {"fix": ["float16-range"]}], ids=str)
+def test_the_stream_is_rescaled_and_every_op_stays_in_float16(options):
+    lowered = lower(residual(), **options)
     assert (len(lowered.plan.partitions), lowered.float32_ops(), lowered.findings("warn")) == (1, [], [])
     (finding,) = (f for f in lowered.findings("repair") if f.rule == "float16-range" and f.draft)
     assert "its running sum reaches" in finding.reason and finding.draft["scale"] <= 1 / 16
@@ -46,7 +46,7 @@ def test_fix_rescales_the_stream_and_keeps_every_op_in_float16():
 
 
 def test_a_model_that_fits_is_left_alone():
-    assert not {"float16-range", "float16-error"} & lower(residual(1.0), fix=True).rules("repair")
+    assert not {"float16-range", "float16-error"} & lower(residual(1.0)).rules("repair")
 
 
 def test_samples_are_measured_and_leave_headroom():
@@ -54,8 +54,8 @@ def test_samples_are_measured_and_leave_headroom():
         return functional.layer_norm(x * 100 + s.fc(x), [8])
 
     fc, small, large = nn.Linear(8, 8), values(2, 8), values(2, 8) * 300
-    assert lower(export(body, small, fc=fc), fix=True).rules("repair") == set()
-    lowered = lower(export(body, small, fc=fc), fix=True, samples=[(small,), (large,)])
+    assert lower(export(body, small, fc=fc)).rules("repair") == set()
+    lowered = lower(export(body, small, fc=fc), samples=[(small,), (large,)])
     lowered.program = export(body, large * 4, fc=fc)
     assert lowered.rules("repair") == {"float16-range"} and lowered.verify().passed
 
@@ -65,13 +65,13 @@ def test_a_later_call_is_measured_with_the_state_before_it():
         return functional.layer_norm(s.total.add_(x) * 100, [32])
 
     program = export(body, values(32) * 3, total=torch.zeros(32))
-    assert lower(program, fix=True, samples=[(values(32) * 3,)], right=False).rules("repair") <= {"float16-operand"}
-    assert "float16-range" in lower(program, fix=True, samples=[(values(32) * 3,)] * 9).rules("repair")
+    assert lower(program, samples=[(values(32) * 3,)], right=False).rules("repair") <= {"float16-operand"}
+    assert "float16-range" in lower(program, samples=[(values(32) * 3,)] * 9).rules("repair")
 
 
 def test_an_input_of_rank_0_is_measured_too():
     program = export(lambda s, x, gain: functional.layer_norm(x * gain + x, [8]), values(2, 8) * 300, torch.tensor(2e2))
-    lowered = lower(program, fix=True)
+    lowered = lower(program)
     assert "float16-range" in lowered.rules("repair") and lowered.plan.notes == []
 
 
@@ -79,12 +79,12 @@ def test_a_mask_is_no_peak():
     def body(s, x, keep):
         return (x @ x.T + (1 - keep.float()) * torch.finfo(torch.float32).min).softmax(-1) @ x
 
-    lowered = lower(export(body, values(4, 8), torch.tensor([1, 1, 0, 1])), fix=True)
+    lowered = lower(export(body, values(4, 8), torch.tensor([1, 1, 0, 1])))
     assert lowered.float32_ops() == [] and "float16-range" not in lowered.rules("repair")
 
 
 def test_what_no_scale_can_mend_stays_in_float32_inside_the_delegate():
-    lowered = lower(export(lambda s, x: s.fc((x * 9).exp().log().tanh()), values(2, 8), fc=nn.Linear(8, 8)), fix=True)
+    lowered = lower(export(lambda s, x: s.fc((x * 9).exp().log().tanh()), values(2, 8), fc=nn.Linear(8, 8)))
     assert (len(lowered.plan.partitions), lowered.float32_ops()) == (1, ["exp", "log"])
 
 
@@ -97,16 +97,17 @@ def oscillator():
 
 
 def test_rounding_is_mended_with_few_ops_and_no_costly_one():
-    assert lower(oscillator(), right=False).rules("warn") == {"float16-error"}
-    kept = lower(oscillator(), fix=True).float32_ops()
+    ignored = lower(oscillator(), ignore=["float16-error"], right=False)
+    assert ignored.float32_ops() == [] and "float16-error is ignored" in ignored.plan.notes[0]
+    kept = lower(oscillator()).float32_ops()
     assert "cumsum" in kept and "linear" not in kept and len(kept) <= 4
 
 
 @pytest.mark.parametrize("model", [residual, oscillator])
 def test_the_choices_can_be_reused_without_data(rule_file, model):
-    measured = lower(model(), fix=True)
+    measured = lower(model())
     path = rule_file(measured.plan.draft_rules())
-    reused = lower(model(), ["ios18", path], trial=False)
+    reused = lower(model(), ["ios18", path], ignore=MEASURED)
     assert reused.mil_ops() == measured.mil_ops() and reused.float32_ops() == measured.float32_ops()
 
 
@@ -188,8 +189,7 @@ def test_the_log_of_silence_is_that_of_its_floor_even_if_the_example_is_loud(flo
 
 def test_a_constant_that_float16_must_raise_is_measured_as_raised():
     program = export(lambda s, x: x.clamp(min=1e-12) ** 0.05, SILENCE_AND_SOUND)
-    assert [finding.rule for finding in lower(program, right=False).findings("warn")] == ["float16-error"]
-    assert "pow" in lower(program, fix=True).float32_ops()
+    assert "pow" in lower(program).float32_ops()
 
 
 def attention_with_a_large_key_bias():
@@ -205,7 +205,7 @@ def attention_with_a_large_key_bias():
 
 
 def test_a_large_key_bias_is_left_out_and_the_layer_keeps_its_module(rule_file):
-    assert not lower(attention_with_a_large_key_bias(), ignore=["key-bias"], right=False).verify().passed
+    assert not lower(attention_with_a_large_key_bias(), ignore=["key-bias", *MEASURED], right=False).verify().passed
     path = rule_file("rules: [{id: mine, summary: s, modules: [key], verdict: float32}]")
     lowered = lower(attention_with_a_large_key_bias(), ["ios18", path])
     assert "key-bias" in lowered.rules("repair") and "linear" in lowered.float32_ops()

@@ -1,4 +1,4 @@
-"""The plan warns of what `verify` fails on the example, and not of what it excuses."""
+"""A lowering mends what `verify` would fail on the example, and leaves alone what it excuses."""
 
 import math
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from engine.planning.records import MEASURED
 from tests.models import export, lower, values
 
 
@@ -35,13 +36,11 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_the_plan_warns_exactly_when_verify_fails(name):
+def test_a_lowering_mends_exactly_what_verify_would_fail(name):
     torch.manual_seed(0)
     build, is_right = MODELS[name]
-    lowered = lower(build(), right=False)
-    assert (lowered.verify().passed, lowered.rules("warn") == set()) == (is_right, is_right)
-
-
-def test_fix_repairs_what_only_single_elements_show():
-    torch.manual_seed(0)
-    assert lower(timestep_embedding(), fix=True).rules("warn") == set()
+    program = build()
+    assert lower(program, ignore=MEASURED, right=False).verify().passed == is_right
+    mended = lower(program)
+    assert {*MEASURED}.isdisjoint(mended.rules("warn"))
+    assert {*MEASURED}.isdisjoint(mended.rules("repair") | mended.rules("float32")) == is_right

@@ -40,7 +40,7 @@ def peaking_at(peak, body, x):
 @pytest.mark.parametrize("peak", [3_000, 9_000, 16_000, 500_000])
 def test_a_value_that_a_norm_reads_has_wide_room_on_both_sides(peak):
     x = values(4, 32)
-    lowered = lower(peaking_at(peak, lambda x: x * torch.linspace(1, 2, 32), x), fix=True)
+    lowered = lower(peaking_at(peak, lambda x: x * torch.linspace(1, 2, 32), x))
     assert min(decibels(lowered, x * gain) for gain in (0.003, 8, 32)) > 40 and lowered.float32_ops() == []
     assert lowered.plan.partitions[0].float16_room.times >= 32
 
@@ -49,13 +49,13 @@ def test_a_gated_layer_takes_inputs_8_times_as_large():
     layers = {"gate": linear(32, 64, 40), "up": linear(32, 64, 41), "down": linear(64, 32, 0.1)}
     x = values(4, 32)
     program = export(lambda s, x: normed(s.down(functional.silu(s.gate(x)) * s.up(x))), x, **layers)
-    lowered = lower(program, fix=True)
+    lowered = lower(program)
     assert min(decibels(lowered, x * gain) for gain in (0.03, 8)) > 40 and lowered.float32_ops() == []
 
 
 def test_a_quiet_value_is_scaled_up_and_stays_in_float16():
     x = values(4, 32)
-    lowered = lower(export(lambda s, x: s.norm(x * 1e-5), x, norm=nn.LayerNorm(32, eps=1e-14)), fix=True)
+    lowered = lower(export(lambda s, x: s.norm(x * 1e-5), x, norm=nn.LayerNorm(32, eps=1e-14)))
     assert decibels(lowered, x * 0.1) > 40 and lowered.float32_ops() == []
 
 
@@ -80,8 +80,8 @@ def with_a_long_sum():
 
 UNSEEN = {
     "other token ids": lambda: (with_a_rare_token(), torch.full([8], 4321)),
-    "weights and the norm": lambda: with_a_rare_direction(normed),
-    "the norm before it": lambda: with_a_rare_direction(lambda x: functional.rms_norm(x, [1024], eps=1e-6)),
+    "the weights let": lambda: with_a_rare_direction(normed),
+    "a value after a norm": lambda: with_a_rare_direction(lambda x: functional.rms_norm(x, [1024], eps=1e-6)),
     "the largest declared size": lambda: (with_a_long_sum(), values(1, 4096, 2) + 40),
     "stand in": lambda: (
         export(lambda s, x: normed(s.fc(x)), torch.zeros(4, 32), fc=linear(32, 32, 2e5)),
@@ -91,12 +91,11 @@ UNSEEN = {
 
 
 @pytest.mark.parametrize("evidence", UNSEEN)
-def test_what_the_example_does_not_show_is_warned_of_and_fixed(evidence):
+def test_what_the_example_does_not_show_is_mended(evidence):
     program, unseen = UNSEEN[evidence]()
-    plain = lower(program, right=False)
-    (warning,) = plain.findings("warn")
-    assert warning.rule == "float16-range" and evidence in warning.reason and decibels(plain, unseen) < 0
-    fixed = lower(program, fix=True)
+    plain = lower(program, ignore=["float16-range"], right=False)
+    assert evidence in plain.plan.notes[0] and decibels(plain, unseen) < 0
+    fixed = lower(program)
     assert decibels(fixed, unseen) > 40 and not fixed.rules("warn") & {"float16-range", "float16-error"}
 
 
@@ -108,7 +107,7 @@ def test_the_weights_of_two_layers_after_a_norm_decide_a_free_scale():
 
     rest = values(2, 1024)
     example = rest - 0.9 * rest @ up.weight.pinverse() @ up.weight + up.weight.sum(0) * 0.005
-    lowered = lower(export(body, example, up=up, down=down), fix=True)
+    lowered = lower(export(body, example, up=up, down=down))
     assert decibels(lowered, up.weight) > 40 and lowered.float32_ops() == []
     assert any("the weights allow" in finding.reason for finding in lowered.findings("repair"))
 
@@ -125,7 +124,7 @@ def test_an_example_that_tells_nothing_is_said_to_and_a_mask_is_kept(fill, word)
 
 def test_verify_tries_the_largest_declared_size():
     program = with_a_long_sum()
-    report = verify(program, lowered=lower(program, right=False).edge)
+    report = verify(program, lowered=lower(program, ignore=["float16-range"], right=False).edge)
     assert not report.passed and [row.call for row in report.outputs if not row.passed] == ["[1, 4096, 2]"]
 
 
@@ -158,7 +157,7 @@ def test_a_log_mel_front_end_is_right_from_quiet_speech_to_full_scale(spectrum):
         return (s.bank @ spectrum(frames)).clamp(min=1e-10).log10()
 
     bank = (1 - (torch.arange(201) - torch.linspace(3, 196, 40)[:, None]).abs() / 5).clamp(min=0) / 40
-    lowered = lower(export(body, speech(110), window=torch.hann_window(400), bank=bank), fix=True)
+    lowered = lower(export(body, speech(110), window=torch.hann_window(400), bank=bank))
     other = speech(190)
     assert min(decibels(lowered, other * gain) for gain in (0.003, 1, 1 / other.abs().max())) > 35
     assert "conv" not in lowered.float32_ops() and lowered.findings("warn") == []
@@ -169,12 +168,10 @@ def test_much_work_in_float32_is_warned_of_and_a_little_is_not():
         return s.fc(x).sin()
 
     program = export(large, values(4, 64) * 30, fc=linear(64, 64, 100))
-    (warning,) = lower(program, fix=True).findings("warn")
+    (warning,) = lower(program).findings("warn")
     assert warning.rule == "float32-share" and "leave the Neural Engine" in warning.reason
-    assert lower(program, fix=True, ignore=["float32-share"]).findings("warn") == []
-    little = lower(
-        export(lambda s, x: s.fc((x * 9).exp().log().tanh()), values(2, 8).repeat(1, 8), fc=linear(64, 64)), fix=True
-    )
+    assert lower(program, ignore=["float32-share"]).findings("warn") == []
+    little = lower(export(lambda s, x: s.fc((x * 9).exp().log().tanh()), values(2, 8).repeat(1, 8), fc=linear(64, 64)))
     assert little.float32_ops() and little.findings("warn") == []
 
 
@@ -193,4 +190,4 @@ def test_ids_are_tried_as_a_text_has_them():
     program = export(
         lambda s, ids: normed((x := s.table(ids)) + x[:, :1] * x * 6e4), torch.arange(500, 520), table=table
     )
-    assert lower(program, right=False).rules("warn") == {"float16-range"}
+    assert "float16-range" in lower(program).rules("repair")

@@ -14,8 +14,7 @@ from engine.facts.tensors import FLOAT16_MAX
 from engine.planning.records import FLOAT16_ERROR, FLOAT16_RANGE, Evidence, Finding, Float16Room
 from engine.rules.chips import ACCUMULATOR
 
-_HELP = "Pass fix=True (--fix) to rescale it or keep a few ops in float32."
-_HELP_AFTER_FIX = "Its inputs or its state are float16; try precision fp32."
+_HELP = "No choice of float32 ops mends this, since its inputs or its state are float16. Try precision fp32."
 _EVIDENCE = [Evidence("reproduced")]
 
 
@@ -39,22 +38,15 @@ class Float16Findings:
     def float32(self, op: Any, rule: str, reason: str) -> None:
         self._add(op, Finding(rule, None, "float32", reason, None, _EVIDENCE, draft={"verdict": "float32"}))
 
-    def warn_of_miss(self, miss: Miss, overflow: tuple[Any, float] | None, despite_fix: bool) -> None:
+    def warn_of_miss(self, miss: Miss, overflow: tuple[Any, float] | None) -> None:
         """`overflow` is the first op with a value beyond float16's range, and that value's peak."""
         op, peak = overflow or (None, 0.0)
         reason = f"a value here reaches {peak:,.0f}, past float16's 65,504: {miss}" if op else str(miss)
-        help_text = _HELP_AFTER_FIX if despite_fix else _HELP
-        self._add(op, Finding(FLOAT16_RANGE if op else FLOAT16_ERROR, None, "warn", reason, help_text, _EVIDENCE))
+        self._add(op, Finding(FLOAT16_RANGE if op else FLOAT16_ERROR, None, "warn", reason, _HELP, _EVIDENCE))
 
-    def warn_of_sums(self, sums: Mapping[Any, SumPeak]) -> None:
-        for op, total in sums.items():
-            if total.at_most >= ACCUMULATOR.limit:
-                evidence = [Evidence("measured", ACCUMULATOR.source)]
-                self._add(op, Finding(FLOAT16_RANGE, None, "warn", str(total), _HELP, evidence))
-
-    def warn_of_weights(self, op: Any, bound: float) -> None:
-        reason = f"its weights and the norm before it let a value here reach {bound:,.0f}, past float16's 65,504"
-        self._add(op, Finding(FLOAT16_RANGE, None, "warn", reason, _HELP))
+    def ignored(self, rule: str, problem: str) -> None:
+        """A note and no warning, since the user has asked for this."""
+        self._log.notes.append(f"{rule} is ignored, so this is not mended: {problem}")
 
     def room(self, values: Iterable[tuple[Any, float]], sums: Mapping[Any, SumPeak]) -> None:
         """Records the value or the running sum that is nearest to its limit."""

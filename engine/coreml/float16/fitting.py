@@ -1,8 +1,8 @@
 """Prepares a delegate for the cast to float16.
 
-The rules' overrides are applied first. Then the delegate is measured on the samples and on probes. Without `fix`,
-problems only give warnings. With it, values are rescaled, and ops are kept in float32 as a last resort, since float32
-ops cannot run on the Neural Engine.
+The rules' overrides are applied first. Then the delegate is measured on the samples and on probes. Where float16
+fails, values are rescaled, and ops are kept in float32 as a last resort, since float32 ops cannot run on the Neural
+Engine.
 """
 
 from __future__ import annotations
@@ -73,8 +73,7 @@ class Float16Fitter(Float16Hook):
         self._neural_engine = neural_engine
         self._float32_nodes: set[Any] = set(overrides.float32)
         self._inputs: dict[str, Any] | None = None
-        self._wanted = [rule for rule in (FLOAT16_RANGE, FLOAT16_ERROR) if rule not in rulebook.ignore]
-        self._fixing = [rule for rule in self._wanted if rulebook.fixes(rule)]
+        self._mends_range, self._mends_error = (rule not in rulebook.ignore for rule in (FLOAT16_RANGE, FLOAT16_ERROR))
 
     def begin(self, function: Any) -> None:
         self._inputs = self._inputs or dict(function.inputs)
@@ -83,12 +82,14 @@ class Float16Fitter(Float16Hook):
         self._function, self._findings, self._algebra = function, Float16Findings(log), ScaleAlgebra.of(self._rulebook)
         self._apply_scales_of_rules()
         try:
-            if self._wanted and self._calls(InputSource.SAMPLES):
+            if not (self._mends_range or self._mends_error):
+                log.notes.append(f"float16 was not measured, since {FLOAT16_RANGE} and {FLOAT16_ERROR} are ignored")
+            elif self._calls(InputSource.SAMPLES):
                 self._fit()
-            elif self._samples and self._fixing:
+            elif self._samples:
                 log.notes.append("float16 was not measured, since there are no inputs that it runs on; pass samples")
         except (NotChecked, InvalidProgram, ValueError) as error:
-            log.notes += [f"float16 was not measured ({first_line(error, 160)})"] * bool(self._fixing)
+            log.notes.append(f"float16 was not measured ({first_line(error, 160)})")
         return self._stays_float32
 
     def _calls(self, source: InputSource) -> list[MilInputs]:
@@ -122,17 +123,17 @@ class Float16Fitter(Float16Hook):
         self._survey_of = functools.cache(self._survey)
         sources = (*_MEASURED_ON, *self._guard_powers())
         self._measure(sources)
-        if FLOAT16_RANGE in self._fixing:
+        if self._mends_range:
             if self._choose_scales():
                 self._measure(sources)
             self._keep_large_values_float32()
-        miss = None
-        if FLOAT16_ERROR in self._fixing:
-            miss = self._measured.miss(self._stays_float32, FIX_BELOW_DB)
-            miss = None if miss and self._keep_float32_until_accurate(miss) else miss
-        if miss or FLOAT16_ERROR not in self._fixing:
-            miss = self._measured.miss(self._stays_float32, MIN_SNR_DB)
-        self._warn(miss)
+        else:
+            self._leave_range_alone()
+        miss = self._measured.miss(self._stays_float32, FIX_BELOW_DB if self._mends_error else MIN_SNR_DB)
+        if miss and not self._mends_error:
+            self._findings.ignored(FLOAT16_ERROR, str(miss))
+        elif miss and not self._keep_float32_until_accurate(miss):
+            self._warn()
         self._findings.room(self._float16_values(self._measured.survey.peaks), self._float16_sums())
 
     def _survey(self, source: InputSource) -> Survey:
@@ -141,7 +142,7 @@ class Float16Fitter(Float16Hook):
         return survey
 
     def _measure(self, sources: tuple[InputSource, ...]) -> None:
-        scales = FLOAT16_RANGE in self._fixing
+        scales = self._mends_range
         sum_floor = ACCUMULATOR.limit / (PROMISED_ROOM if scales else 1) if self._neural_engine else math.inf
         survey = Survey(self._function, self._rulebook.group, sum_floor, with_levels=scales)
         self._measured = Measurement(self._function, survey, self._overrides.returned)
@@ -150,12 +151,12 @@ class Float16Fitter(Float16Hook):
         self._bounds = WeightBounds(self._function, self._rulebook.group, survey, beyond_first_layer=scales)
 
     def _guard_powers(self) -> tuple[InputSource, ...]:
-        """Returns the further probes that a log of a power needs. With `fix`, its ops stay in float32."""
+        """Returns the further probes that a log of a power needs. Its ops stay in float32."""
         chains = PowerChains(self._function, self._rulebook.group)
         levels = (InputSource.QUIET, InputSource.LOUD, InputSource.FULL_SCALE)
         if not (chains.candidates and (ops := chains.beyond_float16(*map(self._survey_of, levels)))):
             return ()
-        if FLOAT16_RANGE not in self._fixing:
+        if not self._mends_range:
             return (InputSource.QUIET,)
         for op in ops:
             reason = "a log reads this power of the input, which spans more than float16 from quiet to full scale"
@@ -217,18 +218,24 @@ class Float16Fitter(Float16Hook):
             self._keep_float32(by_node[node], FLOAT16_ERROR, str(miss))
         return True
 
-    def _warn(self, miss: Miss | None) -> None:
-        def first_overflow(magnitudes: Mapping[Any, float]) -> tuple[Any, float] | None:
-            return next((each for each in self._float16_values(magnitudes) if each[1] > FLOAT16_MAX), None)
+    def _first_overflow(self, magnitudes: Mapping[Any, float]) -> tuple[Any, float] | None:
+        return next((each for each in self._float16_values(magnitudes) if each[1] > FLOAT16_MAX), None)
 
-        if miss:
-            overflow = first_overflow(self._measured.survey.peaks)
-            if (FLOAT16_RANGE if overflow else FLOAT16_ERROR) in self._wanted:
-                self._findings.warn_of_miss(miss, overflow, despite_fix=FLOAT16_ERROR in self._fixing)
-        elif FLOAT16_RANGE in self._wanted:
-            self._findings.warn_of_sums(self._float16_sums())
-            if overflow := first_overflow(self._bounds.attainable):
-                self._findings.warn_of_weights(*overflow)
+    def _leave_range_alone(self) -> None:
+        """Says what overflows, and keeps the search for float32 ops from mending it after all."""
+        sums = (total for total in self._float16_sums().values() if total.at_most >= ACCUMULATOR.limit)
+        overflow = self._first_overflow(self._measured.survey.peaks)
+        if overflow and (miss := self._measured.miss(self._stays_float32, MIN_SNR_DB)):
+            self._findings.ignored(FLOAT16_RANGE, f"a value reaches {overflow[1]:,.0f}, and {miss}")
+            self._measured.drop_overflowing_calls()
+        elif total := next(sums, None):
+            self._findings.ignored(FLOAT16_RANGE, f"one op may overflow: {total}")
+        elif allowed := self._first_overflow(self._bounds.attainable):
+            self._findings.ignored(FLOAT16_RANGE, f"the weights let a value after a norm reach {allowed[1]:,.0f}")
+
+    def _warn(self) -> None:
+        if miss := self._measured.miss(self._stays_float32, MIN_SNR_DB):
+            self._findings.warn_of_miss(miss, self._first_overflow(self._measured.survey.peaks))
 
     def _keep_float32(self, op: Any, rule: str, reason: str) -> None:
         if (handle := internals.debug_handle(op)) is not None and handle not in self._float32_nodes:

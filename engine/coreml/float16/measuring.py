@@ -45,6 +45,7 @@ class _ComparedCall:
     wanted: Values
     reruns: CachedReruns
     steps: StepRecorder
+    overflows: bool
 
 
 def run_each(survey: Survey, calls: Calls, source: InputSource) -> Iterator[tuple[MilInputs, Values]]:
@@ -72,7 +73,12 @@ class Measurement:
             overflows = self.survey.latest_peak > FLOAT16_MAX
             if source is not InputSource.FULL_SCALE and (overflows or source is not InputSource.OTHER_IDS):
                 reruns = inputs.reruns(self.function, "fp16", unrounded=wanted.copy)
-                self._compared.append(_ComparedCall(source, inputs, wanted, reruns, self.survey.latest_steps))
+                self._compared.append(
+                    _ComparedCall(source, inputs, wanted, reruns, self.survey.latest_steps, overflows)
+                )
+
+    def drop_overflowing_calls(self) -> None:
+        self._compared = [call for call in self._compared if not call.overflows]
 
     def miss(self, stays_float32: Callable[[Any], bool], min_snr_db: int) -> Miss | None:
         """Runs every op that `stays_float32` rejects in float16, and returns the first failed comparison, if any."""
