@@ -132,7 +132,7 @@ def check_model(model: Model, args: argparse.Namespace) -> tuple[str, str]:
             return "float16", ""
         detail = f"{culprit.cause} at {culprit.op}: {culprit.detail}" if culprit else report.faults[0]
         return "wrong", detail
-    if broken := [f"{f.rule}: {f.reason}" for f in findings if f.reason.startswith("the rule failed")]:
+    if broken := [f"{f.rule}: {f.reason}" for f in findings if f.kind == "rule_failed"]:
         return "rule failed", broken[0]
     if caught := [f"{f.draft['id']}: {f.reason}" for f in findings if f.draft]:
         return "caught by validation", caught[0]

@@ -11,7 +11,7 @@ from engine.rules.compiled import Branch, CompiledRule
 from engine.rules.compiling import compile_rule
 from engine.rules.files import Rule
 from engine.rules.format import ANY_OP
-from engine.rules.rulebook import RULE_FAILED, Firing, Rulebook
+from engine.rules.rulebook import Firing, Rulebook
 from engine.rules.ruleset import RuleSet
 
 
@@ -82,7 +82,7 @@ class RuleObserver:
     ) -> None:
         if rule.rule.id != self._rule_id:
             return
-        self.errors += [firing.reason for firing in firings if firing.reason.startswith(RULE_FAILED)]
+        self.errors += [firing.reason for firing in firings if firing.kind == "rule_failed"]
         self.reached += [Reached.by(firing, op) for firing in firings if firing.applied]
         for branch in rule.branches if self._counts_misses else ():
             if (count := rulebook.false_clauses(rule, branch, subject, op, point)) is not None:

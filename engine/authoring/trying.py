@@ -25,7 +25,7 @@ from engine.rules.devices import Device
 from engine.rules.files import Rule
 from engine.rules.format import PARTITIONING
 from engine.rules.loading import read_rules
-from engine.rules.rulebook import RULE_FAILED, Rulebook
+from engine.rules.rulebook import Rulebook
 from engine.rules.ruleset import RuleSet
 from engine.verification.verifier import verify_lowered
 
@@ -209,7 +209,7 @@ class ExampleRun:
 
     def _mismatch(self, findings: list[Finding]) -> str | None:
         own, wanted = [finding for finding in findings if finding.rule == self.rule.id], self.example.spec.fires
-        if failed := [finding.reason for finding in findings if finding.reason.startswith(RULE_FAILED)]:
+        if failed := [finding.reason for finding in findings if finding.kind == "rule_failed"]:
             return failed[0]
         if wanted is False:
             return f"it should be quiet, but fired: {own[0].reason}" if own else None

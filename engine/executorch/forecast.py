@@ -23,7 +23,6 @@ from engine.planning.layout import Layout
 from engine.planning.planner import Options, lay_out
 from engine.planning.records import Finding
 from engine.planning.verdicts import REFUSING, RuleEvaluator, finding_of
-from engine.rules.rulebook import REJECTED
 
 _UNKNOWN_PIECES = Finding("", None, "cpu", "its pieces are not known yet")
 
@@ -156,7 +155,7 @@ def _always_decomposed(layout: Layout, evaluator: RuleEvaluator) -> dict[Any, li
         elif decision.call.decomposes:
             firings = evaluator.node(decision.call, decision.signature)
             failed = [f for f in decision.findings if f.verdict == "decompose" and not f.decomposed_from]
-            failed += [f for f in decision.findings if failed and f.reason.startswith(REJECTED)]
+            failed += [f for f in decision.findings if failed and f.kind == "repair_rejected"]
             if decision.call.is_view or failed or any(firing.verdict in REFUSING for firing in firings):
                 # A rule that applies to every op will be evaluated on the pieces anyway.
                 named = [firing for firing in firings if firing.rule.ops and firing.verdict != "repair"]

@@ -16,7 +16,6 @@ from engine.facts.edges import Crossing
 from engine.facts.graph import Graph
 from engine.facts.writes import written_inputs
 from engine.pipeline.request import Request
-from engine.rules.rulebook import RULE_FAILED
 from engine.rules.versions import TARGETS
 
 # The first target that supports state, models without inputs, and weights shared between methods.
@@ -60,7 +59,7 @@ def _is_too_old(ios: int, program: Any, request: Request) -> bool:
     entering = [(Crossing(rulebook.environment, v, c), c) for v in graph.inputs if v.role == "input" for c in v.readers]
     subjects: dict[str, list[tuple[Any, Any]]] = {"node": [(call, call) for call in graph.calls], "boundary": entering}
     return any(
-        firing.verdict == "cpu" and not firing.reason.startswith(RULE_FAILED)
+        firing.verdict == "cpu" and firing.kind == "fired"
         for rule in lifted_later
         for subject, call in subjects.get(rule.scope, ())
         if rule.covers(call.target_name) and rule.covers_module(call.module_path)

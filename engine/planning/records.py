@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from engine.rules.format import Grade, Verdict
+from engine.rules.rulebook import Kind
 
 PLAN_FORMAT: Literal[1] = 1
 Placement = Literal["coreml", "cpu"]
@@ -47,6 +48,7 @@ class Finding:
     draft: dict[str, Any] | None = None
     # For a rule's repair that only float16 needs: what it does.
     for_float16: Literal["rewritten", "rescaled"] | None = None
+    kind: Kind = "fired"
 
     @property
     def rescales(self) -> bool:

@@ -30,6 +30,7 @@ def finding_of(firing: Firing, cause: str | None = None) -> Finding:
         firing.match.shown() | firing.values,
         rule.place,
         cause,
+        kind=firing.kind,
     )
     rewrites = rule.spec.verdict == "repair" and rule.spec.scope == "node" and rule.spec.applies.precision == "fp16"
     if firing.applied and (rule.spec.scale or rewrites):

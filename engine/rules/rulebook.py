@@ -7,7 +7,7 @@ import copy
 import itertools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from engine.conditions.frame import Frame, OutOfSteps
 from engine.conditions.values import UNKNOWN, Size, Truth, all_of, truth
@@ -21,10 +21,8 @@ from engine.rules.ruleset import RuleSet
 from engine.rules.timing import estimate
 from engine.rules.versions import Environment
 
-# The prefix of a finding's reason when the rule itself is broken.
-RULE_FAILED = "the rule failed"
-# And when a rule's repair was left out, because it gave other values than what it repairs.
-REJECTED = "the repair was not applied"
+# What a finding reports: what its rule is for, an error in the rule, or a repair left out for its wrong values.
+Kind = Literal["fired", "rule_failed", "repair_rejected"]
 _NO_MATCH = Match()
 
 
@@ -39,6 +37,7 @@ class Firing(NamedTuple):
     # Whether the branch's repair is to be made.
     applied: bool = False
     match: Match = _NO_MATCH
+    kind: Kind = "fired"
 
     def subject(self, node: Any, convert: Callable[[Any], Any]) -> Matched:
         """Returns the subject for its `replace:`, with each bound value converted by `convert`."""
@@ -269,12 +268,12 @@ def failure(rule: CompiledRule, problem: str) -> Firing:
     """
     verdict = rule.rule.spec.verdict
     branch = Branch(None, None, None, str, f"Correct the rule at {rule.rule.place}.", None, None)
-    return Firing(rule, branch, verdict if verdict in ("cpu", "decompose") else "warn", f"{RULE_FAILED} {problem}", {})
+    verdict = verdict if verdict in ("cpu", "decompose") else "warn"
+    return Firing(rule, branch, verdict, f"the rule failed {problem}", {}, kind="rule_failed")
 
 
 def rejection(rule: CompiledRule, key: str, node: str, mismatch: object) -> Firing:
     """Reports a `replace` or a `convert` that computes something else than the op that it is for."""
     branch = Branch(None, None, None, str, f"Correct the rule at {rule.rule.place}, and run `engine test`.", None, None)
-    return Firing(
-        rule, branch, "warn", f"{REJECTED}: at {node}, the `{key}:` of {rule.rule.id} is wrong; {mismatch}", {}
-    )
+    reason = f"the repair was not applied: at {node}, the `{key}:` of {rule.rule.id} is wrong; {mismatch}"
+    return Firing(rule, branch, "warn", reason, {}, kind="repair_rejected")

@@ -40,7 +40,7 @@ from engine.rewriting.rewriter import Rewriter
 from engine.rules.devices import Device
 from engine.rules.files import Rule
 from engine.rules.loading import read_rules
-from engine.rules.rulebook import REJECTED, RULE_FAILED, Rulebook
+from engine.rules.rulebook import Rulebook
 from engine.rules.ruleset import RuleSet
 
 
@@ -118,7 +118,7 @@ class Oracle:
         rewriter.rewrite(program)
         rewriter.rewrite_sizes(program)
         findings = [finding for each in carried.findings_in(program.graph).values() for finding in each]
-        if problem := next((f.reason for f in findings if f.reason.startswith((RULE_FAILED, REJECTED))), None):
+        if problem := next((f.reason for f in findings if f.kind != "fired"), None):
             return OracleResult(problem=problem)
         if not findings:
             return OracleResult()
@@ -144,7 +144,7 @@ class Oracle:
         failures = Trial(rulebook.environment.ios, values, ours.__contains__)(layout)
         for call, finding in failures.items():
             if finding.rule == self._rule.id:
-                mismatch = values(call, ours[call]) if finding.reason.startswith(REJECTED) else None
+                mismatch = values(call, ours[call]) if finding.kind == "repair_rejected" else None
                 return OracleResult.of([], mismatch) if mismatch else OracleResult(problem=finding.reason)
         fired = ((call, f) for call in ours if call not in failures for f in layout.of(call).firings)
         return OracleResult([Reached.by(f, call.target_name) for call, f in fired if f.rule.rule.id == self._rule.id])
@@ -157,7 +157,7 @@ class Oracle:
         for point in sorted({point for rule in alone.compiled for point in rule.points}):
             passes.apply_guards(SimpleNamespace(functions={"main": function}), point)
         findings = [finding for _, finding in passes.outcome.findings]
-        problem = next((f.reason for f in findings if f.reason.startswith((RULE_FAILED, REJECTED))), None)
+        problem = next((f.reason for f in findings if f.kind != "fired"), None)
         if not problem and not any(finding.verdict == "repair" for finding in findings):
             return OracleResult()
         assert isinstance(observer, RuleObserver)

@@ -25,7 +25,7 @@ from engine.planning.layout import Decision, Layout
 from engine.planning.records import TRIAL, Evidence, Finding
 from engine.planning.verdicts import finding_of
 from engine.rules.format import PARTITIONING, Verdict
-from engine.rules.rulebook import REJECTED, RULE_FAILED, Firing, Rulebook, rejection
+from engine.rules.rulebook import Firing, Rulebook, rejection
 
 _HELP = "No rule foresaw this. `engine check MODEL --draft-rules FILE` writes one for it."
 
@@ -98,7 +98,7 @@ class Trial:
     def _wrong_values(self, decision: Decision) -> Finding | None:
         """A `warn` for the rule whose conversion is to be left out, or a refusal if the op is wrong without it too."""
         call, converting = decision.call, [f for f in decision.firings if f.applied and f.branch.convert]
-        was_rejected = any(finding.reason.startswith(REJECTED) for finding in decision.findings)
+        was_rejected = any(finding.kind == "repair_rejected" for finding in decision.findings)
         if self._check is None or not (converting or was_rejected):
             return None
         conversion = Conversion.of(converting, call.graph.environment)
@@ -222,5 +222,6 @@ def _finding(
     else:
         reason, draft = f"the trial conversion failed: {problem}", draft_rule(call, verdict, problem)
         return Finding(TRIAL, None, verdict, reason, _HELP, [Evidence("reproduced")], draft=draft)
-    reason = f"{RULE_FAILED} in its `convert:` ({problem})"
-    return Finding(rule.id, None, verdict, reason, f"Correct the rule at {rule.place}.", place=rule.place)
+    reason = f"the rule failed in its `convert:` ({problem})"
+    help_text = f"Correct the rule at {rule.place}."
+    return Finding(rule.id, None, verdict, reason, help_text, place=rule.place, kind="rule_failed")
