@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,7 +22,7 @@ from engine.runtime.loading import require_same_model
 from engine.runtime.pte import PteRunner
 from engine.verification.calls.eager import ValueKey
 from engine.verification.calls.schedule import MethodCall
-from engine.verification.reruns import Values
+from engine.verification.reruns import ProgramReruns, Values
 from engine.verification.result import Verification
 from engine.verification.verifier import Verifier
 
@@ -51,11 +53,16 @@ def verify_and_record(
 class _Recorder(Verifier):
     """Unlike a Verifier, it goes on after a mismatch, and where the interpreter cannot run the file."""
 
+    _has_picks = False
+
     def record(self, file: PteFile) -> list[ExpectedCall]:
         recorded, interpretable = [], True
         for call in self.schedule.calls(any(self.runner.state_values(method) for method in self.programs)):
-            self.reruns.add(call, self.schedule.stateful)
-            found = self._run(call) if interpretable else None
+            if interpretable:
+                found, followed = self._run_with_ties(call)
+                call = followed.call
+            else:
+                self._add_to_reruns(call)
             interpretable = found is not None
             comparison = self._compare(call, found or {})
             if call.seeded and comparison.only_float16:  # As in `verify`, since such inputs may be unlike real ones.
@@ -67,6 +74,19 @@ class _Recorder(Verifier):
             outputs = [self._expected(call, key, bounds.get(key), key not in comparison.missed) for key in keys]
             recorded.append(ExpectedCall(call.label, call.method, call.inputs, outputs))
         return recorded
+
+    @cached_property
+    def _unpinned(self) -> ProgramReruns:
+        """Perturbed runs that make their own choices, since a device may flip others than the interpreter does."""
+        return ProgramReruns(self._reference, self.runner, self.tolerance.precision)
+
+    def _add_to_reruns(self, call: MethodCall) -> None:
+        super()._add_to_reruns(call)
+        self._unpinned.add(dataclasses.replace(call, picks={}), self.schedule.stateful)
+        self._has_picks |= bool(call.picks)
+
+    def _follows_a_tie(self, call: MethodCall) -> bool:
+        return any(tie.call == call.label or self.schedule.stateful for tie in self.report.ties)
 
     def _returned(self, call: MethodCall, count: int) -> list[ValueKey]:
         """What the file's `count` outputs are. It returns the inputs that it writes before the model's outputs."""
@@ -87,13 +107,13 @@ class _Recorder(Verifier):
         discrete = [key for key, bound in bounds.items() if bound.errors.discrete]
         fixed = not call.seeded if self.tolerance.explicit else self._quantized
         for strong, rerun in ((False, discrete if fixed else list(bounds)), (True, discrete)):
-            for results in self._perturbed(strong, bool(discrete)) if rerun else ():
+            for results in self._perturbed(strong, bool(discrete) or self._follows_a_tie(call)) if rerun else ():
                 for key in rerun:
                     bounds[key].add(results[key])
         return bounds
 
-    def _perturbed(self, strong: bool, discrete: bool) -> Iterable[Values]:
-        return self.reruns.perturbed(strong)
+    def _perturbed(self, strong: bool, may_jump: bool) -> Iterable[Values]:
+        return (self._unpinned if self._has_picks else self.reruns).perturbed(strong)
 
     def _needs_room(self, bound: ErrorBound) -> bool:
         """Whether to allow what the number format may add to the perturbed runs' errors."""
@@ -114,7 +134,8 @@ class _Recorder(Verifier):
         elif accepted and self._needs_room(bound):
             allowed = allowed + errors.tolerable  # The converted ops round more often than eager's do.
         # A replay has no perturbed runs, so it cannot tell ties, or a result that cancels to zero, from noise.
-        if bound.ties.any() or (bound.runs and errors.scales.size.max() <= bound.allowed.median()):
+        has_ties = self._follows_a_tie(call) or bound.ties.any()
+        if has_ties or (bound.runs and errors.scales.size.max() <= bound.allowed.median()):
             floor = None
         return ExpectedOutput(value, allowed.flatten().float(), floor)
 
@@ -134,9 +155,9 @@ class _RecordingVerifier(_Recorder):
             outputs = [self._expected(call, key, bounds.get(key), accepted=True) for key in keys]
             self.recorded.append(ExpectedCall(call.label, call.method, call.inputs, outputs))
 
-    def _perturbed(self, strong: bool, discrete: bool) -> Iterable[Values]:
-        count = None if discrete else max(len(self.reruns.perturbed_runners), _FEWEST_RUNS)
-        return itertools.islice(self.reruns.perturbed(strong), count)
+    def _perturbed(self, strong: bool, may_jump: bool) -> Iterable[Values]:
+        count = None if may_jump else max(len(self.reruns.perturbed_runners), _FEWEST_RUNS)
+        return itertools.islice(super()._perturbed(strong, may_jump), count)
 
     def _needs_room(self, bound: ErrorBound) -> bool:
         return True

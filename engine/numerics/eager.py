@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 from engine.facts.program import checks_metadata
 from engine.facts.tensors import FLOAT16_MAX
 from engine.numerics.perturbation import Perturbation
+
+# Takes a node, its arguments and its result, and returns the result to go on with.
+Chooser = Callable[[Any, Any, Any, Any], Any]
 
 
 def run_program(program: Any, walk: Any, data: Mapping[str, Any], inputs: list[Any]) -> list[Any]:
@@ -56,16 +59,18 @@ class EagerInterpreter(torch.fx.Interpreter):
         exact: Container[Any] = (),
         widens: bool = False,
         keep_values: bool = False,
+        choose: Chooser | None = None,
     ) -> None:
         """perturbation: perturbs each op's result, and each of `weights`, which are read-only placeholders.
         exact: the ops that the perturbation leaves alone.
         extreme: collects the nodes that give a NaN, or a value too large for float16.
         widens: computes in float32 where the graph says bfloat16. The caller casts the arguments.
+        choose: sees each op's result, and may replace it.
         """
         graph = module if isinstance(module, torch.fx.Graph) else module.graph
         super().__init__(_NO_MODULE if graph is module else module, not keep_values, graph)
         self.perturbation, self.extreme, self.extra_traceback = perturbation, extreme, False
-        self._unperturbed, self._exact, self._widens = set(weights), exact, widens
+        self._unperturbed, self._exact, self._widens, self._choose = set(weights), exact, widens, choose
 
     def run_node(self, node: Any) -> Any:
         if node.op != "call_function":
@@ -79,7 +84,8 @@ class EagerInterpreter(torch.fx.Interpreter):
                 self.env[source] = self.perturbation.weight(self.env[source])
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         if body := self._body(node, args):
-            return EagerInterpreter(body[0], self.perturbation, self.extreme, widens=self._widens).run(*body[1])
+            inner = EagerInterpreter(body[0], self.perturbation, self.extreme, widens=self._widens, choose=self._choose)
+            return inner.run(*body[1])
         declared = getattr(node.meta.get("val"), "dtype", None)
         if self._widens:
             args, kwargs, declared = torch.fx.node.map_aggregate((args, kwargs, declared), widened)
@@ -87,6 +93,8 @@ class EagerInterpreter(torch.fx.Interpreter):
             result = self.perturbation.call(node.target, args, kwargs, declared)
         else:
             result = node.target(*args, **kwargs)
+        if self._choose:
+            result = self._choose(node, args, kwargs, result)
         if self.extreme is not None and _is_extreme(result):
             self.extreme.add(node)
         return result

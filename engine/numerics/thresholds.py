@@ -45,6 +45,8 @@ SAME_SIDE_OF_TIE = 0.1
 RUNS_AT_A_TIE = 1 / 3
 # Ties may change this share of a result. This many flips are few, however much of it they change.
 TIE_SHARE, FEW_FLIPS = 0.05, 2
+# Two ops make the same choice only if their scores are within this share of each other.
+SAME_SCORES = 0.1
 # A result that is this much smaller than what perturbed float16 runs move it by is zero, up to float32's rounding.
 CANCELLED_TO_ZERO = 2**-10
 # After this many runs, a result is clearly wrong if this fraction of its elements exceeds twice the bound.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -41,6 +41,7 @@ class Runner(abc.ABC):
         self.delegate_calls: list[DelegateCall] = []
         # For each op and set of dtypes that ran outside Core ML: a node, and the arguments that it had.
         self.cpu_calls: dict[Any, tuple[Any, Any, Any]] = {}
+        self._on_cpu: Callable[[Any, Any, Any], None] | None = None
         self._reset_buffers()
         return self
 
@@ -57,8 +58,9 @@ class Runner(abc.ABC):
         delegates = (delegate for method in methods for delegate in self.delegates[method].values())
         return "fp16" if any(specs.precision_of(each.compile_specs) == "fp16" for each in delegates) else "fp32"
 
-    def inspect(self, inspector: Inspector | None) -> None:
-        """Shows the inspector every MIL op of the calls that follow."""
+    def inspect(self, inspector: Inspector | None, on_cpu: Callable[[Any, Any, Any], None] | None = None) -> None:
+        """In the calls that follow, shows `inspector` every MIL op, and `on_cpu` every other op with its arguments."""
+        self._on_cpu = on_cpu
         for loaded in (loaded for own in self._loaded.values() for loaded in own.values()):
             loaded.interpreter.inspector = inspector
 
@@ -81,6 +83,8 @@ class Runner(abc.ABC):
         return []
 
     def note_cpu_call(self, node: Any, args: Any, kwargs: Any) -> None:
+        if self._on_cpu:
+            self._on_cpu(node.target, args, kwargs)
         leaves = torch_internals.tree_leaves((args, kwargs))
         kinds = [(getattr(leaf, "dtype", type(leaf)), getattr(leaf, "ndim", 0)) for leaf in leaves]
         if (key := (node.target, *kinds)) not in self.cpu_calls:

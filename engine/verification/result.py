@@ -12,7 +12,7 @@ from engine.text import counted, plain, share, table
 MEANING = (
     "This is the meaning of the converted program, computed by a reference interpreter, not a run on Apple hardware."
 )
-_LISTED_WARNINGS = _LISTED_LAYERS = 5
+_LISTED_WARNINGS = _LISTED_LAYERS = _LISTED_TIES = 5
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,18 @@ class SumWarning:
 
 
 @dataclass(frozen=True)
+class Tie:
+    """A node at which rounding made the lowered program choose otherwise than eager, in `flips` of its `choices`."""
+
+    call: str
+    node: str
+    op: str
+    source: str | None
+    flips: int
+    choices: int
+
+
+@dataclass(frozen=True)
 class LayerLoss:
     module: str
     # Its estimated share of the squared error that all compressed weights cause.
@@ -118,6 +130,7 @@ class Verification:
     compression: CompressionLoss | None = None
     # The limits on the compression's loss that were asked for and not met.
     exceeded: list[str] = field(default_factory=list)
+    ties: list[Tie] = field(default_factory=list)
 
     @property
     def status(self) -> Literal["passed", "failed", "not checked"]:
@@ -153,6 +166,7 @@ def describe_verification(report: Verification) -> str:
         lines.append(f"culprit: {culprit.cause}" + (f", at {culprit.node} ({culprit.op})" if culprit.node else ""))
         lines += [f"  {mark} {text}" for mark, text in (("-->", culprit.source), (" | ", culprit.code)) if text]
         lines.append(f"  {culprit.detail}")
+    lines += _describe_ties(report.ties)
     lines += _describe_compression(report.compression) + [f"over the limit: {text}" for text in report.exceeded]
     return plain("\n".join([*lines, *_describe_warnings(report.warnings), *report.notes, MEANING]))
 
@@ -170,6 +184,17 @@ def _describe_compression(loss: CompressionLoss | None) -> list[str]:
     rows = [[share(layer.share, 1), layer.module] for layer in loss.layers[:_LISTED_LAYERS]]
     layers = ["  the layers that cost most, by estimate:", table(rows, "    ")] if rows else []
     return [f"compression: {loss}. The table above judges only the conversion.", *layers]
+
+
+def _describe_ties(ties: list[Tie]) -> list[str]:
+    lines = []
+    for tie in ties[:_LISTED_TIES]:
+        flips = f"rounding flips {tie.flips:,} of {counted(tie.choices, 'choice')}"
+        lines.append(f"tie: {tie.call}, at {tie.node} ({tie.op}): {flips}")
+        lines += [f"  --> {tie.source}"] * bool(tie.source)
+    if more := ties[_LISTED_TIES:]:
+        lines.append(f"tie: {counted(sum(tie.flips for tie in more), 'more flip')}, which --json lists")
+    return lines + ["  Either side of a tie is right, so eager took the lowered program's from there on."] * bool(ties)
 
 
 def _describe_warnings(warnings: list[SumWarning]) -> list[str]:

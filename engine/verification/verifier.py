@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -36,6 +37,7 @@ from engine.verification.diagnosis.culprit import float16_culprit, semantic_culp
 from engine.verification.reruns import ProgramReruns, Values, keyed_values, run_lowered
 from engine.verification.result import Culprit, OutputCheck, Verification
 from engine.verification.sums import SumWarnings
+from engine.verification.ties import FollowedCall, LoweredChoices, follow_ties
 
 
 def verify_lowered(program: Any, lowered: Any, tolerance: Tolerance, thorough: bool = True) -> Verification:
@@ -102,7 +104,7 @@ class Verifier:
         delegates = [delegate for method in programs for delegate in runner.delegates[method].values()]
         self._delegates, self._loss = delegates, loss or LossOptions()
         self._matched = match_weights(programs, delegates)
-        reference = Reference(programs, runner, self._matched.values)
+        self._reference = reference = Reference(programs, runner, self._matched.values)
         self._widened = reference.widened
         self.programs, self.runner, self.tolerance, self.thorough = programs, runner, tolerance, thorough
         self.report = Verification(tolerance.precision, len(delegates))
@@ -171,11 +173,8 @@ class Verifier:
     def _check(self, call: MethodCall) -> bool:
         report = self.report
         held = self.runner.state_values(call.method)
-        self.reruns.add(call, self.schedule.stateful)
-        # Generated inputs say nothing about how large a real sum gets.
-        steps = StepRecorder(ops_in_group("MIL_ACTIVATION_QUANTIZERS"))
-        self.runner.inspect(all_of(None if call.seeded else self._sums, steps))
-        found = self._run(call)
+        found, followed = self._run_with_ties(call)
+        call = followed.call
         report.warnings += self._sums.new_warnings(call.label)
         if found is None:
             if self.thorough and report.faults and self._invalid:
@@ -183,13 +182,13 @@ class Verifier:
             return False
         if self._meter and call.is_given:
             self._meter.add(call, found)
-        if steps.codes:
-            with FollowingSteps(steps):
-                call = self.schedule.repeated(call)
         comparison = self._compare(call, found)
         # Generated inputs may be unrealistic, so a mismatch caused only by float16 is a note, not a failure.
         excused = call.seeded and comparison.only_float16
-        differences = comparison.differences
+        differences = {
+            key: dataclasses.replace(each, near_ties=each.near_ties + followed.changed.get(key, 0))
+            for key, each in comparison.differences.items()
+        }
         if excused:
             differences = {key: dataclasses.replace(each, passed=True, problem="") for key, each in differences.items()}
         report.outputs += self._rows(call, found, differences)
@@ -206,6 +205,27 @@ class Verifier:
         self._writers |= {self.schedule.eager.slot(call.method, name): call.method for name in call.wanted.changed}
         self._passed(call, found, excused)
         return True
+
+    def _run_with_ties(self, call: MethodCall) -> tuple[Values | None, FollowedCall]:
+        """Runs the lowered program, and then eager again if the two may have met a tie."""
+        steps, choices = StepRecorder(ops_in_group("MIL_ACTIVATION_QUANTIZERS")), LoweredChoices()
+        # Generated inputs say nothing about how large a real sum gets.
+        self.runner.inspect(
+            all_of(None if call.seeded else self._sums, steps.record_codes, choices.in_coreml), choices.on_cpu
+        )
+        found, followed = self._run(call), FollowedCall(call)
+        if found is not None and steps.codes:
+            with FollowingSteps(steps):
+                followed = FollowedCall(self.schedule.repeated(call))
+        if found is not None and choices:
+            with FollowingSteps(steps) if steps.codes else contextlib.nullcontext():
+                followed = follow_ties(self.schedule, followed.call, choices, self.tolerance.precision)
+        self.report.ties += followed.ties
+        self._add_to_reruns(followed.call)
+        return found, followed
+
+    def _add_to_reruns(self, call: MethodCall) -> None:
+        self.reruns.add(call, self.schedule.stateful)
 
     def _passed(self, call: MethodCall, found: Values, excused: bool) -> None:
         """A subclass may keep the calls that pass."""

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 from engine.facts.program import returned_nodes, user_inputs
-from engine.numerics.eager import EagerInterpreter, cloned, identical, run_program, widened
+from engine.numerics.choices import Choice, torch_choice
+from engine.numerics.eager import Chooser, EagerInterpreter, cloned, identical, run_program, widened
 from engine.numerics.perturbation import Perturbation
 from engine.verification.calls.reference import Reference
 
@@ -32,6 +34,21 @@ class EagerResult:
     extreme: set[Any] = field(default_factory=set)
 
 
+class PinnedChoices:
+    """Makes some nodes take given picks, whatever their scores are. It keeps the choices that they would have made."""
+
+    def __init__(self, picks: Mapping[Any, Tensor]) -> None:
+        self._picks = picks
+        self.choices: dict[Any, Choice] = {}
+
+    def __call__(self, node: Any, args: Any, kwargs: Any, result: Any) -> Any:
+        own = torch_choice(node.target, args, kwargs, result) if node in self._picks else None
+        if own is None or own.picks.shape != self._picks[node].shape:
+            return result
+        self.choices[node] = own
+        return own.as_result(self._picks[node], result)
+
+
 class Eager:
     """Runs methods and tracks their buffers. Buffers with the same name and initial value are shared by all methods."""
 
@@ -49,7 +66,9 @@ class Eager:
                 self._store.setdefault(slot, weights[name])
         self._previous = dict(self._store)
 
-    def __call__(self, method: str, inputs: Sequence[Any], watch: bool = False) -> EagerResult:
+    def __call__(
+        self, method: str, inputs: Sequence[Any], watch: bool = False, choose: Chooser | None = None
+    ) -> EagerResult:
         """Runs one call. If it raises, the buffers are unchanged."""
         program, slots = self._reference.programs[method], self._slots[method]
         before = {name: self._store[slot] for name, slot in slots.items()}
@@ -57,7 +76,12 @@ class Eager:
         buffers = {name: self._input_copy(value) for name, value in before.items()}
         given = [self._input_copy(widened(value) if widens else value) for value in inputs]
         walk = EagerInterpreter(
-            program.graph_module, self._perturbation, set() if watch else None, weights=_weights(program), widens=widens
+            program.graph_module,
+            self._perturbation,
+            set() if watch else None,
+            weights=_weights(program),
+            widens=widens,
+            choose=choose,
         )
         outputs = run_program(program, walk, self._reference.weights[method] | buffers, given)
         if widens:  # Inputs and outputs keep their dtypes.
@@ -74,6 +98,13 @@ class Eager:
     def undo(self) -> None:
         """Restores the buffers to their values before the latest call."""
         self._store = dict(self._previous)
+
+    def rewound(self, perturbation: Perturbation) -> Eager:
+        """Returns a perturbed copy that has the buffers from before the latest call."""
+        other = copy.copy(self)
+        other._perturbation = perturbation
+        other.undo()
+        return other
 
     def slot(self, method: str, name: str) -> tuple[str, str]:
         """Returns a key for the buffer that is the same in all methods that share it."""

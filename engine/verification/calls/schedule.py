@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from engine.errors import EngineError, first_line
 from engine.executorch.samples import Sample, examples_of
-from engine.numerics.eager import identical
+from engine.numerics.eager import Chooser, identical
 from engine.numerics.inputs import InputGenerator, is_ordinary, resized
 from engine.numerics.roles import InputRole, roles_of
 from engine.numerics.shapes import DynamicSizes, Shapes, each_enumerated, outside_its_range
@@ -28,6 +28,8 @@ class MethodCall:
     seeded: bool = False
     # Whether they are a sample or the example.
     is_given: bool = False
+    # By node, the choices in which eager and the lowered program agree.
+    picks: Mapping[Any, Any] = field(default_factory=dict)
 
 
 class CallSchedule:
@@ -88,10 +90,10 @@ class CallSchedule:
             inputs = self._generator.at_shapes(self._latest[method], self._roles[method], shapes)
             yield from self._derived_call(" ".join(map(str, shapes.values())), method, inputs)
 
-    def repeated(self, call: MethodCall) -> MethodCall:
+    def repeated(self, call: MethodCall, choose: Chooser | None = None) -> MethodCall:
         """Runs the latest call again, from the state that it started in."""
         self.eager.undo()
-        return replace(call, wanted=self.eager(call.method, call.inputs))
+        return replace(call, wanted=self.eager(call.method, call.inputs, choose=choose))
 
     def _given_call(self, label: str, method: str, inputs: list[Any]) -> MethodCall:
         try:
