@@ -29,6 +29,8 @@ FINDINGS = "coreml_rules"
 ORIGIN = "coreml_rules_origin"
 # On a buffer: one method writes it, and another uses it.
 SHARED_BUFFER = "coreml_rules_shared"
+# On an input: the smallest magnitude beyond float16's range that the example or a sample gives it.
+LARGE_INPUT = "coreml_rules_large"
 
 PATCHES = {
     # These last for the rest of the process. Nodes without the keys above take the stock path.

@@ -13,6 +13,10 @@ groups:
   # These ops return an operand of rank 0 unchanged.
   REARRANGEMENTS: [aten.roll, aten.flip, aten.squeeze, aten.permute, aten.transpose, aten.t, aten.expand, aten.repeat,
                    aten.tile]
+  MOVES: [aten.view.default, aten._unsafe_view, aten.permute, aten.transpose, aten.t, aten.unsqueeze, aten.squeeze, aten.expand,
+          aten.slice, aten.select, aten.cat, aten.stack, aten.repeat, aten.clone, aten.alias, aten.detach,
+          aten.lift_fresh_copy, aten._to_copy, aten.copy]
+  CLAMPS: [aten.clamp, aten.clip, aten.clamp_min]
   COMPARISONS: [aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne]
   MIL_CONVOLUTIONS: [mil.conv, mil.conv_transpose]
   MIL_SUMS: [mil.add, mil.sub]

@@ -28,6 +28,23 @@ groups:
   # An output of one of these is treated as logits.
   SCORE_MAKERS: [aten.linear, aten.addmm, aten.matmul, aten.mm, aten.softmax, aten._softmax, aten.log_softmax,
     aten._log_softmax]
+  # A mask's huge value passes through these.
+  MASK_CARRIERS: [MOVES, CLAMPS, MASK_SUMS, MASK_SCALINGS, MASK_FILLS, MASK_CREATIONS, MASK_SELECTIONS, aten.add, aten.sub,
+    aten.rsub, aten.mul, aten.abs, aten.maximum, aten.minimum, aten.triu, aten.tril, aten.flip, aten.roll, aten.unfold,
+    aten.split, aten.split_with_sizes, aten.slice_scatter, aten.select_scatter, aten.index, aten.index_select, aten.gather,
+    aten.index_put, aten.scatter, aten.constant_pad_nd, aten.pad]
+  MASK_CREATIONS: [aten.full, aten.full_like, aten.new_full, aten.scalar_tensor, aten.fill]
+  MASK_SELECTIONS: [aten.amax, aten.amin, aten.max, aten.min, aten.topk, aten.sort, aten.log_softmax, aten._log_softmax,
+    aten.logsumexp]
+  # A number beyond float16's range is taken for a mask if it is written in one of these, or reaches one.
+  MASK_USERS: [SOFTMAXES, aten.scaled_dot_product_attention, MASK_FILLS, MASK_CREATIONS, MASK_SELECTIONS, aten.argmax,
+    aten.argmin]
+  SOFTMAXES: [aten.softmax, aten._softmax, aten._safe_softmax]
+  # A mask can be taken out of the scores of a softmax through these.
+  MASK_SUMS: [aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar]
+  MASK_FILLS: [aten.where.self, aten.where.Scalar, aten.where.ScalarSelf, aten.where.ScalarOther, aten.masked_fill]
+  MASK_SCALINGS: [aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.neg]
+  MASK_RESHAPES: [aten.view.default, aten._unsafe_view, aten.clone, aten.alias, aten._to_copy]
   # The indices that these return among equal elements are not specified, so a check compares only their values.
   UNORDERED_TIES: [aten.topk, aten.sort]
   # This returns only such indices.

@@ -10,6 +10,7 @@ from engine.conditions.frame import Frame
 from engine.conditions.values import UNKNOWN
 from engine.conditions.vocabulary import Facts, Function
 from engine.errors import near_matches
+from engine.facts.masks import AS_INFINITE
 
 
 def _origin(frame: Frame, value: Any, through: list[str]) -> Any:
@@ -59,6 +60,12 @@ def _holds_beyond(frame: Frame, value: Any, limit: float, through: list[str]) ->
         if any(isinstance(number, float) and limit <= abs(number) < math.inf for number in numbers):
             return True
     return False
+
+
+def _is_extreme(value: Any) -> bool:
+    if getattr(value, "constant", False) and value.dtype == "float32":
+        value = value.peak
+    return isinstance(value, float) and AS_INFINITE <= abs(value) < math.inf
 
 
 def _has_row_of(value: Any, number: float) -> Any:
@@ -114,6 +121,12 @@ GRAPH_FUNCTIONS = {
         "holds_beyond(value, limit, ops)",
         "Whether the value is computed through `ops` from a finite constant of at least this magnitude.",
         takes_frame=True,
+    ),
+    "is_extreme": Function(
+        _is_extreme,
+        "bool",
+        "is_extreme(value)",
+        "Whether it is a number, or a float32 constant, with a finite magnitude of 1e38 or more.",
     ),
     "has_row_of": Function(
         _has_row_of,

@@ -16,6 +16,7 @@ from engine.conditions.values import Size
 from engine.conditions.vocabulary import FLOAT_DTYPES, INT_DTYPES
 from engine.facts import ops, torch_internals
 from engine.facts.declaring import ContextRead
+from engine.facts.masks import finite_masks
 from engine.facts.nodes import Call, Support, Value
 from engine.rules.versions import Environment
 
@@ -78,7 +79,7 @@ class Graph:
     def forget_analyses(self) -> None:
         """After an edit, those of the whole graph are made again when they are next needed."""
         self._from_integers.clear()
-        for name in ("calls", "expressions", "beyond_int32"):
+        for name in ("calls", "expressions", "beyond_int32", "finite_masks"):
             vars(self).pop(name, None)
 
     def _from_weights_alone(self) -> set[Value]:
@@ -143,6 +144,8 @@ class Graph:
                     value.role, value.label = "input" if value.shared else "weight", spec.target
                     value.stored = None if data is None or torch_internals.is_fake(data) else data.detach()
                     buffers[spec.target] = value
+                elif size := value.fx.meta.get("custom", {}).get(hooks.LARGE_INPUT):
+                    value.large_magnitudes = [float(size)]
             returned = []
             for spec, fx in zip(signature.output_specs, fx_graph.output_node().args[0], strict=True):
                 if spec.kind == OutputKind.BUFFER_MUTATION:
@@ -178,6 +181,10 @@ class Graph:
                     found.update(value for value in call.makes if value.dtype in FLOAT_DTYPES)
             self._from_integers[through] = found
         return self._from_integers[through]
+
+    @functools.cached_property
+    def finite_masks(self) -> set[Value]:
+        return finite_masks(self.calls)
 
     @functools.cached_property
     def beyond_int32(self) -> set[Value]:

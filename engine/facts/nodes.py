@@ -85,9 +85,15 @@ class GraphContext(Protocol):
     @property
     def beyond_int32(self) -> Container[Value]: ...
 
+    @property
+    def finite_masks(self) -> Container[Value]: ...
+
 
 class Value(MetaTensor):
     """A tensor or a size in a graph."""
+
+    # The magnitudes beyond float16's range that a weight holds, or that an input's samples do. None until looked for.
+    large_magnitudes: list[float] | None = None
 
     def __init__(self, graph: GraphContext, fx: Any, meta: Any, made_by: Call | None = None) -> None:
         super().__init__(meta)
@@ -164,6 +170,11 @@ class Value(MetaTensor):
     def from_wide_constant(self) -> bool:
         """Whether it is an int64 that is, or is computed through int64s from, a constant beyond 32 bits."""
         return self in self.graph.beyond_int32
+
+    @context_fact("bool")
+    def holds_finite_mask(self) -> bool:
+        """Whether it may hold a mask between 65,504 and 1e38, or a mask that an input's samples show beyond 65,504."""
+        return self in self.graph.finite_masks
 
     @context_fact("bool")
     def data_dependent(self) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +9,8 @@ from typing import Any
 import torch
 
 from engine.facts import ops, torch_internals
+from engine.facts.groups import ops_in_group
 from engine.facts.program import user_inputs
-from engine.rules.loading import bundled_definitions
 
 _STEPS_BEHIND_LOGITS = 4
 # What the schemas call the arguments that say where an op writes.
@@ -93,19 +92,6 @@ def _origin(node: Any) -> Any:
     while node.op == "call_function" and (_keeps_values(node) or is_in_group(node, "INDEXED_WRITES")):
         node = node.all_input_nodes[0]
     return node
-
-
-@functools.cache
-def ops_in_group(name: str) -> frozenset[str]:
-    """Returns an op group of rules/roles.yaml.
-
-    Only bundled groups are used, since a saved file is verified without rules.
-    """
-    return (
-        bundled_definitions()
-        .definitions_for(bundled=True)
-        .resolve(name, lambda op: {op} if op.startswith("mil.") else ops.resolve(op))
-    )
 
 
 def is_in_group(node: Any, group: str) -> bool:

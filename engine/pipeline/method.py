@@ -62,6 +62,8 @@ class MethodStages:
         # If weights are compressed: the whole program's choices, and this method's weights by name.
         self.compression = Compression()
         self.compressed: Mapping[str, Rounded] = {}
+        # By position, the inputs that the example or a sample takes beyond float16's range, and to what magnitude.
+        self.large_inputs: Mapping[int, float] = {}
         self._rulebook = request.settings.book(ios)
         precision, checks = request.settings.precision, request.trial
         self._check = ConversionCheck(EquivalenceCheck(precision)) if checks else None
@@ -77,7 +79,7 @@ class MethodStages:
         """
         if self._answered is None or self._answered[0]() is not program:
             if may_change:
-                carried.mark_shared(program, self.shared)
+                self._mark_inputs(program)
             forecaster = Forecaster(RuleEvaluator(self._rulebook), self.request.options, self._check)
             if self._answered is not None:
                 answer = keep_whole.second_answer(program, forecaster, self._rewriter)
@@ -89,6 +91,10 @@ class MethodStages:
             self._answered = weakref.ref(program), answer
         return self._answered[1]
 
+    def _mark_inputs(self, program: Any) -> None:
+        carried.mark_shared(program, self.shared)
+        carried.mark_large_inputs(program, self.large_inputs)
+
     def _compress(self, program: Any, forecaster: Forecaster) -> None:
         if self.compressed:
             forecast = Forecast(forecaster, internals.source_of_program(program, self._rulebook.environment))
@@ -98,7 +104,7 @@ class MethodStages:
     def plan_and_tag(self, program: Any, caller: internals.Caller, samples: list[Sample]) -> None:
         """`program` is the copy that ExecuTorch wants tagged, and `caller.edge` has every method with its weights."""
         edge, exported = caller.edge, caller.exported[self.name]
-        carried.mark_shared(program, self.shared)
+        self._mark_inputs(program)
         request, given = self.request, carried.findings_in(program.graph)
         source = internals.source_of_program(program, self._rulebook.environment, edge[self.name])
         with Trial(self.ios, self._check) as trial:

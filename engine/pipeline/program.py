@@ -11,6 +11,7 @@ from engine.errors import EngineError, near_matches
 from engine.executorch.internals import Caller, restore_ranges
 from engine.executorch.samples import examples_of, read_samples
 from engine.executorch.settings import Settings
+from engine.facts.masks import large_inputs
 from engine.facts.writes import shared_buffers
 from engine.pipeline.compressing import compress
 from engine.pipeline.method import MethodStages
@@ -44,6 +45,9 @@ class ProgramStages:
             MethodStages(name, request, request.settings.target or ios, shared[name]) for name, request in requests
         ]
         self._samples = {m: read_samples(m.request.samples, caller.exported) for m in self.methods if m.request.samples}
+        for method in self.methods:
+            calls = [*examples_of(caller.exported), *self._samples.get(method, [])]
+            method.large_inputs = large_inputs(call.inputs for call in calls if call.method == method.name)
         self._exported = [weakref.ref(program) for program in caller.exported.values()]
         names_modules = any(rule.spec.modules for m in self.methods for rule in m.request.settings.rules_at(m.ios))
         self._modules = _module_paths(caller.exported.values()) if names_modules else set()

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from engine import hooks
 from engine.facts import ops
+from engine.facts.program import user_inputs
 from engine.planning.records import Evidence, Finding
 
 
@@ -52,6 +53,12 @@ def mark_shared(program: Any, buffers: Collection[str]) -> None:
     for fx in program.graph.find_nodes(op="placeholder") if buffers else ():
         if targets.get(fx.name) in buffers:
             _mark(fx, hooks.SHARED_BUFFER, "yes")
+
+
+def mark_large_inputs(program: Any, sizes: Mapping[int, float]) -> None:
+    """Marks the user inputs, by position, that are known to take values beyond float16's range."""
+    for position, size in sizes.items():
+        _mark(user_inputs(program)[position], hooks.LARGE_INPUT, str(size))
 
 
 @contextlib.contextmanager

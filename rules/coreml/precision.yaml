@@ -2,9 +2,6 @@
 # Work that must not be done in float16, and work that need not be done at run time.
 format: 2
 groups:
-  MOVES: [aten.view.default, aten._unsafe_view, aten.permute, aten.transpose, aten.t, aten.unsqueeze, aten.squeeze, aten.expand,
-          aten.slice, aten.select, aten.cat, aten.stack, aten.repeat, aten.clone, aten.alias, aten.detach,
-          aten.lift_fresh_copy, aten._to_copy, aten.copy]
   ARITHMETIC: [aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.neg, aten.abs, aten.reciprocal, aten.minimum,
                aten.maximum, aten.clamp, aten.where.self, aten.sum]
   # A small error in the input of these ops can change the result by a full integer step, or a full period.

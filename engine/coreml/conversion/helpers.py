@@ -16,6 +16,9 @@ from engine.coreml.weights.building import dequantized, palettized
 from engine.facts.tensors import FLOAT16_MAX
 
 _MAX_SLICES = 32
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+# A saturated value is beyond this, even after a score has been added to it.
+_SATURATED = 65000
 
 
 def _is_one(size: Any) -> bool:
@@ -112,6 +115,22 @@ def saturate(x: Any) -> Any:
     return call("const", val=clamped[()]) if isinstance(x, MilTensor) else float(clamped)
 
 
+def saturate_masked_rows(mask: MilTensor | None) -> MilTensor | None:
+    """`saturate` for the rows of a constant that mask everything. In the others, a large score could outweigh it."""
+    if mask is None or not mask.constant or mask.dtype != "float32":
+        return mask
+    is_open = call("reduce_max", x=mask, axes=[-1], keep_dims=True) > -FLOAT16_MAX
+    return where(is_open, call("minimum", x=mask, y=FLOAT16_MAX), saturate(mask))
+
+
+def unsaturate(x: Any) -> Any:
+    """A run-time tensor, with each value at float16's limit moved back to float32's. Anything else is unchanged."""
+    if not isinstance(x, MilTensor) or x.constant or x.dtype != "float32":
+        return x
+    highs = where(x > _SATURATED, call("maximum", x=x, y=_FLOAT32_MAX), x)
+    return where(x < -_SATURATED, call("minimum", x=x, y=-_FLOAT32_MAX), highs)
+
+
 def _permuted(x: MilTensor, order: list[int]) -> MilTensor:
     return x if order == sorted(order) else call("transpose", x=x, perm=order)
 
@@ -199,6 +218,8 @@ HELPERS = dict(
         _helper(cut, "x, axis, start, stop, step"),
         _helper(pad_exactly, "x, pad, value"),
         _helper(saturate, "x"),
+        _helper(saturate_masked_rows, "mask"),
+        _helper(unsaturate, "x"),
         _helper(typed, "x"),
         _helper(put, "x, indices, values, accumulate"),
         _helper(adaptive_mean, "x, axis, count"),

@@ -42,8 +42,8 @@ def broadcast(x: FxTensor, shape: Sequence[Any]) -> FxTensor:
     return x.apply(_aten.expand.default, sizes) if grows else x
 
 
-def _with_rank(x: FxTensor, rank: int) -> FxTensor:
-    return x if x.rank >= rank else _with_rank(x.apply(_aten.unsqueeze.default, 0), rank)
+def with_rank(x: FxTensor, rank: int) -> FxTensor:
+    return x if x.rank >= rank else with_rank(x.apply(_aten.unsqueeze.default, 0), rank)
 
 
 def unexpanded(x: FxTensor, dims: list[int]) -> FxTensor:
@@ -55,7 +55,7 @@ def unexpanded(x: FxTensor, dims: list[int]) -> FxTensor:
             return tensor
         source = narrow(FxTensor(x.builder, fx.args[0]))
         if fx.target is _aten.expand.default:
-            return _with_rank(source, tensor.rank)
+            return with_rank(source, tensor.rank)
         return tensor if source.fx is fx.args[0] else source.apply(fx.target, **fx.kwargs)
 
     kept = [dim % x.rank for dim in dims]
@@ -64,7 +64,7 @@ def unexpanded(x: FxTensor, dims: list[int]) -> FxTensor:
 
 def summed_product(a: FxTensor, b: FxTensor, dim: int) -> FxTensor:
     """`sum(a * b, dim, keepdim=True)` as a matrix product. An operand that was expanded is read as it was before."""
-    a, b = _with_rank(a, b.rank), _with_rank(a.builder.operand(b), a.rank)
+    a, b = with_rank(a, b.rank), with_rank(a.builder.operand(b), a.rank)
     dim, length = dim % a.rank, b.meta.shape[dim] if _is_one(a.meta.shape[dim]) else a.meta.shape[dim]
     a, b = (broadcast(unexpanded(x, []), [length if d == dim else 1 for d in range(x.rank)]) for x in (a, b))
     # The columns of the product are an axis that only one operand has.

@@ -1,0 +1,92 @@
+"""Finite masks beyond float16's range. Each model is lowered on a call that masks no whole row, and judged on one that
+does."""
+
+import torch
+from torch.export import Dim
+from torch.nn import functional
+
+from engine import interpret, to_executorch
+from tests.models import export, lower, values
+
+MIN = torch.finfo(torch.float32).min
+FUTURE = torch.ones(4, 4).triu(1).bool()
+X = values(3, 2, 4, 4)
+SOME = torch.tensor([False, False, False, True]).expand(3, 1, 1, 4).clone()
+# No padding, left padding, and nothing but padding.
+ALL = torch.tensor([[False] * 4, [True, True, False, False], [True] * 4]).view(3, 1, 1, 4)
+attention = functional.scaled_dot_product_attention
+
+SOFTMAXES = {
+    "masked_fill": lambda x, m: x.masked_fill(m, -1e9).softmax(-1),
+    "0-d buffer": lambda x, m: torch.where(m, torch.tensor(-1e5), x).softmax(-1),
+    "low scores": lambda x, m: (x - 20 + m * -1e9).softmax(-1),
+    "scores survive": lambda x, m: (x + m * -1e5).softmax(-1),
+    "softmin": lambda x, m: functional.softmin(x.masked_fill(m, 1e9), -1),
+    "filled and added": lambda x, m: (x.masked_fill(FUTURE, -1e9) + m * -1e9).softmax(-1),
+    "with finfo.min": lambda x, m: (x.masked_fill(FUTURE, MIN) + m * -1e9).softmax(-1),
+    "with -inf": lambda x, m: (x + m * -1e9).masked_fill(FUTURE, -torch.inf).softmax(-1),
+    "scaled and viewed": lambda x, m: ((x + m * -1e9) / 8).view(6, 4, 4).softmax(-1),
+    "attention": lambda x, m: attention(x, x, x, m * -1e9),
+    "grouped": lambda x, m: attention(x.repeat(1, 2, 1, 1), x, x, m * -1e9, scale=0.3, enable_gqa=True),
+    "hidden rows": lambda x, m: attention(x, x, x, (FUTURE * -1e9).masked_fill(m, -torch.inf)),
+}
+OTHERS = {
+    "pooled": lambda x, m: x.masked_fill(m, -1e9).amax(-1) * (~m).any(-1),
+    "nearest": lambda x, m: (x + m * 1e9).amin(-1),
+    "entropy": lambda x, m: ((p := x.masked_fill(m, -1e8).log_softmax(-1)).exp() * p).sum(-1),
+    "by hand": lambda x, m: ((y := x + m * -1e9) - y.amax(-1, keepdim=True)).exp(),
+    "returned": lambda x, m: x.masked_fill(m, -1e9) + x,
+    "compared": lambda x, m: (x.masked_fill(m, -1e9).transpose(2, 3) == -1e9).float(),
+    "padded": lambda x, m: functional.pad(x[..., :1], (1, 0), value=-1e9).softmax(-2),
+    "moved": lambda x, m: x.masked_fill(m, -1e9).transpose(2, 3).softmax(-2),
+}
+
+
+def lowered_right(bodies, example, other, **options):
+    lowered = lower(export(lambda s, *given: [body(*given) for body in bodies.values()], *example, **options))
+    assert (lowered.on_cpu, lowered.findings("warn")) == ([], [])
+    results = interpret(to_executorch(lowered.edge).buffer)("forward", *other)
+    for (name, body), got in zip(bodies.items(), results, strict=True):
+        torch.testing.assert_close(
+            got, body(*other), atol=0.02, rtol=1e-3, msg=lambda text, name=name: f"{name}: {text}"
+        )
+    return lowered
+
+
+def test_a_softmax_of_a_masked_row_is_right_in_float16():
+    lowered = lowered_right(SOFTMAXES, (X, SOME), (X, ALL))
+    assert not {"softmax", "matmul"} & set(lowered.float32_ops())
+
+
+def test_a_mask_wins_a_row_whose_other_scores_are_infinite():
+    bodies = {"filled": SOFTMAXES["masked_fill"], "added": lambda x, m: (x + m * -1e9).softmax(-1)}
+    lowered_right(bodies, (X, SOME), (X.masked_fill(~SOME, -torch.inf), SOME))
+
+
+def test_other_uses_of_a_mask_are_right():
+    lowered_right(OTHERS, (X, SOME), (X, ALL))
+
+
+def test_dynamic_sizes():
+    bodies = {name: SOFTMAXES[name] for name in ("masked_fill", "attention")}
+    length = Dim("length", min=2, max=16)
+    x, dynamic = values(3, 2, 4, 4), ({0: length}, {0: length})
+    lowered_right(bodies, (x, SOME), (x[1:], ALL[1:]), dynamic=dynamic)
+
+
+def test_masks_that_are_inputs():
+    bodies = {
+        "attention": lambda x, padding, extreme, causal: attention(x, x, x, extreme),
+        "added": lambda x, padding, extreme, causal: (x + causal + padding).softmax(-1),
+    }
+    causal = torch.where(FUTURE, -torch.inf, 0)
+    lowered = lowered_right(bodies, (X, SOME * -1e9, SOME * MIN, causal), (X, ALL * -1e9, ALL * MIN, causal))
+    assert not {"softmax", "matmul"} & set(lowered.float32_ops())
+
+
+def test_large_numbers_that_are_no_masks_are_left_alone():
+    def body(s, x, bias):
+        return (x.clamp(-1e9, 1e9) + bias).softmax(-1), x * 1e-3 * 1e5 + x, (x.masked_fill(FUTURE, -1e9) + x).sigmoid()
+
+    lowered = lower(export(body, X, X.clone()))
+    assert not {rule for verdict in ("repair", "float32") for rule in lowered.rules(verdict) if "mask" in rule}
