@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from engine.coreml.equivalence import MilReplacementCheck
 from engine.coreml.float16.fitting import Float16Fitter, Float16Overrides
 from engine.coreml.passes.drafts import draft_guard
 from engine.coreml.passes.guards import ConversionLog, Float16Hook, GuardedPasses, OpLocation, PassObserver
-from engine.coreml.passes.validation import PassFault, PassValidator, PerPassValidator
+from engine.coreml.passes.validation import GivenCalls, PassFault, PassValidator, PerPassValidator
 from engine.coreml.weights.backend_quantizer import quantizer_for
 from engine.errors import EngineError, LoweringError, first_line
 from engine.numerics.probes import InputSource
@@ -53,7 +53,8 @@ class DelegateConversion:
         self._overrides = context.overrides
         self._check = MilReplacementCheck(rulebook.environment.precision) if validate else None
         self._skipped: dict[str, tuple[OpLocation, Finding]] = {}
-        # Passes that change values, but that the conversion cannot do without.
+        # For each skipped pass that changes values, the warning to give if the conversion cannot do without it.
+        self._if_required: dict[str, tuple[OpLocation, Finding]] = {}
         self._required: dict[str, tuple[OpLocation, Finding]] = {}
         # Kept here because ExecuTorch saves no debug handles for methods that share their weights.
         self.handles: dict[str, int | None] = {}
@@ -70,9 +71,7 @@ class DelegateConversion:
         samples = functools.cache(functools.partial(context.samples, program)) if context else None
         attempt = functools.partial(self._convert_once, program, compile_specs, samples=samples, skip_load=skip_load)
         if context and samples and self._validate:
-            model, log = self._convert_with_validation(
-                program, attempt, lambda: next(iter(samples(InputSource.SAMPLES)), {}), context
-            )
+            model, log = self._convert_with_validation(program, attempt, lambda: samples(InputSource.SAMPLES), context)
         else:
             model, log = attempt(PassObserver())
         self.handles = log.handles
@@ -97,7 +96,7 @@ class DelegateConversion:
         return GuardedPasses(self.rulebook, observer, self._skipped, self._explains, float16_hook, units, self._check)
 
     def _convert_with_validation(
-        self, program: Any, attempt: Callable[[PassObserver], Any], given: Any, context: DelegateContext
+        self, program: Any, attempt: Callable[[PassObserver], Any], given: GivenCalls, context: DelegateContext
     ) -> Any:
         validator = PassValidator(given)
         while True:
@@ -112,13 +111,17 @@ class DelegateConversion:
                         f"{_MAX_SKIPPED_PASSES} MIL passes fail on this model; the last: {fault}"
                     ) from None
                 self._skipped[fault.name] = OpLocation.of(fault.op), _finding(fault, self.rulebook)
+                if not fault.crashed:
+                    self._if_required[fault.name] = OpLocation.of(fault.op), _required_finding(fault)
             except Exception as error:
                 if isinstance(validator, PerPassValidator) and not self._restore_last_skipped():
                     raise self._crash(error, context) from error
             _restore_weights(program, context.weights)
             validator = PerPassValidator(given, self._required)
         log.findings += [*self._skipped.values(), *self._required.values()]
-        log.notes += [f"its MIL passes were not checked, since {validator.unchecked}"] if validator.unchecked else []
+        log.notes += (
+            [f"not all its MIL passes were checked, since {validator.unchecked}"] if validator.unchecked else []
+        )
         return model, log
 
     def _restore_last_skipped(self) -> bool:
@@ -126,17 +129,12 @@ class DelegateConversion:
 
         False if there is none.
         """
-        for name, (place, finding) in reversed(self._skipped.items()):
-            if finding.rule == PASS_CHANGES_VALUES:
-                reason = finding.reason.replace(", so it is left out", ", and nothing converts without it")
-                help_text = "Check the model with `engine verify`, and keep this op outside Core ML with a `cpu` rule."
-                self._required[name] = (
-                    place,
-                    replace(finding, verdict="warn", reason=reason, help=help_text, draft=None),
-                )
-                del self._skipped[name]
-                return True
-        return False
+        if not self._if_required:
+            return False
+        name, warning = self._if_required.popitem()
+        self._required[name] = warning
+        del self._skipped[name]
+        return True
 
     def _crash(self, error: Exception, context: DelegateContext) -> ConversionCrash:
         first = next(iter(self._skipped.values()), None)
@@ -146,9 +144,18 @@ class DelegateConversion:
         return ConversionCrash("\n".join([*lines, "A rule with the verdict `cpu` keeps an op outside Core ML."]))
 
 
+def _described(fault: PassFault) -> str:
+    return f"{fault.name} {'crashed' if fault.crashed else 'changed the values'} ({fault.problem})"
+
+
+def _required_finding(fault: PassFault) -> Finding:
+    reason = f"{_described(fault)}, and nothing converts without it"
+    help_text = "Check the model with `engine verify`, and keep this op outside Core ML with a `cpu` rule."
+    return Finding(PASS_CHANGES_VALUES, None, "warn", reason, help_text, [Evidence("reproduced")])
+
+
 def _finding(fault: PassFault, rulebook: Rulebook) -> Finding:
-    rule, did = (PASS_CRASH, "crashed") if fault.crashed else (PASS_CHANGES_VALUES, "changed the values")
-    reason = f"{fault.name} {did} ({fault.problem}), so it is left out"
+    rule, reason = PASS_CRASH if fault.crashed else PASS_CHANGES_VALUES, f"{_described(fault)}, so it is left out"
     if fault.name == internals.FLOAT16_PASS:
         return Finding(
             rule, None, "warn", f"{reason}, and the delegate computes in float32", None, [Evidence("reproduced")]

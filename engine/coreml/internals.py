@@ -178,6 +178,11 @@ def set_operands(operation: Any, operands: dict[str, Any]) -> None:
     )
 
 
+def retype(variable: Any, dtype: Any) -> None:
+    """Changes a result's dtype alone. Inferring its type again would give its dynamic sizes new symbols."""
+    variable._sym_type = types.tensor(dtype, variable.shape) if types.is_tensor(variable.sym_type) else dtype
+
+
 def op_after(operation: Any) -> Any:
     """Returns the next op in the block, or None for the last."""
     following = operation.enclosing_block.operations._get_node_from_op(operation).next

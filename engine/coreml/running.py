@@ -11,6 +11,7 @@ from coremltools.converters.mil.mil import types
 
 from engine.coreml import internals
 from engine.interpreter.execution import Inspector, Interpreter, InvalidProgram, NotChecked, Observer
+from engine.interpreter.kernels.draws import seeded_draws
 from engine.numerics.comparison import CachedReruns
 from engine.numerics.inputs import InputGenerator
 from engine.numerics.perturbation import Perturbation
@@ -25,6 +26,8 @@ class MilInputs:
 
     inputs: list[torch.Tensor]
     state: list[torch.Tensor]
+    # Whether random ops give seeded values. Two runs then agree only if the ops keep their order.
+    draws: bool = False
 
     @classmethod
     def of(cls, variables: Mapping[str, Any], given: Mapping[str, torch.Tensor], varied: bool = True) -> MilInputs:
@@ -59,7 +62,7 @@ class MilInputs:
         interpreter = Interpreter(
             function, wide=not float16_ops, perturbation=perturbation, keep_constants=False, float16_ops=float16_ops
         )
-        interpreter.inspector = inspector
+        interpreter.inspector, interpreter.stand_ins = inspector, seeded_draws() if self.draws else {}
         state = [perturbation.stored(value.float()) if perturbation else value.float() for value in self.state]
         interpreter.state = dict(zip(interpreter.state, state, strict=True))
         inputs = dict(zip([n for n in function.inputs if n not in interpreter.state], self.inputs, strict=True))

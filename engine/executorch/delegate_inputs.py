@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
+from engine.errors import first_line
 from engine.executorch.samples import Sample
 from engine.facts.program import weights_of
 from engine.numerics.probes import InputSource, Probes
 from engine.planning.layout import Layout
 
 NamedValues = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class _OwnCall:
+    sample: Sample
+    # The buffers that earlier calls had written.
+    buffers: NamedValues
+    # Whether torch failed on a part of it.
+    failed: bool
 
 
 class DelegateInputs:
@@ -33,8 +43,9 @@ class DelegateInputs:
         self._method, self._samples, self._make_probes = method, samples, make_probes
         self._probes: Probes | None = None
         self._recorded: dict[InputSource, list[NamedValues]] = {}
-        # The buffers that earlier calls had written, before each of this method's samples.
-        self._buffers: list[NamedValues] = []
+        self._own: list[_OwnCall] = []
+        # What torch failed on, with the first error for each source.
+        self._failures: dict[InputSource, tuple[list[str], str]] = {}
         self._programs = {name: (p.graph_module, p.graph_signature, weights_of(p)) for name, p in programs.items()}
         # ExecuTorch renames a delegate's inputs but not its ops, so an input is identified by a consumer.
         self._names = {
@@ -46,7 +57,12 @@ class DelegateInputs:
 
     @property
     def notes(self) -> list[str]:
-        return self._probes.notes if self._probes else []
+        failures = [
+            f"Torch fails on {', '.join(dict.fromkeys(calls))} ({error}), so the ops from there on were not "
+            "measured on those inputs."
+            for calls, error in self._failures.values()
+        ]
+        return failures + (self._probes.notes if self._probes else [])
 
     def of(self, delegate: Any, source: InputSource) -> list[NamedValues]:
         """Returns the delegate's inputs and state for each call, under the delegate's own names."""
@@ -70,25 +86,40 @@ class DelegateInputs:
         for number, sample in enumerate(self._samples[: last + 1]):
             is_own, before = sample.method == self._method, dict(buffers)
             wanted = set(self._names.values()) if is_own else set()
-            try:
-                values = _run(*self._programs[sample.method], sample.inputs, wanted, buffers, writes=number < last)
-            except Exception:  # An op may have no eager kernel, or refuse a made-up example. It may still lower.
-                break
-            recorded += [values] * is_own
-            self._buffers += [before] * is_own
+            values, error = _run(*self._programs[sample.method], sample.inputs, wanted, buffers, writes=number < last)
+            self._note(InputSource.SAMPLES, sample.label, error)
+            if is_own:
+                recorded.append(values)
+                self._own.append(_OwnCall(sample, before, bool(error)))
         return recorded
 
     def _run_probes(self, source: InputSource) -> list[NamedValues]:
         """Each probe starts from the state of the sample that it was made from, and leaves none behind."""
-        if not (count := len(self._from(InputSource.SAMPLES))):
+        if not self._from(InputSource.SAMPLES):
             return []
-        own = [sample.inputs for sample in self._samples if sample.method == self._method]
-        probes = self._probes = self._probes or self._make_probes(own[:count])
-        wanted, buffers, recorded = set(self._names.values()), self._buffers[probes.loudest], []
+        probes = self._probes = self._probes or self._probes_of_a_valid_call()
+        wanted, buffers, recorded = set(self._names.values()), self._own[probes.loudest].buffers, []
         for inputs in probes.of(source):
-            with contextlib.suppress(Exception):  # The model need not accept every probe.
-                recorded.append(_run(*self._programs[self._method], inputs, wanted, buffers, writes=False))
+            values, error = _run(*self._programs[self._method], inputs, wanted, buffers, writes=False)
+            self._note(source, source.value, error)
+            recorded.append(values)
         return recorded
+
+    def _probes_of_a_valid_call(self) -> Probes:
+        """A sample that the model refuses, as for an id past its vocabulary, would spoil every probe made from it."""
+        self._own = [call for call in self._own if not call.failed] or self._own
+        program = self._programs[self._method]
+        results = {fx.name for fx in program[0].graph.output_node().all_input_nodes}
+        while True:
+            probes = self._make_probes([call.sample.inputs for call in self._own])
+            call = self._own[probes.loudest]
+            if len(self._own) == 1 or not _run(*program, call.sample.inputs, results, call.buffers, writes=False)[1]:
+                return probes
+            del self._own[probes.loudest]
+
+    def _note(self, source: InputSource, call: str, error: str | None) -> None:
+        if error:
+            self._failures.setdefault(source, ([], error))[0].append(call)
 
 
 def _run(
@@ -97,10 +128,13 @@ def _run(
     weights: Mapping[str, Any],
     inputs: list[Any],
     wanted: Collection[str],
-    buffers: dict[str, torch.Tensor],
+    buffers: NamedValues,
     writes: bool,
-) -> dict[str, torch.Tensor]:
-    """Computes only the wanted values and, with `writes`, the buffers' new values."""
+) -> tuple[NamedValues, str | None]:
+    """Computes only the wanted values and, with `writes`, the buffers' new values.
+
+    If an op fails, this returns its error, and all the values that do not depend on it.
+    """
     outputs = zip(signature.output_specs, module.graph.output_node().args[0], strict=True)
     written = {spec.target: fx for spec, fx in outputs if writes and spec.kind == OutputKind.BUFFER_MUTATION}
     kept = {fx for fx in module.graph.nodes if fx.name in wanted} | set(written.values())
@@ -115,12 +149,17 @@ def _run(
     for spec, fx in zip(signature.input_specs, module.graph.find_nodes(op="placeholder"), strict=True):
         stored = spec.kind != InputKind.USER_INPUT
         walk.env[fx] = buffers.get(spec.target, weights.get(spec.target)) if stored else next(given)
+    failure = None
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         for fx in module.graph.nodes:
             if fx in needed and fx.op != "placeholder":
-                walk.env[fx] = walk.run_node(fx)
+                try:
+                    if all(source in walk.env for source in fx.all_input_nodes):
+                        walk.env[fx] = walk.run_node(fx)
+                except Exception as error:  # An op may have no eager kernel, or refuse its inputs. It may still lower.
+                    failure = failure or f"{fx.name}: {first_line(error, 160)}"
                 for source in last_reads[fx]:
-                    del walk.env[source]
-    buffers |= {name: walk.env[fx] for name, fx in written.items()}
-    return {fx.name: walk.env[fx].detach() for fx in kept if torch.is_tensor(walk.env[fx])}
+                    walk.env.pop(source, None)
+    buffers |= {name: walk.env[fx] for name, fx in written.items() if fx in walk.env}
+    return {fx.name: walk.env[fx].detach() for fx in kept if torch.is_tensor(walk.env.get(fx))}, failure

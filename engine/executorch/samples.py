@@ -20,6 +20,8 @@ class Sample:
     method: str
     # Flat, in the order of the program's user inputs.
     inputs: list[Any]
+    # What a message calls it.
+    label: str = "the example"
 
 
 def listed(calls: Any) -> list[Any] | None:
@@ -61,7 +63,7 @@ def _read(call: Any, label: str, programs: Mapping[str, Any]) -> Sample:
     for given, fx in zip(inputs, declared, strict=True):
         if problem := _mismatch(given, fx.meta.get("val")):
             raise EngineError(f"{label}: {fx.name} {problem}")
-    return Sample(method, inputs)
+    return Sample(method, inputs, label)
 
 
 def _in_order(keywords: Mapping[str, Any], label: str, program: Any) -> list[Any]:

@@ -10,7 +10,7 @@ import torch
 from coremltools.converters.mil.mil import Block, Function, Operation, Var, types
 
 from engine.interpreter.kernels import KERNELS
-from engine.interpreter.kernels.registry import Unsupported
+from engine.interpreter.kernels.registry import Kernel, Unsupported
 from engine.interpreter.kernels.values import StateSlot, TensorList, fits, round_to, widen_constant
 from engine.numerics.perturbation import Perturbation
 
@@ -77,6 +77,8 @@ class Interpreter:
         self._float16_ops, self._perturbation = float16_ops, perturbation
         # Called with each op, its kernel's arguments, and its results before rounding, which it may replace.
         self.inspector: Inspector | None = None
+        # Kernels for ops that have no reference.
+        self.stand_ins: Mapping[str, Kernel] = {}
         self._schedules: dict[Block, list[_Step]] = {}
         self._constants: dict[Var, Any] = {}
         # coremltools works a shape and a dtype out anew on each read, which takes longer than most small ops.
@@ -151,7 +153,7 @@ class Interpreter:
         return self._perturbation.weight(value) if self._perturbation else value
 
     def _compute(self, op: Operation, live: dict[Var, Any], observe: Observer | None) -> list[Any]:
-        kernel = KERNELS.get(op.op_type)
+        kernel = KERNELS.get(op.op_type) or self.stand_ins.get(op.op_type)
         if kernel is None:
             raise NotChecked(op.op_type)
         in_float16 = self._float16_ops is not None and self._float16_ops(op)

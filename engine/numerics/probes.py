@@ -15,7 +15,7 @@ from engine.facts.program import weights_of
 from engine.numerics.inputs import InputGenerator, is_mask, is_ordinary, is_whole
 from engine.numerics.roles import InputRole, roles_of
 from engine.numerics.shapes import DynamicSizes, Enumerated
-from engine.numerics.thresholds import PROMISED_ROOM, QUIET_GAIN
+from engine.numerics.thresholds import PROMISED_HEADROOM, QUIET_GAIN
 
 # Pixels and sound samples, which may take any value of their dtype.
 _RAW_DTYPES = (torch.uint8, torch.int8, torch.int16)
@@ -34,7 +34,7 @@ class InputSource(enum.Enum):
     STAND_IN = "random inputs that stand in for the example"
     LARGEST = "the example at the largest declared size"
     OTHER_IDS = "other token ids"
-    LOUD = f"the example times {PROMISED_ROOM}"
+    LOUD = f"the example times {PROMISED_HEADROOM}"
     QUIET = f"the example times {QUIET_GAIN}"
     FULL_SCALE = "a tone at full scale"
 
@@ -62,7 +62,7 @@ class Probes:
             InputSource.STAND_IN: lambda: [self._example] * bool(self._stand_ins),
             InputSource.LARGEST: self._at_largest_size,
             InputSource.OTHER_IDS: self._with_other_ids,
-            InputSource.LOUD: lambda: self._with_signals(lambda value: value * PROMISED_ROOM),
+            InputSource.LOUD: lambda: self._with_signals(lambda value: value * PROMISED_HEADROOM),
             InputSource.QUIET: lambda: self._with_signals(lambda value: value * QUIET_GAIN),
             InputSource.FULL_SCALE: lambda: self._with_signals(_tone_like),
         }
@@ -168,7 +168,10 @@ def _is_ids(value: Any, role: InputRole) -> bool:
 
 def _is_signal(value: Any, role: InputRole) -> bool:
     """Whether it holds floats that another call may have at another level."""
-    return is_ordinary(value) and value.is_floating_point() and not (is_mask(value, role) or _is_labels(value))
+    if not (is_ordinary(value) and value.is_floating_point()):
+        return False
+    keeps_all = value.numel() > 1 and bool((value == 1).all())  # A mask that hides nothing, whatever its name.
+    return not (keeps_all or is_mask(value, role) or _is_labels(value))
 
 
 def _is_labels(value: Tensor) -> bool:

@@ -10,6 +10,8 @@ MIN_SNR_DB = 30
 MIN_SNR_DB_GENERATED = 20
 # Below the first, ops are kept in float32, until the results reach the second.
 FIX_BELOW_DB, FIX_TARGET_DB = 35, 41
+# They are also kept until ties change at most this share of a result, so that other inputs stay below TIE_SHARE.
+FIX_TARGET_TIE_SHARE = 0.01
 # A repair does harm if float16 brings it below this, on values where it has MIN_SNR_DB without the repair.
 HARMED_BELOW_DB = 15
 
@@ -58,13 +60,13 @@ GROSS_ERROR, STALE_BUFFER_ERROR = 30.0, 50.0
 
 # How many times larger than its measured peak a value may become. With less than the first, it stays in float32
 # if it cannot be scaled. The second is what a scale leaves, and the third what it leaves where a norm absorbs it.
-LEAST_ROOM, PROMISED_ROOM, WIDE_ROOM = 2, 8, 32
+LEAST_HEADROOM, PROMISED_HEADROOM, WIDE_HEADROOM = 2, 8, 32
 # A bound that is derived through several layers, or a louder probe, counts up to this many times the measured peak.
-MOST_ROOM = 512
+MOST_HEADROOM = 512
 # A quiet input, as a share of the example.
 QUIET_GAIN = 0.003
-# Room beyond the least is given up before a row's peak falls below the first. Room beyond the promised is given up
-# before it falls below the second, also on a quiet input. Float16's subnormals begin at 2^-14.
+# Headroom beyond the least is given up before a row's peak falls below the first. Beyond the promised, it is given up
+# before the peak falls below the second, also on a quiet input. Float16's subnormals begin at 2^-14.
 LOWEST_LEVEL, COMFORTABLE_LEVEL = 2.0**-10, 2.0**-6
 # A norm's epsilon shrinks with the square of a scale, and float16 rounds it coarsely. From this level on, that is lost
 # in the variance.

@@ -18,7 +18,7 @@ from engine.pipeline.request import Request
 
 # The file that is finally made may differ from a trial's by its identifiers, and by float16 repairs for more samples.
 _SPARE_BYTES, _SPARE_BYTES_A_NODE = 256, 16
-# The search for ops to keep in float32 takes minutes on more nodes than this, so their trial leaves it room instead.
+# The search for ops to keep in float32 takes minutes on more nodes than this, so their trial leaves it bytes instead.
 _MOST_NODES_SEARCHED, _SPARE_BYTES_AN_UNSEARCHED_NODE = 1000, 64
 
 

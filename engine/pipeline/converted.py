@@ -39,7 +39,7 @@ def with_conversion_log(plan: Plan, number: int, log: ConversionLog, finder: Nod
         partition,
         skipped_passes=sorted({*partition.skipped_passes, *log.skipped}),
         added_passes=list(dict.fromkeys(partition.added_passes + log.added)),
-        float16_room=replace(log.room[1], node=node_at(log.room[0], finder)) if log.room else None,
+        float16_room=replace(log.headroom[1], node=node_at(log.headroom[0], finder)) if log.headroom else None,
     )
     modules = {node.name: node.module for node in plan.nodes}
     readers = ((node_at(place, finder), weight) for place, weight in log.weights)
@@ -106,7 +106,8 @@ def float16_overrides_for(layout: Layout, partition: Partition, shares_weights: 
                     {handle: RuleScale(rule.id, decision.call.fx.name, rule.spec.scale)} if rule.spec.scale else {}
                 )
     returned = {value.fx.name for value in partition.leaving if value.returned}
-    return Float16Overrides(float32, scales, shares_weights, returned)
+    wide = {value.fx.name for value in partition.leaving if value.dtype in ("float32", "float64")}
+    return Float16Overrides(float32, scales, shares_weights, returned, wide)
 
 
 def with_quiet_guards(

@@ -101,6 +101,9 @@ class Float16Room:
     peak: float
     limit: float
     node: str | None = None
+    # How many times larger the method's float inputs may become, up to the loud probe's 8. A value can grow much faster
+    # than they do. None if there are no such inputs, or if the delegate did not run on that probe.
+    input_times: float | None = None
 
 
 @dataclass

@@ -28,7 +28,7 @@ def describe_plan(
     plan: PlanRecord, brief: bool = False, unfolded: bool = False, neural_engine: Sequence[str] = ()
 ) -> str:
     """`brief` gives each cause one line. `neural_engine` holds the lines of the prediction, if there is one."""
-    head = [headline(plan), *_describe_room(plan), *describe_weights(plan.weights, unfolded)]
+    head = [headline(plan), *_describe_headroom(plan), *describe_weights(plan.weights, unfolded)]
     found = causes(plan)
     folded = [cause for cause in found if cause.routine and not unfolded]
     listed = [cause for cause in found if cause not in folded]
@@ -42,15 +42,17 @@ def describe_plan(
     return plain("\n\n".join(["\n".join([*head, *neural_engine]), *blocks, *_describe_states(plan.state), *plan.notes]))
 
 
-def _describe_room(plan: PlanRecord) -> list[str]:
-    rooms = [partition.float16_room for partition in plan.partitions if partition.float16_room]
-    if not (room := min(rooms, key=lambda each: each.times, default=None)):
+def _describe_headroom(plan: PlanRecord) -> list[str]:
+    found = [partition.float16_room for partition in plan.partitions if partition.float16_room]
+    if not (tightest := min(found, key=lambda each: each.times, default=None)):
         return []
-    node = next((node for node in plan.nodes if node.name == room.node), None)
+    node = next((node for node in plan.nodes if node.name == tightest.node), None)
     where = f", in {node.name}" + f" of {node.module}" * bool(node.module) if node else ""
-    times = f"{math.floor(room.times):,}" if room.times >= 10 else f"{math.floor(10 * room.times) / 10}"
-    left = f"room for values {times} times as large" if room.times >= 1 else "no room"
-    return [f"float16: {left}; the tightest peaks at {room.peak:,.5g} of {room.limit:,.0f}{where}"]
+    for_inputs = [each.input_times for each in found if each.input_times is not None]
+    subject, times = ("inputs at least", min(for_inputs)) if for_inputs else ("values", tightest.times)
+    written = f"{math.floor(times):,}" if times >= 10 else f"{math.floor(10 * times) / 10:g}"
+    left = f"headroom for {subject} {written} times as large" if min(times, tightest.times) >= 1 else "no headroom"
+    return [f"float16: {left}; the tightest value peaks at {tightest.peak:,.5g} of {tightest.limit:,.0f}{where}"]
 
 
 def _describe_routine(folded: list[Cause]) -> list[str]:
@@ -119,7 +121,9 @@ def _describe_states(states: list[StatePlan]) -> list[str]:
     groups: dict[object, list[StatePlan]] = {}
     for state in states:
         uses = [(use.op, use.role, use.placement) for use in state.uses if state.placement == "cpu"]
-        groups.setdefault((state.partition, state.reason.replace(state.name, ""), *uses), []).append(state)
+        # A rule's reason may name the buffer, so the rule stands for it.
+        cause = [(f.rule, f.case) for f in state.findings if f.verdict == "cpu"] or [state.reason]
+        groups.setdefault((state.partition, *cause, *uses), []).append(state)
     return [describe_state(group[0], len(group) - 1) for group in groups.values()]
 
 

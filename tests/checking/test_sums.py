@@ -94,7 +94,7 @@ def test_made_up_inputs_give_no_warning():
     ("terms", "after", "module"),
     [
         ([20000, 20000, -20000, -19000], lambda y: y.sqrt(), nn.Conv2d(4, 1, 1, bias=False)),
-        ([10000, 10000], lambda y: y, None),
+        ([20000, -13000], lambda y: y, None),
     ],
 )
 def test_a_sum_is_scaled_down_in_float16_and_has_headroom(rule_file, terms, after, module):

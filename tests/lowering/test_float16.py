@@ -1,5 +1,6 @@
 """Measuring, rescaling and float32, through a bare partitioner. `lower` also checks the values."""
 
+import copy
 import math
 
 import pytest
@@ -9,6 +10,7 @@ from torch.nn import functional
 
 from engine import EngineError, RuleError, load_rules, verify
 from engine.planning.records import MEASURED
+from engine.runtime.edge import EdgeRunner
 from tests.models import export, lower, values
 
 
@@ -88,6 +90,15 @@ def test_what_no_scale_can_mend_stays_in_float32_inside_the_delegate():
     assert (len(lowered.plan.partitions), lowered.float32_ops()) == (1, ["exp", "log"])
 
 
+@pytest.mark.parametrize("outside", [[], ["aten.log.default"]], ids=["returned", "passed to the CPU"])
+def test_an_output_stays_in_float32_with_its_op_and_the_others_do_not(outside):
+    def body(s, x):
+        return (x * 9).exp().log() if outside else (x * 9).exp(), x.tanh()
+
+    lowered = lower(export(body, torch.linspace(-1, 2, 8)), skip_ops_for_coreml_delegation=outside)
+    assert sorted(out.is_tensor_or_scalar_of("fp32") for out in lowered.saved()[0].function.outputs) == [False, True]
+
+
 def oscillator():
     return export(
         lambda s, hz: s.fc(torch.sin(2 * math.pi * (hz / 2400).cumsum(1)).view(-1, 8)),
@@ -142,6 +153,77 @@ def test_a_scale_is_a_power_of_two(rule_file):
 def test_bad_samples_are_named(samples, words):
     with pytest.raises(EngineError, match=words):
         lower(export(lambda s, x: x.cos(), values(2)), samples=samples)
+
+
+@pytest.mark.parametrize("outside", [[], ["aten.embedding.default"]], ids=["in Core ML", "outside"])
+def test_a_sample_that_cannot_run_is_told_of_and_hides_nothing(outside):
+    def body(s, ids, x):
+        return (s.table(ids) + x).exp().log1p()
+
+    ids, bad, x = torch.tensor([1, 2]), torch.tensor([1, 99]), values(2, 4)
+    program = export(body, ids, x / 9, table=nn.Embedding(8, 4))
+    samples = [(bad, x * 4), (ids, x / 9), (ids, x * 2)]
+    lowered = lower(program, samples=samples, skip_ops_for_coreml_delegation=outside)
+    (note,) = lowered.plan.notes
+    assert ("samples[0]" if outside else "1 of 3 calls") in note
+    assert verify(program, lowered=lowered.edge, samples=[(ids, x * 16)]).passed
+
+
+def test_a_random_op_does_not_hide_an_overflow():
+    program = export(lambda s, x: functional.layer_norm((x + torch.randn(4, 8)) * 3e4, [8]), values(4, 8))
+    assert "float16-range" in lower(program, right=False).rules("repair")
+
+
+def test_results_that_are_all_nan_are_said_to_check_nothing():
+    notes = lower(export(lambda s, x: (-x.abs() - 1).sqrt(), values(8)), right=False).plan.notes
+    assert len(notes) == 2 and all("NaN" in note for note in notes)
+
+
+def test_codes_that_float16_gets_wrong_in_bulk_are_mended_for_other_inputs_too():
+    def body(s, x):
+        return (x.square().sum(-1, keepdim=True) - 2 * x @ s.book.T + s.book.square().sum(-1)).argmin(-1)
+
+    program, other = export(body, values(200, 8) + 20, book=values(256, 8) + 20), values(201, 8)[1:] + 20
+    assert not lower(program, ignore=["float16-error"], right=False).verify().passed
+    assert verify(program, lowered=lower(program).edge, samples=[(other,)]).passed
+
+
+def in_float16(body, example, **layers):
+    """Returns the program in float16, and the same weights in float32."""
+    narrow = {name: layer.half() for name, layer in layers.items()}
+    wide = {name: copy.deepcopy(layer).float() for name, layer in narrow.items()}
+    return export(body, example.half(), **narrow), export(body, example.half().float(), **wide)
+
+
+def loud_layer(gain):
+    torch.manual_seed(0)
+    layer = nn.Linear(16, 16).requires_grad_(False)
+    layer.weight *= gain
+    return layer
+
+
+FLOAT16_MODELS = {
+    "scaled": lambda s, x: functional.layer_norm(x + s.fc(s.fc(x)), [16]),
+    "kept in float32": lambda s, x: (s.fc(x) / 30).exp().log1p(),
+    "with state": lambda s, x: s.total.add_(functional.layer_norm(s.fc(s.fc(x)), [16])) * 2,
+    "with casts": lambda s, x: functional.layer_norm(s.fc(s.fc(x).float().relu().to(x.dtype)).float(), [16]),
+}
+
+
+@pytest.mark.parametrize("name", FLOAT16_MODELS)
+def test_a_model_that_comes_in_float16_is_mended(name):
+    x = values(4, 16).half()
+    narrow, wide = in_float16(FLOAT16_MODELS[name], x, fc=loud_layer(500), total=torch.zeros(4, 16))
+    lowered = lower(narrow, right=False)
+    got = EdgeRunner({"forward": lowered.edge.exported_program()})("forward", [x])[0]
+    torch.testing.assert_close(got.float(), wide.module()(x.float()), atol=0.02, rtol=0.01)
+    assert "linear" not in lowered.float32_ops() and lowered.rules("warn").isdisjoint(MEASURED)
+
+
+def test_a_rule_keeps_an_op_of_a_float16_model_in_float32(rule_file):
+    path = rule_file("rules: [{id: mine, summary: s, modules: [fc], verdict: float32}]")
+    program = in_float16(lambda s, x: s.fc(x).tanh(), values(4, 16), fc=loud_layer(1))[0]
+    assert lower(program, ["ios18", path]).float32_ops() == ["linear"] and lower(program).float32_ops() == []
 
 
 def test_a_bfloat16_model_is_one_delegate_and_keeps_its_edges():

@@ -91,7 +91,7 @@ def test_a_crash_that_skipping_passes_cannot_avoid_is_a_lowering_error(monkeypat
 
 def test_the_plan_says_where_the_program_could_not_be_run():
     (note,) = lower(export(lambda s, x: x + torch.randn(4), values(4)), right=False).plan.notes
-    assert "were not checked" in note and "random_normal" in note
+    assert "not all its MIL passes were checked" in note and "random_normal" in note
     assert lower(export(lambda s, x: torch.fft.irfft(torch.fft.rfft(x)), values(2, 8))).plan.notes == []
 
 

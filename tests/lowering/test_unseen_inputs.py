@@ -38,7 +38,7 @@ def peaking_at(peak, body, x):
 
 
 @pytest.mark.parametrize("peak", [3_000, 9_000, 16_000, 500_000])
-def test_a_value_that_a_norm_reads_has_wide_room_on_both_sides(peak):
+def test_a_value_that_a_norm_reads_has_wide_headroom_on_both_sides(peak):
     x = values(4, 32)
     lowered = lower(peaking_at(peak, lambda x: x * torch.linspace(1, 2, 32), x))
     assert min(decibels(lowered, x * gain) for gain in (0.003, 8, 32)) > 40 and lowered.float32_ops() == []
@@ -175,11 +175,54 @@ def test_much_work_in_float32_is_warned_of_and_a_little_is_not():
     assert little.float32_ops() and little.findings("warn") == []
 
 
-def test_the_plan_states_the_room_of_the_tightest_value():
+def test_the_plan_states_the_headroom_of_the_tightest_value():
     lowered = lower(export(lambda s, x: (x * 1000).tanh() + x, torch.tensor([1.0, -6.5504, 2.0])))
     room = lowered.plan.partitions[0].float16_room
     assert (room.times, room.node) == (10, "aten_mul_tensor")
-    assert "room for values 10 times as large; the tightest peaks at 6,550 of 65,504, in aten_mul" in str(lowered.plan)
+    assert "inputs at least 8 times as large; the tightest value peaks at 6,550 of 65,504, in aten_mul" in str(
+        lowered.plan
+    )
+    ids = lower(export(lambda s, ids: s.table[ids] * 1000, torch.tensor([0, 1]), table=torch.tensor([1.0, -6.5504])))
+    assert "headroom for values 10 times as large" in str(ids.plan)
+
+
+def softplus_by_hand():
+    x = torch.linspace(-3, 3, 64)
+    return export(lambda s, x: (1 + x.exp()).log(), x), x
+
+
+def test_the_stated_headroom_holds_for_a_value_that_grows_faster_than_the_input():
+    program, x = softplus_by_hand()
+    lowered = lower(program, ignore=["float16-range"], right=False)
+    times = lowered.plan.partitions[0].float16_room.input_times
+    assert decibels(lowered, x * times) > 40 > decibels(lowered, x * 4) and "headroom for inputs" in str(lowered.plan)
+
+
+def test_the_stated_headroom_holds_at_the_largest_size():
+    length = {1: Dim("length", min=2, max=512)}
+    lowered = lower(export(lambda s, x: x.sum(1), values(1, 8, 2) + 40, dynamic=(length,)))
+    assert 2 < lowered.plan.partitions[0].float16_room.input_times < 4
+
+
+LOUD_OVERFLOWS = {
+    "exponential": lambda s, x: (1 + x.exp()).log(),
+    "softmax by hand": lambda s, x: x.exp() / x.exp().sum(),
+    "power": lambda s, x: (x**4 + 1).rsqrt() * x,
+    "result": lambda s, x: x * 5000,
+}
+
+
+@pytest.mark.parametrize("name", LOUD_OVERFLOWS)
+def test_what_overflows_on_the_loud_probe_is_mended(name):
+    x = softplus_by_hand()[1]
+    lowered = lower(export(LOUD_OVERFLOWS[name], x))
+    assert decibels(lowered, x * 8) > 40
+
+
+def test_an_overflow_on_the_loud_probe_that_does_no_harm_is_left():
+    x = softplus_by_hand()[1]
+    lowered = lower(export(lambda s, x: 1 / (1 + x.exp()), x))
+    assert lowered.float32_ops() == [] and lowered.plan.partitions[0].float16_room.input_times == 8
 
 
 def test_ids_are_tried_as_a_text_has_them():

@@ -125,4 +125,5 @@ def _as_linear(op: Any, group: OpGroups) -> tuple[Any, np.ndarray, Any] | None:
     if "transpose_x" in op.inputs and op.transpose_x.val:
         return None
     by_column = "transpose_y" in op.inputs and not op.transpose_y.val
-    return source, weight.val.T if by_column else weight.val, bias[0].val if bias else 0.0
+    values = np.asarray(weight.val, np.float32)
+    return source, values.T if by_column else values, bias[0].val if bias else 0.0

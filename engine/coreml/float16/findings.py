@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -48,14 +49,17 @@ class Float16Findings:
         """A note and no warning, since the user has asked for this."""
         self._log.notes.append(f"{rule} is ignored, so this is not mended: {problem}")
 
-    def room(self, values: Iterable[tuple[Any, float]], sums: Mapping[Any, SumPeak]) -> None:
-        """Records the value or the running sum that is nearest to its limit."""
+    def headroom(
+        self, values: Iterable[tuple[Any, float]], sums: Mapping[Any, SumPeak], input_times: float | None
+    ) -> None:
+        """Records the value or the running sum that is nearest to its limit, and how far the inputs may grow."""
         peaks = [(op, peak, FLOAT16_MAX) for op, peak in values if peak]
         peaks += [(op, total.at_most, ACCUMULATOR.limit) for op, total in sums.items()]
         if peaks:
             op, peak, limit = min(peaks, key=lambda each: each[2] / each[1])
             times, peak = (float(f"{number:.4g}") for number in (limit / peak, peak))
-            self._log.room = OpLocation.of(op), Float16Room(times, peak, limit)
+            input_times = input_times and math.floor(100 * input_times) / 100
+            self._log.headroom = OpLocation.of(op), Float16Room(times, peak, limit, input_times=input_times)
 
     def _add(self, op: Any, finding: Finding) -> None:
         self._log.findings.append((OpLocation.of(op), finding))

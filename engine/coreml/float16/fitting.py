@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,19 +18,28 @@ import torch
 from engine.coreml import internals
 from engine.coreml.float16.bounds import WeightBounds
 from engine.coreml.float16.findings import Float16Findings
-from engine.coreml.float16.headroom import SUM_WEIGHT, RangeEvidence, ScaleChooser
-from engine.coreml.float16.measuring import Measurement, Miss, run_each
+from engine.coreml.float16.headroom import SUM_WEIGHT, RangeEvidence, ScaleChooser, input_headroom
+from engine.coreml.float16.measuring import Measurement, Miss, SurveyedCalls
+from engine.coreml.float16.outputs import OutputCasts
 from engine.coreml.float16.powers import PowerChains
-from engine.coreml.float16.scaling import ScaleAlgebra, rescale
+from engine.coreml.float16.scaling import ScaleAlgebra, is_float, rescale
 from engine.coreml.float16.searching import minimal_float32_set
-from engine.coreml.float16.survey import Survey, kind_of
+from engine.coreml.float16.survey import Survey, all_ops, kind_of
+from engine.coreml.float16.widening import can_be_widened, widen
 from engine.coreml.passes.guards import ConversionLog, Float16Hook
 from engine.coreml.running import MilInputs
 from engine.errors import first_line
 from engine.facts.tensors import FLOAT16_MAX
-from engine.interpreter.execution import InvalidProgram, NotChecked
+from engine.interpreter.execution import NotChecked
 from engine.numerics.probes import InputSource
-from engine.numerics.thresholds import FIX_BELOW_DB, FIX_TARGET_DB, LEAST_ROOM, MIN_SNR_DB, PROMISED_ROOM
+from engine.numerics.thresholds import (
+    FIX_BELOW_DB,
+    FIX_TARGET_DB,
+    FIX_TARGET_TIE_SHARE,
+    LEAST_HEADROOM,
+    MIN_SNR_DB,
+    PROMISED_HEADROOM,
+)
 from engine.planning.records import FLOAT16_ERROR, FLOAT16_RANGE
 from engine.rules.chips import ACCUMULATOR
 from engine.rules.rulebook import Rulebook
@@ -58,6 +67,12 @@ class Float16Overrides:
     shares_weights: bool = False
     # The names of the delegate's outputs that the model itself returns.
     returned: Set[str] = frozenset()
+    # The names of those that are float32 or float64 in torch.
+    float32_outputs: Set[str] = frozenset()
+
+
+class _NeedsWidening(Exception):
+    """A repair is due in a function that has float16 ops of its own."""
 
 
 class Float16Fitter(Float16Hook):
@@ -80,22 +95,57 @@ class Float16Fitter(Float16Hook):
 
     def prepare(self, function: Any, log: ConversionLog) -> Callable[[Any], bool]:
         self._function, self._findings, self._algebra = function, Float16Findings(log), ScaleAlgebra.of(self._rulebook)
+        self._runs = SurveyedCalls(self._calls)
+        # A model that comes in float16 is widened only once something must change in it, and is else left as it is.
+        casts = self._rulebook.group("MIL_CASTS")
+        narrow = [op for op in function.operations if can_be_widened(op) and kind_of(op) not in casts]
+        self._is_narrow, self._outputs = bool(narrow), OutputCasts(function, self._overrides.float32_outputs)
+        if not {*self._overrides.float32, *self._overrides.scales}.isdisjoint(map(internals.debug_handle, narrow)):
+            self._widen()
         self._apply_scales_of_rules()
         try:
             if not (self._mends_range or self._mends_error):
                 log.notes.append(f"float16 was not measured, since {FLOAT16_RANGE} and {FLOAT16_ERROR} are ignored")
-            elif self._calls(InputSource.SAMPLES):
-                self._fit()
             elif self._samples:
-                log.notes.append("float16 was not measured, since there are no inputs that it runs on; pass samples")
-        except (NotChecked, InvalidProgram, ValueError) as error:
+                log.notes += self._fit_widening_if_needed()
+        except NotChecked as error:
             log.notes.append(f"float16 was not measured ({first_line(error, 160)})")
+        self._outputs.settle(self._stays_float32)
         return self._stays_float32
+
+    def _widen(self) -> None:
+        self._outputs.settle(lambda op: False)
+        widen(self._function)
+        self._is_narrow, self._outputs = False, OutputCasts(self._function, self._overrides.float32_outputs)
+
+    def _require_widened(self) -> None:
+        if self._is_narrow:
+            raise _NeedsWidening
+
+    def _fit_widening_if_needed(self) -> list[str]:
+        """Returns a note for everything that could not be measured."""
+        try:
+            self._fit()
+        except _NeedsWidening:
+            self._widen()
+            self._fit()
+        notes, peaks = list(self._runs.notes.values()), self._measured.survey.peaks
+        if not self._measured.has_run:
+            return [*notes[:1], "float16 was not measured, since there are no inputs that it runs on; pass samples"]
+        if self._measured.compares_only_nans:
+            notes.append("float16's accuracy was not measured, since every result is NaN in float32 too; pass samples")
+        for op in all_ops(self._function):
+            for block in op.blocks:
+                computed = [v for each in block.operations for v in each.outputs if v.val is None and is_float(v)]
+                if computed and peaks.keys().isdisjoint(computed):
+                    notes.append(f"float16 was not measured in a part of {op.name} that no input reaches; pass samples")
+        return notes
 
     def _calls(self, source: InputSource) -> list[MilInputs]:
         inputs = self._inputs or {}
         names, calls = set(map(internals.delegate_input_name, inputs)), self._samples(source) if self._samples else []
-        return [MilInputs.of(inputs, given, varied=False) for given in calls if given.keys() >= names]
+        complete = (given for given in calls if given.keys() >= names)
+        return [replace(MilInputs.of(inputs, given, varied=False), draws=True) for given in complete]
 
     def _stays_float32(self, op: Any) -> bool:
         return internals.debug_handle(op) in self._float32_nodes
@@ -123,10 +173,13 @@ class Float16Fitter(Float16Hook):
         self._survey_of = functools.cache(self._survey)
         sources = (*_MEASURED_ON, *self._guard_powers())
         self._measure(sources)
+        if not self._measured.has_run:
+            return
         if self._mends_range:
             if self._choose_scales():
                 self._measure(sources)
             self._keep_large_values_float32()
+            self._keep_loud_values_float32()
         else:
             self._leave_range_alone()
         miss = self._measured.miss(self._stays_float32, FIX_BELOW_DB if self._mends_error else MIN_SNR_DB)
@@ -134,21 +187,27 @@ class Float16Fitter(Float16Hook):
             self._findings.ignored(FLOAT16_ERROR, str(miss))
         elif miss and not self._keep_float32_until_accurate(miss):
             self._warn()
-        self._findings.room(self._float16_values(self._measured.survey.peaks), self._float16_sums())
+        values = self._float16_values(self._measured.survey.peaks)
+        self._findings.headroom(values, self._float16_sums(self._measured), self._input_headroom())
 
     def _survey(self, source: InputSource) -> Survey:
         survey = Survey(self._function, self._rulebook.group, with_levels=source is InputSource.QUIET)
-        list(run_each(survey, self._calls, source))
+        list(self._runs.run(survey, source))
         return survey
 
     def _measure(self, sources: tuple[InputSource, ...]) -> None:
-        scales = self._mends_range
-        sum_floor = ACCUMULATOR.limit / (PROMISED_ROOM if scales else 1) if self._neural_engine else math.inf
-        survey = Survey(self._function, self._rulebook.group, sum_floor, with_levels=scales)
-        self._measured = Measurement(self._function, survey, self._overrides.returned)
+        scales, group, returned = self._mends_range, self._rulebook.group, self._overrides.returned
+        sum_limit = ACCUMULATOR.limit if self._neural_engine else math.inf
+        survey = Survey(self._function, group, sum_limit / (PROMISED_HEADROOM if scales else 1), with_levels=scales)
+        self._measured = Measurement(self._function, survey, returned, self._outputs.ops)
         for source in sources:
-            self._measured.add(self._calls, source)
-        self._bounds = WeightBounds(self._function, self._rulebook.group, survey, beyond_first_layer=scales)
+            self._measured.add(self._runs, source)
+            if source is InputSource.STAND_IN:
+                # The loud probe is made from these calls, so it tells how much each of these peaks grows.
+                self._example_peaks = dict(survey.peaks)
+        self._bounds = WeightBounds(self._function, group, survey, beyond_first_layer=scales)
+        self._loud = Measurement(self._function, Survey(self._function, group, sum_limit), returned, self._outputs.ops)
+        self._loud.add(self._runs, InputSource.LOUD)
 
     def _guard_powers(self) -> tuple[InputSource, ...]:
         """Returns the further probes that a log of a power needs. Its ops stay in float32."""
@@ -165,9 +224,10 @@ class Float16Fitter(Float16Hook):
 
     def _choose_scales(self) -> bool:
         quiet = functools.partial(self._survey_of, InputSource.QUIET)
-        evidence = RangeEvidence(self._measured.survey, self._bounds, self._survey_of(InputSource.LOUD), quiet)
+        evidence = RangeEvidence(self._measured.survey, self._bounds, self._loud.survey, quiet)
         chosen = ScaleChooser(self._function, self._algebra, evidence, self._stays_float32).scales()
         for each in chosen:
+            self._require_widened()
             self._findings.scale(each)
         scales = {each.variable: each.scale for each in chosen}
         for op, cause in self._rescale(scales).items():
@@ -179,12 +239,12 @@ class Float16Fitter(Float16Hook):
         for variable, magnitude in magnitudes.items():
             yield from ((op, magnitude) for op in (variable.op, *variable.child_ops) if self._in_float16(op))
 
-    def _float16_sums(self) -> dict[Any, Any]:
-        return {op: total for op, total in self._measured.survey.sums.items() if self._in_float16(op)}
+    def _float16_sums(self, measured: Measurement) -> dict[Any, Any]:
+        return {op: total for op, total in measured.survey.sums.items() if self._in_float16(op)}
 
     def _keep_large_values_float32(self) -> None:
         for op, peak in self._float16_values(self._measured.survey.peaks):
-            if LEAST_ROOM * peak > FLOAT16_MAX:
+            if LEAST_HEADROOM * peak > FLOAT16_MAX:
                 self._keep_float32(
                     op, FLOAT16_RANGE, f"a value here peaks at {peak:,.0f}, and it cannot be scaled down"
                 )
@@ -192,21 +252,60 @@ class Float16Fitter(Float16Hook):
             if bound > FLOAT16_MAX:
                 reason = f"the weights let a value here reach {bound:,.0f}, and it cannot be scaled down"
                 self._keep_float32(op, FLOAT16_RANGE, reason)
-        for op, total in self._float16_sums().items():
-            if LEAST_ROOM * SUM_WEIGHT * total.at_most > FLOAT16_MAX:
+        for op, total in self._float16_sums(self._measured).items():
+            if LEAST_HEADROOM * SUM_WEIGHT * total.at_most > FLOAT16_MAX:
                 reason = f"its sum peaks at {total.at_most:,.0f}, and cannot be scaled down"
                 self._keep_float32(op, FLOAT16_RANGE, reason)
 
+    def _keep_loud_values_float32(self) -> None:
+        """An overflow may do no harm, as in 1 / (1 + exp(x)), so the results decide."""
+        overflows = [each for each in self._float16_values(self._loud.survey.peaks) if each[1] > FLOAT16_MAX]
+        where = f"on {InputSource.LOUD.value}, and it cannot be scaled down"
+        if overflows and self._loud.miss(self._stays_float32, MIN_SNR_DB):
+            for op, peak in overflows:
+                self._keep_float32(op, FLOAT16_RANGE, f"a value here reaches {peak:.3g} {where}")
+        for op, total in self._float16_sums(self._loud).items():
+            # A sum that only some order of its products could overflow is not worth a costly op in float32.
+            if total.at_least >= ACCUMULATOR.limit and self._loud.survey.peaks[op.outputs[0]] <= FLOAT16_MAX:
+                self._keep_float32(op, FLOAT16_RANGE, f"its sum reaches {total.at_least:,.0f} {where}")
+
+    def _input_headroom(self) -> float | None:
+        """Returns how many times larger the float inputs may become, if the delegate ran on the loud probe."""
+        if not self._loud.has_run:
+            return None
+        peaks, loud = self._measured.survey.peaks, self._loud.survey.peaks
+        is_harmless = self._first_overflow(loud) and not self._loud.miss(self._stays_float32, MIN_SNR_DB)
+
+        def growth(variable: Any) -> float:
+            return loud.get(variable, 0.0) / (self._example_peaks.get(variable) or math.inf)
+
+        # A value that is larger on another probe than on the example is taken to grow there by the same factor.
+        times = {
+            variable: input_headroom(peak, max(loud.get(variable, 0.0), peak * growth(variable)), FLOAT16_MAX)
+            for variable, peak in peaks.items()
+            if not (is_harmless and loud.get(variable, 0.0) > FLOAT16_MAX)
+        }
+        found = [each for _, each in self._float16_values(times)]
+        sums, loud_sums = self._float16_sums(self._measured), self._float16_sums(self._loud)
+        for op in {**sums, **loud_sums}:
+            peak = sums[op].at_most if op in sums else peaks.get(op.outputs[0], 0.0)
+            when_loud = max(loud_sums[op].at_most if op in loud_sums else 0.0, peak * growth(op.outputs[0]))
+            found.append(input_headroom(peak, when_loud, ACCUMULATOR.limit))
+        return min(found, default=PROMISED_HEADROOM)
+
     def _keep_float32_until_accurate(self, miss: Miss) -> bool:
         """Keeps as few ops in float32 as give accurate results. Returns False if even all of them would not."""
-        peaks, narrowed = self._measured.survey.peaks, filter(self._in_float16, self._function.operations)
+        self._require_widened()
+        peaks, narrowed = self._measured.survey.peaks, filter(self._in_float16, all_ops(self._function))
         floats = [op for op in narrowed if any(v in peaks for v in (*op.outputs, *op.get_flattened_inputs()))]
         by_node = {internals.debug_handle(op): op for op in floats}
         costly = {internals.debug_handle(op) for op in floats if kind_of(op) in self._rulebook.group("MIL_COSTLY")}
 
         def is_accurate(nodes: Set[Any]) -> bool:
             return not self._measured.miss(
-                lambda op: self._stays_float32(op) or internals.debug_handle(op) in nodes, FIX_TARGET_DB
+                lambda op: self._stays_float32(op) or internals.debug_handle(op) in nodes,
+                FIX_TARGET_DB,
+                FIX_TARGET_TIE_SHARE,
             )
 
         if not is_accurate(by_node.keys()):
@@ -223,7 +322,7 @@ class Float16Fitter(Float16Hook):
 
     def _leave_range_alone(self) -> None:
         """Says what overflows, and keeps the search for float32 ops from mending it after all."""
-        sums = (total for total in self._float16_sums().values() if total.at_most >= ACCUMULATOR.limit)
+        sums = (total for total in self._float16_sums(self._measured).values() if total.at_most >= ACCUMULATOR.limit)
         overflow = self._first_overflow(self._measured.survey.peaks)
         if overflow and (miss := self._measured.miss(self._stays_float32, MIN_SNR_DB)):
             self._findings.ignored(FLOAT16_RANGE, f"a value reaches {overflow[1]:,.0f}, and {miss}")
@@ -239,5 +338,6 @@ class Float16Fitter(Float16Hook):
 
     def _keep_float32(self, op: Any, rule: str, reason: str) -> None:
         if (handle := internals.debug_handle(op)) is not None and handle not in self._float32_nodes:
+            self._require_widened()
             self._float32_nodes.add(handle)
             self._findings.float32(op, rule, reason)

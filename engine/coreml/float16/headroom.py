@@ -12,15 +12,16 @@ from engine.coreml.float16.bounds import WeightBounds
 from engine.coreml.float16.scaling import ScaleAlgebra, ScaleGroups, float_operands
 from engine.coreml.float16.survey import Survey, kind_of
 from engine.facts.tensors import FLOAT16_MAX
+from engine.numerics.probes import InputSource
 from engine.numerics.thresholds import (
     COMFORTABLE_LEVEL,
-    LEAST_ROOM,
+    LEAST_HEADROOM,
     LEVEL_ABOVE_EPSILON,
     LOWEST_LEVEL,
-    MOST_ROOM,
-    PROMISED_ROOM,
+    MOST_HEADROOM,
+    PROMISED_HEADROOM,
     SMALLEST_SCALE,
-    WIDE_ROOM,
+    WIDE_HEADROOM,
 )
 from engine.rules.chips import ACCUMULATOR
 
@@ -79,10 +80,10 @@ class ScaleChooser:
         # The first of equal peaks is named, since the later ones only pass it on.
         top = max(magnitudes, key=lambda each: each.peak)
         attainable, bound = max(each.attainable for each in magnitudes), max(each.bound for each in magnitudes)
-        credible, is_free = MOST_ROOM * top.peak, self._is_absorbed(members)
-        least = _scale_for(max(LEAST_ROOM * top.peak, SUM_WEIGHT * attainable))
-        promised = _scale_for(max(PROMISED_ROOM * top.peak, min(max(m.when_loud for m in magnitudes), credible)))
-        wide = _scale_for(max(WIDE_ROOM * top.peak * is_free, min(bound, credible)))
+        credible, is_free = MOST_HEADROOM * top.peak, self._is_absorbed(members)
+        least = _scale_for(max(LEAST_HEADROOM * top.peak, SUM_WEIGHT * attainable))
+        promised = _scale_for(max(PROMISED_HEADROOM * top.peak, min(max(m.when_loud for m in magnitudes), credible)))
+        wide = _scale_for(max(WIDE_HEADROOM * top.peak * is_free, min(bound, credible)))
         level = self._level(members, self._evidence.measured)
         if min(least, promised, wide) >= 1:
             return self._raised(top, level, min(least, promised, wide)) if is_free else None
@@ -112,16 +113,26 @@ class ScaleChooser:
             if peak and variable.op and not self._stays_float32(variable.op) and self._can_be_scaled(variable):
                 limits = bounds.attainable.get(variable, 0.0), bounds.of(variable)
                 yield _Magnitude(variable, peak, loud.peaks.get(variable, 0.0), f"it peaks at {peak:,.0f}", *limits)
-        for op, total in measured.sums.items():
+        for op in (op for op in {**measured.sums, **loud.sums} if op.outputs[0] in measured.peaks):
             result = op.outputs[0]
             # If the result is needed unscaled, a `mul` restores it, and that has float16's full range.
-            fits = LEAST_ROOM * measured.peaks[result] <= FLOAT16_MAX
+            fits = LEAST_HEADROOM * measured.peaks[result] <= FLOAT16_MAX
             if not self._stays_float32(op) and result.val is None and (fits or self._can_be_scaled(result)):
-                where = "past" if total.at_most >= ACCUMULATOR.limit else "near"
-                limit = f"{where} the Neural Engine's limit of {ACCUMULATOR.limit:,.0f}"
-                growth = loud.peaks.get(result, 0.0) / max(measured.peaks[result], 1.0)
-                peak = SUM_WEIGHT * total.at_most
-                yield _Magnitude(result, peak, peak * growth, f"its running sum reaches {total.at_most:,.0f}, {limit}")
+                yield self._sum_of(op)
+
+    def _sum_of(self, op: Any) -> _Magnitude:
+        measured, loud, result = self._evidence.measured, self._evidence.loud, op.outputs[0]
+        limit = f"the Neural Engine's limit of {ACCUMULATOR.limit:,.0f}"
+        when_loud = SUM_WEIGHT * loud.sums[op].at_most if op in loud.sums else 0.0
+        if op not in measured.sums:
+            description = f"its running sum passes {limit} on {InputSource.LOUD.value}"
+            return _Magnitude(result, SUM_WEIGHT * measured.peaks[result], when_loud, description)
+        total = measured.sums[op].at_most
+        description = (
+            f"its running sum reaches {total:,.0f}, {'past' if total >= ACCUMULATOR.limit else 'near'} {limit}"
+        )
+        growth = loud.peaks.get(result, 0.0) / max(measured.peaks[result], 1.0)
+        return _Magnitude(result, SUM_WEIGHT * total, max(when_loud, SUM_WEIGHT * total * growth), description)
 
     def _can_be_scaled(self, variable: Any) -> bool:
         """Whether the value's producer and all its consumers can work with it scaled. If not, no scale helps."""
@@ -163,3 +174,13 @@ def _scale_for(magnitude: float) -> float:
 def _scale_keeping(level: float, floor: float) -> float:
     """Returns the smallest power of two that keeps the level at or above the floor."""
     return 2.0 ** math.ceil(math.log2(floor / level)) if math.isfinite(level) else 0.0
+
+
+def input_headroom(peak: float, when_loud: float, limit: float) -> float:
+    """Returns how many times larger the inputs may become, up to the loud probe's gain, before a value is at its limit.
+
+    Between the two runs the value is taken to grow along a straight line. A power or an exponential stays below that.
+    """
+    if peak > limit:
+        return limit / peak
+    return 1 + (PROMISED_HEADROOM - 1) * (limit - peak) / (when_loud - peak) if when_loud > limit else PROMISED_HEADROOM

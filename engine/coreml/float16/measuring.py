@@ -10,32 +10,53 @@ from typing import Any
 import torch
 
 from engine.coreml import internals
-from engine.coreml.float16.survey import Survey
+from engine.coreml.float16.survey import Survey, all_ops
 from engine.coreml.running import MilInputs, Values
+from engine.errors import first_line
 from engine.facts.tensors import FLOAT16_MAX
 from engine.interpreter.execution import InvalidProgram
-from engine.numerics.comparison import CachedReruns, Comparison
+from engine.numerics.comparison import CachedReruns, Comparison, is_all_nan
 from engine.numerics.probes import InputSource
 from engine.numerics.steps import StepRecorder
-from engine.numerics.thresholds import FIX_BELOW_DB, MASK_CONSTANT
+from engine.numerics.thresholds import FIX_BELOW_DB, MASK_CONSTANT, TIE_SHARE
 from engine.numerics.tolerance import Tolerance
 
 # A delegate's inputs in each call from a source.
 Calls = Callable[[InputSource], list[MilInputs]]
+# Random ids are no text, and a model is not trained on inputs so loud, so accuracy on them would mislead. It would on a
+# tone too, since no signal is as pure.
+_COMPARED_ON_OVERFLOW = (InputSource.OTHER_IDS, InputSource.LOUD)
+
+
+class SurveyedCalls:
+    """Runs calls in a survey. One that the function refuses is left out, and `notes` says so."""
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self.notes: dict[InputSource, str] = {}
+
+    def run(self, survey: Survey, source: InputSource) -> Iterator[tuple[MilInputs, Values]]:
+        """Yields each call's inputs and results."""
+        calls, errors = self._calls(source), []
+        for inputs in calls:
+            try:
+                results = survey.run(inputs)
+            except (InvalidProgram, ValueError) as error:
+                errors.append(first_line(error, 160))
+            else:
+                yield inputs, results
+        if errors:
+            some = f"{len(errors)} of {len(calls)} calls with " * (len(calls) > 1)
+            self.notes[source] = f"float16 was not measured on {some}{source.value}, which it refuses ({errors[0]})"
 
 
 @dataclass(frozen=True)
 class Miss:
     source: InputSource
-    comparison: Comparison
+    problem: str
 
     def __str__(self) -> str:
-        snr_db = self.comparison.snr_db
-        if snr_db >= FIX_BELOW_DB:
-            problem = f"wrong elements, such as {self.comparison.problem}"
-        else:
-            problem = f"a signal to noise of {snr_db:.0f} dB" if math.isfinite(snr_db) else "infinities or NaNs"
-        return f"in float16, the results on {self.source.value} have {problem}"
+        return f"in float16, the results on {self.source.value} have {self.problem}"
 
 
 @dataclass(frozen=True)
@@ -48,39 +69,34 @@ class _ComparedCall:
     overflows: bool
 
 
-def run_each(survey: Survey, calls: Calls, source: InputSource) -> Iterator[tuple[MilInputs, Values]]:
-    """Yields each call's inputs and results. A probe that the function does not accept is left out."""
-    for inputs in calls(source):
-        try:
-            yield inputs, survey.run(inputs)
-        except (InvalidProgram, ValueError):
-            if source is InputSource.SAMPLES:
-                raise
-
-
 class Measurement:
-    def __init__(self, function: Any, survey: Survey, returned: Container[str]) -> None:
-        """`returned` has the names of the outputs that the model itself returns."""
+    def __init__(self, function: Any, survey: Survey, returned: Container[str], output_casts: Container[Any]) -> None:
+        """`returned` has the names of the outputs that the model itself returns. `output_casts` may stay in float32."""
         self.function, self.survey, self._returned = function, survey, returned
         self._compared: list[_ComparedCall] = []
+        self.has_run = False
         # coremltools keeps these in float32 anyway, because they read a constant too large for float16.
-        self.always_float32 = {op for op in function.operations if not internals.narrows(op)}
+        self.always_float32 = {op for op in all_ops(function) if not (internals.narrows(op) or op in output_casts)}
 
-    def add(self, calls: Calls, source: InputSource) -> None:
+    def add(self, calls: SurveyedCalls, source: InputSource) -> None:
         """Surveys the calls, and keeps those on which float16 must be accurate."""
-        for inputs, wanted in run_each(self.survey, calls, source):
-            # Random ids are no text, and no signal is as pure as a tone, so accuracy on them would mislead.
+        for inputs, wanted in calls.run(self.survey, source):
+            self.has_run = True
             overflows = self.survey.latest_peak > FLOAT16_MAX
-            if source is not InputSource.FULL_SCALE and (overflows or source is not InputSource.OTHER_IDS):
+            if source is not InputSource.FULL_SCALE and (overflows or source not in _COMPARED_ON_OVERFLOW):
                 reruns = inputs.reruns(self.function, "fp16", unrounded=wanted.copy)
                 self._compared.append(
                     _ComparedCall(source, inputs, wanted, reruns, self.survey.latest_steps, overflows)
                 )
 
+    @property
+    def compares_only_nans(self) -> bool:
+        return bool(self._compared) and all(is_all_nan(v) for call in self._compared for v in call.wanted.values())
+
     def drop_overflowing_calls(self) -> None:
         self._compared = [call for call in self._compared if not call.overflows]
 
-    def miss(self, stays_float32: Callable[[Any], bool], min_snr_db: int) -> Miss | None:
+    def miss(self, stays_float32: Callable[[Any], bool], min_snr_db: int, tie_share: float = TIE_SHARE) -> Miss | None:
         """Runs every op that `stays_float32` rejects in float16, and returns the first failed comparison, if any."""
 
         def float16_ops(op: Any) -> bool:
@@ -88,10 +104,14 @@ class Measurement:
 
         tolerance = Tolerance("fp16", reference="float32")
         for call in self._compared:
-            got = call.inputs.run(self.function, float16_ops=float16_ops, inspector=call.steps.follow)
+            try:
+                got = call.inputs.run(self.function, float16_ops=float16_ops, inspector=call.steps.follow)
+            except InvalidProgram as error:  # A rounded value may become an index that is out of range.
+                return Miss(call.source, f"no value, since an op fails ({first_line(error, 160)})")
             got = self._with_masks_of(call.wanted, got)
-            if (comparison := Comparison(got, call.wanted, tolerance, call.reruns, min_snr_db)).missed:
-                return Miss(call.source, comparison)
+            comparison = Comparison(got, call.wanted, tolerance, call.reruns, min_snr_db, tie_share=tie_share)
+            if comparison.missed:
+                return Miss(call.source, _described(comparison))
         return None
 
     def _with_masks_of(self, wanted: Values, got: Values) -> Values:
@@ -105,3 +125,9 @@ class Measurement:
             ):
                 got[position] = torch.where((actual <= MASK_CONSTANT) & (expected <= MASK_CONSTANT), expected, actual)
         return got
+
+
+def _described(comparison: Comparison) -> str:
+    if (snr_db := comparison.snr_db) >= FIX_BELOW_DB:
+        return f"wrong elements, such as {comparison.problem}"
+    return f"a signal to noise of {snr_db:.0f} dB" if math.isfinite(snr_db) else "infinities or NaNs"

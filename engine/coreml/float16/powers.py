@@ -10,10 +10,10 @@ from typing import Any
 from engine.coreml.float16.scaling import float_operands, is_stored
 from engine.coreml.float16.survey import OpGroups, Survey, kind_of
 from engine.facts.tensors import FLOAT16_MAX
-from engine.numerics.thresholds import LEAST_ROOM, PROMISED_ROOM, QUIET_GAIN
+from engine.numerics.thresholds import LEAST_HEADROOM, PROMISED_HEADROOM, QUIET_GAIN
 
 # Between the loud probe and the quiet one, a value that follows the square of the input falls by more than this.
-_FASTER_THAN_THE_INPUT = (QUIET_GAIN / PROMISED_ROOM) ** 1.5
+_FASTER_THAN_THE_INPUT = (QUIET_GAIN / PROMISED_HEADROOM) ** 1.5
 # Below this, float16 has lost most of its digits.
 _NEARLY_UNDERFLOWED = 2.0**-17
 
@@ -34,7 +34,7 @@ class PowerChains:
                 falls = quiet.peaks.get(result, 0) < _FASTER_THAN_THE_INPUT * loud.peaks.get(result, 0)
                 powers |= {result: op} if falls or not powers.keys().isdisjoint(float_operands(op)) else {}
             underflows = quiet.smallest.get(float_operands(log)[0], 1) < _NEARLY_UNDERFLOWED
-            overflows = any(full_scale.peaks.get(result, 0) * LEAST_ROOM > FLOAT16_MAX for result in powers)
+            overflows = any(full_scale.peaks.get(result, 0) * LEAST_HEADROOM > FLOAT16_MAX for result in powers)
             found += [*powers.values(), log] if powers and (underflows or overflows) else []
         return list(dict.fromkeys(found))
 

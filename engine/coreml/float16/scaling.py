@@ -43,14 +43,18 @@ class ScaleAlgebra:
         return cls(*(rulebook.group(f"MIL_SCALE_{name}") for name in ("PRESERVING", "PRODUCTS", "QUOTIENTS", "NORMS")))
 
 
-def _is_float(variable: Any) -> bool:
-    return not types.is_state(variable.sym_type) and variable.is_tensor_or_scalar_of("fp32")
+def is_float(variable: Any) -> bool:
+    return not types.is_state(variable.sym_type) and any(map(variable.is_tensor_or_scalar_of, ("fp32", "fp16")))
+
+
+def _number_like(variable: Any, number: float) -> Any:
+    return types.nptype_from_builtin(variable.dtype)(number)
 
 
 def _float_names(op: Any) -> list[str]:
-    """Returns the names of the op's float32 operands, in the order of its definition."""
+    """Returns the names of the op's float operands, in the order of its definition."""
     given = [(name, op.inputs.get(name)) for name in op.input_spec.input_types]
-    return [n for n, v in given if v is not None and all(map(_is_float, v if isinstance(v, list | tuple) else [v]))]
+    return [n for n, v in given if v is not None and all(map(is_float, v if isinstance(v, list | tuple) else [v]))]
 
 
 def _variables(op: Any, name: str) -> list[Any]:
@@ -74,7 +78,7 @@ class ScaleGroups:
         self.joining: set[Any] = set()
         for op in function.operations:
             computed = [v for v in float_operands(op) if not is_stored(v)]
-            if computed and kind_of(op) in algebra.preserving and all(map(_is_float, op.outputs)):
+            if computed and kind_of(op) in algebra.preserving and all(map(is_float, op.outputs)):
                 self.joining.add(op)
                 # A graph input keeps its scale, and is multiplied for the ops that need it scaled.
                 for variable in [*op.outputs[1:], *(v for v in computed if v.op is not None)]:
@@ -150,7 +154,7 @@ class _Rescaler:
             changes, result_scale = self._each(op, names, lambda v: self._at(v, 1.0)), 1.0
         internals.set_operands(op, changes)
         for result in op.outputs:
-            if (scale := self._scale(result)) != result_scale and _is_float(result):
+            if (scale := self._scale(result)) != result_scale and is_float(result):
                 self._scale_after(op, result, result_scale, scale)
 
     def _each(self, op: Any, names: list[str], change: Callable[[Any], Any]) -> dict[str, Any]:
@@ -191,12 +195,12 @@ class _Rescaler:
 
     def _times(self, variable: Any, factor: float) -> Any:
         if variable.val is not None:
-            return mb.const(val=variable.val * np.float32(factor))
-        return mb.mul(x=variable, y=np.float32(factor))
+            return mb.const(val=variable.val * _number_like(variable, factor))
+        return mb.mul(x=variable, y=_number_like(variable, factor))
 
     def _scale_after(self, op: Any, result: Any, result_scale: float, scale: float) -> None:
         readers = list(dict.fromkeys(result.child_ops))
-        scaled = mb.mul(x=result, y=np.float32(scale / result_scale), before_op=internals.op_after(op))
+        scaled = mb.mul(x=result, y=_number_like(result, scale / result_scale), before_op=internals.op_after(op))
         for reader in readers:
             names = [name for name in reader.inputs if any(v is result for v in _variables(reader, name))]
             internals.set_operands(reader, self._each(reader, names, lambda v: scaled if v is result else v))

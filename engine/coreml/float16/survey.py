@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,14 @@ _NORMALIZED_WITHIN = 0.005
 def kind_of(op: Any) -> str:
     """Returns the op's name as the groups in rule files spell it."""
     return f"mil.{op.op_type}"
+
+
+def all_ops(block: Any) -> Iterator[Any]:
+    """Yields the block's ops, and those of its branches and loops."""
+    for op in block.operations:
+        yield op
+        for nested in op.blocks:
+            yield from all_ops(nested)
 
 
 class Survey:

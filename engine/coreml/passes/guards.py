@@ -47,7 +47,7 @@ class ConversionLog:
     handles: dict[str, int | None] = field(default_factory=dict)
     # Each with the op that reads it.
     weights: list[tuple[OpLocation, StoredWeight]] = field(default_factory=list)
-    room: tuple[OpLocation, Float16Room] | None = None
+    headroom: tuple[OpLocation, Float16Room] | None = None
 
 
 class PassObserver:

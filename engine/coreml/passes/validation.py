@@ -17,11 +17,13 @@ from engine.coreml.passes.guards import PassObserver
 from engine.coreml.running import MilInputs, Values, precision_of
 from engine.errors import LimitError, first_line
 from engine.interpreter.execution import InvalidProgram, NotChecked
-from engine.numerics.comparison import Comparison, Reruns
+from engine.numerics.comparison import Comparison, Reruns, is_all_nan
 from engine.numerics.tolerance import Tolerance
 
 # A snapshot of a program: each op's inputs.
 Structure = dict[Any, dict[str, Any]]
+# Returns real values for the delegate's inputs in each call, by name, as far as they are known.
+GivenCalls = Callable[[], Sequence[Mapping[str, torch.Tensor]]]
 _SAMPLED_ELEMENTS = 64
 
 
@@ -41,15 +43,18 @@ def _rounds_on_purpose(name: str) -> bool:
 
 
 class PassValidator(PassObserver):
-    def __init__(self, given: Callable[[], Mapping[str, torch.Tensor]]) -> None:
-        """`given` returns real values for the delegate's inputs by name, as far as they are known."""
+    def __init__(self, given: GivenCalls) -> None:
         self._given = given
+        self._calls: list[MilInputs] = []
+        # The first of the calls on which the program has values to compare.
         self._inputs: Any = None
         self._program: Any = None
         self._values: Values | None = None
-        # Why the values could not be computed, and the unsupported op type whose removal may allow it.
-        self.unchecked: str | None = None
+        # Why there are no values now, and the unsupported op type whose removal may change that.
+        self._obstacle: str | None = None
         self._unsupported_op: str | None = None
+        # The first reason why some passes went unchecked. Values that can be computed later do not clear it.
+        self.unchecked: str | None = None
 
     @property
     def _function(self) -> Any:
@@ -57,7 +62,7 @@ class PassValidator(PassObserver):
 
     def begin(self, program: Any) -> None:
         self._program = program
-        self._inputs = self._inputs or MilInputs.of(self._function.inputs, self._given())
+        self._calls = self._calls or [MilInputs.of(self._function.inputs, call) for call in self._given() or [{}]]
         self._record_values()
 
     def run_pass(self, name: str, run: Callable[[], None]) -> None:
@@ -68,22 +73,35 @@ class PassValidator(PassObserver):
             self._retry_if_lowered()
 
     def apply_intended_change(self, change: Callable[[], None], rules: Sequence[str] = ()) -> None:
-        self._require_same_values()
+        self._end_stretch()
         change()
         self._record_values()
 
     def end(self) -> None:
-        self._require_same_values()
+        self._end_stretch()
         self._program = self._values = None
+
+    def _end_stretch(self) -> None:
+        self._require_same_values()
+        self.unchecked = self.unchecked or self._obstacle
 
     def _record_values(self) -> None:
         self._values = self._unsupported_op = None
-        try:
-            self._values, self.unchecked = self._run(), None
-        except NotChecked as error:
-            self.unchecked, self._unsupported_op = f"the interpreter cannot run {error}", error.op_type
-        except (InvalidProgram, ValueError) as error:
-            self.unchecked = f"it does not run on the example's values ({first_line(error, 160)})"
+        for call in self._calls:
+            self._inputs = call
+            try:
+                values = self._run()
+            except NotChecked as error:
+                self._obstacle, self._unsupported_op = f"the interpreter cannot run {error}", error.op_type
+                return
+            except (InvalidProgram, ValueError) as error:
+                self._values = None
+                self._obstacle = f"it does not run on the example's values ({first_line(error, 160)})"
+                continue
+            self._values, self._obstacle = values, None
+            if not all(map(is_all_nan, values.values())):
+                return
+            self._obstacle = "all its results are NaN on the example's values"
 
     def _retry_if_lowered(self) -> None:
         """Retries once a pass has lowered the unsupported op.
@@ -103,7 +121,7 @@ class PassValidator(PassObserver):
         try:
             now = self._run()
         except NotChecked as error:
-            self._values, self.unchecked = None, f"the interpreter cannot run {error}"
+            self._values, self._obstacle = None, f"the interpreter cannot run {error}"
             return None
         except (InvalidProgram, ValueError) as error:
             return f"an invalid program ({first_line(error, 160)})"
@@ -126,7 +144,7 @@ def changed_by_pass(after: Values, before: Values, function: Any, reruns: Reruns
 
 
 class PerPassValidator(PassValidator):
-    def __init__(self, given: Callable[[], Mapping[str, torch.Tensor]], required: Mapping[str, Any]) -> None:
+    def __init__(self, given: GivenCalls, required: Mapping[str, Any]) -> None:
         """`required` passes are known to change values, but cannot be skipped."""
         super().__init__(given)
         self._required = required
@@ -144,6 +162,7 @@ class PerPassValidator(PassValidator):
         except Exception as error:
             raise PassFault(name, first_line(error), True, internals.failing_op(error), before) from error
         if _rounds_on_purpose(name) or name in self._required:
+            self._end_stretch()
             self._record_values()
         elif self._values is None:
             self._retry_if_lowered()
