@@ -46,26 +46,19 @@ groups:
   MASK_SCALINGS: [aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.neg]
   MASK_RESHAPES: [aten.view.default, aten._unsafe_view, aten.clone, aten.alias, aten._to_copy]
   # The indices that these return among equal elements are not specified, so a check compares only their values.
-  UNORDERED_TIES: [aten.topk, aten.sort]
-  # This returns only such indices.
-  UNORDERED_INDICES: [aten.argsort]
+  UNORDERED_TIES: [aten.topk, aten.sort, aten.argsort]
   # These return the index of any one of equal elements, so a check that compares the index draws no ties.
   ANY_OF_TIES: [aten.kthvalue, aten.median]
   # A check gives these only offsets that rise, since torch may crash on others.
   BAG_LOOKUPS: [aten.embedding_bag]
   # The values that these return are not specified, so a check does not compare them.
   UNINITIALIZED: [aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.empty_permuted]
-  # These sum inside one op. On a device that sum can overflow before float16 does, so on large values `engine test`
-  # does not take the op for safer than its rewrite. It also gives them no infinite factor, only an infinite mask.
+  # These sum inside one op, so their work limits the sizes that a program is tried at.
   INNER_SUMS: [CONVOLUTIONS, MIL_CONVOLUTIONS, aten.mm, aten.bmm, aten.matmul, aten.linear, aten.addmm, aten.baddbmm,
     aten.scaled_dot_product_attention, aten._cdist_forward, aten.var, aten.group_norm, aten.native_group_norm,
     aten.embedding_bag, mil.matmul, mil.linear, mil.scaled_dot_product_attention]
   # These hold a score for each pair of a query and a key, which limits the sizes that a program is tried at.
   ATTENTIONS: [mil.scaled_dot_product_attention, aten.scaled_dot_product_attention]
-  # These may take and return real tensors, but compute with complex numbers, whose infinities have no one meaning.
-  # Their long sums of equal values cancel in torch, and cannot in float16.
-  COMPLEX_INSIDE: [aten.fft_irfft, aten.fft_irfft2, aten.fft_irfftn, aten.fft_hfft, aten.fft_hfft2, aten.fft_hfftn,
-    aten.stft, FFTS, aten._fft_r2c, aten._fft_c2r, aten._fft_c2c]
   # coremltools builds ops for each step along the axis, so `engine test` gives these no long one.
   UNROLLED: [aten.cumprod, aten.logcumsumexp, aten._logcumsumexp]
   # Many factors may overflow in one order and underflow in another, so `engine test` gives these few.
@@ -79,5 +72,7 @@ groups:
   EXPORTED_VIEW_COPIES: [aten.lift_fresh_copy]
   # Models call these with a plain number for `self`, which `engine test` gives no other op.
   CHOICES: [aten.where]
-  # These overshoot between one axis and the next, so on values near float16's limit the op is no safer than its rewrite.
+  # No bundled rule uses these two. Users' rule files may.
+  COMPLEX_INSIDE: [aten.fft_irfft, aten.fft_irfft2, aten.fft_irfftn, aten.fft_hfft, aten.fft_hfft2, aten.fft_hfftn,
+    aten.stft, FFTS, aten._fft_r2c, aten._fft_c2r, aten._fft_c2c]
   OVERSHOOTS: [aten.upsample_bicubic2d, aten._upsample_bicubic2d_aa]

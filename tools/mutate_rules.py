@@ -2,8 +2,8 @@
 
 python -m tools.mutate_rules [--each N] [--seed N] [RULE ...]
 
-A change counts if any test shows a wrong result or a crash with it: the default test, or a longer search on another
-seed. One that no test tells from the original is taken to change no result.
+A change that `engine test` lets through is judged by tools/plain_judge.py, which has values and a comparison of its
+own. It counts as missed if that judge sees a wrong result or a crash, and as harmless if it does not.
 """
 
 from __future__ import annotations
@@ -22,14 +22,15 @@ from engine.authoring.coverage import Coverage
 from engine.authoring.export_cache import many_small_programs
 from engine.authoring.generated.search import Search
 from engine.authoring.testing import Generation, RuleTester
+from engine.authoring.trying import ExampleRun
 from engine.process import silence
 from engine.rules.files import Rule
 from engine.rules.ruleset import RuleSet
+from tools.plain_judge import shows_harm
 
 CAUGHT, MISSED, HARMLESS, INVALID = "caught", "missed", "changes no result", "is refused"
 _OPPOSITES: dict[type, type] = {ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Div, ast.Div: ast.Mult}
-# An example that fails for one of these reasons shows only that the rule fires elsewhere than before.
-_ABOUT_FIRING = ("it should", "it is no near miss")
+_ON_MASKS = ("infinity", "mask")
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Mutant:
 
 
 def changes_of(node: ast.AST, is_condition: bool) -> Iterator[tuple[str, ast.AST]]:
-    """A condition loses a clause. What builds the result gets another dim, sign or constant."""
+    """A condition loses a clause. What builds the result gets another dim, sign, constant, infinity or mask."""
     match node:
         case ast.BoolOp(ast.And(), clauses) if is_condition:
             for position in range(len(clauses)):
@@ -48,6 +49,16 @@ def changes_of(node: ast.AST, is_condition: bool) -> Iterator[tuple[str, ast.AST
                 yield "clause", ast.BoolOp(ast.And(), rest) if len(rest) > 1 else rest[0]
         case _ if is_condition:
             return
+        case ast.Name("inf", ast.Load()):
+            yield from (("infinity", ast.Constant(finite)) for finite in (0.0, 100.0))
+        case ast.Constant(float(value)) if value >= 1e4:  # A finite mask, or a bound that stands for infinity.
+            yield from (("infinity", ast.Constant(other)) for other in (0.0, 2 * value))
+        case ast.Call(ast.Name("without_infinities" | "saturate"), [operand]):
+            yield "infinity", operand
+        case ast.Call(ast.Name("where") | ast.Attribute(attr="where") as where, [mask, first, second]):
+            yield from (("mask", changed) for changed in (first, second, ast.Call(where, [mask, second, first], [])))
+        case ast.BinOp(scores, ast.Add(), ast.Name("mask" | "attn_mask" | "bias")):
+            yield "mask", scores
         case ast.Constant(bool(value)):
             yield "constant", ast.Constant(not value)
         case ast.Constant(int(value)):
@@ -113,35 +124,41 @@ def _search(rules: RuleSet, rule_id: str, generation: Generation) -> Search:
 
 def _judge(rule: Rule, bundled: RuleSet, seed: int) -> str:
     rules, unchanged = replace(bundled, rules=bundled.rules | {rule.id: rule}), _search(bundled, rule.id, Generation())
-
-    def search_fails(generation: Generation) -> bool:
-        """On a program that the unchanged rule gets right."""
-        failures = _search(rules, rule.id, generation).failures()
-        return any(not unchanged.run(program, kinds, draw).problem for program, _, kinds, draw in failures)
-
-    if search_fails(Generation()):
+    failures = _search(rules, rule.id, Generation()).failures()
+    if any(not unchanged.run(found.program, found.kinds, found.seed).problem for found in failures):
         return CAUGHT
-    results = RuleTester(rules, Generation()).examples(rule, range(len(rule.spec.examples)))
-    problems = [result.detail for result in results if result.status == "failed"]
-    if not all(problem.startswith(_ABOUT_FIRING) for problem in problems):
+    runs = [ExampleRun(rule, rules, position) for position in range(len(rule.spec.examples))]
+    failed = [run for run in runs if run.test().status == "failed"]
+    if not all(run.misfires for run in failed):
         return CAUGHT
-    if search_fails(Generation(seed + 1, effort=2)):
-        return CAUGHT if problems else MISSED
+    if shows_harm(_search(rules, rule.id, Generation(seed + 1)), unchanged):
+        return CAUGHT if failed else MISSED
     return HARMLESS
+
+
+def drawn(rule: Rule, count: int, seed: int) -> list[Mutant]:
+    """Changes of infinities and masks are few, so they are drawn apart from the others."""
+    mutants, rng = list(mutants_of(rule)), random.Random(f"{seed} {rule.id}")
+    groups = ([each for each in mutants if (each.kind in _ON_MASKS) == on_masks] for on_masks in (False, True))
+    return [mutant for group in groups for mutant in rng.sample(group, min(count, len(group)))]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rules", nargs="*", help="the ids of the rules; by default, every repair")
-    parser.add_argument("--each", type=int, default=2, help="how many changes to draw for each rule")
+    parser.add_argument(
+        "--each",
+        type=int,
+        default=2,
+        help="changes to draw for a rule, and again for its masks",
+    )
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     rules, outcomes = load_rules("ios18"), Counter[str]()
     repairs = [rule for rule in rules if RuleTester(rules, Generation()).coverage(rule)]
     with many_small_programs(), silence():
         for rule in (rule for rule in repairs if not args.rules or rule.id in args.rules):
-            mutants = list(mutants_of(rule))
-            for mutant in random.Random(f"{args.seed} {rule.id}").sample(mutants, min(args.each, len(mutants))):
+            for mutant in drawn(rule, args.each, args.seed):
                 outcomes[outcome := judge(mutant.rule, rules, args.seed)] += 1
                 print(outcome, rule.id, mutant.kind, mutant.description[:160], sep="\t", flush=True)
     counted = outcomes[CAUGHT] + outcomes[MISSED]

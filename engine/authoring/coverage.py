@@ -72,6 +72,7 @@ class RuleObserver:
     def __init__(self, rule_id: str, counts_misses: bool = False) -> None:
         self._rule_id, self._counts_misses = rule_id, counts_misses
         self.reached: list[Reached] = []
+        self.applied: list[Firing] = []
         # The reasons of evaluations that raised.
         self.errors: list[str] = []
         # For each case that was evaluated on one of its ops, the fewest clauses that were false.
@@ -83,7 +84,8 @@ class RuleObserver:
         if rule.rule.id != self._rule_id:
             return
         self.errors += [firing.reason for firing in firings if firing.kind == "rule_failed"]
-        self.reached += [Reached.by(firing, op) for firing in firings if firing.applied]
+        self.applied += (applied := [firing for firing in firings if firing.applied])
+        self.reached += [Reached.by(firing, op) for firing in applied]
         for branch in rule.branches if self._counts_misses else ():
             if (count := rulebook.false_clauses(rule, branch, subject, op, point)) is not None:
                 self.misses[branch.name] = min(count, self.misses.get(branch.name, count))

@@ -98,10 +98,13 @@ class RuleTester:
         return Search(rule, self._rulebooks, coverage, generation.seed, effort, generation.long)
 
     def generated(self, rule: Rule, coverage: Coverage) -> Iterator[RuleTestResult]:
-        """Yields only failures."""
-        most = _MOST_FAILURES if self._generation.long else 1
-        for found in itertools.islice(self.search(rule, coverage).counterexamples(), most):
+        """Yields failures, and a note if the repair was applied to a program on which it could not be compared."""
+        search, most = self.search(rule, coverage), _MOST_FAILURES if self._generation.long else 1
+        for found in itertools.islice(search.counterexamples(), most):
             yield RuleTestResult(rule.id, rule.place, "failed", found.problem, found.example)
+        if search.unchecked:
+            detail = f"its repair is unchecked on some generated programs, since {search.unchecked}"
+            yield RuleTestResult(rule.id, rule.place, "note", detail)
 
     def audit(self, rule: Rule) -> Iterator[RuleTestResult]:
         """With the rule off, a firing example should still crash or give wrong values."""

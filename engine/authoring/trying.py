@@ -64,6 +64,8 @@ class ExampleRun:
         self.rule, self.example = rule, BuiltExample(rule, position)
         self._rules = read_rules([f"ios{self.example.ios}", replace(rules, target=None)])
         self._observer = RuleObserver(rule.id, counts_misses=bool(self.example.spec.near))
+        # Whether the test has failed only because of where the rule fires, and not for a crash or a wrong value.
+        self.misfires = False
         self.applies = rule.spec.applies.fits_libraries(internals.environment(self.example.ios, self.example.precision))
 
     def outcome(self, status: Any, detail: str = "") -> RuleTestResult:
@@ -75,7 +77,8 @@ class ExampleRun:
         if self.example.missing_library:
             return self.outcome("note", f"skipped: {self.example.missing_library} is not installed")
         try:
-            problem = self._problem() or self._not_near()
+            if not (problem := self._problem()) and (problem := self._not_near()):
+                self.misfires = True
         except (LimitError, LibraryError):
             raise
         except BrokenConversion as error:
@@ -208,9 +211,14 @@ class ExampleRun:
         return [finding for op in lowering.eligibility(lowering.plans[0]).ops for finding in op.findings]
 
     def _mismatch(self, findings: list[Finding]) -> str | None:
-        own, wanted = [finding for finding in findings if finding.rule == self.rule.id], self.example.spec.fires
         if failed := [finding.reason for finding in findings if finding.kind == "rule_failed"]:
             return failed[0]
+        problem = self._firing_problem([finding for finding in findings if finding.rule == self.rule.id])
+        self.misfires = problem is not None
+        return problem
+
+    def _firing_problem(self, own: list[Finding]) -> str | None:
+        wanted = self.example.spec.fires
         if wanted is False:
             return f"it should be quiet, but fired: {own[0].reason}" if own else None
         if not own:

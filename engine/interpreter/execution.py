@@ -12,7 +12,7 @@ from coremltools.converters.mil.mil import Block, Function, Operation, Var, type
 from engine.interpreter.kernels import KERNELS
 from engine.interpreter.kernels.registry import Kernel, Unsupported
 from engine.interpreter.kernels.values import StateSlot, TensorList, fits, round_to, widen_constant
-from engine.numerics.perturbation import Perturbation
+from engine.numerics.perturbation import Float64, Perturbation
 
 __all__ = [
     "Inspector",
@@ -220,6 +220,8 @@ class Interpreter:
 
     def _stored(self, value: torch.Tensor, var: Var) -> torch.Tensor:
         keeps_float32 = self._keeps_float32 and types.is_float(var.dtype) and var.val is None
+        if keeps_float32 and isinstance(self._perturbation, Float64):
+            return self._perturbation(value.double())
         value = value.float() if keeps_float32 else round_to(value, self._type_of(var)[1])
         return self._perturbation(value) if self._perturbation else value
 

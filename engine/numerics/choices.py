@@ -111,7 +111,7 @@ def torch_choice(op: Any, args: Any, kwargs: Any, result: Any) -> Choice | None:
         scores = first if name in ops_in_group("CASTS") or other is None else first - other
         rest = [each.clone() if isinstance(each, Tensor) else each for each in args[1:]]
         return _threshold(scores, result, lambda shift: op(first + shift, *rest, **kwargs))
-    unordered = name in ops_in_group("UNORDERED_TIES") or name in ops_in_group("UNORDERED_INDICES")
+    unordered = name in ops_in_group("UNORDERED_TIES")
     positions = result[1] if name in ops_in_group("VALUE_AND_POSITION_CHOICES") else result
     scores, axis = (args[0].flatten(), 0) if given["dim"] is None else (args[0], given["dim"])
     return _positions(scores, positions, axis, given.get("sorted", True), not unordered or bool(given.get("stable")))

@@ -1,27 +1,29 @@
-"""Tests that a rewrite computes what it replaces, by running both on generated inputs."""
+"""Tests that a rewrite computes what it replaces, by running both on the model's own values and on generated ones."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+import hashlib
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from engine.errors import LimitError, first_line
 from engine.facts.tensors import dtype_name, short_dtype
-from engine.numerics import thresholds
-from engine.numerics.comparison import CachedReruns, Comparison
-from engine.numerics.distributions import ORDINARY, Distribution, Operand, draw_operands
-from engine.numerics.perturbation import Float16Rounding, Perturbation
-from engine.numerics.refinement import Run, attempt, refined, with_nans_of
-from engine.numerics.tolerance import Tolerance
+from engine.numerics.criterion import Criterion, Run, attempt
+from engine.numerics.distributions import AT_LOWERING, ORDINARY, Distribution, Operand, ValueSource
+from engine.numerics.perturbation import Float16Rounding
+from engine.rules.format import Assumptions
 
 _LISTED_VALUES = 8
-_FLOAT16_STEP = torch.finfo(torch.float16).eps
-# Above this many elements in one tensor, a rewrite is tried on one set of values only.
+# Above this many elements in one tensor, a lowering draws one set of ordinary values, and not three.
 _LARGE = 1 << 20
+_ENOUGH_ELEMENTS, _MOST_REPEATS = 64, 7
+_FORMATS = {"fp16": torch.finfo(torch.float16), "fp32": torch.finfo(torch.float32)}
 
 
 class CannotRun(Exception):
@@ -35,12 +37,17 @@ class Rewrite:
     operands: list[Operand]
     original: Run
     replacement: Run
+    assumes: Assumptions = field(default_factory=Assumptions)
+    # The numbers that are written in either side.
+    constants: Collection[float] = ()
+    # The dtypes that the original computes in.
+    dtypes: Collection[torch.dtype] = ()
     # The number of elements in its largest tensor.
     elements: int = 0
-    # What float16 would make of it without the rewrite, if that is not `original` with rounding.
+    # Whether values decide the size of a tensor, so that large integers would fill the memory.
+    is_sized_by_data: bool = False
+    # What a lowering would make of the original without the rewrite, if that is not the original itself.
     unrepaired: Run | None = None
-    # Whether complex numbers are involved, for which torch's infinities have no one meaning.
-    is_complex: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,104 +69,116 @@ class Mismatch:
         return f"{self.summary} ({shown})" if shown else self.summary
 
 
+@dataclass(frozen=True)
+class Unchecked:
+    """The two sides were compared on no values, so the rewrite may be right or wrong."""
+
+    why: str
+
+
+# None stands for a rewrite that was compared, and is right.
+Outcome = Mismatch | Unchecked | None
+NO_VALID_INPUTS = Unchecked("the original runs on none of the values that were tried")
+
+
+def combined(outcomes: Iterable[Outcome]) -> Outcome:
+    """The first mismatch. Without one, the rewrite is right if it was compared at all."""
+    result: Outcome = NO_VALID_INPUTS
+    for outcome in outcomes:
+        if isinstance(outcome, Mismatch):
+            return outcome
+        if outcome is None or result is NO_VALID_INPUTS:
+            result = outcome
+    return result
+
+
+def unchecked_note(key: str, rule: str, outcome: Unchecked) -> str:
+    return f"The `{key}:` of rule {rule} was applied unchecked, since {outcome.why}."
+
+
+def fingerprint(value: Any) -> bytes:
+    """Equal for tensors or arrays with the same bytes, so that a verdict is not reused for other weights."""
+    data = value.detach().resolve_conj().flatten().contiguous().view(torch.uint8) if torch.is_tensor(value) else value
+    return hashlib.sha1(np.ascontiguousarray(data).data, usedforsecurity=False).digest()
+
+
 def _describe(value: Tensor) -> str:
     form = f"{short_dtype(dtype_name(value.dtype))}[{','.join(map(str, value.shape))}]"
-    listed = [f"{number:.4g}" for number in value.flatten()[:_LISTED_VALUES].tolist()]
+    numbers = value.flatten()[:_LISTED_VALUES].tolist()
+    listed = [str(int(number)) if isinstance(number, int) else f"{number:.4g}" for number in numbers]
     return f"{form} [{', '.join(listed + ['...'] * (value.numel() > _LISTED_VALUES))}]"
 
 
 class EquivalenceCheck:
     def __init__(
-        self, precision: str, kinds: Sequence[Distribution] = ORDINARY, seed: int = 0, harm_on: Container[Any] = ()
+        self, precision: str, kinds: Sequence[Distribution] = AT_LOWERING, seed: int = 0, in_float16: bool = False
     ) -> None:
-        """At fp16, on the kinds in `harm_on`, it also asks whether float16 does more harm with the rewrite."""
-        self._tolerance = Tolerance(precision, reference="the original")
-        self._all_kinds, self._seed, self._harm_on = kinds, seed, harm_on if precision == "fp16" else ()
-        # How many sets of values both sides have been compared on.
-        self.compared = 0
+        """With `in_float16`, both sides of a rewrite for fp16 also run in simulated float16."""
+        self._limit, self._kinds, self._seed = _FORMATS[precision].max, kinds, seed
+        self._in_float16 = in_float16 and precision == "fp16"
 
-    def mismatch(self, variants: Sequence[Rewrite]) -> Mismatch | None:
+    def on_generated(self, variants: Sequence[Rewrite]) -> Outcome:
         """The first variant gets every kind of values, and those at other sizes one kind."""
         generator = torch.Generator().manual_seed(self._seed)
-        for position, rewrite in enumerate(variants):
-            for kind in self._kinds(rewrite) if position == 0 else self._all_kinds[:1]:
-                if found := self.on_values(rewrite, draw_operands(rewrite.operands, kind, generator), kind):
-                    return found
-        return None
 
-    def _kinds(self, rewrite: Rewrite) -> Sequence[Distribution]:
-        if not rewrite.operands or (rewrite.elements > _LARGE and not self._harm_on):
-            return self._all_kinds[:1]
-        return [kind for kind in self._all_kinds if not (kind.one_operand and rewrite.is_complex)]
+        def outcomes() -> Iterator[Outcome]:
+            for position, rewrite in enumerate(variants):
+                source = ValueSource(rewrite.operands, rewrite.assumes, rewrite.constants, self._limit, generator)
+                for kind in self._kinds_for(rewrite) if position == 0 and rewrite.operands else self._kinds[:1]:
+                    in_float16 = self._in_float16 and not (kind.is_large and rewrite.assumes.steps_fit)
+                    yield self._on_first_valid(rewrite, source.draw(kind), kind.name, in_float16)
 
-    def on_values(self, rewrite: Rewrite, candidates: Iterator[list[Any]], kind: Distribution) -> Mismatch | None:
-        """On the first of the candidates that the original accepts."""
+        return combined(outcomes())
+
+    def _kinds_for(self, rewrite: Rewrite) -> list[Distribution]:
+        left_out = ORDINARY[1:] if rewrite.elements > _LARGE and self._kinds is AT_LOWERING else ()
+        kinds = [kind for kind in self._kinds if kind not in left_out]
+        kinds = [kind for kind in kinds if not (kind.has_large_integers and rewrite.is_sized_by_data)]
+        # One draw of small operands would miss most of the constants.
+        elements = max(math.prod(operand.shape) for operand in rewrite.operands)
+        repeats = min(_ENOUGH_ELEMENTS // max(elements, 1), _MOST_REPEATS)
+        return kinds + [kind for kind in kinds if kind.has_constants] * repeats
+
+    def on_values(self, rewrite: Rewrite, values: list[Any], name: str) -> Outcome:
+        """Real values are judged whether or not they meet what the rule assumes of its inputs."""
+        # Adding 0 turns -0 into 0. Core ML does not promise to keep the sign of a zero.
+        values = [value + 0 if value.is_floating_point() else value for value in values]
+        return self._on_first_valid(rewrite, [values], name, in_float16=False)
+
+    def _on_first_valid(
+        self, rewrite: Rewrite, candidates: Iterable[list[Any]], kind: str, in_float16: bool
+    ) -> Outcome:
         for values in candidates:
-            if (want := attempt(rewrite.original, values)) is None:
+            if (own := attempt(rewrite.original, values)) is None:
                 continue
             inputs = {operand.name: value for operand, value in zip(rewrite.operands, values, strict=True)}
             try:
                 got = rewrite.replacement(values, None)
-            except CannotRun:
-                return None
+            except CannotRun as error:
+                return Unchecked(str(error))
             except LimitError:
                 raise
             except Exception as error:
-                return Mismatch(f"an error ({first_line(error, 160)})", kind.name, inputs, is_error=True)
-            self.compared += 1
-            if kind.is_infinite and rewrite.unrepaired:
-                want = with_nans_of(want, attempt(rewrite.unrepaired, values) or want)
-            problem = self._compare(rewrite, values, got, want, kind).problem
-            # A repair for float16 may give up what float16 could not have computed without it either.
-            is_faint = self._tolerance.precision == "fp16" and (kind.is_small or kind.has_zeros)
-            if problem and not (is_faint and self._fails_anyway(rewrite, values, kind)):
-                return Mismatch(problem, kind.name, inputs)
-            if kind in self._harm_on and (harm := self._harm(rewrite, values, kind)):
-                return Mismatch(harm, kind.name, inputs, in_float16=True)
+                return Mismatch(f"an error ({first_line(error, 160)})", kind, inputs, is_error=True)
+            if problem := self._criterion(rewrite, torch.float32).problem(got, own, rewrite.original, values):
+                return Mismatch(problem, kind, inputs)
+            if in_float16 and (problem := self._float16_problem(rewrite, values)):
+                return Mismatch(problem, kind, inputs, in_float16=True)
             return None
-        return None
+        return NO_VALID_INPUTS
 
-    def _compare(
-        self,
-        rewrite: Rewrite,
-        values: list[Any],
-        got: list[Any],
-        want: list[Any],
-        kind: Distribution,
-        min_snr_db: int | None = None,
-    ) -> Comparison:
-        """With `min_snr_db`, `got` was computed in float16, and its errors are known to be rounding."""
-
-        def perturbed(perturbation: Perturbation) -> dict[int, Any] | None:
-            results = attempt(rewrite.original, [perturbation.stored(value) for value in values], perturbation)
-            return None if results is None else dict(enumerate(results))
-
-        precision, wanted = self._tolerance.precision, dict(enumerate(want))
-        found = dict(enumerate(refined(got, want, rewrite.original, values, kind, precision, rewrite.is_complex)))
-        reruns = CachedReruns(perturbed, precision, wanted.copy if min_snr_db else dict)
-        return Comparison(found, wanted, self._tolerance, reruns, min_snr_db)
-
-    def _harm(self, rewrite: Rewrite, values: list[Any], kind: Distribution) -> str | None:
-        """What is grossly wrong in float16 with the rewrite, and right in float16 without it."""
-        after = self._in_float16(rewrite, rewrite.replacement, values, kind, thresholds.HARMED_BELOW_DB)
-        if after is None or not after.missed or not after.snr_db < thresholds.HARMED_BELOW_DB:
-            return None
-        return None if self._fails_anyway(rewrite, values, kind) else after.problem
-
-    def _fails_anyway(self, rewrite: Rewrite, values: list[Any], kind: Distribution) -> bool:
-        """Also true where the rounding of the inputs alone spoils the result, as it does for the cosine of 60,000."""
-        unrepaired = rewrite.unrepaired or rewrite.original
-
-        def on_rounded(given: list[Any], rounding: Perturbation | None) -> list[Any]:
-            return unrepaired([v * (1 + _FLOAT16_STEP) if v.is_floating_point() else v for v in given], rounding)
-
-        before = self._in_float16(rewrite, on_rounded, values, kind, thresholds.MIN_SNR_DB)
-        return before is None or bool(before.missed)
-
-    def _in_float16(
-        self, rewrite: Rewrite, run: Run, values: list[Any], kind: Distribution, min_snr_db: int
-    ) -> Comparison | None:
+    def _float16_problem(self, rewrite: Rewrite, values: list[Any]) -> str | None:
+        """The same criterion, where the original's own error is what float16 does to it without the rewrite."""
         rounding = Float16Rounding()
         values = [rounding.stored(value) for value in values]
-        exact, got = attempt(rewrite.original, values), attempt(run, values, rounding)
-        return None if exact is None or got is None else self._compare(rewrite, values, got, exact, kind, min_snr_db)
+        got, own = (attempt(run, values, rounding) for run in (rewrite.replacement, rewrite.original))
+        if got is None or own is None:
+            return None  # Rounding has put an index out of range.
+        stock = rewrite.unrepaired and attempt(rewrite.unrepaired, values, rounding)
+        if stock and [result.shape for result in stock] == [result.shape for result in own]:
+            own = stock
+        return self._criterion(rewrite, torch.float16).problem(got, own, rewrite.original, values)
+
+    def _criterion(self, rewrite: Rewrite, arithmetic: torch.dtype) -> Criterion:
+        floats = [dtype for dtype in (arithmetic, *rewrite.dtypes) if dtype.is_floating_point]
+        return Criterion(self._limit, max(torch.finfo(dtype).eps for dtype in floats), rewrite.assumes.clamps_from)

@@ -129,25 +129,51 @@ class Float16Rounding(Perturbation):
         tiny = torch.where(size < _SMALLEST_FLOAT16, value.sign() * _SMALLEST_FLOAT16, self(value))
         return torch.where(size > FLOAT16_MAX, value, tiny)
 
+    def call(self, op: Any, args: Any, kwargs: Any, declared: torch.dtype | None) -> Any:
+        """An integer that the op promotes to a float is cast to float16 first."""
+        overload, tensors = torch_internals.overload_of(op), [each for each in args if isinstance(each, Tensor)]
+        promotes = overload and (torch.Tag.pointwise in overload.tags or len(tensors) == 1)
+        if promotes and declared and declared.is_floating_point:
+            args = [self(each.to(declared)) if _is_integer(each) else each for each in args]
+        return super().call(op, args, kwargs, declared)
+
     def _number(self, value: Any) -> Any:
         return float(self.weight(torch.tensor(value, dtype=torch.float64))) if isinstance(value, float) else value
 
 
 class Float64(Perturbation):
-    """Runs each op in float64, to tell the reference's own rounding from a fault."""
+    """Runs each op in float64, and moves each value by up to `step` times its size, in a seeded `direction`."""
 
-    def __init__(self) -> None:
-        super().__init__("fp32", 0, 0.0)
+    def __init__(self, step: float = 0.0, direction: int = 0) -> None:
+        super().__init__("fp32", direction, 0.0)
+        self._step, self._generator = step, torch.Generator().manual_seed(direction)
 
     def __call__(self, value: Any, dtype: torch.dtype | None = None) -> Any:
-        return value
+        if type(value) not in (Tensor, torch.nn.Parameter) or not (value.is_floating_point() or value.is_complex()):
+            return value
+        value = _as_float64(value)
+        if not self._step:
+            return value
+        # A complex number moves in any direction.
+        noise = torch.empty(value.shape, dtype=value.dtype).uniform_(-1, 1, generator=self._generator)
+        return torch.empty_like(value).copy_(value * (1 + self._step * noise))
+
+    def stored(self, value: Any) -> Any:
+        return self(value)
 
     def weight(self, value: Any) -> Any:
-        return value
+        return self(value)
 
     def call(self, op: Any, args: Any, kwargs: Any, declared: torch.dtype | None) -> Any:
         args, kwargs = torch_internals.tree_map(_as_float64, (args, kwargs))
-        return op(*args, **kwargs)
+        # The default dtype decides the result of a factory, and of an op such as the sine of an integer.
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        try:
+            result = op(*args, **kwargs)
+        finally:
+            torch.set_default_dtype(default)
+        return result if getattr(op, "is_view", False) else torch_internals.tree_map(self, result)
 
 
 def perturbations(precision: str, strong: bool = False) -> list[Perturbation]:
@@ -159,6 +185,10 @@ def perturbations(precision: str, strong: bool = False) -> list[Perturbation]:
 def _rounded(pattern: Tensor, bits: int) -> Tensor:
     """Rounds the low bits of floats away, in place. They are given as int32, and returned as float32."""
     return pattern.add_(1 << bits - 1).bitwise_and_(-1 << bits).view(torch.float32)
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.int16, torch.int32, torch.int64)
 
 
 def _as_float32(argument: Any) -> Any:

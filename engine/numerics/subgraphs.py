@@ -11,18 +11,18 @@ import torch
 
 from engine.facts import ops, torch_internals
 from engine.facts.tensors import SYMBOLIC
+from engine.numerics.criterion import Run
 from engine.numerics.distributions import Operand
 from engine.numerics.eager import EagerInterpreter
 from engine.numerics.perturbation import Float16Rounding, Perturbation
 from engine.numerics.preconditions import is_safe_to_call
-from engine.numerics.refinement import Run
 from engine.numerics.roles import is_in_group, ops_in_group
 from engine.numerics.shapes import Sizes
-from engine.numerics.thresholds import FLOAT32_MASK
+from engine.numerics.thresholds import FLOAT32_MASK, SMALL_CONSTANT_ELEMENTS
 
 _aten = torch.ops.aten
 # ExecuTorch makes a copy for each of these views, so nothing that reads one can fail on its strides.
-_AS_COPIES = {_aten.view.default: _aten.reshape.default, _aten._unsafe_view.default: _aten.reshape.default}
+AS_COPIES = {_aten.view.default: _aten.reshape.default, _aten._unsafe_view.default: _aten.reshape.default}
 # At other sizes than the example's, a tensor may have this many elements, or this many times the example's.
 _ALWAYS_AFFORDABLE, _MOST_GROWTH = 1 << 22, 8
 
@@ -93,7 +93,7 @@ def _from_no_data(graph: torch.fx.Graph) -> set[Any]:
 
 def _made_definite(fx: Any, uses_indices: bool) -> Any:
     """Settles what torch leaves unspecified: the values of an empty tensor, complex infinities, an unsorted order."""
-    fx.target = _AS_COPIES.get(fx.target, fx.target)
+    fx.target = AS_COPIES.get(fx.target, fx.target)
     if is_in_group(fx, "UNINITIALIZED"):
         filler = math.nan if fx.meta["val"].is_floating_point() else 0
         return fx.graph.call_function(_aten.full_like.default, (fx, filler))
@@ -153,6 +153,27 @@ def largest_tensor(nodes: Iterable[Any], sizes: Sizes) -> int:
     return max((math.prod(torch_internals.value_at(n, sizes) for n in t.shape) for t in tensors), default=0)
 
 
-def has_complex(nodes: Iterable[Any]) -> bool:
+def dtypes_of(nodes: Iterable[Any]) -> set[torch.dtype]:
     metas = (leaf for fx in nodes for leaf in torch_internals.tree_leaves(fx.meta.get("val")))
-    return any(torch.is_tensor(meta) and meta.is_complex() for meta in metas)
+    return {meta.dtype for meta in metas if torch.is_tensor(meta)}
+
+
+def is_sized_by_data(nodes: Iterable[Any]) -> bool:
+    metas = (leaf for fx in nodes for leaf in torch_internals.tree_leaves(fx.meta.get("val")))
+    return any(torch.is_tensor(meta) and torch_internals.has_free_unbacked_symbols(meta) for meta in metas)
+
+
+def written_numbers(nodes: Iterable[Any]) -> set[float]:
+    """The numbers that these nodes take as operands, and not as dims or sizes."""
+    found: set[float] = set()
+    for fx in (fx for fx in nodes if fx.op == "call_function" and torch_internals.overload_of(fx.target)):
+        written = ops.bind(name := ops.name_of(fx.target), fx.args, fx.kwargs)
+        given = ((parameter, written.get(parameter.name)) for parameter in ops.parameters(name))
+        found.update(n for parameter, n in given if type(n) is float or (type(n) is int and parameter.is_operand))
+    return found
+
+
+def numbers_in(constants: Iterable[Any]) -> set[float]:
+    """The values of the small ones among these tensors."""
+    small = (each for each in constants if torch.is_tensor(each) and each.numel() <= SMALL_CONSTANT_ELEMENTS)
+    return {float(number) for each in small if not each.is_complex() for number in each.flatten().tolist()}

@@ -12,8 +12,6 @@ MIN_SNR_DB_GENERATED = 20
 FIX_BELOW_DB, FIX_TARGET_DB = 35, 41
 # They are also kept until ties change at most this share of a result, so that other inputs stay below TIE_SHARE.
 FIX_TARGET_TIE_SHARE = 0.01
-# A repair does harm if float16 brings it below this, on values where it has MIN_SNR_DB without the repair.
-HARMED_BELOW_DB = 15
 
 
 @dataclass(frozen=True)
@@ -79,19 +77,13 @@ MASK_CONSTANT = -16384.0
 # An input that holds only zeros and values below this is an additive mask.
 MASK_INPUT = -1e3
 
-# For the check of a rewrite. A sum in another order may differ by this share of the result's root mean square, without
-# zeros and masks. On extreme inputs it may also differ by a share of the largest input.
-REORDERED_SUM_ERROR, CANCELLED_SUM_ERROR = 1e-5, 1e-6
-# A rewrite may be this many times as far from the float64 result as the original is.
-AS_ACCURATE = 4
-# If one step of float32 in the inputs moves an element by this share of the peak, or of 1 if that is more, a tie was
-# broken, which excuses no error.
-JUMP = 0.005
+# For the check of a rewrite: the multiple of criterion.py, and in how many directions its inputs are moved at most.
+REWRITE_MULTIPLE, REWRITE_DIRECTIONS = 32, 8
+# A step of a result is taken at this size or above, since a formula such as exp(x) - 1 rounds at the size of its terms.
+FINEST_STEP_AT = 2.0**-3
 # Only a constant near float32's limit leads to a value above this.
 FLOAT32_MASK = 1e30
-# A value of this share of the format's limit stands for one beyond the limit.
-AS_GOOD_AS_INFINITE = 1 / 16
-# A constant of at most this size tells two matches apart. Larger ones are weights, which differ in every layer.
+# The check of a rewrite tries inputs around the values of a constant of at most this size.
 SMALL_CONSTANT_ELEMENTS = 16
 
 # A constant with fewer elements is neither compressed nor listed as a weight.

@@ -28,6 +28,7 @@ from engine.executorch.forecast import Forecast, Forecaster
 from engine.executorch.samples import Sample
 from engine.facts.edges import Partition
 from engine.numerics.equivalence import EquivalenceCheck
+from engine.numerics.example_values import ExampleValues
 from engine.numerics.probes import Probes
 from engine.pipeline.converted import (
     describe_place,
@@ -49,7 +50,7 @@ from engine.rewriting.rewriter import Rewriter
 
 
 class MethodStages:
-    def __init__(self, name: str, request: Request, ios: int, shared: Collection[str] = ()) -> None:
+    def __init__(self, name: str, request: Request, ios: int, shared: Collection[str], examples: ExampleValues) -> None:
         """`shared` names the buffers that it has in common with other methods."""
         self.name, self.request, self.ios, self.shared = name, request, ios, shared
         # Once it is planned: the plan, and the compile specs of each delegate.
@@ -66,10 +67,10 @@ class MethodStages:
         self.large_inputs: Mapping[int, float] = {}
         self._rulebook = request.settings.book(ios)
         precision, checks = request.settings.precision, request.trial
-        self._check = ConversionCheck(EquivalenceCheck(precision)) if checks else None
-        self._rewriter = Rewriter(
-            self._rulebook, internals.libraries(), ReplacementCheck(precision) if checks else None
-        )
+        check, self._examples = EquivalenceCheck(precision), examples
+        self._check = ConversionCheck(check, examples) if checks else None
+        self._replacement_check = ReplacementCheck(check, examples) if checks else None
+        self._rewriter = Rewriter(self._rulebook, internals.libraries(), self._replacement_check)
         self._answered: tuple[Any, keep_whole.Answer] | None = None
 
     def ops_to_keep(self, program: Any, may_change: bool = True) -> keep_whole.Answer:
@@ -114,6 +115,7 @@ class MethodStages:
         self.plan = replace(
             plan, notes=plan.notes + self.compression.notes, chosen_formats=self.compression.chosen_formats
         )
+        self._finish_checks()
         if request.explains:
             self.quiet = {d.call.label: quiet_rules(layout, d) for d in layout.decisions.values()}
             self.origins = {d.call.label: carried.origin_of(fx) for fx, d in layout.decisions.items()}
@@ -132,6 +134,13 @@ class MethodStages:
             specs.delegate_specs(request.compile_specs, self.ios, p.skipped_passes, p.added_passes)
             for p in plan.partitions
         ]
+
+    def _finish_checks(self) -> None:
+        """Notes the repairs that could not be checked, and lets go of the values that the checks have kept."""
+        if self._check and self._replacement_check:
+            self.add_notes([*self._replacement_check.notes.values(), *self._check.notes.values()])
+            self._check.forget()
+        self._examples.forget()
 
     def _conversion(
         self, number: int, partition: Partition, weights: Any, inputs: DelegateInputs, overrides: Float16Overrides

@@ -9,10 +9,12 @@ from typing import Any
 from engine.coreml import specs
 from engine.errors import EngineError, near_matches
 from engine.executorch.internals import Caller, restore_ranges
-from engine.executorch.samples import examples_of, read_samples
+from engine.executorch.samples import Sample, examples_of, read_samples
 from engine.executorch.settings import Settings
 from engine.facts.masks import large_inputs
+from engine.facts.program import user_inputs
 from engine.facts.writes import shared_buffers
+from engine.numerics.example_values import ExampleValues
 from engine.pipeline.compressing import compress
 from engine.pipeline.method import MethodStages
 from engine.pipeline.request import Request
@@ -33,6 +35,7 @@ _PRIVATE_BUFFERS = (
     "share_memory_arenas."
 )
 _STATE_NEEDS_SDK = "Core ML state needs ExecuTorch's runtime built with the Xcode 16 SDK or a later one."
+_SAMPLES_FOR_REWRITES = 3
 
 
 class ProgramStages:
@@ -41,12 +44,15 @@ class ProgramStages:
         check_libraries()
         shared = shared_buffers(caller.exported)
         ios = choose_target(caller.exported, requests)
-        self.methods = [
-            MethodStages(name, request, request.settings.target or ios, shared[name]) for name, request in requests
-        ]
-        self._samples = {m: read_samples(m.request.samples, caller.exported) for m in self.methods if m.request.samples}
+        self.methods: list[MethodStages] = []
+        self._samples: dict[MethodStages, list[Sample]] = {}
+        for name, request in requests:
+            samples = read_samples(request.samples, caller.exported) if request.samples else []
+            examples = _example_values(name, caller.exported[name], samples)
+            self.methods.append(MethodStages(name, request, request.settings.target or ios, shared[name], examples))
+            self._samples[self.methods[-1]] = samples
         for method in self.methods:
-            calls = [*examples_of(caller.exported), *self._samples.get(method, [])]
+            calls = [*examples_of(caller.exported), *self._samples[method]]
             method.large_inputs = large_inputs(call.inputs for call in calls if call.method == method.name)
         self._exported = [weakref.ref(program) for program in caller.exported.values()]
         names_modules = any(rule.spec.modules for m in self.methods for rule in m.request.settings.rules_at(m.ios))
@@ -108,6 +114,15 @@ def _settle_sharing(methods: list[MethodStages]) -> None:
         for own in method.delegate_specs:
             own[:] = [spec for spec in own if spec.key != specs.NO_SHARING.key] + [specs.NO_SHARING]
         method.add_notes([] if asked else [f"The methods do not share weights: {why}."])
+
+
+def _example_values(method: str, program: Any, samples: Sequence[Sample]) -> ExampleValues:
+    """The calls that a method's rewrites are compared on."""
+    calls = [("the example's values", example) for example in examples_of({method: program})]
+    own = [(f"the values of samples[{n}]", sample) for n, sample in enumerate(samples) if sample.method == method]
+    names = [fx.name for fx in user_inputs(program)]
+    chosen = calls + own[:_SAMPLES_FOR_REWRITES]
+    return ExampleValues({label: dict(zip(names, call.inputs, strict=False)) for label, call in chosen})
 
 
 def _module_paths(programs: Iterable[Any]) -> set[str]:

@@ -2,24 +2,47 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from engine.facts import torch_internals
 from engine.facts.graph import Graph
-from engine.numerics.equivalence import EquivalenceCheck, Mismatch, Rewrite
+from engine.numerics.distributions import Operand
+from engine.numerics.equivalence import (
+    EquivalenceCheck,
+    Mismatch,
+    Outcome,
+    Rewrite,
+    Unchecked,
+    combined,
+    fingerprint,
+    unchecked_note,
+)
+from engine.numerics.example_values import ExampleValues
 from engine.numerics.shapes import Sizes
-from engine.numerics.subgraphs import Subgraph, cone, has_complex, largest_tensor, operand_for, size_choices
-from engine.numerics.thresholds import SMALL_CONSTANT_ELEMENTS
+from engine.numerics.subgraphs import (
+    Subgraph,
+    cone,
+    dtypes_of,
+    is_sized_by_data,
+    largest_tensor,
+    numbers_in,
+    operand_for,
+    size_choices,
+    written_numbers,
+)
+from engine.rules.format import Assumptions
 
 
 @dataclass(frozen=True)
 class Replacement:
     graph: Graph
     rule: str
+    assumes: Assumptions
     # The nodes of the old results, and the new node for each.
     results: Mapping[Any, Any]
     # The nodes that were built.
@@ -47,40 +70,55 @@ class Replacement:
 
 
 class ReplacementCheck:
-    """Each distinct match is compared once. Weights are read where they are, and other inputs are generated."""
+    """Compares each match on the model's own values, and each distinct one on generated values."""
 
-    def __init__(self, precision: str) -> None:
-        self._check = EquivalenceCheck(precision)
-        self._known: dict[Any, Mismatch | None] = {}
+    def __init__(self, check: EquivalenceCheck, examples: ExampleValues | None = None) -> None:
+        self._check, self._examples = check, examples or ExampleValues()
+        self._known: dict[Any, Outcome] = {}
+        # By rule, for those that were applied without a comparison.
+        self.notes: dict[str, str] = {}
 
     def __call__(self, replacement: Replacement) -> Mismatch | None:
+        outcome = self.outcome(replacement)
+        if not isinstance(outcome, Unchecked):
+            return outcome
+        self.notes.setdefault(replacement.rule, unchecked_note("replace", replacement.rule, outcome))
+        return None
+
+    def outcome(self, replacement: Replacement) -> Outcome:
         sides = Sides(replacement)
         if (key := sides.key()) not in self._known:
-            self._known[key] = self._check.mismatch([sides.at(sizes) for sizes in size_choices(sides.nodes)])
-        return self._known[key]
+            self._known[key] = self._check.on_generated([sides.at(sizes) for sizes in size_choices(sides.nodes)])
+        known = self._examples.of(replacement.graph, sides.inputs)
+        on_examples = (sides.on_values(self._check, given, label) for label, given in known)
+        return combined(itertools.chain([self._known[key]], on_examples))
 
 
 class Sides:
     """The old and the new nodes as two functions of the same inputs."""
 
     def __init__(self, replacement: Replacement) -> None:
-        inner, self.inputs = replacement.inner_nodes()
-        self.nodes, self._values = inner + self.inputs, [replacement.graph.values[fx] for fx in self.inputs]
+        self._inner, self.inputs = replacement.inner_nodes()
+        self.nodes, self._assumes = self._inner + self.inputs, replacement.assumes
+        self._values = [replacement.graph.values[fx] for fx in self.inputs]
         self._old = Subgraph(list(replacement.results), self.inputs)
         self._new = Subgraph(list(replacement.results.values()), self.inputs)
-        self._constants = {n: data for n, v in enumerate(self._values) if v.folds and (data := v.data()) is not None}
+        known = ((n, value.data()) for n, value in enumerate(self._values) if value.folds)
+        self._constants = {n: data for n, data in known if data is not None and not data.is_meta}
 
     def key(self) -> Any:
-        small = [
-            (n, data.flatten().tolist())
-            for n, data in self._constants.items()
-            if data.numel() <= SMALL_CONSTANT_ELEMENTS
-        ]
+        constants = tuple((n, fingerprint(data)) for n, data in self._constants.items())
         forms = [(value.form, value.folds, torch_internals.has_odd_strides(value.meta)) for value in self._values]
-        return self._old.structure(), self._new.structure(), repr(forms), repr(small)
+        return self._old.structure(), self._new.structure(), repr(forms), constants, str(self._assumes)
 
-    def at(self, sizes: Sizes, given: Mapping[Any, Any] | None = None) -> Rewrite:
-        """`given` has the values of all inputs, by node, in place of generated ones."""
+    def on_values(self, check: EquivalenceCheck, given: Mapping[Any, Any], label: str) -> Outcome:
+        """`given` has the values of all inputs, by node."""
+        fixed = {n: given[fx] for n, fx in enumerate(self.inputs) if n in self._constants or self._values[n].is_size}
+        fed = [fx for n, fx in enumerate(self.inputs) if n not in fixed]
+        operands = [Operand(fx.name, list(given[fx].shape), given[fx].dtype) for fx in fed]
+        return check.on_values(self._rewrite(operands, fixed), [given[fx] for fx in fed], label)
+
+    def at(self, sizes: Sizes) -> Rewrite:
         fixed, operands = dict(self._constants), []
         for position, fx in enumerate(self.inputs):
             if position in fixed:
@@ -88,6 +126,14 @@ class Sides:
             if torch.is_tensor(meta := fx.meta["val"]):
                 operands.append(operand_for(fx, sizes))
             else:
-                fixed[position] = given[fx] if given else torch_internals.value_at(meta, sizes)
-        elements, is_complex = largest_tensor(self.nodes, sizes), has_complex(self.nodes)
-        return Rewrite(operands, self._old.bound(fixed), self._new.bound(fixed), elements, is_complex=is_complex)
+                fixed[position] = torch_internals.value_at(meta, sizes)
+        return replace(
+            self._rewrite(operands, fixed),
+            constants=written_numbers(self._inner) | numbers_in(self._constants.values()),
+            elements=largest_tensor(self.nodes, sizes),
+            is_sized_by_data=is_sized_by_data(self._inner),
+        )
+
+    def _rewrite(self, operands: list[Operand], fixed: Mapping[int, Any]) -> Rewrite:
+        dtypes = dtypes_of(self._old.graph.nodes)
+        return Rewrite(operands, self._old.bound(fixed), self._new.bound(fixed), self._assumes, dtypes=dtypes)

@@ -183,9 +183,9 @@ class _Worklist:
         matched = {root, *(each.fx for each in self._rulebook.matched_nodes(firing))}
         if isinstance(results, dict) and self._check and not firing.branch.precomputes:
             visited = {producer.fx for subject in subjects if (producer := getattr(subject, "made_by", None))}
-            if mismatch := self._check(
-                Replacement(self._graph, firing.rule.rule.id, results, builder.added, matched, visited)
-            ):
+            rule, assumes = firing.rule.rule.id, firing.branch.assumes
+            replacement = Replacement(self._graph, rule, assumes, results, builder.added, matched, visited)
+            if mismatch := self._check(replacement):
                 results = rejection(firing.rule, "replace", call.label, mismatch)
         if isinstance(results, Firing):
             carried.attach(root, [finding_of(results)])

@@ -5,13 +5,13 @@ from __future__ import annotations
 import fnmatch
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from engine.conditions.compiler import Expression
 from engine.conditions.frame import Frame
 from engine.patterns.syntax import PatternForm
 from engine.rules.files import Rule
-from engine.rules.format import Passes, Scope
+from engine.rules.format import Assumptions, Passes, Scope
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Branch:
     match: tuple[PatternForm, ...] = ()
     # For a guard: the points of the conversion at which it is evaluated.
     before: frozenset[str] = frozenset()
+    assumes: Assumptions = field(default_factory=Assumptions, compare=False)
 
     @property
     def precomputes(self) -> bool:

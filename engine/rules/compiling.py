@@ -14,7 +14,7 @@ from engine.patterns.syntax import Dialect, PatternForm, compile_pattern
 from engine.rules.compiled import Branch, CompiledRule, ForOps
 from engine.rules.definitions import Definitions, Lets
 from engine.rules.files import Cost, FileEntry, LookThroughEntry, Rule, Time
-from engine.rules.format import ANY_OP, PARTITIONING, SAVING, Backend, Case, RuleSpec, Scope
+from engine.rules.format import ANY_OP, PARTITIONING, SAVING, Assumptions, Backend, Case, RuleSpec, Scope
 from engine.rules.ruleset import RuleSet
 from engine.rules.timing import CompiledTime
 
@@ -198,7 +198,8 @@ class _RuleCompiler:
         when = self._condition(part.when, lets, *path, "when") if whole else None
         match, before = self.patterns[name] or self.patterns[None], frozenset(part.before or self.spec.before)
         help_text, passes = part.help or self.spec.help, part.passes or self.spec.passes
-        return Branch(name, ops, when, reason, help_text, convert, passes, replacement, match, before)
+        assumes = Assumptions.of_all([each.assumes for each in (self.spec, part) if each.assumes])
+        return Branch(name, ops, when, reason, help_text, convert, passes, replacement, match, before, assumes)
 
     def _check_passes(self, part: Case | RuleSpec, path: tuple[str, ...]) -> None:
         known = self.language.passes()

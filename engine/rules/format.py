@@ -5,6 +5,7 @@ from __future__ import annotations
 import keyword
 import math
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
@@ -118,6 +119,40 @@ class Passes(Spec):
     spare: Names = Field([], description="With `before`: passes that run, but leave this op as it is.")
 
 
+class Assumptions(Spec):
+    """What a `replace` or a `convert` needs in order to be right. It is not tried on generated values beyond that."""
+
+    finite: bool | Names = Field(default=False, description="No input is infinite: true, or the names of arguments.")
+    largest_float: float | None = Field(default=None, gt=0, description="No finite input has a larger magnitude.")
+    largest_integer: int | None = Field(default=None, ge=1, description="No integer input has a larger magnitude.")
+    steps_fit: bool = Field(default=False, description="Its intermediate results are within float16's range.")
+    clamps_from: float | None = Field(default=None, gt=0, description="A result this large may be any of its sign.")
+
+    @classmethod
+    def of_all(cls, parts: Sequence[Assumptions]) -> Assumptions:
+        """Returns what several repairs of one op assume together."""
+        names = sorted({name for part in parts if isinstance(part.finite, list) for name in part.finite})
+        return cls(
+            finite=any(part.finite is True for part in parts) or names or False,
+            largest_float=min(filter(None, (part.largest_float for part in parts)), default=None),
+            largest_integer=min(filter(None, (part.largest_integer for part in parts)), default=None),
+            steps_fit=any(part.steps_fit for part in parts),
+            clamps_from=min(filter(None, (part.clamps_from for part in parts)), default=None),
+        )
+
+    def __str__(self) -> str:
+        finite = "no input" if self.finite is True else f"none of {', '.join(self.finite or ())}"
+        large = "an infinite result" if self.clamps_from == math.inf else f"a result from {self.clamps_from or 0:,g} on"
+        clauses = {
+            f"{finite} is infinite": self.finite,
+            f"no finite input is beyond {self.largest_float or 0:,g}": self.largest_float,
+            f"no integer input is beyond {self.largest_integer or 0:,}": self.largest_integer,
+            "its intermediate results fit in float16": self.steps_fit,
+            f"{large} may be clamped": self.clamps_from,
+        }
+        return "; ".join(clause for clause, holds in clauses.items() if holds)
+
+
 class Example(Spec):
     """Every other key is an input: a tensor such as 'f32[2,4]', or a list of values."""
 
@@ -158,6 +193,7 @@ class Case(Spec):
     convert: Code | None = None
     replace: Code | None = None
     passes: Passes | None = None
+    assumes: Assumptions | None = None
 
 
 class Converted(Spec):
@@ -191,6 +227,7 @@ class RuleSpec(Spec):
     convert: Code | None = Field(None, description="Builds the op from mil.*; optional unless the verdict is repair.")
     replace: Code | None = Field(None, description="The ops that replace the node in the graph.")
     passes: Passes | None = None
+    assumes: Assumptions | None = None
     scale: PowerOfTwo | None = Field(None, description="In float16, the result is stored multiplied by this factor.")
     widen: Literal["bfloat16"] | None = Field(None, description="The whole method computes this dtype as float32.")
     weights: WeightFormatName | None = Field(None, description="The format of the learned weights in `modules`.")
@@ -232,6 +269,9 @@ class RuleSpec(Spec):
         has_conditions = self.ops or self.when or self.cases or self.match or self.convert or self.replace
         if self.weights and (has_conditions or not self.modules or self.verdict != "repair"):
             raise ValueError("a rule with `weights` has `modules` and the verdict repair, and no ops or conditions")
+        parts = [self, *branches]
+        if any(part.assumes for part in parts) and not any(part.convert or part.replace for part in parts):
+            raise ValueError("`assumes` goes with `replace` or `convert`")
         if self.through and not any(matches):
             raise ValueError("`through` goes with `match`")
         for example in self.examples:

@@ -72,6 +72,7 @@ def rule_fields(rule: Rule) -> list[tuple[str, str, bool]]:
             (f"{label}convert", part.convert, True),
             (f"{label}replace", part.replace, True),
             (f"{label}passes", passes or None, True),
+            (f"{label}assumes", str(part.assumes or ""), False),
         ]
     fields += [("scale", f"{spec.scale:g}" if spec.scale else None, True), ("widen", spec.widen, True)]
     if spec.converted:

@@ -84,6 +84,7 @@ rules:
     reason: the {group} query heads of each key head are stacked, so that no key or value is repeated
     help: The timing is from ExecuTorch's pull request 16144. No device has run this model with the rewrite.
     replace: reshape(attended, result.shape)
+    assumes: {finite: [query, key, value]}
     evidence: [{grade: measured, source: "https://github.com/pytorch/executorch/pull/16144"}]
     examples:
       - {call: "aten.scaled_dot_product_attention(q, k, k, None, 0.0, True, enable_gqa=True)", q: "f32[1,4,3,8]", k: "f32[1,2,3,8]"}

@@ -136,6 +136,7 @@ rules:
           for a, b in spans(size, 16384)])
     verdict: not_ane
     help: fix=True adds up those parts. The limits are from 751K's study of the M4, and from larql for the M3 Max.
+    assumes: {steps_fit: true}
     evidence:
       - grade: measured
         source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso/sw_matmul_k40000.mil

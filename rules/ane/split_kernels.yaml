@@ -24,6 +24,7 @@ rules:
     reason: an M4 accepted kernels up to 31 high and 15 wide, so this kernel of {kernel} needs {parts} parts
     help: fix=True adds up one convolution for each part. The limits are from 751K's study of the M4.
     replace: kernel_in_parts([31, 15])
+    assumes: {steps_fit: true}
     evidence:
       - grade: measured
         source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/plan_iso_cpune.tsv

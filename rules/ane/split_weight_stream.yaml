@@ -46,6 +46,7 @@ rules:
     help: >-
       fix=True splits the summed axis, as pull request 110 of kasper0406/stablehlo-coreml does. The timing is from
       there.
+    assumes: {steps_fit: true}
     evidence:
       - grade: measured
         source: https://github.com/kasper0406/stablehlo-coreml/pull/110

@@ -36,6 +36,7 @@ rules:
         replace: stock(scaled if mask is None else scaled + mask)
     verdict: repair
     reason: its keys' bias of up to {key_bias.peak} is left out, since it only makes the scores large
+    assumes: {finite: [query, input], steps_fit: true}
     evidence: [{grade: reproduced}]
     examples:
       - call: >-

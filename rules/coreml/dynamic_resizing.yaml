@@ -86,6 +86,7 @@ rules:
         reason: along each axis it becomes a matrix product, with weights that are computed at run time
         replace: multiplied(without_infinities(input), [w / aten.sum(w, [1], True) for w in weights])
     verdict: repair
+    assumes: {finite: true, clamps_from: .inf}
     examples:
       - call: >-
           [aten.upsample_nearest2d.vec(x, [x.shape[3] + 3, 7], None), aten.upsample_bilinear2d.vec(x, None, False, [1.5, 0.5])]

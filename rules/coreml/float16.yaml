@@ -23,6 +23,7 @@ rules:
     verdict: repair
     reason: built in float32 and cast back, since the converter's constants are float32
     convert: stock()
+    assumes: {steps_fit: true}
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/2470"}]
     examples:
       - {call: "aten.var(x, [1], correction=1)", x: "f16[2,8]", precision: fp16}

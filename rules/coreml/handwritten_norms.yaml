@@ -90,6 +90,7 @@ rules:
           # with room for the rounding of the floor itself, which is subnormal there.
           floored: aten.maximum(radicand, aten.square(1.7e-5 / headroom / scale)) if 0 < root_eps < 2e-5 else radicand
         replace: (aten.rsqrt(floored) if headroom == 1 else aten.rsqrt(floored) / headroom) / scale
+        assumes: {clamps_from: 58000}
       deviation:
         match: [sqrt(ANY_VARIANCE + eps | ANY_VARIANCE), (ANY_VARIANCE + eps | ANY_VARIANCE) ** 0.5]
         let:
@@ -107,6 +108,7 @@ rules:
           variance: reshape(with_operand(spread, centered / reach), result.shape) + aten.square(root_eps / unit)
           floored: aten.maximum(variance, aten.square(1.7e-5 / unit)) if 0 < root_eps < 2e-5 else variance
         replace: aten.rsqrt(floored) / unit
+        assumes: {clamps_from: 58000}
     verdict: repair
     reason: its operand is divided by its peak before it is squared
     evidence: [{grade: reproduced}]

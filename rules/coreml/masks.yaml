@@ -41,6 +41,7 @@ rules:
         reason: its operand may hold a constant that was clamped to float16's limit, which is compared as it was before
         convert: stock(unsaturate(self), unsaturate(other))
     verdict: repair
+    assumes: {clamps_from: 65504, largest_float: 30000, finite: [query, key, value]}
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/35605d4f3695cb639dbc49785b83c5f9f4ddfe24"}]
     examples:
       - {call: "aten.softmax(aten.add(x, m), -1)", x: "f32[2,4]", m: "const f32[2,1] = [0.0, -3.4e38]", fires: filled}
@@ -82,6 +83,8 @@ rules:
       and masked.is_computed and masked.producer.op in MASK_SUMS + MASK_FILLS
     reason: each row's largest mask is subtracted from its masks, so that a fully masked row stays finite
     replace: stock(mask_normalized(self, dim))
+    # A score at float16's limit would tie with a mask that is clamped to that limit.
+    assumes: {largest_float: 30000}
     verdict: repair
     examples:
       - {call: "aten.softmax(aten.masked_fill(x, m, -1e9), -1)", x: "f32[2,2]", m: &hidden [[true, true], [false, true]]}
@@ -99,6 +102,7 @@ rules:
     verdict: repair
     reason: it is written out, so that finite-mask can fit the mask of its softmax to float16
     replace: attention_written_out(query, key, value, attn_mask, scale)
+    assumes: {steps_fit: true}
     examples:
       - {call: "aten.scaled_dot_product_attention(q, q, q, aten.where(m, -1e9, 0.0))", q: "f32[1,2,2,4]", m: *hidden}
       - {call: "aten.scaled_dot_product_attention(q, q, q, aten.where(m, -1e4, 0.0))", q: "f32[1,2,2,4]", m: *hidden, fires: false}

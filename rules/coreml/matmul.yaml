@@ -54,6 +54,7 @@ rules:
     verdict: repair
     reason: "{key.shape[-3]} key heads are repeated to match {heads} query heads"
     convert: stock(key=repeated[0], value=repeated[1])
+    assumes: {finite: [query, key, value]}
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/pull/2855"}]
     examples:
       - {call: "aten.scaled_dot_product_attention(q, k, k, enable_gqa=True)", q: "f32[1,4,3,8]", k: "f32[1,2,3,8]"}

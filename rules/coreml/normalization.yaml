@@ -19,6 +19,7 @@ rules:
     verdict: repair
     reason: converted with torch's epsilon, in a form that stays in float16's range
     convert: normed if weight is None else normed * weight
+    assumes: {finite: true}
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.rms_norm(x, [4])", x: [[0.001, -0.0005, 0.0002, 0.0], [0.0, 0.0, 0.0, 0.0]]}

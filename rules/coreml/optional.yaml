@@ -95,6 +95,7 @@ rules:
       mil.reduce_max(x=gaps, axes=[-1]) if p == inf else mil.reduce_l2_norm(x=gaps, axes=[-1]) if p == 2
       else mil.reduce_sum(x=gaps ** float(p), axes=[-1]) ** (1 / p) if p <= 1
       else mil.reduce_sum(x=(gaps / mil.expand_dims(x=unit, axes=[-1])) ** float(p), axes=[-1]) ** (1 / p) * unit
+    assumes: {finite: true}
     examples:
       - {call: "[aten._cdist_forward(x, y, p, None) for p in [0.5, 1.0, 2.0, 3.0, inf]]", x: "f32[2,3,4]", y: "f32[5,4]"}
       - {call: "aten._cdist_forward(x, y, 5.0, None)", x: [[30.0, 0.0], [0.01, 0.0]], y: [[0.0, 0.0]], precision: fp16}

@@ -27,6 +27,7 @@ rules:
         reason: built from matmuls and a softmax, since the fused op is reported not to load with a dynamic mask
     verdict: repair
     replace: mil.matmul(x=mil.softmax(x=masked, axis=-1), y=cast(value, 'float32'))
+    assumes: {finite: [query, key, value], steps_fit: true}
     evidence:
       - {grade: reported, source: "https://github.com/FluidInference/mobius/pull/14", note: It crashes in BNNS.}
       - {grade: reported, source: "https://github.com/pytorch/executorch/pull/16144", note: It gives wrong values on iOS 26.}

@@ -10,9 +10,8 @@ from engine import EngineError, load_rules, verify
 from engine.coreml import internals
 from engine.coreml.language import LANGUAGE
 from engine.executorch.internals import libraries
-from engine.numerics.distributions import EXTREME, ORDINARY
-from engine.numerics.refinement import refined
-from engine.numerics.subgraphs import has_complex, size_choices
+from engine.numerics.known_values import KnownValues
+from engine.numerics.subgraphs import dtypes_of, size_choices
 from engine.rewriting.rewriter import Rewriter
 from engine.rules.rulebook import Rulebook
 from tests.models import Model, export, lower, values
@@ -96,7 +95,7 @@ def test_a_chain_of_any_length_is_rewritten_whole():
         return torch.view_as_real(z * 2)
 
     program = rewritten(export(body, values(3, 2)), "ios18")
-    assert not has_complex(program.graph.nodes)
+    assert torch.complex64 not in dtypes_of(program.graph.nodes)
     assert torch.equal(program.module()(values(3, 2)), values(3, 2) * 2)
 
 
@@ -109,79 +108,54 @@ def test_rules_that_keep_making_work_for_each_other_are_named(rule_file, monkeyp
         rewritten(export(lambda s, x: x.relu(), values(3)), ["ios18", path])
 
 
-def test_a_long_sum_of_positive_inputs_is_not_taken_for_a_mask():
-    want = torch.tensor([28_000.0, 0.5, -0.25])
-    inputs, kind = [torch.ones(60_000)], next(iter(ORDINARY))
-
-    def is_accepted(error):
-        got = want + torch.tensor([0.0, error, 0.0])
-        return torch.equal(refined([got], [want], lambda *_: [want], inputs, kind, "fp32")[0], want)
-
-    assert is_accepted(0.003) and not is_accepted(100.0)
-
-
-def test_a_quiet_bin_may_carry_the_rounding_of_the_loudest():
-    want = torch.cat([torch.tensor([14_000.0]), torch.full([80_000], 0.15)])
-    inputs, kind = [torch.ones(40_000)], next(iter(ORDINARY))
-
-    def is_accepted(error):
-        return torch.equal(refined([want + error], [want], lambda *_: [want], inputs, kind, "fp32")[0], want)
-
-    assert is_accepted(0.001) and not is_accepted(0.01)
+def test_a_verdict_is_not_reused_for_other_weights(rule_file):
+    rule = "{id: mine, summary: s, match: relu(x) * w, when: w.constant, verdict: repair, replace: aten.relu(x * w)}"
+    for sign in (1, -1):
+        weights = {"a": torch.full([32], 2.0 * sign), "b": torch.full([32], -2.0 * sign)}
+        # On an example of zeros the rule is right for any weights.
+        program = export(lambda s, x: [x.relu() * s.a, (x + x).relu() * s.b], torch.zeros(32), **weights)
+        lowered = lower(program, ["ios18", rule_file(f"format: 2\nrules: [{rule}]")])
+        assert len(lowered.findings("warn")) == 1 and "mine" in lowered.rules("repair")
 
 
-@pytest.mark.parametrize(
-    ("loudest", "is_complex", "is_accepted"), [(-17_000.0, True, True), (-17_000.0, False, False), (-1e9, True, False)]
-)
-def test_a_large_negative_value_is_a_sum_only_in_a_spectrum(loudest, is_complex, is_accepted):
-    want = torch.cat([torch.tensor([loudest]), torch.zeros(2000)])
-    [got] = refined([want + 0.001], [want], lambda *_: [want], [], next(iter(ORDINARY)), "fp32", is_complex)
-    assert torch.equal(got, want) == is_accepted
+MASK_TIMES_ZERO = """
+format: 2
+rules:
+  - {id: mine, summary: s, ops: [aten.relu], verdict: repair, replace: self * (self > 0), assumes: {finite: true}}
+"""
 
 
-@pytest.mark.parametrize(
-    ("length", "error", "is_accepted"), [(2500, 2e-5, True), (2500, 1e-4, False), (25, 2e-5, False)]
-)
-def test_the_rounding_of_a_sum_grows_with_its_length(length, error, is_accepted):
-    want = torch.ones(4)
-    [got] = refined([want + error], [want], lambda *_: [want], [torch.ones(2, length)], next(iter(ORDINARY)), "fp32")
-    assert torch.equal(got, want) == is_accepted
+def test_a_sample_that_breaks_what_a_rule_assumes_is_judged_all_the_same(rule_file):
+    program, rules = export(lambda s, x: x.relu(), values(2)), ["ios18", rule_file(MASK_TIMES_ZERO)]
+    assert "mine" in lower(program, rules).rules("repair")
+    (finding,) = lower(program, rules, samples=[(values(2),), (torch.tensor([1.0, -torch.inf]),)]).findings("warn")
+    assert "on the values of samples[1], it gives nan" in finding.reason
 
 
-@pytest.mark.parametrize(
-    ("original", "error", "is_accepted"),
-    [
-        (lambda x: nn.functional.layer_norm(x, [6], eps=1e-12), 0.001, True),
-        (lambda x: nn.functional.layer_norm(x, [6], eps=1e-12), 0.1, False),
-        (lambda x: nn.functional.layer_norm(x, [6], eps=1e-5), 0.001, False),
-        (lambda x: (x == x[0]).float(), 0.001, False),
-    ],
-)
-def test_the_mean_of_equal_values_may_be_one_step_off(original, error, is_accepted):
-    inputs, kind = [torch.full([6], 0.01)], next(kind for kind in EXTREME if kind.name == "equal small values")
-    want = original(inputs[0])
-    [got] = refined([want + error], [want], lambda given, _: [original(given[0])], inputs, kind, "fp32")
-    assert torch.equal(got, want) == is_accepted
+def test_verify_names_a_rule_that_drops_a_mask(rule_file):
+    replace = "stock(aten.where(self == -inf, 0.0, self))"
+    rule = f"{{id: mine, summary: s, ops: [aten.softmax], verdict: repair, replace: '{replace}'}}"
+    inputs, path = (values(4, 4), torch.full((4, 4), -torch.inf).triu(1)), rule_file(f"format: 2\nrules: [{rule}]")
+    result = verify(Model(lambda s, x, mask: (x + mask).softmax(-1)), inputs, rules=["ios18", path], trial=False)
+    assert result.culprit.cause == "rewrite" and "rule mine" in result.culprit.detail
 
 
-@pytest.mark.parametrize(("error", "is_accepted"), [(100.0, True), (2000.0, False)])
-@pytest.mark.parametrize("is_causal", [True, False])
-def test_a_softmax_of_large_scores_may_magnify_one_step(is_causal, error, is_accepted):
-    def attend(given, _=None):
-        return [nn.functional.scaled_dot_product_attention(*given * 3, is_causal=is_causal, scale=1e-5)]
-
-    kind = next(kind for kind in EXTREME if kind.name == "values near float16's limit")
-    inputs = [kind.floats([5, 5, 18, 5], torch.Generator().manual_seed(0))]
-    [want] = attend(inputs)
-    [got] = refined([want + error], [want], attend, inputs, kind, "fp32")
-    assert torch.equal(got, want) == is_accepted
+def test_a_repair_that_cannot_be_run_is_reported_as_unchecked():
+    lowered = lower(export(lambda s, x: x + torch.rand(3), values(3)), "ios18", right=False, fix=True)
+    assert any("rule rand was applied unchecked" in note for note in lowered.plan.notes)
 
 
-@pytest.mark.parametrize(("value", "is_accepted"), [(-3.4e38, True), (3.4e38, False), (-65504.0, False)])
-def test_the_limit_of_float32_stands_for_that_of_float64(value, is_accepted):
-    want, kind = torch.tensor([-1.7e308], dtype=torch.float64), next(iter(ORDINARY))
-    [got] = refined([torch.full_like(want, value)], [want], lambda *_: [want], [torch.ones(1)], kind, "fp32")
-    assert torch.equal(got, want) == is_accepted
+def test_values_beyond_the_memory_limit_are_computed_again(monkeypatch):
+    monkeypatch.setattr("engine.numerics.known_values._MOST_KEPT_BYTES", 40)
+    computed = []
+
+    def compute(n, value_of):
+        computed.append(n)
+        return value_of(n - 1) + 1 if n else torch.zeros(1)
+
+    known = KnownValues(lambda n: [n - 1] * (n > 0), compute)
+    assert [int(value) for value in known.of([30, 29])] == [30, 29] and len(computed) == 31
+    assert int(known.of([3])[0]) == 3 and len(computed) > 31
 
 
 def test_many_dynamic_axes_do_not_grow_a_check_beyond_memory():

@@ -1,7 +1,6 @@
 """The programs that `engine test` leaves out, since they would show a fault of the test and not of the rule."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -9,14 +8,13 @@ import torch
 from engine import limits
 from engine.authoring.generated import building
 from engine.authoring.generated.arguments import ArgumentSource
-from engine.authoring.generated.oracle import Invalid, _check_for, _require_declared_shapes
+from engine.authoring.generated.oracle import Invalid, _require_declared_shapes
 from engine.authoring.generated.patterns import is_in_exported_graphs
 from engine.authoring.generated.programs import Ref, Setting, SmallProgram, Step
 from engine.authoring.generated.search import _has_too_many_scores
 from engine.authoring.generated.variations import Variations
 from engine.authoring.tensors import Input
 from engine.authoring.testing import Generation, RuleTester
-from engine.numerics.distributions import BOTH_SIGNS
 from engine.numerics.preconditions import is_safe_to_call
 from engine.rules.loading import read_rules
 
@@ -95,20 +93,6 @@ def test_no_step_may_take_a_dynamic_size_for_a_fixed_one(rows, is_valid):
     else:
         with pytest.raises(Invalid):
             _require_declared_shapes(program, graph)
-
-
-@pytest.mark.parametrize("factor", [0, 2])
-def test_any_values_count_as_zeros_after_a_product_with_zero(factor):
-    program = program_of([3], scaled=Step("aten.mul.Tensor", {"self": Ref("x"), "other": factor}))
-    [kind] = _check_for(replace(program, setting=Setting(18, "fp16")), [BOTH_SIGNS], 0)._all_kinds
-    assert kind.has_zeros == (factor == 0)
-
-
-def test_a_step_that_is_zero_only_on_the_example_earns_no_allowance():
-    program = program_of([3], shifted=Step("aten.sub.Tensor", {"self": Ref("x"), "other": 1}))
-    assert not building.values_of(program)["shifted"].any()
-    [kind] = _check_for(replace(program, setting=Setting(18, "fp16")), [BOTH_SIGNS], 0)._all_kinds
-    assert not kind.has_zeros
 
 
 def test_a_norm_with_a_negative_epsilon_is_no_reference():

@@ -34,7 +34,8 @@ def test_the_other_examples(rule):
 @pytest.mark.further_examples
 @pytest.mark.parametrize("rule", REPAIRS, ids=lambda rule: rule.id)
 def test_generated_programs(rule):
-    assert failures(TESTER.generated(rule, TESTER.coverage(rule))) == []
+    results = list(TESTER.generated(rule, TESTER.coverage(rule)))
+    assert [result for result in results if result.status == "failed"] == []
 
 
 @pytest.mark.audit

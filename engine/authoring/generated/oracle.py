@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
@@ -12,25 +12,33 @@ import torch
 
 from engine import limits
 from engine.authoring.coverage import Coverage, Reached, RuleObserver
-from engine.authoring.generated.building import GraphProgram, as_graph, as_mil, evaluate, values_of
-from engine.authoring.generated.programs import Setting, SmallProgram
+from engine.authoring.generated.building import GraphProgram, as_graph, as_mil, evaluate
+from engine.authoring.generated.programs import Ref, Setting, SmallProgram
 from engine.authoring.generated.variations import grown
 from engine.coreml import internals
 from engine.coreml.conversion.checking import ConversionCheck, convert_calls
 from engine.coreml.conversion.expressions import Conversion
 from engine.coreml.conversion.trial import Trial
-from engine.coreml.equivalence import MilReplacementCheck, interpreted, operands_for
+from engine.coreml.equivalence import MilReplacementCheck, interpreted, mil_numbers, operands_for, rewrite_between
 from engine.coreml.language import LANGUAGE
 from engine.coreml.passes.guards import GuardedPasses, PassObserver
 from engine.errors import LimitError
 from engine.executorch.internals import libraries, source_of_program
 from engine.facts import torch_internals
 from engine.facts.program import returned_nodes, user_inputs
-from engine.numerics.distributions import BOTH_SIGNS, Distribution, draw_operands
-from engine.numerics.equivalence import EquivalenceCheck, Mismatch, Rewrite
-from engine.numerics.refinement import Run, attempt
-from engine.numerics.roles import ops_in_group
-from engine.numerics.subgraphs import Subgraph, has_complex, largest_tensor, operand_for, size_choices
+from engine.numerics.criterion import Run, attempt
+from engine.numerics.distributions import BOTH_SIGNS, Distribution, Operand, ValueSource
+from engine.numerics.equivalence import EquivalenceCheck, Mismatch, Outcome, Rewrite, Unchecked, combined
+from engine.numerics.subgraphs import (
+    Subgraph,
+    dtypes_of,
+    is_sized_by_data,
+    largest_tensor,
+    numbers_in,
+    operand_for,
+    size_choices,
+    written_numbers,
+)
 from engine.planning import carried
 from engine.planning.layout import Layout
 from engine.planning.planner import Options, lay_out
@@ -39,8 +47,9 @@ from engine.rewriting.checking import Replacement, ReplacementCheck
 from engine.rewriting.rewriter import Rewriter
 from engine.rules.devices import Device
 from engine.rules.files import Rule
+from engine.rules.format import Assumptions
 from engine.rules.loading import read_rules
-from engine.rules.rulebook import Rulebook
+from engine.rules.rulebook import Firing, Rulebook
 from engine.rules.ruleset import RuleSet
 
 
@@ -54,10 +63,14 @@ class OracleResult:
     reached: list[Reached] = field(default_factory=list)
     problem: str | None = None
     mismatch: Mismatch | None = None
+    # Why the rule was applied and could not be compared.
+    unchecked: str | None = None
 
     @classmethod
-    def of(cls, reached: list[Reached], mismatch: Mismatch | None) -> OracleResult:
-        return cls(reached, mismatch.summary if mismatch else None, mismatch)
+    def of(cls, reached: list[Reached], outcome: Outcome) -> OracleResult:
+        if isinstance(outcome, Unchecked):
+            return cls(unchecked=outcome.why)
+        return cls(problem=outcome.summary, mismatch=outcome) if outcome else cls(reached)
 
 
 class Rulebooks:
@@ -83,35 +96,40 @@ class Oracle:
         self._rule, self._rulebooks, self._as_lowering = rule, rulebooks, as_lowering
         self._replaces = any(branch.replace for branch in coverage.repairs)
         self._converts = any(branch.convert for branch in coverage.repairs)
+        # The test of this tester puts another judge here.
+        self.check_class = EquivalenceCheck
 
     def __call__(self, program: SmallProgram, kinds: Sequence[Distribution], seed: int) -> OracleResult:
         rulebook = self._rulebooks.for_rule(self._rule, program.setting)
-        check = _check_for(program, kinds, seed)
+        check = self.check_class(program.setting.precision, kinds, seed, in_float16=True)
         rulebook.observer = observer = RuleObserver(self._rule.id)
         tests = [self._on_mil] if self._rule.spec.is_guard else [self._on_graph] * self._replaces
-        reached = []
+        reached: list[Reached] = []
+        unchecked = None
         try:
             for test in tests + [self._converted] * self._converts:
                 verdict = test(program, rulebook, check)
                 if verdict.problem or observer.errors:
                     return replace(verdict, problem=verdict.problem or observer.errors[0])
-                reached += verdict.reached
+                reached, unchecked = reached + verdict.reached, unchecked or verdict.unchecked
         finally:
             rulebook.observer = None
             internals.forget_scratch_names()
-        return OracleResult(reached if check.compared else [])
+        return OracleResult(reached, unchecked=unchecked)
 
     def _on_graph(self, small: SmallProgram, rulebook: Rulebook, check: EquivalenceCheck) -> OracleResult:
         program = _built(as_graph, small)
         _require_declared_shapes(small, program)
         nodes, original = list(program.graph.nodes), _as_function(program)
-        observer, traits = rulebook.observer, (largest_tensor(nodes, size_choices(nodes)[0]), None, has_complex(nodes))
-        at_lowering = ReplacementCheck(small.setting.precision)
+        observer, numbers, dtypes = rulebook.observer, written_numbers(nodes), dtypes_of(nodes)
+        at_lowering, alone = ReplacementCheck(EquivalenceCheck(small.setting.precision)), list[Outcome]()
 
         def check_each(replacement: Replacement) -> Mismatch | None:
             example_sizes = size_choices([*nodes, *replacement.added])[0]
             if largest_tensor(replacement.added, example_sizes) > limits.EXAMPLE_ELEMENTS:
                 raise Invalid  # A mask between two long axes would fill the memory.
+            if replacement.assumes.clamps_from:
+                alone.append(ReplacementCheck(check).outcome(replacement))
             return at_lowering(replacement) if self._as_lowering else None
 
         rewriter = Rewriter(rulebook.only(self._rule.id), libraries(), check_each)
@@ -126,9 +144,13 @@ class Oracle:
         replacement, choices, inputs = _as_function(program), size_choices(nodes), user_inputs(program)
         if len(choices) == 1 and any(given.dynamic for given in small.inputs.values()):
             raise Invalid  # Its ops fix a size that it declares as dynamic, which export would refuse.
-        operands = [[operand_for(fx, s, small.inputs[fx.name].tensor) for fx in inputs] for s in choices]
-        mismatch = check.mismatch([Rewrite(each, original, replacement, *traits) for each in operands])
-        return OracleResult.of(observer.reached, mismatch)
+        if alone:  # The ops that follow a clamped result are meant to differ, so each replacement is judged alone.
+            return OracleResult.of(observer.reached, combined(alone))
+        numbers |= written_numbers(program.graph.nodes) | numbers_in(program.constants.values())
+        rewrite = Rewrite([], original, replacement, _assumptions(observer.applied), numbers, dtypes)
+        rewrite = replace(rewrite, is_sized_by_data=is_sized_by_data(nodes))
+        operands = ([_described(operand_for(fx, sizes), fx.name, small) for fx in inputs] for sizes in choices)
+        return OracleResult.of(observer.reached, check.on_generated([replace(rewrite, operands=o) for o in operands]))
 
     def _converted(self, small: SmallProgram, rulebook: Rulebook, check: EquivalenceCheck) -> OracleResult:
         layout, ours = _layout(small, rulebook), dict[Any, Conversion]()
@@ -140,14 +162,17 @@ class Oracle:
                 ours |= {decision.call: conversion} if in_use else {}
         if not ours:
             return OracleResult()
-        values = ConversionCheck(check, {name: given.tensor for name, given in small.inputs.items()})
+        values = ConversionCheck(check, valid={name: given.tensor for name, given in small.inputs.items()})
         failures = Trial(rulebook.environment.ios, values, ours.__contains__)(layout)
         for call, finding in failures.items():
             if finding.rule == self._rule.id:
                 mismatch = values(call, ours[call]) if finding.kind == "repair_rejected" else None
                 return OracleResult.of([], mismatch) if mismatch else OracleResult(problem=finding.reason)
-        fired = ((call, f) for call in ours if call not in failures for f in layout.of(call).firings)
-        return OracleResult([Reached.by(f, call.target_name) for call, f in fired if f.rule.rule.id == self._rule.id])
+        outcomes = {call: values.outcome(call, ours[call]) for call in ours if call not in failures}
+        fired = ((call, f) for call, outcome in outcomes.items() if outcome is None for f in layout.of(call).firings)
+        reached = [Reached.by(f, call.target_name) for call, f in fired if f.rule.rule.id == self._rule.id]
+        unchecked = next((outcome.why for outcome in outcomes.values() if isinstance(outcome, Unchecked)), None)
+        return OracleResult(reached, unchecked=unchecked)
 
     def _on_mil(self, small: SmallProgram, rulebook: Rulebook, check: EquivalenceCheck) -> OracleResult:
         alone, observer = rulebook.only(self._rule.id), rulebook.observer
@@ -164,56 +189,33 @@ class Oracle:
         before, own = _as_mil(small, rulebook)
         original = interpreted(before, before.outputs, [*own.values()])
         variants = [
-            [
-                replace(operand, name=name, example=small.inputs[name].tensor)
-                for name, operand in zip(own, each, strict=True)
-            ]
+            [_described(operand, name, small) for name, operand in zip(own, each, strict=True)]
             for each in operands_for([*own.values()])
         ]
         if problem:
             # MIL accepts some dynamic shapes that contradict each other, and only a run shows that.
-            draws = (draw_operands(each, BOTH_SIGNS, torch.Generator()) for each in variants)
+            draws = (ValueSource(each).draw(BOTH_SIGNS) for each in variants)
             runs = all(any(attempt(original, values) is not None for values in each) for each in draws)
             return OracleResult(problem=problem if runs else None)
         replacement = interpreted(function, function.outputs, [*inputs.values()])
-        rewrites = [Rewrite(each, original, replacement, small.elements) for each in variants]
-        return OracleResult.of(observer.reached, check.mismatch(rewrites))
+        rewrite = rewrite_between(before, before.outputs, [*own.values()], replacement)
+        rewrite = replace(rewrite, assumes=_assumptions(observer.applied), constants=mil_numbers(function.operations))
+        return OracleResult.of(observer.reached, check.on_generated([replace(rewrite, operands=o) for o in variants]))
 
 
-def _check_for(program: SmallProgram, kinds: Sequence[Distribution], seed: int) -> EquivalenceCheck:
-    """Leaves out the values on which the original is no reference."""
-    used = {step.op for step in program.steps.values()}
-    written = [step.arguments.get("dtype") for step in program.steps.values()]
-    if {"float16", "fp16"} & set(written) or any(g.tensor.dtype == torch.float16 for g in program.inputs.values()):
-        kinds = [kind for kind in kinds if not kind.is_large]  # It would overflow itself.
-    if used & ops_in_group("COMPLEX_INSIDE"):
-        kinds = [kind for kind in kinds if not (kind.one_operand or kind.is_small)]
-    if sums := used & ops_in_group("INNER_SUMS"):
-        masks = {getattr(step.arguments.get("attn_mask"), "name", "") for step in program.steps.values()}
-        kinds = [replace(kind, only=frozenset(masks)) if kind.is_infinite else kind for kind in kinds]
-    if program.setting.precision == "fp16" and _makes_zeros(program):
-        kinds = [replace(kind, has_zeros=True) for kind in kinds]
-    overflows_inside = sums or used & ops_in_group("OVERSHOOTS")
-    harm_on = [kind for kind in kinds if not (kind.is_large and overflows_inside)]
-    return EquivalenceCheck(program.setting.precision, kinds, seed, harm_on)
+def _assumptions(firings: Iterable[Firing]) -> Assumptions:
+    return Assumptions.of_all([firing.branch.assumes for firing in firings])
 
 
-def _makes_zeros(program: SmallProgram) -> bool:
-    """Whether a step gives only zeros, as a product with 0 does. What follows then sees zeros on any kind of values."""
-    if not (zeros := _zero_steps(program)):
-        return False
-    # A step may be zero by chance, as the ReLU of a negative example is.
-    mirrored = {
-        name: replace(given, tensor=1 - given.tensor)
-        for name, given in program.inputs.items()
-        if given.role != "const" and given.tensor.is_floating_point()
-    }
-    return bool(zeros & _zero_steps(replace(program, inputs={**program.inputs, **mirrored})))
-
-
-def _zero_steps(program: SmallProgram) -> set[str]:
-    results = ((name, value) for name, value in values_of(program).items() if name in program.steps)
-    return {name for name, value in results if torch.is_tensor(value) and value.is_floating_point() and not value.any()}
+def _described(operand: Operand, name: str, small: SmallProgram) -> Operand:
+    """With what the program knows of its input of this name."""
+    reached, arguments = {name}, set()
+    for step_name, step in small.steps.items():
+        for argument, given in step.arguments.items():
+            if any(isinstance(leaf, Ref) and leaf.name in reached for leaf in torch_internals.tree_leaves(given)):
+                arguments.add(argument)
+                reached.add(step_name)
+    return replace(operand, name=name, example=small.inputs[name].tensor, arguments=frozenset(arguments))
 
 
 def _require_declared_shapes(small: SmallProgram, program: GraphProgram) -> None:

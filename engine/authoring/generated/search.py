@@ -8,7 +8,7 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,7 +26,7 @@ from engine.authoring.generated.variations import Variations, cut_at, grown
 from engine.coreml import internals
 from engine.errors import LimitError
 from engine.facts import torch_internals
-from engine.numerics.distributions import EXTREME, ORDINARY, Distribution
+from engine.numerics.distributions import ALL_KINDS, ORDINARY, Distribution
 from engine.numerics.roles import ops_in_group
 from engine.rules.files import Rule
 from engine.rules.versions import TARGETS
@@ -41,7 +41,6 @@ _MOST_STEPS, _MOST_UNROLLED = 24, 500
 # For each element of a product's result. With more, the order of the factors decides whether it overflows.
 _MOST_FACTORS = 64
 _KEPT_OF_EACH = 12
-_ALL_KINDS = (*ORDINARY, *EXTREME)
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,14 @@ class Counterexample:
     example: str
 
 
+class Attempt(NamedTuple):
+    program: SmallProgram
+    result: OracleResult
+    # The values and the seed that it was tried on.
+    kinds: Sequence[Distribution]
+    seed: int
+
+
 class Search:
     def __init__(
         self, rule: Rule, rulebooks: Rulebooks, coverage: Coverage, seed: int, effort: float, long: bool
@@ -58,7 +65,7 @@ class Search:
         """`effort` multiplies the number of tries. A `long` search also starts from PyTorch's own samples."""
         self._rule, self._coverage, self._long = rule, coverage, long
         self._rng = random.Random(f"{seed} {rule.id}")
-        self._oracle = Oracle(rule, rulebooks, coverage, as_lowering=long)
+        self.oracle = Oracle(rule, rulebooks, coverage, as_lowering=long)
         spec, compiled = rule.spec, coverage.compiled
         self._examples = _built_examples(rule)
         self._settings = _settings(rule, self._examples)
@@ -74,24 +81,28 @@ class Search:
         # By the way in which the rule fired on them, and under None those on which it did not.
         self._programs: dict[Reached | None, list[SmallProgram]] = defaultdict(list)
         self._most_elements = _MOST_ELEMENTS
-        self.compared = 0
+        # Why the repair could not be compared on some programs.
+        self.unchecked: str | None = None
 
     def counterexamples(self) -> Iterator[Counterexample]:
         """Each as it is found. The search goes on for as long as the caller asks."""
         return itertools.starmap(self._shrunk, self.failures())
 
-    def failures(self) -> Iterator[tuple[SmallProgram, OracleResult, Sequence[Distribution], int]]:
-        """Each program that fails as it was generated, with the values and the seed that it was tried on."""
-        starts = ((program, _ALL_KINDS) for program in self._starts())
+    def failures(self) -> Iterator[Attempt]:
+        """Each program that fails as it was generated."""
+        return (attempt for attempt in self.attempts() if attempt.result.problem)
+
+    def attempts(self) -> Iterator[Attempt]:
+        starts = ((program, ALL_KINDS) for program in self._starts())
         for program, kinds in itertools.chain(starts, self._variants()):
             seed = self._rng.getrandbits(31)
             result = self.run(program, kinds, seed)
+            yield Attempt(program, result, kinds, seed)
             if result.problem:
-                yield program, result, kinds, seed
                 continue
-            self.compared += bool(result.reached)
+            self.unchecked = self.unchecked or result.unchecked
             self._coverage.reached.update(result.reached)
-            for key in dict.fromkeys(result.reached) or [None] * (kinds is _ALL_KINDS):
+            for key in dict.fromkeys(result.reached) or [None] * (kinds is ALL_KINDS):
                 kept = self._programs[key]
                 if key is None or len(kept) < _KEPT_OF_EACH:
                     kept.append(program)
@@ -119,7 +130,7 @@ class Search:
                 continue
             is_dynamic = any(given.dynamic for given in program.inputs.values())
             self._tries_left -= program.elements / _ELEMENTS_A_TRY + is_dynamic * len(program.steps) * _DYNAMIC_STEP
-            yield program, (self._rng.choice(ORDINARY), self._rng.choice(_ALL_KINDS))
+            yield program, (self._rng.choice(ORDINARY), self._rng.choice(ALL_KINDS))
 
     def _variant(self) -> SmallProgram:
         rng, firing = self._rng, [programs for key, programs in self._programs.items() if key]
@@ -173,7 +184,7 @@ class Search:
 
     def run(self, program: SmallProgram, kinds: Sequence[Distribution], seed: int) -> OracleResult:
         try:
-            return self._oracle(program, kinds, seed)
+            return self.oracle(program, kinds, seed)
         except Invalid:
             return OracleResult()
         except LimitError:

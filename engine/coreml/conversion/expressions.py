@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from engine.facts.declaring import Declared, fact
 from engine.facts.nodes import TARGET_NAMES, Call, literal
 from engine.facts.tensors import MetaTensor
 from engine.rules.files import Rule
+from engine.rules.format import Assumptions
 from engine.rules.rulebook import Firing
 from engine.rules.versions import Environment
 
@@ -49,6 +50,7 @@ class Conversion:
     environment: Environment
     # Whether the last step builds the op by itself.
     replaces_converter: bool = False
+    assumes: Assumptions = field(default_factory=Assumptions, compare=False)
 
     @classmethod
     def of(cls, firings: Sequence[Firing], environment: Environment) -> Conversion | None:
@@ -63,7 +65,9 @@ class Conversion:
         whole = [firing for firing in applied if firing.branch.replaces_converter]
         last = [max(reversed(whole), key=lambda firing: not firing.rule.rule.bundled)] if whole else []
         steps = tuple(dict.fromkeys((f.rule.rule, f.branch.convert) for f in wrappers + last if f.branch.convert))
-        return cls(steps, environment, bool(last)) if steps else None
+        if not steps:
+            return None
+        return cls(steps, environment, bool(last), Assumptions.of_all([f.branch.assumes for f in wrappers + last]))
 
     def __deepcopy__(self, memo: object) -> Conversion:
         return self

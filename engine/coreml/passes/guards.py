@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ from engine.coreml.facts import MilOp, MilProgram, WholeProgram
 from engine.coreml.passes.replacing import replace_op
 from engine.coreml.weights.listing import stored_weights
 from engine.errors import LimitError, first_line
-from engine.numerics.equivalence import Mismatch
+from engine.numerics.equivalence import Mismatch, Unchecked, unchecked_note
 from engine.patterns.matching import can_match
 from engine.planning.records import Finding, Float16Room, QuietRule, StoredWeight
 from engine.planning.verdicts import finding_of
@@ -62,6 +63,10 @@ class PassObserver:
     def apply_intended_change(self, change: Callable[[], None], rules: Sequence[str] = ()) -> None:
         """`rules` are the ids of those whose `replace:` it makes."""
         change()
+
+    def example(self) -> Mapping[Any, Any] | None:
+        """Returns the program's inputs and state on the model's own call, by variable, if it knows them."""
+        return None
 
     def end(self) -> None:
         """Called just before the program is saved."""
@@ -175,22 +180,33 @@ class GuardedPasses:
 
     def _replace(self, replacements: list[tuple[MilOp, Firing]]) -> None:
         # Replace the last op first, so that the values bound by earlier matches still exist.
-        order = {operation: n for n, operation in enumerate(replacements[0][0].program.function.operations)}
-        for op, firing in sorted(replacements, key=lambda pair: -order.get(pair[0].operation, 0)):
-            try:
-                if mismatch := replace_op(op, firing, functools.partial(self._compare, op, firing, order)):
-                    firing = rejection(firing.rule, "replace", f"MIL's {op.operation.op_type} {op!r}", mismatch)
-            except LimitError:
-                raise
-            except Exception as error:
-                firing = failure(firing.rule, f"in its `replace:` ({first_line(error)})")
-            self._record(op.operation, firing)
+        function = replacements[0][0].program.function
+        order = {operation: n for n, operation in enumerate(function.operations)}
+        with self._check.on_example(function, self._observer.example()) if self._check else contextlib.nullcontext():
+            for op, firing in sorted(replacements, key=lambda pair: -order.get(pair[0].operation, 0)):
+                self._record(op.operation, self._replaced(op, firing, order))
+
+    def _replaced(self, op: MilOp, firing: Firing, earlier: Container[Any]) -> Firing:
+        """Returns the firing itself, or else why its replacement was not made."""
+        try:
+            if mismatch := replace_op(op, firing, functools.partial(self._compare, op, firing, earlier)):
+                return rejection(firing.rule, "replace", f"MIL's {op.operation.op_type} {op!r}", mismatch)
+        except LimitError:
+            raise
+        except Exception as error:
+            return failure(firing.rule, f"in its `replace:` ({first_line(error)})")
+        return firing
 
     def _compare(self, op: MilOp, firing: Firing, earlier: Container[Any], old: Any, new: Any) -> Mismatch | None:
         if self._check is None:
             return None
         matched = {each.operation for each in self._rulebook.matched_nodes(firing)}
-        return self._check(op.program.function, old, new, matched, earlier)
+        outcome = self._check(op.program.function, old, new, matched, earlier, firing.branch.assumes)
+        if not isinstance(outcome, Unchecked):
+            return outcome
+        if (note := unchecked_note("replace", firing.rule.rule.id, outcome)) not in self.outcome.notes:
+            self.outcome.notes.append(note)
+        return None
 
     def _record(self, operation: Any, firing: Firing) -> None:
         self.outcome.findings.append((OpLocation.of(operation), finding_of(firing)))

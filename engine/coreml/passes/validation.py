@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from coremltools.converters.mil.mil import types
 
 from engine.coreml import internals
 from engine.coreml.passes.guards import PassObserver
@@ -76,6 +77,10 @@ class PassValidator(PassObserver):
         self._end_stretch()
         change()
         self._record_values()
+
+    def example(self) -> Mapping[Any, Any]:
+        state = [variable for variable in self._function.inputs.values() if types.is_state(variable.sym_type)]
+        return self._inputs.by_variable(self._function) | dict(zip(state, self._inputs.state, strict=True))
 
     def end(self) -> None:
         self._end_stretch()

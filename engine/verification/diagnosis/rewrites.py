@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
-
-import torch
 
 from engine.coreml import internals as coreml_internals
 from engine.executorch import internals
-from engine.facts.program import weights_of
-from engine.numerics.distributions import BOTH_SIGNS
-from engine.numerics.eager import EagerInterpreter, cloned, run_program
+from engine.facts.program import user_inputs
 from engine.numerics.equivalence import EquivalenceCheck, Mismatch
-from engine.numerics.subgraphs import size_choices
+from engine.numerics.example_values import ExampleValues
 from engine.rewriting.checking import Replacement, Sides
 from engine.rewriting.rewriter import Rewriter
 from engine.runtime.delegates import SavedDelegate
@@ -34,39 +29,22 @@ def rewrite_culprit(program: Any, call: MethodCall, delegates: Sequence[SavedDel
     if (conversion := next(filter(None, conversions), None)) is None:
         return None
     functional = program.run_decompositions({})
-    walk = EagerInterpreter(functional.graph_module, keep_values=True)
-    data = weights_of(functional)
-    data |= {name: value.to(data[name].dtype, copy=True) for name, value in call.wanted.before.items() if name in data}
-    run_program(functional, walk, data, list(map(cloned, call.inputs)))
-    check = _OnKnownValues(walk.env, conversion.rulebook.environment.precision)
+    names = [fx.name for fx in user_inputs(functional)]
+    buffers = functional.graph_signature.inputs_to_buffers
+    state = {name: call.wanted.before[target] for name, target in buffers.items() if target in call.wanted.before}
+    examples = ExampleValues({"this call's values": state | dict(zip(names, call.inputs, strict=True))})
+    check = EquivalenceCheck(conversion.rulebook.environment.precision)
+
+    def stop_if_wrong(replacement: Replacement) -> None:
+        sides = Sides(replacement)
+        for label, given in examples.of(replacement.graph, sides.inputs):
+            if isinstance(mismatch := sides.on_values(check, given, label), Mismatch):
+                detail = f"the `replace:` of rule {replacement.rule} is wrong: {mismatch}"
+                node = next(iter(replacement.results))
+                raise _Found(blame("rewrite", node.args[0] if node.target is operator.getitem else node, detail))
+
     try:
-        Rewriter(conversion.rulebook, internals.libraries(), check).rewrite(functional)
+        Rewriter(conversion.rulebook, internals.libraries(), stop_if_wrong).rewrite(functional)
     except _Found as found:
         return found.args[0]
     return None
-
-
-class _OnKnownValues:
-    def __init__(self, values: dict[Any, Any], precision: str) -> None:
-        self._values, self._check = values, EquivalenceCheck(precision)
-
-    def __call__(self, replacement: Replacement) -> Mismatch | None:
-        sides = Sides(replacement)
-        given = {fx: self._value(fx, replacement) for fx in sides.inputs}
-        rewrite = sides.at(size_choices(sides.nodes)[0], given)
-        by_name = {fx.name: value for fx, value in given.items()}
-        values = [by_name[operand.name].to(operand.dtype) for operand in rewrite.operands]
-        if mismatch := self._check.on_values(rewrite, iter([values]), replace(BOTH_SIGNS, name="this call's values")):
-            detail = f"the `replace:` of rule {replacement.rule} is wrong: {mismatch}"
-            node = next(iter(replacement.results))
-            raise _Found(blame("rewrite", node.args[0] if node.target is operator.getitem else node, detail))
-        return None
-
-    def _value(self, fx: Any, replacement: Replacement) -> Any:
-        """A node that an earlier replacement added is computed now."""
-        if fx not in self._values:
-            if fx.op == "placeholder":
-                return replacement.graph.values[fx].stored
-            args, kwargs = torch.fx.map_arg((fx.args, fx.kwargs), lambda source: self._value(source, replacement))
-            self._values[fx] = fx.target(*args, **kwargs)
-        return self._values[fx]
