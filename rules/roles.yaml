@@ -60,7 +60,7 @@ groups:
   # These hold a score for each pair of a query and a key, which limits the sizes that a program is tried at.
   ATTENTIONS: [mil.scaled_dot_product_attention, aten.scaled_dot_product_attention]
   # coremltools builds ops for each step along the axis, so `engine test` gives these no long one.
-  UNROLLED: [aten.cumprod, aten.logcumsumexp, aten._logcumsumexp]
+  UNROLLED: [aten.cumprod]
   # Many factors may overflow in one order and underflow in another, so `engine test` gives these few.
   PRODUCT_REDUCTIONS: [aten.prod]
   # For a result of one column, torch repeats the first row. `engine test` does not compare a repair with that.

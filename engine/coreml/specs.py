@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,12 @@ from engine.errors import EngineError
 from engine.rules.versions import TARGETS
 
 PRECISIONS = {"fp16": ct.precision.FLOAT16, "fp32": ct.precision.FLOAT32}
+_BESIDE_THE_CPU = {
+    "all": {"gpu", "neural_engine"},
+    "cpu_and_ne": {"neural_engine"},
+    "cpu_and_gpu": {"gpu"},
+    "cpu_only": set(),
+}
 QUANTIZER_KEY = "op_linear_quantizer_config"
 NO_SHARING = CoreMLBackend.generate_multimethod_weight_sharing_strategy_compile_spec(
     MULTIMETHOD_WEIGHT_SHARING_STRATEGY.DISABLED
@@ -67,13 +73,22 @@ def precision_of(specs: Sequence[Any]) -> str:
 
 
 def allows_neural_engine(specs: Sequence[Any]) -> bool:
-    return compute_units_of(specs) in ("all", "cpu_and_ne")
+    return "neural_engine" in _BESIDE_THE_CPU[compute_units_of(specs)]
 
 
 def compute_units_of(specs: Sequence[Any]) -> str:
     # A spec that was read from a file holds a list of bytes.
     given = [replace(spec, value=bytes(spec.value)) for spec in specs]
     return CoreMLBackend.compute_unit_from_compile_specs(given).name.lower()
+
+
+def remove_compute_units(specs: list[Any], avoided: Collection[str]) -> None:
+    """Takes the GPU or the Neural Engine out of a delegate's specs, which the runtime loads its model with."""
+    allowed = _BESIDE_THE_CPU[compute_units_of(specs)]
+    if (left := allowed.difference(avoided)) != allowed:
+        name = next(name for name, units in _BESIDE_THE_CPU.items() if units == left)
+        own = CoreMLBackend.generate_compute_unit_compile_spec(ct.ComputeUnit[name.upper()])
+        specs[:] = [own, *(spec for spec in specs if spec.key != own.key)]
 
 
 def passes_in(specs: Sequence[Any]) -> list[str]:

@@ -75,6 +75,15 @@ class Partition(_Subject):
         return self.leaving
 
 
+@dataclass(frozen=True)
+class Host:
+    """The delegate that would hold a buffer as its state."""
+
+    compute_units: str = "cpu_only"
+    flexibility: str = "fixed"
+    flops: int = 0
+
+
 @dataclass
 class Buffer(_Subject):
     environment: Environment
@@ -82,6 +91,7 @@ class Buffer(_Subject):
     together: bool
     written: Value
     handed_back: list[Value]
+    host: Host
 
     @fact("value")
     def buffer(self) -> Value:
@@ -107,3 +117,18 @@ class Buffer(_Subject):
     def in_other_methods(self) -> bool:
         """Whether another method uses a buffer of the same name, shape and dtype."""
         return self.stored.shared
+
+    @fact("str")
+    def compute_units(self) -> str:
+        """With `in_one_partition`, where it may run: `'all'`, `'cpu_and_ne'`, `'cpu_and_gpu'` or `'cpu_only'`."""
+        return self.host.compute_units
+
+    @fact("str")
+    def flexibility(self) -> str:
+        """With `in_one_partition`, that partition's input shapes: `'fixed'`, `'enumerated'` or `'range'`."""
+        return self.host.flexibility
+
+    @fact("number")
+    def partition_flops(self) -> int:
+        """With `in_one_partition`, the estimated arithmetic of that partition."""
+        return self.host.flops

@@ -110,6 +110,11 @@ class MethodStages:
         source = internals.source_of_program(program, self._rulebook.environment, edge[self.name])
         with Trial(self.ios, self._check) as trial:
             options = replace(request.options, trial=trial if request.trial else None, given=given)
+            units, enumerated = (
+                specs.compute_units_of(request.compile_specs),
+                specs.is_enumerated(request.compile_specs),
+            )
+            options = replace(options, compute_units=units, has_enumerated_shapes=enumerated)
             layout = lay_out(source, RuleEvaluator(self._rulebook), options)
         plan = refusals.with_missing_kernels(record_plan(layout, self.name), layout)
         self.plan = replace(
@@ -154,7 +159,8 @@ class MethodStages:
         def report(log: ConversionLog) -> None:
             assert self.plan is not None
             self.plan = with_conversion_log(self.plan, number, log, finder)
-            if specs.allows_neural_engine(self.request.compile_specs) and FLOAT32_WORK not in self._rulebook.ignore:
+            specs.remove_compute_units(self.delegate_specs[number], log.avoided)
+            if specs.allows_neural_engine(self.delegate_specs[number]) and FLOAT32_WORK not in self._rulebook.ignore:
                 self.plan = with_float32_warning(self.plan)
             self.add_notes([note for note in inputs.notes if note not in self.plan.notes])
             self.quiet = with_quiet_guards(self.quiet, log, finder)

@@ -7,7 +7,8 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine.facts.edges import Crossing, Partition
+from engine.conditions.values import Size
+from engine.facts.edges import Crossing, Host, Partition
 from engine.facts.graph import Graph, GraphSource
 from engine.facts.nodes import Call, Value
 from engine.planning.cut import assign_stages
@@ -30,6 +31,9 @@ class Options:
     given: Mapping[Any, list[Finding]] = field(default_factory=dict)
     # The FX nodes that will be decomposed, and whose pieces are assumed to convert.
     trusted: Container[Any] = ()
+    # What the compile specs say, for the rules on state.
+    compute_units: str = "all"
+    has_enumerated_shapes: bool = False
 
 
 def lay_out(source: GraphSource, evaluator: RuleEvaluator, options: Options) -> Layout:
@@ -111,8 +115,14 @@ class _Planner:
             )
             for call, stage, signature in zip(self.graph.calls, self.stage, self.signatures, strict=True)
         }
-        state = decide_state(self.graph, self.partitions, self.rulebook, self.options.take_over_state)
+        state = decide_state(self.graph, self.partitions, self.rulebook, self.options.take_over_state, self._host)
         return Layout(self.graph, self.rulebook, decisions, self.partitions, state)
+
+    def _host(self, partition: Partition) -> Host:
+        flops = sum(self.rulebook.flops(c, c.target_name, c.result and c.result.numel) for c in partition.calls)
+        is_fixed = not any(isinstance(size, Size) for value in partition.entering for size in value.shape)
+        flexibility = "fixed" if is_fixed else "enumerated" if self.options.has_enumerated_shapes else "range"
+        return Host(self.options.compute_units, flexibility, flops)
 
     def _refuse(self, call: Call, finding: Finding | None = None) -> None:
         if finding and finding not in self.findings[call]:

@@ -5,10 +5,12 @@ One that is also used outside would go stale, so it stays in the program.
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from engine.facts.edges import Buffer, Partition
+from engine.facts.edges import Buffer, Host, Partition
 from engine.facts.graph import Graph
 from engine.facts.nodes import Call, Value
 from engine.planning.records import Finding
@@ -32,17 +34,22 @@ def users_of_state(graph: Graph, buffer: Value) -> list[Call]:
     return list(dict.fromkeys(call for call in (*buffer.readers, new_value.made_by, *new_value.readers) if call))
 
 
-def decide_state(graph: Graph, partitions: list[Partition], rulebook: Rulebook, take_over: bool) -> list[StateDecision]:
+def decide_state(
+    graph: Graph, partitions: list[Partition], rulebook: Rulebook, take_over: bool, host_of: Callable[[Partition], Host]
+) -> list[StateDecision]:
     if not graph.writes:
         return []
     partition_of = {call: number for number, partition in enumerate(partitions) for call in partition.calls}
     new_values, decisions = Counter(graph.writes.values()), []
+    host = functools.cache(lambda number: host_of(partitions[number]))
     for buffer in graph.writes:
         obstacle = _obstacle(graph, partitions, partition_of, buffer, new_values) if take_over else _DECLINED
         new_value = graph.writes[buffer]
         leaving = partitions[partition_of[new_value.made_by]].leaving if new_value.made_by in partition_of else []
         outputs = [value for value in leaving if value not in new_values]
-        firings = rulebook.evaluate("state", Buffer(graph.environment, buffer, obstacle is None, new_value, outputs))
+        own = Host() if obstacle else host(partition_of[buffer.readers[0]])
+        subject = Buffer(graph.environment, buffer, obstacle is None, new_value, outputs, own)
+        firings = rulebook.evaluate("state", subject)
         obstacle = obstacle or next((firing.reason for firing in firings if firing.verdict == "cpu"), None)
         owner = None if obstacle else partition_of[buffer.readers[0]]
         reason = obstacle or "one delegate reads and writes it"

@@ -23,6 +23,7 @@ Verdict = Literal["cpu", "decompose", "repair", "float32", "warn", "not_ane", "e
 Scope = Literal["node", "boundary", "partition", "state", "mil"]
 Grade = Literal["reproduced", "measured", "documented", "reported"]
 Precision = Literal["fp16", "fp32"]
+Unit = Literal["neural_engine", "gpu"]
 # What Core ML runs an op on: the Neural Engine, or one of two implementations on the CPU.
 Backend = Literal["ane", "bnns", "classic_cpu"]
 
@@ -230,6 +231,7 @@ class RuleSpec(Spec):
     assumes: Assumptions | None = None
     scale: PowerOfTwo | None = Field(None, description="In float16, the result is stored multiplied by this factor.")
     widen: Literal["bfloat16"] | None = Field(None, description="The whole method computes this dtype as float32.")
+    avoids: Unit | None = Field(None, description="Before saving: takes this out of the delegate's compute units.")
     weights: WeightFormatName | None = Field(None, description="The format of the learned weights in `modules`.")
     converted: Converted | None = None
     evidence: list[EvidenceSpec] = []
@@ -272,6 +274,8 @@ class RuleSpec(Spec):
         parts = [self, *branches]
         if any(part.assumes for part in parts) and not any(part.convert or part.replace for part in parts):
             raise ValueError("`assumes` goes with `replace` or `convert`")
+        if self.avoids and (self.before != [SAVING] or any(case.before for case in self.cases.values())):
+            raise ValueError(f"`avoids` goes with `scope: mil` and `before: {SAVING}`")
         if self.through and not any(matches):
             raise ValueError("`through` goes with `match`")
         for example in self.examples:
@@ -285,7 +289,8 @@ class RuleSpec(Spec):
         return bool(self.scale or self.widen or self.weights)
 
     def _repairs(self, branch: Case | RuleSpec) -> bool:
-        return any(part.convert or part.replace or part.passes for part in (self, branch)) or self._changes_call
+        in_parts = any(part.convert or part.replace or part.passes for part in (self, branch))
+        return in_parts or self._changes_call or bool(self.avoids)
 
     def _check_repairs(self, branches: list[Case | RuleSpec]) -> None:
         parts = [self, *branches]
@@ -317,7 +322,9 @@ class RuleSpec(Spec):
                     f"before a pass or {SAVING}, repair or warn, or not_ane"
                 )
             if SAVING in points and self.verdict == "repair" and not self._repairs(branch):
-                raise ValueError(f"before {SAVING} there is no pass to skip, so a repair needs replace or passes")
+                raise ValueError(
+                    f"before {SAVING} there is no pass to skip, so a repair needs replace, passes or avoids"
+                )
 
     def devices_of(self, case: str | None) -> OnDevices:
         """Returns the devices on which both the rule and the given case apply."""
@@ -335,7 +342,7 @@ class RuleSpec(Spec):
         """Whether it has a conversion that is applied only with `fix`."""
         parts: list[Case | RuleSpec] = [self, *self.cases.values()]
         waits = self.scale or self.widen or any(part.convert or part.replace or part.passes for part in parts)
-        return self.needs_fix or (self.verdict != "repair" and bool(waits))
+        return self.needs_fix or (self.verdict != "repair" and bool(waits or self.avoids))
 
 
 class CostSpec(Spec):

@@ -229,7 +229,7 @@ class Rulebook:
         if holds is UNKNOWN:
             unseen = "data that is not known at export" if "unknown" in values.values() else "size"
             reason += f" (depends on {unseen})"
-        repairs = branch.convert or branch.replace or branch.passes or spec.scale or spec.widen
+        repairs = branch.convert or branch.replace or branch.passes or spec.scale or spec.widen or spec.avoids
         applied = spec.verdict == "repair" or bool(repairs and self.fixes(spec.id))
         return Firing(rule, branch, "repair" if applied else spec.verdict, reason, values, applied, match)
 

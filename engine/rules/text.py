@@ -75,6 +75,7 @@ def rule_fields(rule: Rule) -> list[tuple[str, str, bool]]:
             (f"{label}assumes", str(part.assumes or ""), False),
         ]
     fields += [("scale", f"{spec.scale:g}" if spec.scale else None, True), ("widen", spec.widen, True)]
+    fields.append(("avoids", spec.avoids, True))
     if spec.converted:
         fields.append(("once converted", f"{', '.join(spec.converted.ops)} when {spec.converted.when}", True))
     fields += [

@@ -12,6 +12,7 @@ rules:
     help: >-
       Lower with --compute-units cpu_and_ne or all. For export_llm, whose default is cpu_only, set
       backend.coreml.compute_units. --ignore ane-compute-units shows what else would keep ops off the Neural Engine.
+      If a rule took it out of this delegate's compute units, the plan says why.
     evidence:
       - grade: documented
         source: the class ComputeUnit in coremltools/__init__.py

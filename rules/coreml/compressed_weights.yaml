@@ -48,7 +48,7 @@ rules:
     applies: {ios: ">=16"}
     when: >-
       codes.constant and codebook.constant and codebook.shape[-1] == 1 and codebook.rank == codes.rank + 2
-      and [count * size for count, size in zip(codebook.shape, block_size)] == codes.shape
+      and all(size == -1 or count * size == whole for count, size, whole in zip(codebook.shape, block_size, codes.shape))
       and (codes.rank != 2 or min(codebook.shape[:2]) > 1 or nbits in [5, 7, 8] or ios < 18)
     verdict: repair
     reason: stored as codes of {nbits} bits with their palettes
@@ -59,12 +59,28 @@ rules:
         x: f32[1,2,3]
         c: const i32[2,2,1] = [0, 3, 1, 2]
         t: const f32[2,1,1,4,1]
-      - call: aten.linear(x, quant.dequantize_codebook(c, t, 2, [2, 3]))
+      - call: aten.linear(x, quant.dequantize_codebook(c, t, 2, [-1, -1]))
         x: f32[1,3]
         c: const i32[2,3] = [0, 3, 1, 2, 2, 0]
         t: const f32[1,1,4,1]
         target: 16
       - {call: "aten.linear(x, quant.dequantize_codebook(c, t, 1, [1, 2]))", x: "f32[1,2]", c: "const i32[2,2] = 1", t: "const f32[2,1,2,1]", fires: false}
+
+  - id: palette-codes-before-ios17
+    summary: torchao widens a palette's codes before it looks them up, and MIL casts 8-bit integers only from iOS 17
+    ops: [aten._to_copy]
+    applies: {ios: "16"}
+    when: self.constant and self.dtype in ['int8', 'uint8'] and any(user.op == 'quant.dequantize_codebook' for user in result.users)
+    verdict: repair
+    reason: the codes are widened at export, and then packed again
+    replace: stored()
+    evidence: [{grade: reproduced}]
+    examples:
+      - call: &widened aten.linear(x, quant.dequantize_codebook(aten._to_copy(c, dtype='int32'), t, 2, [-1, -1]))
+        x: f32[1,3]
+        c: const u8[2,3] = [0, 3, 1, 2, 2, 0]
+        t: const f32[1,1,4,1]
+      - {call: *widened, x: "f32[1,3]", c: "const u8[2,3] = 1", t: "const f32[1,1,4,1]", target: 17, fires: false}
 
   - id: product-with-compressed-weight
     summary: the converter of a matrix product transposes a constant for a linear op, which it cannot do to a compressed one

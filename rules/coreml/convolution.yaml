@@ -50,3 +50,25 @@ rules:
     examples:
       - {call: "aten.conv2d(x, w, None, [1, 1], [0, 0], [2, 2])", x: "f32[1,2,6,6]", w: "f32[3,2,2,2]"}
       - {call: "aten.conv2d(x, w, None, [1, 1], [0, 0], [2, 2])", x: "f32[1,2,6,6]", w: "const f32[3,2,2,2]", fires: false}
+
+  - id: deformable-convolution
+    summary: deform_conv2d has neither a converter nor a portable kernel
+    ops: [torchvision.deform_conv2d]
+    let:
+      patches: >-
+        deformed_patches(input, offset, mask if use_mask else None, weight.shape[2:],
+        [[stride_h, pad_h, dilation_h], [stride_w, pad_w, dilation_w]], offset_groups)
+    when: static(weight.shape + input.shape[1:2]) and (not static(input.numel) or input.numel > 0)
+    verdict: repair
+    reason: its samples are gathered, and then go through a 1x1 convolution
+    replace: >-
+      aten.conv2d(patches, reshape(weight, [weight.shape[0], -1, 1, 1]), bias if bias.rank == 1 else reshape(bias, [-1]),
+      [1, 1], [0, 0], [1, 1], groups)
+    examples:
+      - call: torchvision.deform_conv2d(x, w, o, m, b, 2, 1, 1, 0, 1, 2, 2, 2, True)
+        x: f32[2,4,4,5]
+        w: const f32[2,2,3,2]
+        o: f32[2,24,2,3]
+        m: f32[2,12,2,3]
+        b: const f32[2]
+      - {call: "aten.conv2d(x, w)", x: "f32[1,2,4,5]", w: "const f32[2,2,3,2]", fires: false}

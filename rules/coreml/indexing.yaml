@@ -74,17 +74,11 @@ rules:
           self.rank > 0 and (index.rank != self.rank
           or any(index.shape[d] != self.shape[d] for d in range(self.rank) if d != dim % self.rank))
         reason: the index, {index.shape}, does not span the data, {self.shape}, in the other dims
-      folded:
-        ops: [aten.scatter_add]
-        when: all(t.constant for t in inputs)
-        reason: a scatter_add of constants would be constant-folded as an overwrite
-        help: Compute it once in __init__ and store the result.
     verdict: cpu
-    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/737e2e33a4ef7dca8fde71e06beaf4cc7845d907"}]
+    evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.scatter(x, 1, i, s)", x: "f32[3,4]", i: [[0], [3]], s: "f32[2,1]", fires: smaller-index}
-      - {call: "aten.add(x, aten.scatter_add(c, 0, i, c))", x: "f32[2]", c: "const f32[2]", i: "const i64[2] = 1", fires: folded}
-      - {call: "aten.scatter_add(x, 0, i, x)", x: "f32[2]", i: "const i64[2] = 1", fires: false, near: [smaller-index, folded]}
+      - {call: "aten.scatter_add(x, 0, i, x)", x: "f32[2]", i: "const i64[2] = 1", fires: false, near: smaller-index}
 
   - id: diagonal
     summary: the converter of diagonal returns a masked matrix, not the diagonal

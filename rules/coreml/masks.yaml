@@ -84,7 +84,9 @@ rules:
     reason: each row's largest mask is subtracted from its masks, so that a fully masked row stays finite
     replace: stock(mask_normalized(self, dim))
     # A score at float16's limit would tie with a mask that is clamped to that limit.
-    assumes: {largest_float: 30000}
+    # Two masks that are both more than 65,504 below the row's largest become equal. That shows only if -inf in the
+    # scores hides all the rest.
+    assumes: {largest_float: 30000, finite: [self]}
     verdict: repair
     examples:
       - {call: "aten.softmax(aten.masked_fill(x, m, -1e9), -1)", x: "f32[2,2]", m: &hidden [[true, true], [false, true]]}

@@ -81,6 +81,24 @@ rules:
       - {call: "aten.max_pool2d_with_indices(x, [3, 2], [2, 2], [1, 0], [1, 2], True)", x: "f32[1,2,6,7]"}
       - {call: "aten.max_pool2d(x, [2, 2], [2, 2])", x: "f32[1,2,6,6]", fires: false}
 
+  - id: max-pool-1d-by-slices
+    summary: a 1-D max pool with dilation, returned indices or integers is a 2-D one of height 1, which slices can compute
+    ops: [aten.max_pool1d, aten.max_pool1d_with_indices]
+    needs_fix: true
+    let:
+      pooled: >-
+        [aten.squeeze(t, -2) for t in aten.max_pool2d_with_indices(aten.unsqueeze(self, -2), [1] + kernel_size,
+        [1] + (stride or kernel_size), [0] + padding, [1] + dilation, ceil_mode)]
+    when: >-
+      (max(dilation) > 1 or used(1) or self.dtype in ['int32', 'int64']) and static(self.shape[-1]) and kernel_size[0] <= 64
+    verdict: repair
+    reason: it becomes a 2-D pool, for max-pool-by-slices
+    replace: pooled if len(results) > 1 else pooled[0]
+    examples:
+      - {call: "aten.max_pool1d_with_indices(x, [3], [2], [1])", x: "f32[1,2,7]"}
+      - {call: "aten.max_pool1d(x, [2], [], [0], [3])", x: "f32[2,7]"}
+      - {call: "aten.max_pool1d(x, [2], [2])", x: "f32[1,2,6]", fires: false}
+
   - id: pairwise-distances
     summary: coremltools has no converter for cdist, which is the norm of each pairwise difference
     ops: [aten._cdist_forward]

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Reductions, sorting and norms of vectors.
-format: 1
+format: 2
 rules:
   - id: arg-extreme-without-dim
     summary: argmin and argmax over a whole tensor convert as if over the last axis, and are reported to crash
@@ -86,22 +86,25 @@ rules:
 
   - id: cumsum-negative-dim
     summary: MIL's cumsum takes no axis below -1
-    ops: [aten.cumsum, aten.logcumsumexp]
+    ops: [aten.cumsum]
     when: dim < -1
     verdict: repair
     convert: stock(dim=dim + self.rank)
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.cumsum(x, -2)", x: "f32[2,3,4]"}
-      - {call: "aten.logcumsumexp(x, -2)", x: "f32[2,3,4]"}
       - {call: "aten.cumsum(x, -1)", x: "f32[2,3,4]", fires: false}
 
   - id: logcumsumexp-overflow
     summary: logcumsumexp is converted as log(cumsum(exp(x))), which overflows above 11 in float16 and 88 in float32
     ops: [aten.logcumsumexp, aten._logcumsumexp]
-    verdict: warn
-    help: Subtract the largest value first, and add it back afterwards.
+    why: Subtracting the largest value would not do, since the terms before it would then underflow.
+    when: result.dtype in FLOATS
+    verdict: repair
+    reason: it is computed by steps that each add two sums as logarithms
+    replace: aten.clone(self) if self.rank == 0 else running_logsumexp(self, dim, largest(node.args[0].shape[dim]))
     evidence: [{grade: reproduced}]
     examples:
-      - {call: "aten.logcumsumexp(x, 0)", x: [1.0, 100.0]}
+      - {call: "aten.logcumsumexp(x, 0)", x: "f32[6] = [-inf, -inf, -200.0, 1.0, 100.0, 99.0]"}
+      - {call: "aten.logcumsumexp(x, -2)", x: "f32[2,3..9,4]", precision: fp16}
       - {call: "aten.cumsum(x, 0)", x: [1.0, 100.0], fires: false}

@@ -5,7 +5,7 @@ rules:
   - id: short-rewrite
     summary: this op has no converter, and ExecuTorch cannot run it either, so it is rewritten with other ops
     ops: [aten.var_mean, aten.std_mean, aten.aminmax, aten.hypot, aten.adaptive_avg_pool3d, aten._adaptive_avg_pool3d,
-          aten.adaptive_max_pool1d, aten.adaptive_max_pool2d, aten.scatter_reduce.two]
+          aten.adaptive_max_pool1d, aten.adaptive_max_pool2d]
     let:
       lost: correction if unbiased is None else int(unbiased)
       reduced_dims: "[] if dim is None else [dim]"
@@ -43,27 +43,20 @@ rules:
         replace: >-
           [width_pooled if len(ends) == 1
           else aten.cat([aten.amax(aten.slice(width_pooled, -2, a, b), [-2], True) for a, b in ends[0]], -2)]
-      scatter-sum:
-        ops: [aten.scatter_reduce.two]
-        when: reduce == 'sum' and include_self
-        replace: aten.scatter_add(self, dim, index, src)
     verdict: repair
     examples:
       - call: >-
           [aten.var_mean(x, [1], correction=0), aten.aminmax(x, dim=2), aten.hypot(x, aten.mul(x, 0.5)),
-          aten.adaptive_avg_pool3d(x, [2, 1, 3]), aten.adaptive_max_pool2d(x, [1, 3])[0], aten.scatter_reduce(y, 0, i, y, 'sum')]
+          aten.adaptive_avg_pool3d(x, [2, 1, 3]), aten.adaptive_max_pool2d(x, [1, 3])[0]]
         x: f32[2,3,2,4]
-        y: f32[3]
-        i: [0, 2, 2]
-        fires: [with-mean, extremes, hypot, volume-pool, max-pool, scatter-sum]
+        fires: [with-mean, extremes, hypot, volume-pool, max-pool]
       - {call: "aten._adaptive_avg_pool3d(x, [2, 1, 3])", x: "f32[1,2,4,2,3]", fires: volume-pool}
       - {call: "aten.adaptive_max_pool1d(x, [3])[0]", x: "f32[2,7]", fires: max-pool}
       - {call: "[aten.var_mean(x, [1], False, True), aten.std_mean(x, True)]", x: "f32[2,3]", fires: with-mean}
       - {call: "aten.adaptive_avg_pool3d(aten.permute(x, [0, 4, 1, 2, 3]), [1, 1, 1])", x: "f32[2,2,3,4,5]", fires: volume-pool}
       - call: >-
-          [aten.adaptive_avg_pool3d(x, [1, 2, 1]), aten.adaptive_max_pool1d(y, [2])[1], aten.scatter_reduce(y, 0, i, y, 'amax')]
+          [aten.adaptive_avg_pool3d(x, [1, 2, 1]), aten.adaptive_max_pool1d(y, [2])[1]]
         x: f32[2..4,2,2,2]
         y: f32[1,4]
-        i: [[0, 0, 0, 0]]
         fires: false
-        near: [volume-pool, max-pool, scatter-sum]
+        near: [volume-pool, max-pool]

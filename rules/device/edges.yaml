@@ -46,7 +46,7 @@ rules:
     why: >-
       The report's error names a pooled result whose shape depends on data, as that of a mask expanded to a run-time
       shape does. The same report finds that an encoder runs, whose attention has matrix products over that length. So
-      the fix uses such a product and expands nothing. No device has confirmed it.
+      the repair uses such a product and expands nothing. No device has confirmed it.
     match: >-
       (total := sum((product := x * mask), dims, keepdim=keeps))
       / (MASK_COUNT | MASK_COUNT + _ | CLAMPS(MASK_COUNT, ...) | maximum(MASK_COUNT, _))
@@ -67,8 +67,8 @@ rules:
       and origin(mask, MASK_SHAPERS).expression == origin(counted, MASK_SHAPERS).expression
       and static(total.producer.args[0].shape == product.shape) and total.producer.args[0].shape == product.shape
       and len(dynamic) > 0
-    verdict: warn
-    help: fix=True pools with a matrix product. Or pad to a static length, or use the compute units cpu_only.
+    verdict: repair
+    reason: it pools with a matrix product, since a masked mean over a dynamic length is reported to crash
     replace: >-
       stock(recomputed(self, total, summed), recomputed(other, count, broadcast(with_operand(count, narrow), count.shape)))
     evidence: [{grade: reported, source: "https://github.com/apple/coremltools/issues/2825"}]

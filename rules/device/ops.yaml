@@ -51,9 +51,17 @@ rules:
     scope: mil
     before: saving
     ops: [mil.conv]
+    let:
+      group_in: x.shape[1] // 2
+      group_out: weight.shape[0] // 2
+      halves: >-
+        [cut(stock(x=cut(x, 1, g * group_in, (g + 1) * group_in), groups=1), 1, g * group_out, (g + 1) * group_out)
+        for g in range(2)]
     when: is_grouped_dilated and not weight.known
-    verdict: warn
-    help: Leave this weight uncompressed, or write the groups as two convolutions.
+    verdict: repair
+    reason: each of its 2 groups is convolved with the whole weight, since the dilated grouped form is reported to crash
+    help: That doubles its work. An uncompressed weight is split instead.
+    replace: mil.concat(values=halves, axis=1)
     evidence: *dilated
     examples:
       - call: mil.conv(x=x, weight=mil.constexpr_blockwise_shift_scale(data=w, scale=s), dilations=[2], groups=2)
@@ -85,8 +93,11 @@ rules:
     scope: mil
     before: saving
     ops: [mil.resize_bilinear]
-    verdict: warn
-    help: Use the ios17 pack or a later one, or give the input a static size.
+    when: node.compute_units in ['all', 'cpu_and_gpu']
+    verdict: repair
+    reason: its delegate's compute units leave out the GPU, where resize_bilinear is reported to crash
+    help: To keep the GPU, use the ios17 pack or a later one, or give the input a static size.
+    avoids: gpu
     evidence:
       - grade: reported
         source: https://github.com/apple/coremltools/blob/e0e2f42b0b7c601958c0c2b53ce12c8a39023d00/coremltools/converters/mil/mil/ops/tests/iOS14/test_image_resizing.py#L77
@@ -159,8 +170,10 @@ rules:
     before: saving
     ops: [mil.conv]
     when: not weight.constant and node.compute_units in ['all', 'cpu_and_gpu']
-    verdict: warn
-    help: Scale the input or the result in place of the weight, or use the compute units cpu_and_ne or cpu_only.
+    verdict: repair
+    reason: its delegate's compute units leave out the GPU, where a convolution with a run-time weight is reported to fail
+    help: To keep the GPU, scale the input or the result in place of the weight.
+    avoids: gpu
     evidence:
       - grade: reported
         source: https://github.com/apple/coremltools/blob/e0e2f42b0b7c601958c0c2b53ce12c8a39023d00/coremltools/converters/mil/mil/ops/tests/iOS14/test_conv.py

@@ -5,6 +5,9 @@ groups:
   # After the MIL passes, the result of one of these ops may be the same value as its operand.
   COPIES: [aten.clone, aten.alias, aten.detach, aten._to_copy, aten.copy, aten.slice, aten.slice_scatter, aten.view,
            aten.expand]
+let:
+  # By the estimates of ane/times.yaml, less work than this does not pay for a switch to the Neural Engine.
+  may_reach_neural_engine: compute_units in ['all', 'cpu_and_ne'] and flexibility != 'range' and partition_flops >= 1e6
 rules:
   - id: state-returned
     summary: a model that returns the same value that it writes to state is reported to crash as it loads
@@ -36,26 +39,47 @@ rules:
       source: origin(value, copy_ops)
     when: >-
       source.is_output
-      or any(n.op in copy_ops and n.result.is_output for user in source.users for n in downstream(user, copy_ops))
-    verdict: warn
-    help: Return something else that is computed from the value, or pass take_over_mutable_buffer=False.
+      or any(n.op in copy_ops and n.result.is_output and n.result.dtype != 'bool' for user in source.users for n in downstream(user, copy_ops))
+    verdict: repair
+    reason: the output is computed from the state's new value by an op of its own, since returning that value is reported to crash
+    passes: {add: [coreml_rules::outputs_apart_from_state]}
     evidence: [{grade: reported, source: "https://github.com/apple/coremltools/pull/2713"}]
     examples:
       - {call: "aten.mul(aten.add_(s, x), 1.0)", s: "state f32[32] = 0.0", x: "f32[32]", precision: fp16}
       - {call: "aten.mul(aten.add_(s, x), 2.0)", s: "state f32[32] = 0.0", x: "f32[32]", precision: fp16, fires: false}
 
+  - id: state-width-in-program
+    summary: state whose last dim is not a multiple of 32 is reported to fail on the Neural Engine, which its delegate may use
+    scope: state
+    applies: {ios: ">=18", precision: fp16}
+    when: in_one_partition and buffer.rank > 0 and buffer.shape[-1] % 32 != 0 and may_reach_neural_engine
+    verdict: cpu
+    reason: its last size is {buffer.shape[-1]}, and only state in multiples of 32 is reported to run on the Neural Engine
+    help: To save a copy on each call, pad the buffer's last dim, or use the compute units cpu_and_gpu.
+    evidence: &width
+      - {grade: reported, source: "https://github.com/apple/coremltools/issues/2631", note: "On an M4, 270 fails and 256 runs."}
+      - {grade: reported, source: "https://github.com/apple/coremltools/issues/2553"}
+    examples:
+      - {call: &large "aten.mm(aten.add_(s, x), w)", s: "state f32[64,100] = 0.0", x: "f32[100]", w: "const f32[100,100]"}
+      - {call: *large, s: "state f32[64,96] = 0.0", x: "f32[96]", w: "const f32[96,100]", fires: false}
+      - {call: *large, s: "state f32[2,100] = 0.0", x: "f32[100]", w: "const f32[100,100]", fires: false}
+      - {call: *large, s: "state f32[64,100] = 0.0", x: "f32[100]", w: "const f32[100,100]", compute_units: cpu_and_gpu, fires: false}
+
   - id: state-width
     summary: state whose last dim is not a multiple of 32 is reported to fail on the Neural Engine
+    why: >-
+      After state-width-in-program, this is left with the delegates that are too small for the Neural Engine, or have a
+      range of sizes.
     scope: mil
     before: saving
     ops: [mil.coreml_update_state]
     when: value.shape[-1] % 32 != 0 and node.compute_units in ['all', 'cpu_and_ne']
-    verdict: warn
-    reason: its state has a last size of {value.shape[-1]}, and only multiples of 32 are reported to run on the Neural Engine
-    help: Pad the buffer's last dim, pass take_over_mutable_buffer=False, or use the compute units cpu_and_gpu.
-    evidence:
-      - {grade: reported, source: "https://github.com/apple/coremltools/issues/2631", note: "On an M4, 270 fails and 256 runs."}
-      - {grade: reported, source: "https://github.com/apple/coremltools/issues/2553"}
+    verdict: repair
+    reason: >-
+      its delegate's compute units leave out the Neural Engine, where state with a last size of {value.shape[-1]}, which
+      is no multiple of 32, is reported to fail
+    avoids: neural_engine
+    evidence: *width
     examples:
       - {call: "aten.cos(aten.add_(s, x))", s: "state f32[2,30] = 0.0", x: "f32[30]", precision: fp16}
       - {call: "aten.cos(aten.add_(s, x))", s: "state f32[3,64] = 0.0", x: "f32[64]", precision: fp16, fires: false}

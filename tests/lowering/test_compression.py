@@ -241,3 +241,14 @@ def test_a_request_that_cannot_be_met_is_named(options, words):
 
 def test_sizes_are_read_as_people_write_them():
     assert [parse_size(text) for text in ("80MB", "1.5 gb", "2MiB", "512k", "700")] == [8e7, 1.5e9, 2**21, 512e3, 700]
+
+
+@pytest.mark.parametrize(("bits", "block"), [(torch.uint4, [-1, -1]), (torch.uint8, [4, -1])])
+def test_a_palette_of_torchao_needs_no_target(bits, block):
+    from torchao.prototype.quantization.codebook_coreml import CodebookWeightOnlyConfig
+    from torchao.quantization import quantize_
+
+    model = torch.nn.Sequential(torch.nn.Linear(96, 8)).requires_grad_(False)
+    quantize_(model, CodebookWeightOnlyConfig(dtype=bits, block_size=block))
+    lowered = lower(torch.export.export(model, (values(2, 96),)), rules=None)
+    assert lowered.on_cpu == [] and "constexpr_lut_to_dense" in lowered.mil_ops()

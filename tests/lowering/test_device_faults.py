@@ -1,10 +1,13 @@
 """The forms that are reported to fail on a device are not in the saved model, or the plan says that they are."""
 
+import copy
+
 import torch
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional
 
+from engine.coreml.specs import compute_units_of
 from tests.models import export, lower, values
 
 
@@ -57,7 +60,7 @@ def test_a_value_that_is_stored_and_returned_keeps_its_buffer_in_the_program():
     assert (lowered.on_cpu, ops_of(lowered, "coreml_update_state")) == ([], [])
 
 
-def test_an_ordinary_encoder_gets_no_warning_and_its_masked_mean_one():
+def test_an_ordinary_encoder_gets_no_warning_and_its_masked_mean_a_repair():
     def body(s, x, padding):
         return s.layer(x, src_key_padding_mask=padding)
 
@@ -70,16 +73,17 @@ def test_an_ordinary_encoder_gets_no_warning_and_its_masked_mean_one():
     plans = [
         lower(export(each, *inputs, dynamic=(length, length), layer=layer), right=False) for each in (body, pooled)
     ]
-    assert [lowered.rules("warn") for lowered in plans] == [set(), {"masked-mean-dynamic"}]
+    assert [lowered.rules("warn") for lowered in plans] == [set(), set()]
+    assert ["masked-mean-dynamic" in lowered.rules("repair") for lowered in plans] == [False, True]
 
 
-def test_under_fix_a_masked_mean_is_a_matrix_product_and_no_mask_is_expanded_to_a_run_time_shape():
+def test_a_masked_mean_is_a_matrix_product_and_no_mask_is_expanded_to_a_run_time_shape():
     def body(s, x, mask):
         weight = mask.unsqueeze(-1).expand(x.size()).float()
         return (x * weight).sum(1) / weight.sum(1).clamp(min=1e-9)
 
     length = {1: Dim("n", min=2, max=9)}
-    lowered = lower(export(body, values(1, 3, 8), torch.tensor([[1, 1, 0]]), dynamic=(length, length)), fix=True)
+    lowered = lower(export(body, values(1, 3, 8), torch.tensor([[1, 1, 0]]), dynamic=(length, length)))
     assert (lowered.on_cpu, lowered.findings("warn"), len(ops_of(lowered, "matmul"))) == ([], [], 1)
     assert "shape" not in lowered.mil_ops()
 
@@ -108,3 +112,38 @@ def test_under_fix_attention_repeats_no_keys_and_slices_its_queries():
     program = export(body, values(1, 4, 640, 4), values(1, 2, 5, 4))
     plain, fixed = (lower(program, "ios26", fix=fix).mil_ops() for fix in (False, True))
     assert [(ops.count("tile"), ops.count("softmax")) for ops in (plain, fixed)] == [(2, 1), (0, 16)]
+
+
+def units_of(lowered):
+    """As the file has them."""
+    plan = copy.deepcopy(lowered.edge).to_executorch().executorch_program.execution_plan[0]
+    return [compute_units_of(delegate.compile_specs) for delegate in plan.delegates]
+
+
+def remembering(rows, dynamic=None):
+    def body(s, x):
+        return s.layer(s.memory.add_(x.sum(0)))
+
+    return export(body, values(3, 100), dynamic=dynamic, memory=torch.zeros(rows, 100), layer=nn.Linear(100, 100))
+
+
+def test_state_of_an_odd_width_never_meets_the_neural_engine():
+    small, ranged, large = map(lower, (remembering(2), remembering(64, ({0: Dim("n", max=9)},)), remembering(64)))
+    for lowered in (small, ranged):
+        assert (units_of(lowered), len(ops_of(lowered, "coreml_update_state"))) == (["cpu_and_gpu"], 1)
+        assert "state-width" in lowered.rules("repair")
+    assert (units_of(large), ops_of(large, "coreml_update_state")) == (["all"], [])
+    assert units_of(lower(remembering(2), ignore=["state-width"])) == ["all"]
+
+
+def test_only_the_delegate_with_a_fault_loses_a_compute_unit():
+    def body(s, x, weight):
+        return torch.conv1d(x, weight).flatten().argmax().float().cos()
+
+    assert units_of(lower(export(body, values(1, 2, 5), values(3, 2, 3)), precision="fp32")) == ["cpu_and_ne", "all"]
+
+
+def test_an_output_that_the_passes_would_merge_with_state_is_computed_apart():
+    lowered = lower(export(lambda s, x: s.memory.add_(x) * 1.0, values(32), memory=torch.zeros(32)))
+    (output,) = lowered.saved()[0].function.outputs
+    assert (output.op.op_type, lowered.findings("warn")) == ("maximum", [])

@@ -16,6 +16,7 @@ from engine.coreml.weights.building import dequantized, palettized
 from engine.facts.tensors import FLOAT16_MAX
 
 _MAX_SLICES = 32
+_SCATTER_MODES: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 # A saturated value is beyond this, even after a score has been added to it.
 _SATURATED = 65000
@@ -131,6 +132,28 @@ def unsaturate(x: Any) -> Any:
     return where(x < -_SATURATED, call("minimum", x=x, y=-_FLOAT32_MAX), highs)
 
 
+def scattered(x: MilTensor, axis: int, indices: MilTensor, updates: MilTensor, mode: str) -> MilTensor:
+    """MIL's `scatter_along_axis`, also for constants and for sizes that MIL cannot tell are equal."""
+    axis %= x.rank
+    if mode != "update" and all(each.var.val is not None for each in (x, indices, updates)):
+        # coremltools would fold it as an overwrite.
+        data, at = np.array(x.var.val), list(np.indices(indices.var.shape))
+        at[axis] = indices.var.val
+        _SCATTER_MODES[mode].at(data, tuple(at), updates.var.val)
+        return call("const", val=data)
+    # Even equal symbols differ once the saved model is read back.
+    others = [(x.var.shape[d], indices.var.shape[d]) for d in range(x.rank) if d != axis]
+    if all(isinstance(own, int | np.integer) and own == other for own, other in others):
+        return call("scatter_along_axis", data=x, indices=indices, updates=updates, axis=axis, mode=mode)
+    offsets: Any = 0
+    for d, (size, count) in enumerate(zip(x.shape, indices.shape, strict=True)):
+        along = [-1] + [1] * (x.rank - 1 - d)
+        at_d = indices if d == axis else reshape(call("range_1d", start=0, end=count, step=1), along)
+        offsets = offsets * size + at_d
+    flat, offsets, updates = (reshape(each, [-1]) for each in (x, offsets, updates))
+    return reshape(scattered(flat, 0, offsets, updates, mode), x.shape)
+
+
 def _permuted(x: MilTensor, order: list[int]) -> MilTensor:
     return x if order == sorted(order) else call("transpose", x=x, perm=order)
 
@@ -222,6 +245,7 @@ HELPERS = dict(
         _helper(unsaturate, "x"),
         _helper(typed, "x"),
         _helper(put, "x, indices, values, accumulate"),
+        _helper(scattered, "x, axis, indices, updates, mode"),
         _helper(adaptive_mean, "x, axis, count"),
         _helper(windows, "x, axis, size, step"),
         _helper(gather_in_pieces, "x, index, axis, most"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil.mil import types
 
 from engine.coreml import internals
 
@@ -23,6 +24,29 @@ class distinct_outputs(internals.AbstractGraphPass):
                 taken.add(variable)
                 outputs.append(variable)
             function.set_outputs(outputs)
+
+
+@internals.register_pass(namespace="coreml_rules")
+class outputs_apart_from_state(internals.AbstractGraphPass):
+    """Computes each output that is a copy of a state's new value as the maximum of that value and itself."""
+
+    def apply(self, prog: Any) -> None:
+        for function in prog.functions.values():
+            written = {_before_copies(op.value) for op in function.operations if op.op_type == "coreml_update_state"}
+            outputs = list(function.outputs)
+            for position, variable in enumerate(outputs):
+                if variable.op and _before_copies(variable) in written and not types.is_bool(variable.dtype):
+                    name = variable.name
+                    variable.name = variable.op.name = f"{name}_stored"
+                    with internals.building(function, like=variable.op):
+                        outputs[position] = mb.maximum(x=variable, y=variable, name=name)
+            function.set_outputs(outputs)
+
+
+def _before_copies(variable: Any) -> Any:
+    while variable.op and variable.op.op_type in ("cast", "identity"):
+        variable = variable.op.x
+    return variable
 
 
 @internals.register_pass(namespace="coreml_rules")

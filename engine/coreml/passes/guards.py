@@ -43,6 +43,8 @@ class ConversionLog:
     quiet: list[tuple[OpLocation, QuietRule]] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     added: list[str] = field(default_factory=list)
+    # What rules take out of the delegate's compute units.
+    avoided: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     # The debug handle of each op of the finished program, by the name of its first result.
     handles: dict[str, int | None] = field(default_factory=dict)
@@ -144,6 +146,8 @@ class GuardedPasses:
         skip, spared, added, replacements = False, set(), [], {}
         for subject, firing in self._evaluate_guards(point):
             operation = getattr(subject, "operation", None)
+            if firing.applied and (unit := firing.rule.rule.spec.avoids):
+                self.outcome.avoided.add(unit)
             if firing.applied and firing.branch.replace:
                 replacements[operation] = subject, firing  # The later rule wins.
                 continue

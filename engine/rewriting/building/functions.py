@@ -16,7 +16,7 @@ from engine.facts import ops
 from engine.facts.tensors import plain_number
 from engine.numerics.eager import EagerInterpreter
 from engine.numerics.subgraphs import cone
-from engine.rewriting.building import axes, fourier, masks, pairs, resampling, suppression
+from engine.rewriting.building import axes, deformation, fourier, masks, pairs, resampling, scatters, suppression
 
 
 def _call_op(namespace: str, frame: Frame, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -154,6 +154,9 @@ REPLACE_FUNCTIONS = dict(
         _helper(resampling.multiplied, "x, matrices"),
         _helper(resampling.window_maxima, "x, masks"),
         _helper(resampling.running_maximum, "x, dim, longest"),
+        _helper(resampling.running_logsumexp, "x, dim, longest"),
+        _helper(scatters.scatter_reduced, "x, dim, index, src, reduce, include_self"),
+        _helper(deformation.deformed_patches, "x, offset, mask, kernel, geometry, groups"),
         _helper(suppression.surviving_boxes, "boxes, scores, iou_threshold, slots"),
         _helper(masks.mask_normalized, "x, dim"),
         _helper(masks.attention_written_out, "query, key, value, mask, scale"),

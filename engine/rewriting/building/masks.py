@@ -131,7 +131,9 @@ def _sum(first: Any, second: Any) -> Any:
 def attention_written_out(query: Any, key: Any, value: Any, mask: Any, scale: float | None) -> FxTensor:
     """Attention with a float mask, as two products and a softmax. As in torch, a row of -inf gives zeros."""
     keys, values = (_for_each_head(each, query) for each in (key, value))
-    scaled = query * (query.meta.shape[-1] ** -0.5 if scale is None else scale)
+    if isinstance(depth := query.shape[-1], FxTensor) and scale is None:
+        depth = query.builder.add(_aten.scalar_tensor.default, [depth], {"dtype": torch.float32})
+    scaled = query * (depth**-0.5 if scale is None else scale)
     scores = scaled.apply(_aten.matmul.default, keys.apply(_aten.transpose.int, -1, -2))
     sees = with_rank(mask, 1).apply(_aten.amax.default, [-1], True) > -math.inf
     opened = sees.apply(_aten.where.self, mask, _tensor(mask, 0.0))
