@@ -55,7 +55,7 @@ Rules = Annotated[
     typer.Option("--rules", metavar="PACK_OR_FILE", help="A pack such as ios18, or a rule file. May be repeated."),
 ]
 Precision = Annotated[ComputePrecision, typer.Option(help="What Core ML computes in.")]
-Fix = Annotated[bool, typer.Option("--fix", help="Turn on every optional conversion.")]
+Fix = Annotated[bool, typer.Option("--fix", help="Turn on every optional conversion, for speed or placement.")]
 FixRule = Annotated[list[str] | None, typer.Option(metavar="ID", help="Turn on one rule's optional conversion.")]
 Ignore = Annotated[list[str] | None, typer.Option(metavar="ID", help="Turn a rule off. May be repeated.")]
 Trial = Annotated[bool, typer.Option(help="Try each conversion before relying on it.")]
