@@ -83,7 +83,8 @@ class DelegateConversion:
     def _convert_once(
         self, program: Any, given: list[Any], observer: PassObserver, samples: Any = None, skip_load: bool = True
     ) -> tuple[Any, ConversionLog]:
-        fitter = Float16Fitter(self.rulebook, self._overrides, samples, specs.allows_neural_engine(given))
+        outputs = program.graph_signature.user_outputs
+        fitter = Float16Fitter(self.rulebook, self._overrides, samples, specs.allows_neural_engine(given), outputs)
         passes = self.guarded(observer, fitter, specs.compute_units_of(given))
         quantize = quantizer_for(given, program, self.rulebook)
         plain = [spec for spec in given if spec.key != specs.QUANTIZER_KEY]

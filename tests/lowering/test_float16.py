@@ -99,6 +99,15 @@ def test_an_output_stays_in_float32_with_its_op_and_the_others_do_not(outside):
     assert sorted(out.is_tensor_or_scalar_of("fp32") for out in lowered.saved()[0].function.outputs) == [False, True]
 
 
+@pytest.mark.parametrize(
+    ("body", "x"),
+    [(lambda s, x: x.t().contiguous(), values(2, 8) * 1e5), (lambda s, n: n.float(), torch.tensor([1, 100_000]))],
+    ids=["a clone", "a cast"],
+)
+def test_a_large_output_is_right_whatever_makes_it(body, x):
+    assert lower(export(body, x)).rules("warn").isdisjoint(MEASURED)
+
+
 def oscillator():
     return export(
         lambda s, hz: s.fc(torch.sin(2 * math.pi * (hz / 2400).cumsum(1)).view(-1, 8)),

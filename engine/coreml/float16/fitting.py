@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -82,8 +82,16 @@ class Float16Fitter(Float16Hook):
         overrides: Float16Overrides,
         samples: Callable[[InputSource], Samples] | None,
         neural_engine: bool,
+        outputs: Sequence[str],
     ) -> None:
-        """Without `samples`, nothing is measured. Sums are checked only if `neural_engine` is allowed."""
+        """Without `samples`, nothing is measured. Sums are checked only if `neural_engine` is allowed.
+
+        `outputs` names the delegate's outputs in order. MIL renames one that a no-op makes, such as a clone.
+        """
+        self._returned, self._wide_outputs = (
+            {position for position, name in enumerate(outputs) if name in names}
+            for names in (overrides.returned, overrides.float32_outputs)
+        )
         self._rulebook, self._overrides, self._samples = rulebook, overrides, samples
         self._neural_engine = neural_engine
         self._float32_nodes: set[Any] = set(overrides.float32)
@@ -99,7 +107,7 @@ class Float16Fitter(Float16Hook):
         # A model that comes in float16 is widened only once something must change in it, and is else left as it is.
         casts = self._rulebook.group("MIL_CASTS")
         narrow = [op for op in function.operations if can_be_widened(op) and kind_of(op) not in casts]
-        self._is_narrow, self._outputs = bool(narrow), OutputCasts(function, self._overrides.float32_outputs)
+        self._is_narrow, self._outputs = bool(narrow), OutputCasts(function, self._wide_outputs)
         if not {*self._overrides.float32, *self._overrides.scales}.isdisjoint(map(internals.debug_handle, narrow)):
             self._widen()
         self._apply_scales_of_rules()
@@ -116,7 +124,7 @@ class Float16Fitter(Float16Hook):
     def _widen(self) -> None:
         self._outputs.settle(lambda op: False)
         widen(self._function)
-        self._is_narrow, self._outputs = False, OutputCasts(self._function, self._overrides.float32_outputs)
+        self._is_narrow, self._outputs = False, OutputCasts(self._function, self._wide_outputs)
 
     def _require_widened(self) -> None:
         if self._is_narrow:
@@ -196,7 +204,7 @@ class Float16Fitter(Float16Hook):
         return survey
 
     def _measure(self, sources: tuple[InputSource, ...]) -> None:
-        scales, group, returned = self._mends_range, self._rulebook.group, self._overrides.returned
+        scales, group, returned = self._mends_range, self._rulebook.group, self._returned
         sum_limit = ACCUMULATOR.limit if self._neural_engine else math.inf
         survey = Survey(self._function, group, sum_limit / (PROMISED_HEADROOM if scales else 1), with_levels=scales)
         self._measured = Measurement(self._function, survey, returned, self._outputs.ops)

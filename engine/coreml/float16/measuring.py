@@ -70,8 +70,8 @@ class _ComparedCall:
 
 
 class Measurement:
-    def __init__(self, function: Any, survey: Survey, returned: Container[str], output_casts: Container[Any]) -> None:
-        """`returned` has the names of the outputs that the model itself returns. `output_casts` may stay in float32."""
+    def __init__(self, function: Any, survey: Survey, returned: Container[int], output_casts: Container[Any]) -> None:
+        """`returned` has the positions of the outputs that the model returns. `output_casts` may stay in float32."""
         self.function, self.survey, self._returned = function, survey, returned
         self._compared: list[_ComparedCall] = []
         self.has_run = False
@@ -118,11 +118,7 @@ class Measurement:
         """Ignores differences in mask values passed to other delegates or CPU ops, since -inf masks just as well."""
         for position, variable in enumerate(self.function.outputs):
             actual, expected = got[position], wanted[position]
-            if (
-                variable in self.survey.masked
-                and variable.name not in self._returned
-                and actual.shape == expected.shape
-            ):
+            if variable in self.survey.masked and position not in self._returned and actual.shape == expected.shape:
                 got[position] = torch.where((actual <= MASK_CONSTANT) & (expected <= MASK_CONSTANT), expected, actual)
         return got
 

@@ -19,11 +19,11 @@ from engine.coreml import internals
 class OutputCasts:
     """Until `settle`, these casts are declared as float32, so that a run rounds them only if it is asked to."""
 
-    def __init__(self, function: Any, float32_outputs: Container[str]) -> None:
-        """`float32_outputs` names the outputs that are wider than float16 in torch."""
+    def __init__(self, function: Any, positions: Container[int]) -> None:
+        """`positions` are those of the outputs that are wider than float16 in torch."""
         self._function = function
-        named = (variable.op for variable in function.outputs if variable.name in float32_outputs)
-        self.ops = [op for op in named if op and _narrows_an_output(op)]
+        makers = dict.fromkeys(variable.op for n, variable in enumerate(function.outputs) if n in positions)
+        self.ops = [op for op in makers if op and _narrows_an_output(op)]
         for op in self.ops:
             internals.retype(op.outputs[0], types.fp32)
 
@@ -34,12 +34,13 @@ class OutputCasts:
                 continue
             with internals.building(self._function, like=op):
                 internals.set_operands(op, {"dtype": mb.const(val="fp32", before_op=op)})
-            position = self._function.outputs.index(op.outputs[0])
-            self._function.output_types[position] = ct.TensorType(dtype=np.float32)
+            for position, variable in enumerate(self._function.outputs):
+                if variable.op is op:
+                    self._function.output_types[position] = ct.TensorType(dtype=np.float32)
         self.ops = []
 
 
 def _narrows_an_output(op: Any) -> bool:
     result = op.outputs[0]
-    is_cast = op.op_type == "cast" and (op.x.dtype, result.dtype) == (types.fp32, types.fp16)
+    is_cast = op.op_type == "cast" and result.dtype == types.fp16 and op.x.dtype != types.fp16
     return is_cast and result.val is None and not result.child_ops
