@@ -229,6 +229,11 @@ def test_a_model_that_comes_in_float16_is_mended(name):
     assert "linear" not in lowered.float32_ops() and lowered.rules("warn").isdisjoint(MEASURED)
 
 
+def test_an_output_that_overflows_in_a_float16_model_too_is_no_warning():
+    lowered = lower(export(lambda s, x: (x * 300) * 300 + x, values(4, 8).half()))
+    assert lowered.rules("warn").isdisjoint(MEASURED)
+
+
 def test_a_rule_keeps_an_op_of_a_float16_model_in_float32(rule_file):
     path = rule_file("rules: [{id: mine, summary: s, modules: [fc], verdict: float32}]")
     program = in_float16(lambda s, x: s.fc(x).tanh(), values(4, 16), fc=loud_layer(1))[0]

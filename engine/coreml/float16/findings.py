@@ -15,7 +15,10 @@ from engine.facts.tensors import FLOAT16_MAX
 from engine.planning.records import FLOAT16_ERROR, FLOAT16_RANGE, Evidence, Finding, Float16Room
 from engine.rules.chips import ACCUMULATOR
 
-_HELP = "No choice of float32 ops mends this, since its inputs or its state are float16. Try precision fp32."
+_HELP = (
+    "No choice of float32 ops mends this, since its inputs or its state are float16. Keep its buffers outside Core ML "
+    "with take_over_mutable_buffer=False, or try precision fp32."
+)
 _EVIDENCE = [Evidence("reproduced")]
 
 

@@ -19,7 +19,7 @@ from engine.coreml import internals
 from engine.coreml.float16.bounds import WeightBounds
 from engine.coreml.float16.findings import Float16Findings
 from engine.coreml.float16.headroom import SUM_WEIGHT, RangeEvidence, ScaleChooser, input_headroom
-from engine.coreml.float16.measuring import Measurement, Miss, SurveyedCalls
+from engine.coreml.float16.measuring import Measurement, Miss, OutputRoles, SurveyedCalls
 from engine.coreml.float16.outputs import OutputCasts
 from engine.coreml.float16.powers import PowerChains
 from engine.coreml.float16.scaling import ScaleAlgebra, is_float, rescale
@@ -88,10 +88,11 @@ class Float16Fitter(Float16Hook):
 
         `outputs` names the delegate's outputs in order. MIL renames one that a no-op makes, such as a clone.
         """
-        self._returned, self._wide_outputs = (
+        returned, wide = (
             {position for position, name in enumerate(outputs) if name in names}
             for names in (overrides.returned, overrides.float32_outputs)
         )
+        self._roles = OutputRoles(returned, wide)
         self._rulebook, self._overrides, self._samples = rulebook, overrides, samples
         self._neural_engine = neural_engine
         self._float32_nodes: set[Any] = set(overrides.float32)
@@ -107,7 +108,7 @@ class Float16Fitter(Float16Hook):
         # A model that comes in float16 is widened only once something must change in it, and is else left as it is.
         casts = self._rulebook.group("MIL_CASTS")
         narrow = [op for op in function.operations if can_be_widened(op) and kind_of(op) not in casts]
-        self._is_narrow, self._outputs = bool(narrow), OutputCasts(function, self._wide_outputs)
+        self._is_narrow, self._outputs = bool(narrow), OutputCasts(function, self._roles.wide)
         if not {*self._overrides.float32, *self._overrides.scales}.isdisjoint(map(internals.debug_handle, narrow)):
             self._widen()
         self._apply_scales_of_rules()
@@ -124,7 +125,7 @@ class Float16Fitter(Float16Hook):
     def _widen(self) -> None:
         self._outputs.settle(lambda op: False)
         widen(self._function)
-        self._is_narrow, self._outputs = False, OutputCasts(self._function, self._wide_outputs)
+        self._is_narrow, self._outputs = False, OutputCasts(self._function, self._roles.wide)
 
     def _require_widened(self) -> None:
         if self._is_narrow:
@@ -204,17 +205,17 @@ class Float16Fitter(Float16Hook):
         return survey
 
     def _measure(self, sources: tuple[InputSource, ...]) -> None:
-        scales, group, returned = self._mends_range, self._rulebook.group, self._returned
+        scales, group, roles = self._mends_range, self._rulebook.group, self._roles
         sum_limit = ACCUMULATOR.limit if self._neural_engine else math.inf
         survey = Survey(self._function, group, sum_limit / (PROMISED_HEADROOM if scales else 1), with_levels=scales)
-        self._measured = Measurement(self._function, survey, returned, self._outputs.ops)
+        self._measured = Measurement(self._function, survey, roles, self._outputs.ops)
         for source in sources:
             self._measured.add(self._runs, source)
             if source is InputSource.STAND_IN:
                 # The loud probe is made from these calls, so it tells how much each of these peaks grows.
                 self._example_peaks = dict(survey.peaks)
         self._bounds = WeightBounds(self._function, group, survey, beyond_first_layer=scales)
-        self._loud = Measurement(self._function, Survey(self._function, group, sum_limit), returned, self._outputs.ops)
+        self._loud = Measurement(self._function, Survey(self._function, group, sum_limit), roles, self._outputs.ops)
         self._loud.add(self._runs, InputSource.LOUD)
 
     def _guard_powers(self) -> tuple[InputSource, ...]:

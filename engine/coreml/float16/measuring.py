@@ -69,10 +69,19 @@ class _ComparedCall:
     overflows: bool
 
 
+@dataclass(frozen=True)
+class OutputRoles:
+    """What a delegate's outputs are to the model, by position."""
+
+    returned: Container[int]
+    # Those that are float32 or float64 in torch.
+    wide: Container[int]
+
+
 class Measurement:
-    def __init__(self, function: Any, survey: Survey, returned: Container[int], output_casts: Container[Any]) -> None:
-        """`returned` has the positions of the outputs that the model returns. `output_casts` may stay in float32."""
-        self.function, self.survey, self._returned = function, survey, returned
+    def __init__(self, function: Any, survey: Survey, roles: OutputRoles, output_casts: Container[Any]) -> None:
+        """`output_casts` are the casts to float16 that may stay in float32."""
+        self.function, self.survey, self._roles = function, survey, roles
         self._compared: list[_ComparedCall] = []
         self.has_run = False
         # coremltools keeps these in float32 anyway, because they read a constant too large for float16.
@@ -108,7 +117,7 @@ class Measurement:
                 got = call.inputs.run(self.function, float16_ops=float16_ops, inspector=call.steps.follow)
             except InvalidProgram as error:  # A rounded value may become an index that is out of range.
                 return Miss(call.source, f"no value, since an op fails ({first_line(error, 160)})")
-            got = self._with_masks_of(call.wanted, got)
+            got = self._with_own_overflows(call.wanted, self._with_masks_of(call.wanted, got))
             comparison = Comparison(got, call.wanted, tolerance, call.reruns, min_snr_db, tie_share=tie_share)
             if comparison.missed:
                 return Miss(call.source, _described(comparison))
@@ -118,8 +127,17 @@ class Measurement:
         """Ignores differences in mask values passed to other delegates or CPU ops, since -inf masks just as well."""
         for position, variable in enumerate(self.function.outputs):
             actual, expected = got[position], wanted[position]
-            if variable in self.survey.masked and position not in self._returned and actual.shape == expected.shape:
+            is_passed_on = variable in self.survey.masked and position not in self._roles.returned
+            if is_passed_on and actual.shape == expected.shape:
                 got[position] = torch.where((actual <= MASK_CONSTANT) & (expected <= MASK_CONSTANT), expected, actual)
+        return got
+
+    def _with_own_overflows(self, wanted: Values, got: Values) -> Values:
+        """An output that is float16 in torch overflows there too. The model may expect that, as T5 does."""
+        for position in range(len(self.function.outputs)):
+            actual, expected = got[position], wanted[position]
+            if position not in self._roles.wide and actual.is_floating_point() and actual.shape == expected.shape:
+                got[position] = torch.where(actual.isinf() & (actual == expected.half()), expected, actual)
         return got
 
 
