@@ -54,7 +54,7 @@ groups:
   MIL_TABLE_LOOKUPS: [mil.gather]
   # These round an activation to a step. A value near the middle between two steps is a tie.
   MIL_ACTIVATION_QUANTIZERS: [mil.quantize]
-  # Expensive ops, which `fix` keeps in float32 only as a last resort.
+  # Expensive ops, which are kept in float32 only as a last resort.
   MIL_COSTLY: [mil.matmul, mil.linear, MIL_CONVOLUTIONS, mil.scaled_dot_product_attention]
 
 let:
