@@ -204,7 +204,7 @@ def _describe_warnings(warnings: list[SumWarning]) -> list[str]:
         lines += [f"  --> {warning.source}"] * bool(warning.source)
     if more := warnings[_LISTED_WARNINGS:]:
         lines.append(f"warning: the same applies to {counted(len(more), 'more op')}")
-    return lines + ["  Pass fix=True (--fix), with these samples, to scale such sums down."] * bool(warnings)
+    return lines + ["  Lower with these calls as samples (--samples) to scale such sums down."] * bool(warnings)
 
 
 def _row(check: OutputCheck) -> list[str]:
