@@ -70,7 +70,18 @@ def _prepare(program: Any, forecaster: Forecaster, rewriter: Rewriter) -> Foreca
 def _answer(forecast: Forecast, layout: Layout, with_filter: bool = False) -> Answer:
     kept, ops = forecast.kept(layout), forecast.kept_ops(layout)
     calls_differ = any(fx.target in ops and fx not in kept for fx in layout.decisions)
-    return Answer(ops, weakref.WeakSet(kept).__contains__ if with_filter or calls_differ else None)
+    if not (with_filter or calls_differ):
+        return Answer(ops, None)
+    return Answer(ops, weakref.WeakSet(fx for fx in kept if not _passes_number_as_tensor(fx)).__contains__)
+
+
+def _passes_number_as_tensor(fx: Any) -> bool:
+    """A few of torch's ops allow that, as in `x // 2`. The substitute for a call that passes a filter does not."""
+    arguments = zip(torch_internals.schema(fx.target).arguments, fx.args, strict=False)
+    return any(
+        str(declared.real_type) == "Tensor" and not torch.is_tensor(getattr(given, "meta", {}).get("val"))
+        for declared, given in arguments
+    )
 
 
 def _turn_views_into_copies(program: Any) -> None:
