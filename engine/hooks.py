@@ -40,6 +40,7 @@ PATCHES = {
     "PassPipelineManager.apply_pipeline": "Lets that conversion run the MIL passes.",
     "verifier._EXECUTORCH_SYM_OPS": "Lets ExecuTorch 1.5.1 accept the minimum and maximum of sizes.",
     "_program._generate_edge_program": "Lets ops outside Core ATen reach a RulesPartitioner, and no other.",
+    "exported_program._remove_unnecessary_copy_op_pass": "Keeps a needed copy into a buffer, in our lowerings alone.",
     # These last for one call.
     "AbstractGraphPass.op_selector": "Makes a MIL pass skip individual ops.",
     "AbstractGraphPass.fp16_overflow": "Looks for constants beyond float16 without copying every weight.",

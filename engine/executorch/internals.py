@@ -15,6 +15,7 @@ from engine import hooks
 from engine.coreml.internals import EXECUTORCH, has_converter
 from engine.errors import LibraryError, private_names
 from engine.facts import torch_internals
+from engine.facts.copies import needed_copies
 from engine.facts.graph import GraphSource
 from engine.process import silence
 from engine.rules.versions import Environment, in_range
@@ -28,8 +29,10 @@ with private_names():
     from executorch.exir.verification.verifier import EXIRATenDialectVerifier
     from executorch.runtime import Runtime
     from torch._export.verifier import SpecViolationError, Verifier
+    from torch.export import exported_program
     from torchgen.model import SchemaKind
 
+    _remove_copies = exported_program._remove_unnecessary_copy_op_pass
     _generate_edge_program = _program._generate_edge_program
 
 # Namespaces whose kernels come with ExecuTorch. The out variants of some appear only when their library is loaded.
@@ -140,6 +143,38 @@ def allow_non_core_ops(partitioner_class: type) -> None:
         return _generate_edge_program(config, program, *args, **kwargs)
 
     hooks.patch(_program, "_program._generate_edge_program", generate)
+
+
+def keep_needed_copies() -> None:
+    """Keeps the last copy into a buffer where it matters, in the programs that we decompose or lower.
+
+    After each decomposition, torch puts the source of that copy in its place, for all later readers of the buffer. Some
+    copies appear only then, as from `fill_`, so they cannot be rewritten beforehand.
+    """
+
+    def remove_copies(module: Any, signature: Any) -> Any:
+        needed = needed_copies(module.graph, signature)
+        if not needed or not _is_our_decomposition():
+            return _remove_copies(module, signature)
+        for fx in needed:  # The pass does not know the op in this form.
+            fx.target = torch.ops.aten.copy
+        _remove_copies(module, signature)
+        for fx in needed:
+            fx.target = torch.ops.aten.copy.default
+        module.recompile()
+        return module, signature
+
+    hooks.patch(exported_program, "exported_program._remove_unnecessary_copy_op_pass", remove_copies)
+
+
+def _is_our_decomposition() -> bool:
+    """Whether ExecuTorch decomposes a method for a partitioner of ours, or we decompose one ourselves."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(2))]
+    modules = [str(frame.f_globals.get("__name__")) for frame in frames]
+    if lowering := next((f for f in frames if f.f_code is _program._gen_edge_manager_for_partitioners.__code__), None):
+        partitioners = lowering.f_locals["partitioner"].get(lowering.f_locals["name"], ())
+        modules = [base.__module__ for each in partitioners for base in type(each).__mro__]
+    return any(module.startswith("engine.") for module in modules)
 
 
 def restore_ranges(program: Any, exported: Any) -> None:

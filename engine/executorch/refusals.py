@@ -8,6 +8,7 @@ from typing import Any
 from engine.errors import LoweringError
 from engine.executorch import internals
 from engine.facts import ops, torch_internals
+from engine.facts.copies import lost_copies
 from engine.planning.layout import Layout
 from engine.planning.plan import Plan
 from engine.planning.recording import source_of
@@ -79,6 +80,16 @@ def require_bounded_sizes(lowered: Any) -> None:
                     f"{_described(fx)} has a size that depends on data and has no upper bound, so ExecuTorch cannot "
                     "plan its memory.\nBound the size right after that line, as with torch._check(y.shape[0] <= 1000)."
                 )
+
+
+def require_copies(program: Any) -> None:
+    """Raises if the program was decomposed before we saw it, and lost a copy into a buffer that it needs."""
+    if lost := lost_copies(program):
+        raise LoweringError(
+            f"The copy into the buffer `{lost[0]}` broadcasts, casts, or reads another buffer that is written. torch "
+            "dropped it when the program was decomposed, so results may be wrong.\nPass the result of "
+            "torch.export.export straight to to_edge_transform_and_lower, without to_edge or run_decompositions."
+        )
 
 
 def _described(fx: Any) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 
 from engine.coreml import specs
 from engine.errors import EngineError, near_matches
-from engine.executorch.internals import Caller, restore_ranges
+from engine.executorch.internals import Caller, keep_needed_copies, restore_ranges
+from engine.executorch.refusals import require_copies
 from engine.executorch.samples import Sample, examples_of, read_samples
 from engine.executorch.settings import Settings
 from engine.facts.masks import large_inputs
@@ -42,6 +43,9 @@ class ProgramStages:
     def __init__(self, caller: Caller, requests: Sequence[tuple[str, Request]]) -> None:
         """`requests` pairs each method with each of our partitioners that it was given."""
         check_libraries()
+        keep_needed_copies()
+        for name, _ in requests:
+            require_copies(caller.exported[name])
         shared = shared_buffers(caller.exported)
         ios = choose_target(caller.exported, requests)
         self.methods: list[MethodStages] = []
