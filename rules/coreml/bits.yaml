@@ -59,6 +59,23 @@ rules:
         fires: false
         near: [or, xor, shift]
 
+  - id: shift-operators
+    summary: the operators << and >> export as ops that have no converter and no portable kernel
+    why: A shift by a number is arithmetic, which Core ML has. Any other becomes the op that has a kernel.
+    ops: [aten.__lshift__, aten.__rshift__]
+    let:
+      is_left: node.op == 'aten.__lshift__'
+      is_by_number: other.constant and other.rank == 0 and 0 <= other.value < bits(result.dtype) - 1
+      scaled: self * 2 ** other.value if is_left else aten.div(self, 2 ** other.value, rounding_mode='floor')
+      shifted: aten.bitwise_left_shift(self, other) if is_left else aten.bitwise_right_shift(self, other)
+    when: result.dtype in INTS
+    verdict: repair
+    replace: scaled if is_by_number else shifted
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: "[aten.__lshift__(i, 3), aten.__rshift__(i, 2), aten.__rshift__(i, j)]", i: [5, -7, 70001], j: [0, 1, 9]}
+      - {call: "aten.bitwise_left_shift(i, 3)", i: [5, -7, 70001], fires: false}
+
   - id: float-bits
     summary: neither Core ML nor ExecuTorch can reinterpret a float32 as an int32, so its bits are computed
     why: At float16 precision the value has been rounded before it gets here, so its bits would not be torch's.
