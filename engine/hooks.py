@@ -31,6 +31,8 @@ ORIGIN = "coreml_rules_origin"
 SHARED_BUFFER = "coreml_rules_shared"
 # On an input: the smallest magnitude beyond float16's range that the example or a sample gives it.
 LARGE_INPUT = "coreml_rules_large"
+# On an integer input: the largest magnitude that they give it.
+INTEGER_INPUT = "coreml_rules_integer"
 
 PATCHES = {
     # These last for the rest of the process. Nodes without the keys above take the stock path.

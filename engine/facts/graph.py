@@ -16,6 +16,7 @@ from engine.conditions.values import Size
 from engine.conditions.vocabulary import FLOAT_DTYPES, INT_DTYPES
 from engine.facts import ops, torch_internals
 from engine.facts.declaring import ContextRead
+from engine.facts.integers import integer_bounds
 from engine.facts.masks import finite_masks
 from engine.facts.nodes import Call, Support, Value
 from engine.rules.versions import Environment
@@ -23,7 +24,6 @@ from engine.rules.versions import Environment
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 # How torch.export names the inputs of those kinds.
 _STORED_PREFIXES = ("p_", "b_", "c_")
-_INT32 = range(-(2**31), 2**31)
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Graph:
     def forget_analyses(self) -> None:
         """After an edit, those of the whole graph are made again when they are next needed."""
         self._from_integers.clear()
-        for name in ("calls", "expressions", "beyond_int32", "finite_masks"):
+        for name in ("calls", "expressions", "integer_bounds", "finite_masks"):
             vars(self).pop(name, None)
 
     def _from_weights_alone(self) -> set[Value]:
@@ -146,6 +146,8 @@ class Graph:
                     buffers[spec.target] = value
                 elif size := value.fx.meta.get("custom", {}).get(hooks.LARGE_INPUT):
                     value.large_magnitudes = [float(size)]
+                elif size := value.fx.meta.get("custom", {}).get(hooks.INTEGER_INPUT):
+                    value.sampled_magnitude = float(size)
             returned = []
             for spec, fx in zip(signature.output_specs, fx_graph.output_node().args[0], strict=True):
                 if spec.kind == OutputKind.BUFFER_MUTATION:
@@ -187,14 +189,5 @@ class Graph:
         return finite_masks(self.calls)
 
     @functools.cached_property
-    def beyond_int32(self) -> set[Value]:
-        """The int64 values that are, or are computed from, a constant that does not fit int32."""
-        stored = [value for value in self.inputs if value.dtype == "int64" and value.stored is not None]
-        found = {value for value in stored if (value.stored != value.stored.int()).any()}
-        for call in self.calls:
-            if results := [value for value in call.makes if value.dtype == "int64" and not value.is_size]:
-                # A slice's end is huge too, but it is no operand.
-                operands = [call.written.get(p.name) for p in ops.parameters(call.target_name) if p.is_operand]
-                if found.intersection(call.reads) or any(type(n) is int and n not in _INT32 for n in operands):
-                    found.update(results)
-        return found
+    def integer_bounds(self) -> dict[Value, float]:
+        return integer_bounds(self.calls, self.writes, self._from_weights_alone())

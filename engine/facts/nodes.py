@@ -8,10 +8,11 @@ from typing import Any, Protocol
 
 import torch
 
-from engine.conditions.values import Size, as_size
-from engine.conditions.vocabulary import Entry
+from engine.conditions.values import UNKNOWN, Size, as_size
+from engine.conditions.vocabulary import INT_DTYPES, Entry
 from engine.facts import ops, torch_internals
 from engine.facts.declaring import ContextRead, Declared, context_fact, fact, note_read
+from engine.facts.integers import INT32_MAX, ORDINARY_ID, largest_size
 from engine.facts.rounded_sizes import integer_form
 from engine.facts.tensors import NUMBER_DTYPES, MetaTensor, dtype_name, plain_number
 from engine.rules.versions import Environment
@@ -83,7 +84,7 @@ class GraphContext(Protocol):
     def expressions(self) -> Mapping[Value, int]: ...
 
     @property
-    def beyond_int32(self) -> Container[Value]: ...
+    def integer_bounds(self) -> Mapping[Value, float]: ...
 
     @property
     def finite_masks(self) -> Container[Value]: ...
@@ -94,6 +95,8 @@ class Value(MetaTensor):
 
     # The magnitudes beyond float16's range that a weight holds, or that an input's samples do. None until looked for.
     large_magnitudes: list[float] | None = None
+    # For an integer input: the largest magnitude in the example and the samples.
+    sampled_magnitude: float | None = None
 
     def __init__(self, graph: GraphContext, fx: Any, meta: Any, made_by: Call | None = None) -> None:
         super().__init__(meta)
@@ -111,21 +114,22 @@ class Value(MetaTensor):
         return self in self.graph.constants
 
     def data(self) -> Any:
-        data = self._data if self.folds or self.role == "state" else None
+        data = self.folded if self.folds or self.role == "state" else None
         note_read(self, Value.data if data is None or (data.numel() == 1 and not data.is_meta) else None)
         return data
 
     @functools.cached_property
-    def _data(self) -> Any:
+    def folded(self) -> Any:
+        """What the stored tensors make of it, or None. Unlike `data`, it does not depend on the plan."""
         if self.made_by is None:
             return self.stored
         if any(as_size(value.numel).high > MAX_COMPUTED_ELEMENTS for value in (self, *self.made_by.reads)):
             return None
         try:
-            if any(value._data is None for value in self.made_by.reads):
+            if any(value.folded is None for value in self.made_by.reads):
                 return None
             fx = self.made_by.fx
-            args, kwargs = torch.fx.map_arg((fx.args, fx.kwargs), lambda node: self.graph.values[node]._data)
+            args, kwargs = torch.fx.map_arg((fx.args, fx.kwargs), lambda node: self.graph.values[node].folded)
             result = fx.target(*args, **kwargs)
         except (RuntimeError, TypeError):
             return None
@@ -166,10 +170,19 @@ class Value(MetaTensor):
                 seen.update(odd)
         return True
 
+    @context_fact("number")
+    def bound(self) -> Any:
+        """The largest magnitude that an integer may have on ordinary inputs. Unknown for any other value."""
+        if self._dtype not in INT_DTYPES:
+            return UNKNOWN
+        if self.is_size:
+            return float(largest_size(plain_number(self.meta)))
+        return float(self.graph.integer_bounds.get(self, ORDINARY_ID))
+
     @context_fact("bool")
     def from_wide_constant(self) -> bool:
-        """Whether it is an int64 that is, or is computed through int64s from, a constant beyond 32 bits."""
-        return self in self.graph.beyond_int32
+        """Whether it is an int64 whose `bound` is beyond 32 bits."""
+        return self._dtype == "int64" and self.bound > INT32_MAX
 
     @context_fact("bool")
     def holds_finite_mask(self) -> bool:

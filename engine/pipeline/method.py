@@ -65,6 +65,8 @@ class MethodStages:
         self.compressed: Mapping[str, Rounded] = {}
         # By position, the inputs that the example or a sample takes beyond float16's range, and to what magnitude.
         self.large_inputs: Mapping[int, float] = {}
+        # Likewise the integer inputs, and their largest magnitudes.
+        self.integer_inputs: Mapping[int, float] = {}
         self._rulebook = request.settings.book(ios)
         precision, checks = request.settings.precision, request.trial
         check, self._examples = EquivalenceCheck(precision), examples
@@ -94,7 +96,7 @@ class MethodStages:
 
     def _mark_inputs(self, program: Any) -> None:
         carried.mark_shared(program, self.shared)
-        carried.mark_large_inputs(program, self.large_inputs)
+        carried.mark_inputs(program, self.large_inputs, self.integer_inputs)
 
     def _compress(self, program: Any, forecaster: Forecaster) -> None:
         if self.compressed:

@@ -12,6 +12,7 @@ from engine.executorch.internals import Caller, keep_needed_copies, restore_rang
 from engine.executorch.refusals import require_copies
 from engine.executorch.samples import Sample, examples_of, read_samples
 from engine.executorch.settings import Settings
+from engine.facts.integers import integer_inputs
 from engine.facts.masks import large_inputs
 from engine.facts.program import user_inputs
 from engine.facts.writes import shared_buffers
@@ -57,7 +58,8 @@ class ProgramStages:
             self._samples[self.methods[-1]] = samples
         for method in self.methods:
             calls = [*examples_of(caller.exported), *self._samples[method]]
-            method.large_inputs = large_inputs(call.inputs for call in calls if call.method == method.name)
+            inputs = [call.inputs for call in calls if call.method == method.name]
+            method.large_inputs, method.integer_inputs = large_inputs(inputs), integer_inputs(inputs)
         self._exported = [weakref.ref(program) for program in caller.exported.values()]
         names_modules = any(rule.spec.modules for m in self.methods for rule in m.request.settings.rules_at(m.ios))
         self._modules = _module_paths(caller.exported.values()) if names_modules else set()

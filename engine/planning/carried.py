@@ -55,10 +55,12 @@ def mark_shared(program: Any, buffers: Collection[str]) -> None:
             _mark(fx, hooks.SHARED_BUFFER, "yes")
 
 
-def mark_large_inputs(program: Any, sizes: Mapping[int, float]) -> None:
-    """Marks the user inputs, by position, that are known to take values beyond float16's range."""
-    for position, size in sizes.items():
-        _mark(user_inputs(program)[position], hooks.LARGE_INPUT, str(size))
+def mark_inputs(program: Any, large: Mapping[int, float], integers: Mapping[int, float]) -> None:
+    """Marks the user inputs, by position, with the magnitudes that their samples have."""
+    inputs = user_inputs(program)
+    for key, sizes in ((hooks.LARGE_INPUT, large), (hooks.INTEGER_INPUT, integers)):
+        for position, size in sizes.items():
+            _mark(inputs[position], key, str(size))
 
 
 @contextlib.contextmanager

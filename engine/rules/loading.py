@@ -51,7 +51,7 @@ def _bundled_version() -> object:
 
 def bundled_definitions() -> RuleSet:
     """Returns the bundled definitions, which every file may use without including them."""
-    files = [_read(BUNDLED / name) for name in ("definitions.yaml", "roles.yaml", "choices.yaml")]
+    files = [_read(BUNDLED / name) for name in ("definitions.yaml", "roles.yaml", "choices.yaml", "integers.yaml")]
     definitions = tuple(each for file in files for each in file.definitions)
     return RuleSet(definitions=definitions, transparent=tuple(each for file in files for each in file.transparent))
 

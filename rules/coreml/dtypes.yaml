@@ -112,16 +112,3 @@ rules:
     examples:
       - {call: "aten._to_copy(aten._to_copy(x, dtype='uint8'), dtype='float32')", x: [3, 300]}
       - {call: "aten._to_copy(aten._to_copy(x, dtype='uint8'), dtype='float32')", x: [3, 300], target: 17, fires: false}
-
-  - id: wide-integer
-    summary: Core ML's integers have 32 bits
-    ops: ["*"]
-    when: any(t.dtype == 'int64' and t.from_wide_constant for t in tensors_used)
-    verdict: cpu
-    reason: its integers are computed from a constant that does not fit in 32 bits
-    help: Use torch.iinfo(torch.int32) for sentinels.
-    evidence: [{grade: reproduced}]
-    examples:
-      - {call: "aten.mul(x, 6000000000)", x: "i64[4]"}
-      - {call: "aten.amax(aten.masked_fill(x, m, -9223372036854775808), [0])", x: "i64[2]", m: [true, true]}
-      - {call: "aten.mul(aten.slice(x, 0, 1, 9223372036854775807), 6000)", x: "i64[4]", fires: false}

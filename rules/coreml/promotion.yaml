@@ -63,7 +63,7 @@ rules:
       - {call: "aten.true_divide(a, x)", a: "bool[4]", x: "i64[4]", fires: arithmetic}
       - {call: "aten.square(a)", a: "bool[4]", fires: square}
       - {call: "aten.hstack([x, i])", x: "f32[4]", i: "i64[4]", fires: list}
-      - {call: "aten.mul(aten.copy(i, x), i)", x: [1.5, 2.5], i: [3, 3], fires: source}
+      - {call: "aten.mul(aten.copy(i, x), 3)", x: [1.5, 2.5], i: [3, 3], fires: source}
       - {call: "aten.slice_scatter(x, i, 0, 1, 3)", x: "f32[4]", i: [3, 5], fires: source}
       - {call: "aten.square(aten.true_divide(x, x))", x: "f32[4]", fires: false, near: [arithmetic, square]}
       - {call: "aten.stack([x, aten.copy(x, x)])", x: "f32[4]", fires: false, near: [list, source]}
