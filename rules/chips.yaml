@@ -1,6 +1,16 @@
 # yaml-language-server: $schema=../schema/chips.schema.json
 # Apple's chips with a Neural Engine. This is not a rule file. It lists the names that `chip` and `--chip` accept.
 
+# The most bytes of weights that one Core ML model is reported to run with on the Neural Engine, by the first letter of
+# the chip: A for an iPhone, and M for a Mac. On an iPhone, 1.4 GB compiled and 1.8 GB did not. A Mac is said to take
+# about 2 GB, but one ran none of a model of 1.94 GB on the Neural Engine, and gave no error.
+model_size:
+  limits: {A: 1000000000, M: 1900000000}
+  sources:
+    - https://github.com/Anemll/Anemll/blob/main/docs/convert.md
+    - https://github.com/john-rocky/CoreML-LLM/blob/72178c6ada289b8e151a61d08e7bbc7e53025e05/docs/QWEN35_LESSONS.md
+    - https://github.com/john-rocky/CoreML-LLM/blob/72178c6ada289b8e151a61d08e7bbc7e53025e05/docs/DECODE_STATE_LAYOUTS.md
+
 # The chips are in order of release, which defines ranges such as "<M4". Each chip lists the products that use it. A
 # product whose name includes its chip, such as "MacBook Air (M2)", needs no entry.
 chips:

@@ -17,8 +17,17 @@ class Accumulator(BaseModel):
     source: str
 
 
+class ModelSize(BaseModel):
+    """How large one Core ML model may be on the Neural Engine."""
+
+    model_config = ConfigDict(extra="forbid")
+    limits: dict[str, int] = Field(description="In bytes, by the first letter of the chip.")
+    sources: list[str]
+
+
 class ChipsFile(BaseModel):
     model_config = ConfigDict(extra="forbid")
+    model_size: ModelSize
     chips: dict[str, list[str]] = Field(description="In the order of their release, each with its products.")
     accumulator: Accumulator
 
@@ -27,3 +36,9 @@ _FILE = ChipsFile.model_validate(Document.read(BUNDLED / "chips.yaml", "rules/ch
 CHIPS = tuple(_FILE.chips)
 PRODUCTS = {product: chip for chip, products in _FILE.chips.items() for product in products}
 ACCUMULATOR = _FILE.accumulator
+MODEL_SIZE = _FILE.model_size
+
+
+def size_limit(chip: str | None = None) -> int:
+    """The most bytes of weights in one Core ML model on this chip. Without a chip, the smallest limit."""
+    return MODEL_SIZE.limits[chip[0]] if chip else min(MODEL_SIZE.limits.values())
