@@ -122,8 +122,8 @@ def _describe_states(states: list[StatePlan]) -> list[str]:
     for state in states:
         uses = [(use.op, use.role, use.placement) for use in state.uses if state.placement == "cpu"]
         # A rule's reason may name the buffer, so the rule stands for it.
-        cause = [(f.rule, f.case) for f in state.findings if f.verdict == "cpu"] or [state.reason]
-        groups.setdefault((state.partition, *cause, *uses), []).append(state)
+        cause = tuple((f.rule, f.case) for f in state.findings if f.verdict == "cpu") or state.reason
+        groups.setdefault((state.partition, cause, *uses), []).append(state)
     return [describe_state(group[0], len(group) - 1) for group in groups.values()]
 
 
