@@ -77,12 +77,12 @@ rules:
         let:
           # From each new pixel to each old one. The filter is stretched where the image shrinks.
           distances: >-
-            [aten.clamp(abs(aten._to_copy(aten.arange(old[d]), dtype='float32') + 0.5 - aten.unsqueeze(centers[d], 1))
-            / aten.clamp(steps[d], 1), None, 2) for d in axes]
+            [aten.clamp(abs(aten._to_copy(aten.arange(old[d]), dtype='float32') - aten.unsqueeze(centers[d], 1) + 0.5)
+            * (1 / aten.clamp(steps[d], 1)), None, 2) for d in axes]
           # A triangle, without the weights that are only rounding errors, or the cubic convolution kernel with a = -0.5.
           weights: >-
             [aten.where(t < 0.99999, 1 - t, t * 0) if node.op == 'aten._upsample_bilinear2d_aa'
-            else aten.where(t < 1, (t * 1.5 - 2.5) * t * t + 1, (t - 1) * (t - 2) * (t - 2) * -0.5) for t in distances]
+            else aten.where(t < 1, (t * 1.5 - 2.5) * t * t + 1, (((t - 5) * t + 8) * t - 4) * -0.5) for t in distances]
         reason: along each axis it becomes a matrix product, with weights that are computed at run time
         replace: multiplied(without_infinities(input), [w / aten.sum(w, [1], True) for w in weights])
     verdict: repair

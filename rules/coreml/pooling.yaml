@@ -158,7 +158,7 @@ rules:
     verdict: cpu
     help: fix=True keeps it in Core ML, as a matrix product for each axis. Pooling to a single element needs no fix.
     replace: window_means
-    assumes: {clamps_from: .inf}
+    assumes: {finite: true, clamps_from: .inf}
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.adaptive_avg_pool2d(x, [2, 2])", x: "f32[1,2,6..9,6]", fires: image}
@@ -196,7 +196,7 @@ rules:
         when: not used(1) and (has_run_time_windows or len(output_size) == 3)
         replace: "[window_maxima(self, window_masks)]"
     verdict: repair
-    assumes: {clamps_from: .inf}
+    assumes: {finite: true, clamps_from: .inf}
     examples:
       - {call: "[aten.adaptive_avg_pool3d(x, [2, 3, 2]), aten.adaptive_max_pool2d(x, [2, 3])[0]]", x: "f32[2,3,3,5..9]", fires: [mean, max]}
       - {call: "[aten.adaptive_max_pool1d(x, [3])[0], aten.adaptive_max_pool3d(y, [2, 1, 2])[0]]", x: "f32[2,4..9]", y: "f32[1,3,2,3]", fires: max}

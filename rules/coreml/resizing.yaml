@@ -42,7 +42,7 @@ rules:
         replace: aten.index_select(aten.index_select(args[0], 2, sources[0]), 3, sources[1])
     verdict: repair
     replace: aten.matmul(rows, weights[1])
-    assumes: {clamps_from: .inf}
+    assumes: {finite: true, clamps_from: .inf}
     examples:
       - call: >-
           [aten._upsample_bicubic2d_aa.vec(x, [3, 4], False, None), aten.upsample_bilinear2d.vec(x, None, False, [1.7, 0.6]),

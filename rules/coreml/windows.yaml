@@ -54,7 +54,8 @@ rules:
     verdict: repair
     reason: the windows are added up by a transposed convolution
     replace: reshape(aten.slice(rows, 3, padding[1], padding[1] + output_size[1]), result.shape)
-    assumes: {clamps_from: .inf}
+    # An infinity counts as 30,000, which must outweigh the values that it overlaps.
+    assumes: {largest_float: 1000, clamps_from: .inf}
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/1912"}]
     examples:
       - {call: "aten.col2im(x, [5, 6], [3, 2], [1, 2], [1, 0], [2, 2])", x: "f32[2..4,12,6]"}

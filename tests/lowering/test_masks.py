@@ -90,3 +90,15 @@ def test_large_numbers_that_are_no_masks_are_left_alone():
 
     lowered = lower(export(body, X, X.clone()))
     assert not {rule for verdict in ("repair", "float32") for rule in lowered.rules(verdict) if "mask" in rule}
+
+
+def test_a_mask_of_infinities_spreads_no_nan_through_an_op_that_became_a_product():
+    def body(s, x):
+        return functional.adaptive_avg_pool2d(x, (2, 3)), functional.interpolate(x, (7, 9), mode="bicubic")
+
+    x = values(1, 1, 8, 10)
+    lowered = lower(export(body, x, dynamic=({3: Dim.AUTO},)), precision="fp32", fix=True)
+    x[0, 0, 0, 0] = -torch.inf
+    assert not lowered.on_cpu
+    for got, want in zip(interpret(to_executorch(lowered.edge).buffer)("forward", x), body(None, x), strict=True):
+        torch.testing.assert_close(got[..., -1], want[..., -1], atol=1e-4, rtol=0)
