@@ -11,6 +11,10 @@ groups:
   PRODUCTS_BY_COLUMNS: [aten.mm, aten.addmm, aten.matmul, aten.bmm, aten.baddbmm]
   ROW_SELECTIONS: [TABLE_LOOKUPS, aten.index, aten.index_select]
   OTHER_WEIGHT_READERS: [CONVOLUTIONS, aten.einsum]
+  # These expand a weight that the file stores compressed. Their first operand holds the codes.
+  PALETTE_LOOKUPS: [quant.dequantize_codebook]
+  DECOMPRESSIONS: [PALETTE_LOOKUPS, torchao.dequantize_affine, quantized_decomposed.dequantize_per_tensor,
+    quantized_decomposed.dequantize_per_channel]
   # These round an activation to a step, so `verify` takes a value near the middle between two steps for a tie.
   ACTIVATION_QUANTIZERS: [quantized_decomposed.quantize_per_tensor, quantized_decomposed.quantize_per_channel]
   # An integer input is a position in a cache if it determines where one of these writes.

@@ -38,6 +38,7 @@ class LoweringOptions:
     os: options.Os = None
     weights: options.Weights = None
     max_size: options.MaxSize = None
+    max_delegate_size: options.MaxDelegateSize = None
 
     @property
     def device(self) -> Device:
@@ -93,6 +94,7 @@ class LoweringOptions:
             "os": self.os,
             "weights": self.weights,
             "max_size": self.max_size,
+            "max_delegate_size": self.max_delegate_size,
         }
 
     def lowering(self, programs: dict[str, Any], rules: RuleSet, explains: bool = False, stock: bool = False) -> Any:

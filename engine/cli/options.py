@@ -80,6 +80,10 @@ Weights = Annotated[
 MaxSize = Annotated[
     str | None, typer.Option(metavar="80MB", help="Compress the weights into the best file that is no larger.")
 ]
+MaxDelegateSize = Annotated[
+    str | None,
+    typer.Option(metavar="1GB", help="Cut a delegate with more weights than this. By default, the device's limit."),
+]
 Unfolded = Annotated[bool, typer.Option("--all", help="List each routine repair, and not only their names.")]
 Format = Annotated[OutputFormat, typer.Option("--format", help="How to print the result.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the libraries' own output.")]

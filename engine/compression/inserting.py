@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -13,8 +13,11 @@ from engine.rewriting import weights
 from engine.rewriting.building.builder import insert_before
 
 
-def insert_compressed(program: Any, by_name: Mapping[str, Rounded], outside: Container[Any]) -> None:
-    """A weight stays as it is if a node `outside` Core ML reads it, or if it is still bfloat16."""
+def insert_compressed(program: Any, by_name: Mapping[str, Rounded], outside: Container[Any], may_be_cut: bool) -> None:
+    """A weight stays as it is if a node `outside` Core ML reads it, or if it is still bfloat16.
+
+    With `may_be_cut`, each reader expands the weight for itself, so that it does not pass between delegates as floats.
+    """
     names, readers = program.graph_signature.inputs_to_parameters, dict[int, list[Any]]()
     for fx in program.graph.find_nodes(op="placeholder"):
         is_inside = fx.users and not any(user in outside for user in fx.users)
@@ -22,17 +25,19 @@ def insert_compressed(program: Any, by_name: Mapping[str, Rounded], outside: Con
             readers.setdefault(id(by_name[names[fx.name]]), []).append(fx)
     # A tied weight may have a placeholder for each of its names.
     for tied in readers.values():
-        expanded = _expansion(
-            program, tied[0], min(user for fx in tied for user in fx.users), by_name[names[tied[0].name]]
-        )
-        for fx in tied:
-            fx.replace_all_uses_with(expanded)
+        users = sorted({user for fx in tied for user in fx.users})
+        call, expanded = _expansion(program, tied[0], by_name[names[tied[0].name]]), None
+        for user in users:
+            expanded = call(user) if may_be_cut or expanded is None else expanded
+            for fx in tied:
+                user.replace_input_with(fx, expanded)
     weights.drop_unused(program, {fx for tied in readers.values() for fx in tied})
     if readers:
         program.graph_module.recompile()
 
 
-def _expansion(program: Any, weight: Any, first_user: Any, rounded: Rounded) -> Any:
+def _expansion(program: Any, weight: Any, rounded: Rounded) -> Callable[[Any], Any]:
+    """Stores the codes, and returns a function that inserts their expansion before a node."""
     example, bits = weight.meta["val"], rounded.format.bits
 
     def fake(shape: Any, dtype: torch.dtype) -> Any:
@@ -54,4 +59,4 @@ def _expansion(program: Any, weight: Any, first_user: Any, rounded: Rounded) -> 
             torch.ops.torchao.dequantize_affine.default,
             [codes, block, levels, None, torch.int8, *limits, example.dtype],
         )
-    return insert_before(first_user, op, args, {}, fake(example.shape, example.dtype))
+    return lambda user: insert_before(user, op, args, {}, fake(example.shape, example.dtype))

@@ -68,6 +68,7 @@ class DelegateConversion:
         _drop_static_size_ranges(program)
         if specs.is_enumerated(compile_specs):
             _declare_ids_as_int32(program)
+            specs.enumerate_inner_inputs(compile_specs, program)
         samples = functools.cache(functools.partial(context.samples, program)) if context else None
         attempt = functools.partial(self._convert_once, program, compile_specs, samples=samples, skip_load=skip_load)
         if context and samples and self._validate:

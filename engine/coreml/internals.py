@@ -272,6 +272,19 @@ def size_ranges(function: Any) -> list[Any]:
     return [size for shape in shapes for size in getattr(shape, "shape", ()) if hasattr(size, "upper_bound")]
 
 
+def enumerated_by_form(listed: Any) -> dict[tuple[str, ...], list[list[int]]]:
+    """ExecuTorch's enumerated shapes, by the symbolic shape that they are for, such as `('1', 's0')`."""
+    return {tuple(str(getattr(n, "key_name", n)) for n in form.shape): listed[form] for form in listed.emap}
+
+
+def flexibility_of(function: Any) -> str:
+    """`'fixed'`, `'enumerated'` or `'range'`, while the program is being converted."""
+    if size_ranges(function):
+        return "range"
+    shapes = [given.shape for given in getattr(function, "input_types", None) or ()]
+    return "enumerated" if any(isinstance(shape, ct.EnumeratedShapes) for shape in shapes) else "fixed"
+
+
 def untyped_constants(function: Any) -> list[Any]:
     computed = (var for op in function.operations if op.op_type != "const" for var in op.outputs)
     untyped = [

@@ -12,6 +12,7 @@ from executorch.backends.apple.coreml.compiler.coreml_preprocess import MULTIMET
 
 from engine.coreml import internals
 from engine.errors import EngineError
+from engine.facts import torch_internals
 from engine.rules.versions import TARGETS
 
 PRECISIONS = {"fp16": ct.precision.FLOAT16, "fp32": ct.precision.FLOAT32}
@@ -52,6 +53,25 @@ def enumerated_inputs(specs: Sequence[Any], program: Any) -> dict[int, list[list
     """Returns the enumerated shapes of the program's inputs, by position."""
     listed = CoreMLBackend.enumerated_shapes_from_compile_specs(specs) or {}
     return {n: listed[name] for n, name in enumerate(program.graph_signature.user_inputs) if name in listed}
+
+
+def enumerate_inner_inputs(specs: list[Any], delegate: Any) -> None:
+    """Lists the shapes of a delegate that reads values of an earlier one. The specs list only the model's inputs."""
+    given = internals.enumerated_by_form(CoreMLBackend.enumerated_shapes_from_compile_specs(specs))
+    examples = {fx.name: fx.meta["val"] for fx in delegate.graph.find_nodes(op="placeholder")}
+    forms = {name: tuple(map(str, examples[name].shape)) for name in delegate.graph_signature.user_inputs}
+    dynamic = {name: form for name, form in forms.items() if not all(map(str.isdigit, form))}
+    if set(dynamic.values()) == set(given) or not dynamic:
+        return
+    shapes: dict[str, list[list[int]]] = {name: [] for name in dynamic}
+    for turn in zip(*given.values(), strict=True):
+        sizes = {
+            text: size for form, shape in zip(given, turn, strict=True) for text, size in zip(form, shape, strict=True)
+        }
+        for name in dynamic:
+            shapes[name].append(torch_internals.shape_where(examples[name], sizes))
+    own = enumerated_shapes_spec(delegate, shapes)
+    specs[:] = [own, *(spec for spec in specs if spec.key != own.key)]
 
 
 def sharing_asked(specs: Sequence[Any]) -> bool | None:

@@ -102,8 +102,11 @@ class Forecast:
         }
 
     def splits_a_size(self) -> bool:
-        """Whether some consumer of a dynamic size is outside Core ML."""
-        return any(not d.inside and any(v.is_size for v in d.call.reads) for d in self.optimistic.decisions.values())
+        """Whether some consumer of a dynamic size is outside Core ML, or in a partition that is too large."""
+        layout = self.optimistic
+        too_large = {layout.of(call).partition for call in layout.size_findings}
+        parted = (d for d in layout.decisions.values() if not d.inside or d.partition in too_large)
+        return any(value.is_size for decision in parted for value in decision.call.reads)
 
     def attach_findings(self) -> None:
         """Attaches each decomposed call's findings to its node, so that the plan can say why it was decomposed."""

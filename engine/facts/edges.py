@@ -82,6 +82,7 @@ class Host:
     compute_units: str = "cpu_only"
     flexibility: str = "fixed"
     flops: int = 0
+    states: int = 1
 
 
 @dataclass
@@ -132,3 +133,8 @@ class Buffer(_Subject):
     def partition_flops(self) -> int:
         """With `in_one_partition`, the estimated arithmetic of that partition."""
         return self.host.flops
+
+    @fact("number")
+    def partition_states(self) -> int:
+        """With `in_one_partition`, how many buffers would be that partition's state, if each were judged alone."""
+        return self.host.states

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import sympy
 import torch
 
 from engine.conditions.values import UNKNOWN, Size
@@ -105,6 +106,14 @@ def has_unbounded_data_size(meta: Any) -> bool:
     """Whether a tensor has a size that depends on data, and that has no upper bound."""
     sizes = [size for size in getattr(meta, "shape", ()) if has_free_unbacked_symbols(size)]
     return any(getattr(size_of(size), "high", 0) == math.inf for size in sizes)
+
+
+def shape_where(example: Any, sizes: dict[str, int]) -> list[int]:
+    """A fake tensor's shape when the sizes that are written this way, such as `s0` or `2*s1`, have these values."""
+    equations = [sympy.sympify(text) - size for text, size in sizes.items() if not text.isdigit()]
+    known = {str(symbol): size for symbol, size in sympy.solve(equations, dict=True)[0].items()}
+    exprs = [size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size) for size in example.shape]
+    return [int(expr.subs({symbol: known[str(symbol)] for symbol in expr.free_symbols})) for expr in exprs]
 
 
 def range_of(size: Any) -> tuple[Any, Any]:

@@ -154,6 +154,8 @@ def stock_partitioner(ours: RulesPartitioner) -> Any:
     """Returns ExecuTorch's own partitioner, with the same keywords and the rules' target."""
     if ours.compresses:
         raise EngineError("ExecuTorch's own partitioner has no weights or max_size; leave them out, or leave out stock")
+    if ours.max_delegate_size:
+        raise EngineError("ExecuTorch's own partitioner has no max_delegate_size; leave it out, or leave out stock")
     given, target = ours.delegation_spec.compile_specs, ours.settings.target
     return CoreMLPartitioner(
         skip_ops_for_coreml_delegation=ours.skip_ops_for_coreml_delegation,

@@ -101,7 +101,7 @@ class MethodStages:
     def _compress(self, program: Any, forecaster: Forecaster) -> None:
         if self.compressed:
             forecast = Forecast(forecaster, internals.source_of_program(program, self._rulebook.environment))
-            insert_compressed(program, self.compressed, forecast.outside())
+            insert_compressed(program, self.compressed, forecast.outside(), bool(forecast.optimistic.size_findings))
 
     @collector_paused()
     def plan_and_tag(self, program: Any, caller: internals.Caller, samples: list[Sample]) -> None:
@@ -112,11 +112,6 @@ class MethodStages:
         source = internals.source_of_program(program, self._rulebook.environment, edge[self.name])
         with Trial(self.ios, self._check) as trial:
             options = replace(request.options, trial=trial if request.trial else None, given=given)
-            units, enumerated = (
-                specs.compute_units_of(request.compile_specs),
-                specs.is_enumerated(request.compile_specs),
-            )
-            options = replace(options, compute_units=units, has_enumerated_shapes=enumerated)
             layout = lay_out(source, RuleEvaluator(self._rulebook), options)
         plan = refusals.with_missing_kernels(record_plan(layout, self.name), layout)
         self.plan = replace(

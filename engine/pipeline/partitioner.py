@@ -13,6 +13,7 @@ from engine.ane.answer import NeuralEngineAnswer, answer_for
 from engine.ane.judging import judge_lowered
 from engine.compression.choosing import Compression
 from engine.coreml.packages import coreml_delegates
+from engine.coreml.specs import compute_units_of, is_enumerated
 from engine.errors import EngineError
 from engine.executorch import internals, refusals, tagging
 from engine.executorch.keep_whole import NodeFilter
@@ -24,8 +25,10 @@ from engine.pipeline.request import CalibrationSet, Request, compression_request
 from engine.planning.plan import Plan
 from engine.planning.planner import Options
 from engine.planning.records import FLOAT16_ERROR, NO_KERNEL
+from engine.rules.chips import size_limit
 from engine.rules.devices import Device
 from engine.rules.loading import Rules
+from engine.rules.weight_formats import parse_size
 from engine.saved_plan import MethodAnswers, SavedPlan
 
 
@@ -40,6 +43,7 @@ class RulesPartitioner(CoreMLPartitioner):
     chip, os: the device that Neural Engine findings and their fixes are for, such as "M4" or "iPhone 15 Pro", and 18.
     weights: the format to store large learned weights in, such as "int8", "int4", "palette4" or "palette6".
     max_size: the most bytes that the file may have, or a size such as "80MB". Formats are chosen on `samples`.
+    max_delegate_size: the most bytes of weights in one delegate, or a size such as "1GB". Without it, the device's.
     """
 
     def __init__(
@@ -54,6 +58,7 @@ class RulesPartitioner(CoreMLPartitioner):
         os: str | None = None,
         weights: str | None = None,
         max_size: int | str | None = None,
+        max_delegate_size: int | str | None = None,
         skip_ops_for_coreml_delegation: list[str] | None = None,
         compile_specs: list[Any] | None = None,
         take_over_mutable_buffer: bool | None = True,
@@ -72,6 +77,11 @@ class RulesPartitioner(CoreMLPartitioner):
         skipped, device = skip_ops_for_coreml_delegation or (), Device.named(chip, os)
         self.settings = Settings(rules, compile_specs or (), fix, ignore, skipped, device)
         self._compression = compression_request(weights, max_size, self.settings, self.delegation_spec.compile_specs)
+        self.max_delegate_size = (
+            None if max_delegate_size is None else parse_size(max_delegate_size, "max_delegate_size")
+        )
+        # An iPad has an iPhone's limit, whatever its chip.
+        self._device_limit = size_limit(None if "ipad" in str(chip).lower() else device.chip)
         self._calibration: CalibrationSet | None = None
         self._decided: Compression | None = None
         self._explains = False
@@ -154,10 +164,15 @@ class RulesPartitioner(CoreMLPartitioner):
         return vars(self) | {"_stages": None, "_decomposing": None, "_copied_plans": self.plans}
 
     def _request(self) -> Request:
-        options = Options(
-            self.take_over_constant_data, bool(self.take_over_mutable_buffer), internals.COPIES_LISTED_WEIGHTS
-        )
         specs = self.delegation_spec.compile_specs
+        options = Options(
+            self.take_over_constant_data,
+            bool(self.take_over_mutable_buffer),
+            internals.COPIES_LISTED_WEIGHTS,
+            compute_units=compute_units_of(specs),
+            has_enumerated_shapes=is_enumerated(specs),
+            max_delegate_size=self.max_delegate_size or self._device_limit,
+        )
         return Request(
             self.settings,
             specs,

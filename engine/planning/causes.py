@@ -6,11 +6,20 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from engine.planning.cut import count_partitions
-from engine.planning.records import MEASURED, PASS_CHANGES_VALUES, PASS_CRASH, TRIAL, Finding, NodePlan, PlanRecord
+from engine.planning.records import (
+    DELEGATE_SIZE,
+    MEASURED,
+    PASS_CHANGES_VALUES,
+    PASS_CRASH,
+    TRIAL,
+    Finding,
+    NodePlan,
+    PlanRecord,
+)
 from engine.rules.format import Verdict
 
 _SEVERITY = ("cpu", "warn", "not_ane", "float32", "decompose", "repair")
-_FOUND_BY_TRYING = (*MEASURED, TRIAL, PASS_CRASH, PASS_CHANGES_VALUES)
+_NEVER_ROUTINE = (*MEASURED, TRIAL, PASS_CRASH, PASS_CHANGES_VALUES, DELEGATE_SIZE)
 
 
 @dataclass
@@ -66,7 +75,9 @@ def causes(plan: PlanRecord) -> list[Cause]:
 
     def saved(rule: str) -> int:
         inside = [all(finding.rule == rule for finding in roots[node.name]) for node in plan.nodes]
-        return max(len(plan.partitions) - count_partitions(sources, inside), 0)
+        # The plan may have more partitions, since it also cuts for size.
+        now = count_partitions(sources, [node.placement == "coreml" for node in plan.nodes])
+        return max(now - count_partitions(sources, inside), 0)
 
     found = []
     for (rule, verdict), members in groups.items():
@@ -82,4 +93,4 @@ def causes(plan: PlanRecord) -> list[Cause]:
 
 def _is_routine(node: NodePlan, finding: Finding) -> bool:
     is_repair = finding.verdict == "repair" or (finding.verdict == "decompose" and node.placement == "coreml")
-    return is_repair and finding.rule not in _FOUND_BY_TRYING and not finding.rescales
+    return is_repair and finding.rule not in _NEVER_ROUTINE and not finding.rescales

@@ -40,6 +40,8 @@ class Layout:
     decisions: Mapping[Any, Decision]
     partitions: list[Partition]
     state: list[StateDecision]
+    # Where a partition was cut for its size, or is still too large.
+    size_findings: Mapping[Call, list[Finding]]
 
     def of(self, call: Call) -> Decision:
         return self.decisions[call.fx]

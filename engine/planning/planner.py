@@ -13,7 +13,8 @@ from engine.facts.graph import Graph, GraphSource
 from engine.facts.nodes import Call, Value
 from engine.planning.cut import assign_stages
 from engine.planning.layout import Decision, Layout
-from engine.planning.records import Finding
+from engine.planning.records import DELEGATE_SIZE, Finding
+from engine.planning.size_limit import SizeLimit, may_exceed
 from engine.planning.state import decide_state, users_of_state
 from engine.planning.verdicts import REFUSING, RuleEvaluator, finding_of
 from engine.rules.rulebook import Firing
@@ -34,6 +35,8 @@ class Options:
     # What the compile specs say, for the rules on state.
     compute_units: str = "all"
     has_enumerated_shapes: bool = False
+    # The most bytes of weights in one partition.
+    max_delegate_size: int | None = None
 
 
 def lay_out(source: GraphSource, evaluator: RuleEvaluator, options: Options) -> Layout:
@@ -57,6 +60,7 @@ class _Planner:
         self.edge_firings: dict[Call, list[Firing]] = {}
         self.findings: dict[Call, list[Finding]] = defaultdict(list)
         self.partitions: list[Partition] = []
+        self.size_findings: dict[Call, list[Finding]] = {}
         self.sources = [[producer.position for producer in call.producers] for call in calls]
         self._unfolded: set[Value] = set()
         # For a call, the rules whose conversions have been found wrong.
@@ -116,7 +120,7 @@ class _Planner:
             for call, stage, signature in zip(self.graph.calls, self.stage, self.signatures, strict=True)
         }
         state = decide_state(self.graph, self.partitions, self.rulebook, self.options.take_over_state, self._host)
-        return Layout(self.graph, self.rulebook, decisions, self.partitions, state)
+        return Layout(self.graph, self.rulebook, decisions, self.partitions, state, self.size_findings)
 
     def _host(self, partition: Partition) -> Host:
         flops = sum(self.rulebook.flops(c, c.target_name, c.result and c.result.numel) for c in partition.calls)
@@ -200,6 +204,26 @@ class _Planner:
         for call, stage in zip(graph.calls, self.stage, strict=True):
             if stage is not None:
                 self.partitions[stage].calls.append(call)
+        self._cut_for_size()
+
+    def _cut_for_size(self) -> None:
+        limit, self.size_findings = self.options.max_delegate_size, {}
+        if limit is None or DELEGATE_SIZE in self.rulebook.ignore or not may_exceed(self.constants, limit):
+            return
+        cutter = SizeLimit(self.graph, limit, self.options.has_enumerated_shapes, self._boundary_refusal)
+        parts = [part for partition in self.partitions for part in cutter.cut(partition.calls)]
+        self.partitions = [Partition(self.graph.environment, part.calls, [], []) for part in parts]
+        for number, part in enumerate(parts):
+            self.size_findings |= part.findings
+            for call in part.calls:
+                self.stage[call.position] = number
+
+    def _boundary_refusal(self, value: Value, call: Call) -> str | None:
+        """The id of a rule that would put the call outside Core ML if the value crossed a boundary there."""
+        firings = self._evaluator.crossing(
+            Crossing(self.graph.environment, value, call), self.signatures[call.position]
+        )
+        return next((firing.rule.rule.id for firing in firings if firing.verdict == "cpu"), None)
 
     def _size_groups(self) -> list[list[int]]:
         """Groups each dynamic size with its consumers, since a size cannot cross a partition boundary."""

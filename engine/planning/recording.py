@@ -77,6 +77,8 @@ def record_plan(layout: Layout, method: str = "forward") -> Plan:
         place = _placement(partition), partition, call.module_path, *source_of(call.fx, folder)
         nodes.append(NodePlan(call.label, call.target_name, *place, flops[signature], inputs, own, _function(call.fx)))
 
+    for call, own in layout.size_findings.items():
+        nodes[call.position].findings += own
     for state in layout.state:
         if holder := graph.writes[state.buffer].made_by or next(iter(state.buffer.readers), None):
             nodes[holder.position].findings += [f for f in state.findings if f.verdict == "warn"]

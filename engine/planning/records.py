@@ -20,6 +20,7 @@ FLOAT16_ERROR = "float16-error"
 MEASURED = (FLOAT16_RANGE, FLOAT16_ERROR)
 FLOAT32_WORK = "float32-share"
 NO_KERNEL = "no-portable-kernel"
+DELEGATE_SIZE = "delegate-size"
 
 
 @dataclass(frozen=True)

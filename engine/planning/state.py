@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine.facts.edges import Buffer, Host, Partition
 from engine.facts.graph import Graph
@@ -40,21 +40,31 @@ def decide_state(
     if not graph.writes:
         return []
     partition_of = {call: number for number, partition in enumerate(partitions) for call in partition.calls}
-    new_values, decisions = Counter(graph.writes.values()), []
+    new_values = Counter(graph.writes.values())
     host = functools.cache(lambda number: host_of(partitions[number]))
-    for buffer in graph.writes:
+
+    def decide(buffer: Value, states: int) -> StateDecision:
         obstacle = _obstacle(graph, partitions, partition_of, buffer, new_values) if take_over else _DECLINED
         new_value = graph.writes[buffer]
         leaving = partitions[partition_of[new_value.made_by]].leaving if new_value.made_by in partition_of else []
         outputs = [value for value in leaving if value not in new_values]
-        own = Host() if obstacle else host(partition_of[buffer.readers[0]])
+        own = Host() if obstacle else replace(host(partition_of[buffer.readers[0]]), states=states)
         subject = Buffer(graph.environment, buffer, obstacle is None, new_value, outputs, own)
         firings = rulebook.evaluate("state", subject)
         obstacle = obstacle or next((firing.reason for firing in firings if firing.verdict == "cpu"), None)
         owner = None if obstacle else partition_of[buffer.readers[0]]
         reason = obstacle or "one delegate reads and writes it"
-        decisions.append(StateDecision(buffer, owner, reason, [finding_of(firing) for firing in firings]))
-    return decisions
+        return StateDecision(buffer, owner, reason, [finding_of(firing) for firing in firings])
+
+    # A buffer that stays in the program for a reason of its own does not count among its partition's states.
+    alone = [decide(buffer, 1) for buffer in graph.writes]
+    counts = Counter(each.partition for each in alone if each.partition is not None)
+    return [
+        decide(each.buffer, counts[each.partition])
+        if each.partition is not None and counts[each.partition] > 1
+        else each
+        for each in alone
+    ]
 
 
 def _obstacle(

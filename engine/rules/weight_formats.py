@@ -1,4 +1,4 @@
-"""The formats that a weight can be stored in, and the sizes that `max_size` takes. Imports no torch."""
+"""The formats that a weight can be stored in, and the sizes that options such as `max_size` take. Imports no torch."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from engine.errors import EngineError, near_matches
 
 # Core ML has compressed weights from the first target. The second adds int4, blocks, and several palettes for a weight.
 COMPRESSION_TARGET, BLOCKWISE_TARGET = 16, 18
+# The widths that the indices of a palette can have.
+INDEX_BITS = (1, 2, 3, 4, 6, 8)
 _SIZE = re.compile(r"\s*(\d{1,15}(?:\.\d{1,9})?)\s*(?:([KMG])(I)?)?B?\s*", re.IGNORECASE)
 
 
@@ -53,11 +55,12 @@ def known_format(name: str) -> str:
     return name
 
 
-def parse_size(size: int | float | str) -> int:
+def parse_size(size: int | float | str, option: str = "max_size") -> int:
     """Returns the bytes of a number, or of a text such as 80MB. MB and its like are decimal, and MiB binary."""
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         unit = (1024 if match[3] else 1000) ** " KMG".index((match[2] or " ").upper())
         size = int(Decimal(match[1]) * unit)
     if isinstance(size, bool) or not isinstance(size, int | float) or not 1 <= size < 2**63:
-        raise EngineError(f"max_size (--max-size) is a positive number of bytes, or a size such as 80MB, not {size!r}")
+        flag = f"--{option.replace('_', '-')}"
+        raise EngineError(f"{option} ({flag}) is a positive number of bytes, or a size such as 80MB, not {size!r}")
     return int(size)

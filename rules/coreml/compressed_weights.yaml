@@ -1,9 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Weights that a model holds compressed, in the forms that would not convert or would be stored as floats.
 format: 2
-groups:
-  DECOMPRESSIONS: [torchao.dequantize_affine, quant.dequantize_codebook, quantized_decomposed.dequantize_per_tensor,
-    quantized_decomposed.dequantize_per_channel]
 patterns:
   WIDENED_CODES: (widened := _to_copy(codes, ...))
   # A product with 8-bit codes, and then a scale for each output channel.

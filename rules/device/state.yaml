@@ -6,8 +6,9 @@ groups:
   COPIES: [aten.clone, aten.alias, aten.detach, aten._to_copy, aten.copy, aten.slice, aten.slice_scatter, aten.view,
            aten.expand]
 let:
+  allows_neural_engine: compute_units in ['all', 'cpu_and_ne']
   # By the estimates of ane/times.yaml, less work than this does not pay for a switch to the Neural Engine.
-  may_reach_neural_engine: compute_units in ['all', 'cpu_and_ne'] and flexibility != 'range' and partition_flops >= 1e6
+  may_reach_neural_engine: allows_neural_engine and flexibility != 'range' and partition_flops >= 1e6
 rules:
   - id: state-returned
     summary: a model that returns the same value that it writes to state is reported to crash as it loads
@@ -84,3 +85,44 @@ rules:
       - {call: "aten.cos(aten.add_(s, x))", s: "state f32[2,30] = 0.0", x: "f32[30]", precision: fp16}
       - {call: "aten.cos(aten.add_(s, x))", s: "state f32[3,64] = 0.0", x: "f32[64]", precision: fp16, fires: false}
       - {call: "aten.cos(aten.add_(s, x))", s: "state f32[30] = 0.0", x: "f32[30]", precision: fp16, compute_units: cpu_and_gpu, fires: false}
+
+  - id: state-count
+    summary: a model with more than two states is reported to fail where the Neural Engine is allowed
+    why: >-
+      All its buffers stay in the program, since caches that are passed as inputs are reported to run. With a range of
+      sizes, state-with-range takes the Neural Engine away instead.
+    scope: state
+    applies: {ios: ">=18"}
+    when: in_one_partition and partition_states > 2 and allows_neural_engine and flexibility != 'range'
+    verdict: cpu
+    reason: its delegate would have {partition_states} states, and more than two are reported to fail on the Neural Engine
+    help: To save a copy on each call, pack the buffers into one or two, or use the compute units cpu_and_gpu.
+    evidence:
+      - grade: reported
+        source: https://github.com/john-rocky/CoreML-LLM/blob/72178c6ada289b8e151a61d08e7bbc7e53025e05/docs/MLSTATE_PATTERN.md
+        note: The compute plan shows the Neural Engine, and the prediction then fails. One or two packed states run.
+      - {grade: reported, source: "https://github.com/pytorch/executorch/issues/19635"}
+    examples:
+      - {call: &three "aten.cos(aten.add_(s, aten.add_(t, aten.add_(u, x))))", s: &state "state f32[32] = 0.0", t: *state, u: *state, x: "f32[32]", precision: fp16}
+      - {call: *three, s: *state, t: *state, u: "state f32[32] = 1.0", x: "f32[32]", precision: fp16, fires: false}
+      - {call: *three, s: *state, t: *state, u: *state, x: "f32[32]", precision: fp16, compute_units: cpu_and_gpu, fires: false}
+
+  - id: state-with-range
+    summary: a model with state and a range of sizes is reported not to load where the Neural Engine is allowed
+    why: Core ML keeps a model with a range of sizes off the Neural Engine anyway, so nothing is lost.
+    scope: mil
+    before: saving
+    ops: [mil.coreml_update_state]
+    when: node.flexibility == 'range' and node.compute_units in ['all', 'cpu_and_ne']
+    verdict: repair
+    reason: >-
+      its delegate's compute units leave out the Neural Engine, with which a model that has state and a range of sizes is
+      reported not to load
+    avoids: neural_engine
+    evidence:
+      - {grade: reported, source: "https://github.com/apple/coremltools/issues/2325", note: It loads with cpu_and_gpu.}
+      - {grade: reported, source: "https://github.com/huggingface/swift-chat/issues/31"}
+    examples:
+      - {call: &summed "aten.cos(aten.add_(s, aten.sum(x, [0])))", s: *state, x: "f32[2..9,32]", precision: fp16}
+      - {call: *summed, s: *state, x: "f32[4,32]", precision: fp16, fires: false}
+      - {call: *summed, s: *state, x: "f32[2..9,32]", precision: fp16, compute_units: cpu_and_gpu, fires: false}

@@ -2,6 +2,10 @@ import pytest
 import torch
 
 import engine
+from engine.coreml.pte_files import read_pte
+from engine.coreml.specs import compute_units_of
+from engine.numerics.tolerance import Tolerance
+from engine.pipeline.lowering import configure_lowering
 from tests.models import export, lower, values
 
 
@@ -78,3 +82,38 @@ def test_a_buffer_that_does_not_start_at_zero_stays_in_the_program_with_its_valu
     assert lowered.findings("warn") == []
     assert [state.name for state in lowered.plan.state if state.placement == "coreml"] == ["count"] * (not options)
     assert engine.verify(lowered.program, lowered=lowered.edge.to_executorch()).passed
+
+
+def with_buffers(count, dynamic=None):
+    def body(s, x):
+        total = x.sum(0)
+        for n in range(count):
+            total = getattr(s, f"memory{n}").mul_(0.5).add_(total).tanh()
+        return total
+
+    buffers = {f"memory{n}": torch.zeros(32) for n in range(count)}
+    return export(body, values(4, 32), dynamic=dynamic, **buffers)
+
+
+def placements(lowered):
+    return [state.placement for state in lowered.plan.state]
+
+
+def test_more_than_two_buffers_stay_in_the_program_where_the_neural_engine_is_allowed():
+    lowered = lower(with_buffers(3))
+    assert (placements(lowered), len(lowered.plan.partitions), lowered.on_cpu) == (["cpu"] * 3, 1, [])
+    assert "its delegate would have 3 states" in str(lowered.plan)
+    assert "coreml_update_state" not in lowered.mil_ops()
+    assert placements(lower(with_buffers(2), right=False)) == ["coreml"] * 2
+    assert placements(lower(with_buffers(3), right=False, ignore=["state-count"])) == ["coreml"] * 3
+
+
+def test_state_with_a_range_of_sizes_loses_the_neural_engine_in_its_own_method_only():
+    ranged = with_buffers(3, dynamic=({0: torch.export.Dim("rows", min=2, max=9)},))
+    other = export(lambda s, x: s.total.add_(x).cos(), values(32), total=torch.zeros(32))
+    lowering = configure_lowering({"forward": ranged, "other": other}, "ios18")
+    file = read_pte(lowering.pte.buffer)
+    units = [compute_units_of(file.coreml_delegates(name)[0].compile_specs) for name in ("forward", "other")]
+    assert units == ["cpu_and_gpu", "all"]
+    assert {state.placement for plan in lowering.plans for state in plan.state} == {"coreml"}
+    assert lowering.verify(Tolerance("fp16")).passed

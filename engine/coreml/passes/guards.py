@@ -170,7 +170,8 @@ class GuardedPasses:
     def _evaluate_guards(self, point: str) -> Iterator[tuple[Any, Firing]]:
         rules = self._rulebook.guards(point)
         for function in self._program.functions.values() if rules else ():
-            program = MilProgram(self._rulebook.environment, function, compute_units=self._compute_units)
+            environment, flexibility = self._rulebook.environment, internals.flexibility_of(function)
+            program = MilProgram(environment, function, flexibility=flexibility, compute_units=self._compute_units)
             # Looking through a long chain from each of its ops takes quadratic time, so hopeless rules are left out.
             present = {f"mil.{operation.op_type}" for operation in function.operations}
             is_watched = self._explains or self._rulebook.observer

@@ -10,9 +10,7 @@ from coremltools.converters.mil.mil import types
 
 from engine.coreml import internals
 from engine.coreml.conversion.tensors import MilTensor
-from engine.rules.weight_formats import BLOCKWISE_TARGET
-
-_INDEX_BITS = (1, 2, 3, 4, 6, 8)
+from engine.rules.weight_formats import BLOCKWISE_TARGET, INDEX_BITS
 
 
 def _values(constant: MilTensor) -> np.ndarray:
@@ -56,7 +54,7 @@ def dequantized(codes: MilTensor, block: list[int], scales: MilTensor, zero_poin
 def palettized(codes: MilTensor, palettes: MilTensor) -> MilTensor:
     """Each code's entry in its block's palette. `palettes` has the blocks' axes, one for the entries, and one of 1."""
     data, tables = _values(codes).astype(np.uint8), _values(palettes).astype(np.float32)
-    bits = next(n for n in _INDEX_BITS if 2**n >= tables.shape[-2] and (n != 3 or _has_blocks()))
+    bits = next(n for n in INDEX_BITS if 2**n >= tables.shape[-2] and (n != 3 or _has_blocks()))
     tables = np.pad(tables, [(0, 0)] * data.ndim + [(0, 2**bits - tables.shape[-2]), (0, 0)])
     if _has_blocks():
         return MilTensor(mb.constexpr_lut_to_dense(indices=_as(data, f"uint{bits}"), lut=tables))
