@@ -30,8 +30,15 @@ chips:
   M5: []
   M6: []
 
-# Once the running sum inside a conv, a linear or a matmul reaches this limit, it becomes infinite and stays infinite.
+# The fixed-point register in which a conv, a linear or a matmul sums its products, starting from the bias. Halves round
+# away from zero, in the products and in the final float16. These rules were drawn from 1x1 convs on the chips listed.
+# Older chips may differ: another source describes the M1 with a wider sum.
 accumulator:
+  # A running sum that reaches this becomes infinite, and stays so.
   limit: 32768
+  # The bias and each product are rounded to 2^-16.
+  fraction_bits: 16
+  # A product is dropped if its factors' exponents add to less than this. A subnormal's exponent counts as -14.
+  smallest_exponent: -16
   measured_on: [M4, M6]
   source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/60d79c2bffbcbf7f2a8cde0938d20e4dfb1e675e/notes/numerics.md

@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from coremltools.converters.mil.mil import Block, Function, Operation, Var, types
 
+from engine.facts.groups import ops_in_group
 from engine.interpreter.kernels import KERNELS
 from engine.interpreter.kernels.registry import Kernel, Unsupported
 from engine.interpreter.kernels.values import StateSlot, TensorList, fits, round_to, widen_constant
+from engine.interpreter.products import SUMMING_KERNELS, Arithmetic
 from engine.numerics.perturbation import Float64, Perturbation
 
 __all__ = [
+    "ArithmeticOf",
     "Inspector",
     "Interpreter",
     "InvalidProgram",
@@ -23,10 +26,12 @@ __all__ = [
     "all_of",
     "decompressed",
     "is_compressed",
+    "sums_floats",
 ]
 
 Observer = Callable[[Operation, list[torch.Tensor]], None]
 Inspector = Callable[[Operation, dict[str, Any], list[torch.Tensor]], None]
+ArithmeticOf = Callable[[Operation], Arithmetic | None]
 
 _FLOAT16_TINY = 2.0**-24
 _SMALL_CONSTANT = 400
@@ -77,6 +82,8 @@ class Interpreter:
         self._float16_ops, self._perturbation = float16_ops, perturbation
         # Called with each op, its kernel's arguments, and its results before rounding, which it may replace.
         self.inspector: Inspector | None = None
+        # Gives the arithmetic that computes an op's sums of products, or None for the ordinary one.
+        self.arithmetic: ArithmeticOf | None = None
         # Kernels for ops that have no reference.
         self.stand_ins: Mapping[str, Kernel] = {}
         self._schedules: dict[Block, list[_Step]] = {}
@@ -166,6 +173,8 @@ class Interpreter:
             arguments["blocks"] = [partial(self._run_nested, block, live, observe) for block in op.blocks]
         if kernel.takes("opset"):
             arguments["opset"] = op.opset_version
+        if self.arithmetic and sums_floats(op) and (arithmetic := self.arithmetic(op)):
+            kernel, arguments["arithmetic"] = SUMMING_KERNELS[op.op_type], arithmetic
         try:
             results = [_in_float16(result) if in_float16 else result for result in kernel(arguments)]
             if len(results) != len(op.outputs):
@@ -232,6 +241,15 @@ def all_of(*inspectors: Inspector | None) -> Inspector:
             inspector(op, arguments, results)
 
     return inspect
+
+
+def sums_floats(op: Operation) -> bool:
+    """Whether the op sums products of floats. The Neural Engine sums those of two quantized operands as integers."""
+    if op.op_type not in SUMMING_KERNELS or not types.is_float(op.outputs[0].dtype):
+        return False
+    factors = [op.inputs[name] for name in list(op.input_spec.input_types)[:2]]
+    makers = (getattr(factor, "op", None) for factor in factors)
+    return not all(maker and f"mil.{maker.op_type}" in ops_in_group("MIL_FROM_INTEGERS") for maker in makers)
 
 
 def is_compressed(op: Operation | None) -> bool:

@@ -12,7 +12,9 @@ class Accumulator(BaseModel):
     """The register in which the Neural Engine sums products."""
 
     model_config = ConfigDict(extra="forbid")
-    limit: float = Field(gt=0)
+    limit: float = Field(gt=0, description="A running sum that reaches this becomes infinite, and stays so.")
+    fraction_bits: int = Field(gt=0, description="The bias and each product are rounded to 2 to the minus this.")
+    smallest_exponent: int = Field(description="A product is dropped if its factors' exponents add to less.")
     measured_on: list[str]
     source: str
 

@@ -16,7 +16,7 @@ _AVG_POOL = (functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d
 _MAX_POOL = (functional.max_pool1d, functional.max_pool2d, functional.max_pool3d)
 
 
-def _padding(
+def padding_for(
     sizes: Sequence[int], windows: Sequence[int], strides: list[int], pad_type: str, pad: list[int]
 ) -> Padding:
     pad_type = pad_type.lower()
@@ -34,7 +34,7 @@ def _padding(
     return padding
 
 
-def _dilated_windows(weight: Tensor, dilations: list[int]) -> list[int]:
+def dilated_windows(weight: Tensor, dilations: list[int]) -> list[int]:
     return [(size - 1) * dilation + 1 for size, dilation in zip(weight.shape[2:], dilations, strict=True)]
 
 
@@ -49,7 +49,7 @@ def conv(
     groups: int,
     bias: Tensor | None = None,
 ) -> Tensor:
-    padding = _padding(x.shape[2:], _dilated_windows(weight, dilations), strides, pad_type, pad)
+    padding = padding_for(x.shape[2:], dilated_windows(weight, dilations), strides, pad_type, pad)
     convolve = _CONV[x.ndim - 3]
     if all(before == after >= 0 for before, after in padding):
         return convolve(x, weight, bias, strides, [before for before, _ in padding], dilations, groups)
@@ -69,22 +69,33 @@ def conv_transpose(
     output_shape: list[int] | None = None,
 ) -> Tensor:
     full = _CONV_TRANSPOSE[x.ndim - 3](x, weight, None, strides, 0, 0, groups, dilations)
+    result = pad_last_axes(full, transposed_margins(x, weight, strides, pad_type, pad, dilations, output_shape))
+    return result if bias is None else result + along_axis(bias, 1, x.ndim)
+
+
+def transposed_margins(
+    x: Tensor,
+    weight: Tensor,
+    strides: list[int],
+    pad_type: str,
+    pad: list[int],
+    dilations: list[int],
+    output_shape: list[int] | None,
+) -> Padding:
+    """How far a transposed convolution's result extends beyond all that its windows reach. Negative if it is cut."""
+    windows = dilated_windows(weight, dilations)
+    reached = [(size - 1) * stride + span for size, stride, span in zip(x.shape[2:], strides, windows, strict=True)]
     if output_shape is not None:
         sizes = output_shape[2:]
     elif pad_type == "same":
         sizes = [size * stride for size, stride in zip(x.shape[2:], strides, strict=True)]
     else:
         trims = pairs(pad) if pad_type == "custom" else [(0, 0)] * len(strides)
-        sizes = [size - sum(trim) for size, trim in zip(full.shape[2:], trims, strict=True)]
+        sizes = [size - sum(trim) for size, trim in zip(reached, trims, strict=True)]
     # The result is the gradient of a convolution over `sizes`. It starts where that convolution's padding ends, and
     # positions that no window reaches hold only the bias.
-    padding = _padding(sizes, _dilated_windows(weight, dilations), strides, pad_type, pad)
-    margins = [
-        (-before, size + before - reached)
-        for (before, _), size, reached in zip(padding, sizes, full.shape[2:], strict=True)
-    ]
-    result = pad_last_axes(full, margins)
-    return result if bias is None else result + along_axis(bias, 1, x.ndim)
+    padding = padding_for(sizes, windows, strides, pad_type, pad)
+    return [(-before, size + before - end) for (before, _), size, end in zip(padding, sizes, reached, strict=True)]
 
 
 def _pool_margins(
@@ -95,7 +106,7 @@ def _pool_margins(
     Unlike PyTorch, MIL keeps a window that starts past the end of an axis without padding. Such a window holds no
     element: its maximum comes out as -inf and its average as NaN.
     """
-    padding = _padding(x.shape[2:], windows, strides, pad_type, pad)
+    padding = padding_for(x.shape[2:], windows, strides, pad_type, pad)
     overhang = []
     for size, window, stride, (before, after) in zip(x.shape[2:], windows, strides, padding, strict=True):
         slack = size + before + after - window

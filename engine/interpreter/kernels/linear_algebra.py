@@ -32,10 +32,14 @@ def einsum(values: list[Tensor], equation: str) -> Tensor:
 @kernel
 def scaled_dot_product_attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None) -> Tensor:
     """Follows the definition's formula, so a row that is masked out entirely is NaN, where PyTorch gives zeros."""
-    scores = query @ key.mT / math.sqrt(query.shape[-1])
+    return attention_weights(query @ key.mT, query.shape[-1], attn_mask) @ value
+
+
+def attention_weights(products: Tensor, width: int, attn_mask: Tensor | None) -> Tensor:
+    scores = products / math.sqrt(width)
     if attn_mask is not None:
         scores = scores + (torch.where(attn_mask, 0.0, -math.inf) if attn_mask.dtype == torch.bool else attn_mask)
-    return scores.softmax(-1) @ value
+    return scores.softmax(-1)
 
 
 @kernel
