@@ -33,6 +33,7 @@ from engine.hub.result import Export
 from engine.hub.running.answer import Question, TaskAnswer
 from engine.hub.running.asking import ask
 from engine.numerics.tolerance import Tolerance
+from engine.interpreter.fixed_point import exact_in_float16
 from engine.pipeline.lowering import Lowering, stock_partitioner
 from engine.pipeline.models import as_methods, load_model, original_methods
 from engine.pipeline.node_answers import answer_by_forecast, answer_by_lowering
@@ -195,13 +196,17 @@ def _refuse_unused(chosen: dict[str, Any], lowered: Any) -> None:
         raise EngineError(f"{unused[0]} decides how to lower, and {lowered} is lowered already; leave it out")
 
 
-def interpret(pte: str | os.PathLike[str] | bytes) -> Callable[..., list[Any]]:
+def interpret(pte: str | os.PathLike[str] | bytes, *, neural_engine: bool = False) -> Callable[..., list[Any]]:
     """Loads a .pte into the reference interpreter, to be called as `(method, *inputs)` for a list of outputs.
 
     Buffers and state are carried from call to call. A call that ExecuTorch's runtime would refuse raises EngineError.
     It needs no compiler, and is not a run on Apple hardware.
+
+    neural_engine: simulates the Neural Engine's fixed-point sums in every float16 linear layer, matrix product,
+        convolution and attention. That takes about a second for 100 million multiply-adds. Its activation tables are
+        not simulated.
     """
-    return InterpretedProgram(read_pte(pte))
+    return InterpretedProgram(read_pte(pte), exact_in_float16 if neural_engine else None)
 
 
 def save_checks(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,12 @@ from engine.coreml.packages import SavedFunction, read_file, read_lowered
 from engine.coreml.tracing import NodeFinder
 from engine.executorch.settings import Settings
 from engine.facts.torch_internals import size_of
+from engine.interpreter.execution import sums_floats
 from engine.planning.plan import Plan
 from engine.planning.verdicts import finding_of
 from engine.process import collector_paused
+from engine.rules.chips import ACCUMULATOR
+from engine.rules.devices import OLDEST, Device
 from engine.rules.rulebook import Rulebook
 
 # A constant of integers that is no longer than this is an attribute, such as the strides.
@@ -148,6 +152,27 @@ def _analyze_all(methods: Mapping[str, list[SavedFunction]], settings: Settings)
 def judge_saved(methods: Mapping[str, list[SavedFunction]], settings: Settings) -> Eligibility:
     """Predicts eligibility, each model at the deployment target that it was saved for."""
     return predict(_analyze_all(methods, settings), settings.device)
+
+
+@collector_paused()
+def products_on_neural_engine(functions: Sequence[SavedFunction]) -> set[Any]:
+    """The MIL ops that sum float16 products and are predicted there: on the oldest chips, or on one whose sums were
+    recorded. The bundled rules decide, since a finished file comes with no others."""
+    found: set[Any] = set()
+    for saved in functions:
+        ops = saved.function.operations
+        products = {op.outputs[0].name: op for op in ops if sums_floats(op) and op.outputs[0].dtype == types.fp16}
+        if products:
+            judged = Eligibility([_analyze_function(_bundled_rulebook(saved.ios), saved, "", 0)])
+            for device in (OLDEST, *map(Device.named, ACCUMULATOR.measured_on)):
+                (delegate,) = predict(judged, device, ranked=False).delegates
+                found.update(products[op.name] for op in delegate.ops if op.device == "ane" and op.name in products)
+    return found
+
+
+@functools.cache
+def _bundled_rulebook(ios: int) -> Rulebook:
+    return Settings(f"ios{ios}").rulebook_for_saved(ios)
 
 
 def judge_file(path: Path, settings: Settings, compute_units: str | None = None) -> Eligibility:

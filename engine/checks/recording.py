@@ -17,6 +17,8 @@ from engine.executorch.samples import read_samples
 from engine.facts.program import user_inputs
 from engine.facts.writes import written_inputs
 from engine.numerics.comparison import ErrorBound
+from engine.numerics.statistics import distance
+from engine.numerics.thresholds import SUMS_SLACK
 from engine.numerics.tolerance import ElementErrors, Tolerance
 from engine.runtime.loading import require_same_model
 from engine.runtime.pte import PteRunner
@@ -63,9 +65,12 @@ class _Recorder(Verifier):
                 call = followed.call
             else:
                 self._add_to_reruns(call)
-            interpretable = found is not None
+            if not (interpretable := found is not None):
+                self.sums.values = {}
             comparison = self._compare(call, found or {})
-            if call.seeded and comparison.only_float16:  # As in `verify`, since such inputs may be unlike real ones.
+            with_sums = self._judge_sums(call, found) if found and not comparison.missed else {}
+            # As in `verify`, since such inputs may be unlike real ones.
+            if call.seeded and (comparison.only_float16 or any(each.problem for each in with_sums.values())):
                 if self.schedule.stateful:
                     break  # Later calls would start from the spoiled state.
                 continue
@@ -119,6 +124,16 @@ class _Recorder(Verifier):
         """Whether to allow what the number format may add to the perturbed runs' errors."""
         return not bound.is_met
 
+    def _noise_of_sums(self, key: ValueKey, errors: ElementErrors) -> torch.Tensor | float:
+        """What the Neural Engine's sums may add. Their estimate has the size of a device's errors, but not its signs."""
+        if not torch.is_tensor(got := self.sums.values.get(key)) or got.shape != errors.got.shape:
+            return 0.0
+        change = distance(got, errors.got).nan_to_num(0, 0)
+        if errors.discrete:
+            return change
+        by_row, by_column = (change.square().mean(axis, keepdim=True).sqrt() for axis in (1, 0))
+        return SUMS_SLACK * torch.maximum(by_row, by_column)
+
     def _expected(self, call: MethodCall, key: ValueKey, bound: ErrorBound | None, accepted: bool) -> ExpectedOutput:
         """`accepted` is whether `verify` accepts the interpreter's result for this value."""
         value = call.wanted.values[key]
@@ -133,6 +148,8 @@ class _Recorder(Verifier):
             allowed = torch.full_like(allowed, math.inf)  # Eager has other weights, so only the SNR is judged.
         elif accepted and self._needs_room(bound):
             allowed = allowed + errors.tolerable  # The converted ops round more often than eager's do.
+        if not (self.tolerance.explicit and not errors.discrete and not call.seeded):
+            allowed = allowed + self._noise_of_sums(key, errors)
         # A replay has no perturbed runs, so it cannot tell ties, or a result that cancels to zero, from noise.
         has_ties = self._follows_a_tie(call) or bound.ties.any()
         if has_ties or (bound.runs and errors.scales.size.max() <= bound.allowed.median()):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engine.ane.judging import products_on_neural_engine
 from engine.checks.file_format import write_checks
 from engine.checks.recording import verify_and_record
 from engine.coreml.pte_files import PteFile, read_pte
@@ -26,6 +27,7 @@ from engine.hub.modules.padding import PADDING_RULES
 from engine.hub.result import Export
 from engine.hub.tasks.base import Caller, Method, Task
 from engine.hub.tasks.encoder_decoder import SpeechToText
+from engine.interpreter.fixed_point import estimated_for
 from engine.pipeline.lowering import configure_lowering
 from engine.planning.weights import describe_weights
 from engine.report.page import render_page
@@ -78,13 +80,15 @@ def export_task(
     _free_copies(task)
 
     step("comparing with the published model")
-    call = _interpreted(file)
-    rows = torch.cat([task.result(call, example) for example in reference.examples])
     # The conversion is judged with the file's weights. What those cost is only reported.
-    published.require_agreement(
-        names.MODEL, rows, (published.published_results(task) if verification.compression else reference).rows
-    )
-    snr_db = published.decibels(rows, reference.rows)
+    judged = published.published_results(task) if verification.compression else reference
+    figures: list[float] = []
+    for with_sums in (False, True)[: 1 + bool(verification.simulated_products)]:
+        call = _interpreted(file, with_sums)
+        rows = torch.cat([task.result(call, example) for example in reference.examples])
+        what = names.MODEL + " with the Neural Engine's simulated sums" * with_sums
+        published.require_agreement(what, rows, judged.rows)
+        figures.append(published.decibels(rows, reference.rows))
 
     files = {
         names.MODEL: file.data,
@@ -104,7 +108,9 @@ def export_task(
             write_checks(checks, stream)
     shares = {method.plan.method: _neural_engine_share(method) for method in answers.methods}
     notes = task.notes + _compression_notes(answers, verification) + _warnings(answers, verification)
-    return Export(folder, task.manifest, len(file.data), answers.plans, shares, snr_db, verification, notes)
+    return Export(
+        folder, task.manifest, len(file.data), answers.plans, shares, figures[0], verification, notes, *figures[1:]
+    )
 
 
 def _samples(task: Task, given: list[Any] | None) -> list[Any]:
@@ -158,8 +164,11 @@ def _free_copies(task: Task) -> None:
         gc.collect()
 
 
-def _interpreted(file: PteFile) -> Caller:
+def _interpreted(file: PteFile, with_sums: bool = False) -> Caller:
     program = InterpretedProgram(file)
+    if with_sums:
+        saved = [each.saved for own in program.runner.delegates.values() for each in own.values()]
+        program.runner = program.runner.with_arithmetic(estimated_for(products_on_neural_engine(saved)))
 
     def call(method: str, *inputs: Tensor) -> Tensor:
         return program(method, *inputs)[0].clone()

@@ -40,6 +40,8 @@ class Export:
     snr_db: float
     verification: Verification
     notes: list[str] = dataclasses.field(default_factory=list)
+    # The same with the Neural Engine's simulated sums. None if no product is predicted there.
+    neural_engine_snr_db: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         methods = [
@@ -52,12 +54,14 @@ class Export:
             }
             for plan in self.plans
         ]
+        with_sums = self.neural_engine_snr_db
         return {
             "output": str(self.folder),
             **self.manifest.model_dump(mode="json", include={"source", "task", "context", "prefill", "files"}),
             "bytes": self.size,
             "methods": methods,
             "snr_db": self.snr_db if math.isfinite(self.snr_db) else None,
+            "neural_engine_snr_db": with_sums if with_sums is not None and math.isfinite(with_sums) else None,
             "verification": self.verification.to_dict(),
             "notes": self.notes,
             "meaning": _MEANING,
@@ -70,18 +74,21 @@ class Export:
             f"{method} " * several + ("an unknown share" if part is None else share(part, 1))
             for method, part in self.neural_engine_share.items()
         ]
+        with_sums = self.neural_engine_snr_db
+        meaning = f"{_MEANING} The Neural Engine's activation tables are not simulated." if with_sums else _MEANING
         given = f"--input {file}" if (file := _INPUT_FILES.get(manifest.task)) else '--prompt "..."'
         rows = [
             ["size", f"{self.size / 1e6:,.1f} MB in {MODEL}"],
             *(["" if number else "delegates", headline(plan)] for number, plan in enumerate(self.plans)),
             ["Neural Engine", f"{', '.join(shares)} of the work, predicted; {REPORT} has the reasons"],
             ["signal to noise", f"{self.snr_db:.1f} dB against the published model, on inputs that were not samples"],
+            *([["", f"{with_sums:.1f} dB with the Neural Engine's simulated sums"]] if with_sums is not None else []),
             *self._prefill_rows(),
             ["try it", f"engine run {shlex.quote(str(self.folder))} {given}"],
             ["in an app", _IN_AN_APP.get(manifest.task, _FORWARD).format(inputs=", ".join(manifest.inputs))],
         ]
         first = f"wrote {self.folder}: {manifest.source} for {manifest.task}{context}"
-        return plain("\n".join([first, table(rows, "  "), *self.notes, _MEANING]))
+        return plain("\n".join([first, table(rows, "  "), *self.notes, meaning]))
 
     def _prefill_rows(self) -> list[list[str]]:
         if self.manifest.prefill is None or self.manifest.context is None:

@@ -8,11 +8,13 @@ recordings.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Container
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from engine.interpreter.products import Product
+from engine.interpreter.products import Arithmetic, Product
 from engine.rules.chips import ACCUMULATOR
 
 _UNITS = 2.0**ACCUMULATOR.fraction_bits
@@ -27,8 +29,18 @@ _DRAWN, _OF_EACH_MAGNITUDE = 4096, 64
 _PEAK_CANDIDATES, _OVERFLOW_TERMS = 16, 1 << 22
 
 
+def estimated_for(ops: Container[Any]) -> Callable[[Any], Arithmetic | None]:
+    """An interpreter's `arithmetic` that estimates the sums of these ops."""
+    return lambda op: estimated_sums if op in ops else None
+
+
+def exact_in_float16(op: Any) -> Arithmetic | None:
+    """An interpreter's `arithmetic` that computes the sums of every float16 op exactly."""
+    return exact_sums if op.outputs[0].is_tensor_or_scalar_of("fp16") else None
+
+
 def exact_sums(product: Product) -> Tensor:
-    """What the recorded chips give, bit for bit. It takes about a second for 200 million products."""
+    """What the recorded chips give, bit for bit. It takes about a second for 100 million products."""
     if not product.sums.numel() or not product.vectors[0].terms:
         return product.result
     (left, right), (batch, rows, columns) = product.vectors, product.sums.shape

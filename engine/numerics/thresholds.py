@@ -12,6 +12,10 @@ MIN_SNR_DB_GENERATED = 20
 FIX_BELOW_DB, FIX_TARGET_DB = 35, 41
 # They are also kept until ties change at most this share of a result, so that other inputs stay below TIE_SHARE.
 FIX_TARGET_TIE_SHARE = 0.01
+# `verify` names an op if the Neural Engine's sums cost a result more than the first, and leave less than the second.
+SUMS_LOSS_DB, SUMS_NOTICED_DB = 4, 50
+# A saved check allows this many times the noise of those sums.
+SUMS_SLACK = 5
 
 
 @dataclass(frozen=True)

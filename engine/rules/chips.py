@@ -38,6 +38,10 @@ _FILE = ChipsFile.model_validate(Document.read(BUNDLED / "chips.yaml", "rules/ch
 CHIPS = tuple(_FILE.chips)
 PRODUCTS = {product: chip for chip, products in _FILE.chips.items() for product in products}
 ACCUMULATOR = _FILE.accumulator
+SIMULATION = (
+    f"Its fixed-point sums are a simulation, by rules recorded on an {' and an '.join(ACCUMULATOR.measured_on)}. Its "
+    "activation tables are not simulated."
+)
 MODEL_SIZE = _FILE.model_size
 
 

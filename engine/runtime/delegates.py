@@ -12,7 +12,7 @@ from torch import Tensor
 from engine.coreml.packages import SavedFunction
 from engine.coreml.specs import QUANTIZER_KEY
 from engine.facts.tensors import dtype_name
-from engine.interpreter.execution import Interpreter, is_compressed
+from engine.interpreter.execution import ArithmeticOf, Interpreter, is_compressed
 from engine.numerics.perturbation import Perturbation
 
 # The dtypes that the real delegate can pass to Core ML and back.
@@ -84,13 +84,19 @@ class DelegateCall:
     state_before: dict[str, Tensor]
 
     def interpret(
-        self, function: Any = None, wide: bool = False, observe: Any = None, perturbation: Perturbation | None = None
+        self,
+        function: Any = None,
+        wide: bool = False,
+        observe: Any = None,
+        perturbation: Perturbation | None = None,
+        arithmetic: ArithmeticOf | None = None,
     ) -> list[Tensor]:
         """Repeats the call, on the saved function or on another conversion. Returns the results and then the state."""
         saved = self.delegate.saved
         interpreter = Interpreter(
             function or saved.function, wide=wide, perturbation=perturbation, keep_constants=False
         )
+        interpreter.arithmetic = arithmetic
         interpreter.state = dict(zip(interpreter.state, self.state_before.values(), strict=True))
         names = [name for name in function.inputs if name not in interpreter.state] if function else saved.inputs
         results = interpreter.run(_feed(function or saved.function, names, self.args), observe)

@@ -8,16 +8,17 @@ import torch
 
 from engine.coreml.pte_files import PteFile
 from engine.errors import EngineError, first_line
-from engine.interpreter.execution import InvalidProgram, NotChecked
+from engine.interpreter.execution import ArithmeticOf, InvalidProgram, NotChecked
 from engine.runtime.delegates import EdgeFault
 from engine.runtime.inputs import checked_inputs
 from engine.runtime.pte import PteRunner
 
 
 class InterpretedProgram:
-    def __init__(self, file: PteFile) -> None:
+    def __init__(self, file: PteFile, arithmetic: ArithmeticOf | None = None) -> None:
         try:
-            self.file, self.runner = file, PteRunner(file, share_all_arenas=True)
+            runner = PteRunner(file, share_all_arenas=True)
+            self.file, self.runner = file, runner.with_arithmetic(arithmetic) if arithmetic else runner
         except NotChecked as error:
             raise EngineError(f"{file.name} cannot be interpreted: {error}") from error
 

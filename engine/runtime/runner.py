@@ -12,7 +12,7 @@ from torch import Tensor
 
 from engine.coreml import specs
 from engine.facts import torch_internals
-from engine.interpreter.execution import Inspector
+from engine.interpreter.execution import ArithmeticOf, Inspector
 from engine.runtime.delegates import DelegateCall, LoadedDelegate, SavedDelegate
 
 
@@ -47,6 +47,13 @@ class Runner(abc.ABC):
 
     def widened(self) -> Self:
         return copy.copy(self).restart(wide=True)
+
+    def with_arithmetic(self, arithmetic: ArithmeticOf) -> Self:
+        """A copy in its first state, whose delegates sum their products in another way."""
+        other = copy.copy(self).restart()
+        for loaded in (loaded for own in other._loaded.values() for loaded in own.values()):
+            loaded.interpreter.arithmetic = arithmetic
+        return other
 
     def __call__(self, method: str, inputs: list[Any]) -> list[Any]:
         """Returns the outputs. If the program writes to an input, its new value is left in `inputs`."""

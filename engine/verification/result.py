@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from engine.numerics.thresholds import LARGE_LOSS_DB, LARGE_LOSS_KL
+from engine.rules.chips import SIMULATION
 from engine.text import counted, plain, share, table
 
 MEANING = (
     "This is the meaning of the converted program, computed by a reference interpreter, not a run on Apple hardware."
 )
+SUMS_HELP = "A lowering with the rules scales such products. Give it samples like these inputs."
 _LISTED_WARNINGS = _LISTED_LAYERS = _LISTED_TIES = 5
 
 
@@ -32,6 +34,8 @@ class OutputCheck:
     # "input" and "buffer" are values that the model mutates. `output` is then a position among the inputs or buffers.
     kind: Literal["output", "input", "buffer"] = "output"
     name: str | None = None
+    # With the Neural Engine's simulated sums. None if no product is predicted there, or if it is not a finite number.
+    neural_engine_snr_db: float | None = None
 
 
 Cause = Literal[
@@ -40,6 +44,7 @@ Cause = Literal[
     "pass",
     "float16 range",
     "float16 rounding",
+    "Neural Engine sums",
     "quantization",
     "initial state",
     "state between methods",
@@ -61,14 +66,14 @@ class Culprit:
 
 @dataclass(frozen=True)
 class SumWarning:
-    """An op whose sum is too large for the Neural Engine, though its result may fit float16."""
+    """The op that loses most to the Neural Engine's simulated sums, in a call that ordinary float16 gets right."""
 
     call: str
     node: str | None
     op: str | None
     source: str | None
+    # The peak of its running sum, and whether that overflows. If not, its products are too small.
     reach: float
-    # Whether the sum reaches the limit in every summation order.
     certain: bool
     detail: str
 
@@ -131,6 +136,8 @@ class Verification:
     # The limits on the compression's loss that were asked for and not met.
     exceeded: list[str] = field(default_factory=list)
     ties: list[Tie] = field(default_factory=list)
+    # The number of ops that were also run with the Neural Engine's sums.
+    simulated_products: int = 0
 
     @property
     def status(self) -> Literal["passed", "failed", "not checked"]:
@@ -165,17 +172,20 @@ def describe_verification(report: Verification) -> str:
     if culprit := report.culprit:
         lines.append(f"culprit: {culprit.cause}" + (f", at {culprit.node} ({culprit.op})" if culprit.node else ""))
         lines += [f"  {mark} {text}" for mark, text in (("-->", culprit.source), (" | ", culprit.code)) if text]
-        lines.append(f"  {culprit.detail}")
+        lines += [f"  {culprit.detail}"] + [f"  {SUMS_HELP}"] * (culprit.cause == "Neural Engine sums")
     lines += _describe_ties(report.ties)
     lines += _describe_compression(report.compression) + [f"over the limit: {text}" for text in report.exceeded]
-    return plain("\n".join([*lines, *_describe_warnings(report.warnings), *report.notes, MEANING]))
+    lines += _describe_warnings(report.warnings) + report.notes
+    if report.simulated_products:
+        products = counted(report.simulated_products, "product")
+        lines.append(f'"ANE dB" is for the {products} predicted on the Neural Engine. {SIMULATION}')
+    return plain("\n".join([*lines, MEANING]))
 
 
 def output_table(outputs: list[OutputCheck]) -> str:
-    rows = [["call", "output", "error", "allowed", "dB", "top-1", ""], *map(_row, outputs)]
-    if all(output.top1 is None for output in outputs):
-        rows = [row[:5] + row[6:] for row in rows]
-    return table(rows, "  ")
+    head, rows = ["call", "output", "error", "allowed", "dB", "ANE dB", "top-1", ""], list(map(_row, outputs))
+    shown = [n for n in range(len(head)) if any(row[n] for row in rows)]
+    return table([[row[n] for n in shown] for row in (head, *rows)], "  ")
 
 
 def _describe_compression(loss: CompressionLoss | None) -> list[str]:
@@ -204,7 +214,7 @@ def _describe_warnings(warnings: list[SumWarning]) -> list[str]:
         lines += [f"  --> {warning.source}"] * bool(warning.source)
     if more := warnings[_LISTED_WARNINGS:]:
         lines.append(f"warning: the same applies to {counted(len(more), 'more op')}")
-    return lines + ["  Lower with these calls as samples (--samples) to scale such sums down."] * bool(warnings)
+    return lines + [f"  {SUMS_HELP}"] * bool(warnings)
 
 
 def _row(check: OutputCheck) -> list[str]:
@@ -215,6 +225,7 @@ def _row(check: OutputCheck) -> list[str]:
         "-" if check.error is None else f"{check.error:.3g}",
         f"{check.allowed:.3g}",
         "-" if check.snr_db is None else f"{check.snr_db:.1f}",
+        "" if check.neural_engine_snr_db is None else f"{check.neural_engine_snr_db:.1f}",
         "" if check.top1 is None else share(check.top1, 1),
         "ok" + ties * bool(check.near_ties) if check.passed else f"MISS: {check.problem}",
     ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ from engine.verification.compression.matching import match_weights
 from engine.verification.diagnosis.culprit import float16_culprit, semantic_culprit, stale_state
 from engine.verification.reruns import ProgramReruns, Values, keyed_values, run_lowered
 from engine.verification.result import Culprit, OutputCheck, Verification
-from engine.verification.sums import SumWarnings
+from engine.verification.sums import SimulatedSums, SumsVerdict
 from engine.verification.ties import FollowedCall, LoweredChoices, follow_ties
 
 
@@ -114,7 +114,8 @@ class Verifier:
         # Whether the reference may have other weights than the file, so that only the signal to noise is judged.
         self._quantized = not self._matched.is_exact
         self._meter: LossMeter | None = None
-        self._sums = SumWarnings(delegates)
+        self.sums = SimulatedSums(runner, delegates, tolerance)
+        self.report.simulated_products = len(self.sums.ops)
         # Whether a delegate contradicted its own declarations. That is diagnosed like a wrong value.
         self._invalid = False
         # The method that last wrote each of eager's buffers.
@@ -175,7 +176,6 @@ class Verifier:
         held = self.runner.state_values(call.method)
         found, followed = self._run_with_ties(call)
         call = followed.call
-        report.warnings += self._sums.new_warnings(call.label)
         if found is None:
             if self.thorough and report.faults and self._invalid:
                 report.culprit = self._culprit(call, held, False, math.inf)
@@ -191,7 +191,8 @@ class Verifier:
         }
         if excused:
             differences = {key: dataclasses.replace(each, passed=True, problem="") for key, each in differences.items()}
-        report.outputs += self._rows(call, found, differences)
+        with_sums = self._judge_sums(call, found) if not comparison.missed else {}
+        report.outputs += self._rows(call, found, differences, with_sums)
         self._add_notes(call, found, excused)
         if missed := [place for place, difference in differences.items() if not difference.passed]:
             if problem := self.reruns.problem:
@@ -202,6 +203,9 @@ class Verifier:
                 miss = max(relative_error(found[place], call.wanted.values[place], self.tolerance) for place in missed)
                 report.culprit = self._culprit(call, held, comparison.only_float16, miss)
             return False
+        if not self._accepts_sums(call, with_sums.values()):
+            return False
+        excused |= any(verdict.problem for verdict in with_sums.values())
         self._writers |= {self.schedule.eager.slot(call.method, name): call.method for name in call.wanted.changed}
         self._passed(call, found, excused)
         return True
@@ -209,10 +213,7 @@ class Verifier:
     def _run_with_ties(self, call: MethodCall) -> tuple[Values | None, FollowedCall]:
         """Runs the lowered program, and then eager again if the two may have met a tie."""
         steps, choices = StepRecorder(ops_in_group("MIL_ACTIVATION_QUANTIZERS")), LoweredChoices()
-        # Generated inputs say nothing about how large a real sum gets.
-        self.runner.inspect(
-            all_of(None if call.seeded else self._sums, steps.record_codes, choices.in_coreml), choices.on_cpu
-        )
+        self.runner.inspect(all_of(steps if self.sums.ops else steps.record_codes, choices.in_coreml), choices.on_cpu)
         found, followed = self._run(call), FollowedCall(call)
         if found is not None and steps.codes:
             with FollowingSteps(steps):
@@ -220,9 +221,28 @@ class Verifier:
         if found is not None and choices:
             with FollowingSteps(steps) if steps.codes else contextlib.nullcontext():
                 followed = follow_ties(self.schedule, followed.call, choices, self.tolerance.precision)
+        if found is not None:
+            self.sums.run(self.programs[call.method], followed.call, steps)
         self.report.ties += followed.ties
         self._add_to_reruns(followed.call)
         return found, followed
+
+    def _judge_sums(self, call: MethodCall, found: Values) -> dict[ValueKey, SumsVerdict]:
+        wanted, floor = call.wanted.values, self._min_snr_db(call)
+        return {key: self.sums.judge(key, found[key], wanted[key], floor) for key in found if self.sums.ops}
+
+    def _accepts_sums(self, call: MethodCall, verdicts: Collection[SumsVerdict]) -> bool:
+        """Names the op behind a loss. Generated inputs say nothing about how large or small real products are."""
+        report, fails = self.report, any(verdict.problem for verdict in verdicts)
+        if call.seeded:
+            note = "the Neural Engine's simulated sums are inaccurate on these generated inputs"
+            report.notes += [f"{call.label}: {note}; give samples to check them on real ones"] * fails
+            return True
+        is_news = fails or (any(verdict.is_loss for verdict in verdicts) and not report.warnings)
+        if is_news and self.thorough and (blamed := self.sums.blame(call.label)):
+            report.culprit = blamed[0] if fails else None
+            report.warnings += [] if fails else [blamed[1]]
+        return not fails
 
     def _add_to_reruns(self, call: MethodCall) -> None:
         self.reruns.add(call, self.schedule.stateful)
@@ -264,11 +284,20 @@ class Verifier:
             return found
         return None
 
-    def _rows(self, call: MethodCall, found: Values, differences: dict[ValueKey, Difference]) -> list[OutputCheck]:
+    def _rows(
+        self,
+        call: MethodCall,
+        found: Values,
+        differences: dict[ValueKey, Difference],
+        with_sums: dict[ValueKey, SumsVerdict],
+    ) -> list[OutputCheck]:
         """Returns the report's rows. Only the worst buffer is listed, since a language model has dozens."""
         program, rows, buffers = self.programs[call.method], [], []
         for place, difference in differences.items():
             row = OutputCheck(call.label, place.key, **vars(difference), kind=place.kind)
+            if verdict := with_sums.get(place):
+                problem = "" if call.seeded else verdict.problem
+                row = dataclasses.replace(row, neural_engine_snr_db=verdict.snr_db, passed=not problem, problem=problem)
             if place.kind == "buffer":
                 position = program.graph_signature.buffers.index(place.key)
                 buffers.append(dataclasses.replace(row, output=position, name=place.key))
