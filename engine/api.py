@@ -32,8 +32,8 @@ from engine.hub.request import request_export
 from engine.hub.result import Export
 from engine.hub.running.answer import Question, TaskAnswer
 from engine.hub.running.asking import ask
-from engine.numerics.tolerance import Tolerance
 from engine.interpreter.fixed_point import exact_in_float16
+from engine.numerics.tolerance import Tolerance
 from engine.pipeline.lowering import Lowering, stock_partitioner
 from engine.pipeline.models import as_methods, load_model, original_methods
 from engine.pipeline.node_answers import answer_by_forecast, answer_by_lowering

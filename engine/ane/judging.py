@@ -164,7 +164,7 @@ def products_on_neural_engine(functions: Sequence[SavedFunction]) -> set[Any]:
         products = {op.outputs[0].name: op for op in ops if sums_floats(op) and op.outputs[0].dtype == types.fp16}
         if products:
             judged = Eligibility([_analyze_function(_bundled_rulebook(saved.ios), saved, "", 0)])
-            for device in (OLDEST, *map(Device.named, ACCUMULATOR.measured_on)):
+            for device in (OLDEST, *map(Device, ACCUMULATOR.measured_on)):
                 (delegate,) = predict(judged, device, ranked=False).delegates
                 found.update(products[op.name] for op in delegate.ops if op.device == "ane" and op.name in products)
     return found

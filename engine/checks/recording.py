@@ -125,8 +125,8 @@ class _Recorder(Verifier):
         return not bound.is_met
 
     def _noise_of_sums(self, key: ValueKey, errors: ElementErrors) -> torch.Tensor | float:
-        """What the Neural Engine's sums may add. Their estimate has the size of a device's errors, but not its signs."""
-        if not torch.is_tensor(got := self.sums.values.get(key)) or got.shape != errors.got.shape:
+        """What the Neural Engine's sums may add. The estimate has the size of their errors, but not the signs."""
+        if not isinstance(got := self.sums.values.get(key), torch.Tensor) or got.shape != errors.got.shape:
             return 0.0
         change = distance(got, errors.got).nan_to_num(0, 0)
         if errors.discrete:

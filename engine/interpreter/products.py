@@ -31,7 +31,7 @@ class Vectors:
         return cls(view, math.prod(batch), squares.expand(view.shape[:-1]))
 
     def take(self, entries: Tensor | int, positions: Tensor) -> Tensor:
-        numbers, indices = entries * self.norms.shape[1] + positions, []
+        numbers, indices = entries * self.norms.shape[1] + positions, list[Tensor]()
         for size in reversed(self._numbering):
             indices.insert(0, numbers % size)
             numbers = numbers // size

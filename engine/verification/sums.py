@@ -17,7 +17,7 @@ from engine.numerics import thresholds
 from engine.numerics.comparison import ErrorBound
 from engine.numerics.statistics import are_few
 from engine.numerics.steps import StepRecorder
-from engine.numerics.tolerance import Difference, ElementErrors, Tolerance, plain_difference
+from engine.numerics.tolerance import ElementErrors, Tolerance, plain_difference
 from engine.rules.chips import ACCUMULATOR
 from engine.runtime.delegates import DelegateCall, EdgeFault, SavedDelegate
 from engine.runtime.runner import Runner
@@ -66,13 +66,13 @@ class SimulatedSums:
         """`ordinary` is the result in ordinary float16, which has passed."""
         if self._failure:
             return SumsVerdict(None, f"{_WITH_SUMS}, the call fails: {self._failure}", True)
-        if key not in self.values or (decided := plain_difference(got := self.values[key], want, "eager")):
-            is_wrong = key in self.values and decided and not decided.passed
-            return SumsVerdict(None, f"{_WITH_SUMS}, {decided.problem}", True) if is_wrong else SumsVerdict(None)
+        got = self.values.get(key, ordinary)
+        if decided := plain_difference(got, want, "eager"):
+            return SumsVerdict(None) if decided.passed else SumsVerdict(None, f"{_WITH_SUMS}, {decided.problem}", True)
         errors, before = (ElementErrors(each, want, self._tolerance) for each in (got, ordinary))
         if errors.discrete:
             return _judge_integers(errors, before)
-        worst: Difference = errors.within(errors.asked if self._tolerance.explicit else errors.negligible)
+        worst = errors.within(errors.asked if self._tolerance.explicit else errors.negligible)
         found, had = ErrorBound(errors).snr_db, ErrorBound(before).snr_db
         is_loss = found < min(had - thresholds.SUMS_LOSS_DB, thresholds.SUMS_NOTICED_DB)
         if self._tolerance.explicit:
