@@ -45,11 +45,10 @@ groups:
   # A mask's huge negative value propagates through these ops, and through those that preserve a scale. It is not
   # counted as a peak.
   MIL_MASK_CARRIERS: [mil.mul, mil.cast, mil.fill, mil.fill_like, mil.band_part]
-  # These ops sum products of their first two operands, along the channels or the rows of the first. The Neural Engine's
-  # accumulator has less range than float16, but more if both operands come from integers (MIL_FROM_INTEGERS).
-  MIL_SUMS_OVER_CHANNELS: [MIL_CONVOLUTIONS]
-  MIL_SUMS_OVER_ROWS: [mil.linear, mil.matmul, mil.einsum]
+  # The Neural Engine sums a product as integers if both its operands come from these.
   MIL_FROM_INTEGERS: [mil.dequantize, mil.constexpr_affine_dequantize, mil.constexpr_blockwise_shift_scale]
+  # Of their operands, only the third is proportional to the result.
+  MIL_ATTENTIONS: [mil.scaled_dot_product_attention]
   # The backend's weight quantizer leaves a table alone if only these read it.
   MIL_TABLE_LOOKUPS: [mil.gather]
   # These round an activation to a step. A value near the middle between two steps is a tie.

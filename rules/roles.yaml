@@ -76,7 +76,9 @@ groups:
   EXPORTED_VIEW_COPIES: [aten.lift_fresh_copy]
   # Models call these with a plain number for `self`, which `engine test` gives no other op.
   CHOICES: [aten.where]
-  # No bundled rule uses these two. Users' rule files may.
+  # No bundled rule uses these. Users' rule files may.
+  MIL_SUMS_OVER_CHANNELS: [MIL_CONVOLUTIONS]
+  MIL_SUMS_OVER_ROWS: [mil.linear, mil.matmul, mil.einsum]
   COMPLEX_INSIDE: [aten.fft_irfft, aten.fft_irfft2, aten.fft_irfftn, aten.fft_hfft, aten.fft_hfft2, aten.fft_hfftn,
     aten.stft, FFTS, aten._fft_r2c, aten._fft_c2r, aten._fft_c2c]
   OVERSHOOTS: [aten.upsample_bicubic2d, aten._upsample_bicubic2d_aa]

@@ -10,7 +10,7 @@ import torch
 from coremltools.converters.mil.mil import types
 
 from engine.coreml import internals
-from engine.interpreter.execution import Inspector, Interpreter, InvalidProgram, NotChecked, Observer
+from engine.interpreter.execution import ArithmeticOf, Inspector, Interpreter, InvalidProgram, NotChecked, Observer
 from engine.interpreter.kernels.draws import seeded_draws
 from engine.numerics.comparison import CachedReruns
 from engine.numerics.inputs import InputGenerator
@@ -57,12 +57,14 @@ class MilInputs:
         observe: Observer | None = None,
         float16_ops: Callable[[Any], bool] | None = None,
         inspector: Inspector | None = None,
+        arithmetic: ArithmeticOf | None = None,
     ) -> Values:
         """Runs the function. Only the ops selected by `float16_ops` round to float16."""
         interpreter = Interpreter(
             function, wide=not float16_ops, perturbation=perturbation, keep_constants=False, float16_ops=float16_ops
         )
         interpreter.inspector, interpreter.stand_ins = inspector, seeded_draws() if self.draws else {}
+        interpreter.arithmetic = arithmetic
         state = [perturbation.stored(value.float()) if perturbation else value.float() for value in self.state]
         interpreter.state = dict(zip(interpreter.state, state, strict=True))
         inputs = dict(zip([n for n in function.inputs if n not in interpreter.state], self.inputs, strict=True))

@@ -76,6 +76,15 @@ LEVEL_ABOVE_EPSILON = 1.0
 SMALLEST_SCALE = 2.0**-12
 # With more than this share of a method's FLOPs kept in float32 to mend float16, the plan warns.
 FLOAT32_SHARE = 0.1
+# A delegate's products are scaled up if the Neural Engine's sums cost more than the first and leave less than the
+# second. With fewer multiply-adds than the third it is hardly worth a switch of devices, and FIX_BELOW_DB applies.
+SUMS_MENDED_LOSS_DB, SUMS_MENDED_BELOW_DB, LEAST_NEURAL_ENGINE_WORK = 2, 60, 500_000
+# An op is scaled if its sums add more noise than the first, which is over twice float16's own, until it has the second.
+NOISY_SUMS, QUIET_SUMS = 2.0**-11, 2.0**-13
+# A sum or an operand that is scaled up keeps this many times its peak in headroom.
+RAISED_HEADROOM = 16
+# An average of this many values is scaled for weights that are spread evenly, whether or not the samples have such.
+LONG_AVERAGE = 128
 # A constant this far below zero is a mask value, as in attention, and does not count as a peak.
 MASK_CONSTANT = -16384.0
 # An input that holds only zeros and values below this is an additive mask.

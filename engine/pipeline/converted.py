@@ -40,6 +40,7 @@ def with_conversion_log(plan: Plan, number: int, log: ConversionLog, finder: Nod
         skipped_passes=sorted({*partition.skipped_passes, *log.skipped}),
         added_passes=list(dict.fromkeys(partition.added_passes + log.added)),
         float16_room=replace(log.headroom[1], node=node_at(log.headroom[0], finder)) if log.headroom else None,
+        float16_accuracy=log.accuracy,
     )
     modules = {node.name: node.module for node in plan.nodes}
     readers = ((node_at(place, finder), weight) for place, weight in log.weights)

@@ -17,7 +17,8 @@ PASS_CRASH = "mil-pass-crash"
 PASS_CHANGES_VALUES = "mil-pass-changes-values"
 FLOAT16_RANGE = "float16-range"
 FLOAT16_ERROR = "float16-error"
-MEASURED = (FLOAT16_RANGE, FLOAT16_ERROR)
+ANE_SUMS = "ane-sums"
+MEASURED = (FLOAT16_RANGE, FLOAT16_ERROR, ANE_SUMS)
 FLOAT32_WORK = "float32-share"
 NO_KERNEL = "no-portable-kernel"
 DELEGATE_SIZE = "delegate-size"
@@ -107,6 +108,15 @@ class Float16Room:
     input_times: float | None = None
 
 
+@dataclass(frozen=True)
+class Float16Accuracy:
+    """A delegate's worst signal to noise against float32, on its samples."""
+
+    snr_db: float
+    # With the Neural Engine's sums, which is a simulation.
+    neural_engine_snr_db: float
+
+
 @dataclass
 class PartitionPlan:
     id: int
@@ -117,6 +127,8 @@ class PartitionPlan:
     added_passes: list[str]
     # None if the delegate is not float16, or was not measured.
     float16_room: Float16Room | None = None
+    # None also if it may not use the Neural Engine, or has too little work for it.
+    float16_accuracy: Float16Accuracy | None = None
 
 
 @dataclass(frozen=True)

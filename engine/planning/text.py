@@ -28,7 +28,8 @@ def describe_plan(
     plan: PlanRecord, brief: bool = False, unfolded: bool = False, neural_engine: Sequence[str] = ()
 ) -> str:
     """`brief` gives each cause one line. `neural_engine` holds the lines of the prediction, if there is one."""
-    head = [headline(plan), *_describe_headroom(plan), *describe_weights(plan.weights, unfolded)]
+    head = [headline(plan), *_describe_headroom(plan), *_describe_accuracy(plan)]
+    head += describe_weights(plan.weights, unfolded)
     found = causes(plan)
     folded = [cause for cause in found if cause.routine and not unfolded]
     listed = [cause for cause in found if cause not in folded]
@@ -53,6 +54,14 @@ def _describe_headroom(plan: PlanRecord) -> list[str]:
     written = f"{math.floor(times):,}" if times >= 10 else f"{math.floor(10 * times) / 10:g}"
     left = f"headroom for {subject} {written} times as large" if min(times, tightest.times) >= 1 else "no headroom"
     return [f"float16: {left}; the tightest value peaks at {tightest.peak:,.5g} of {tightest.limit:,.0f}{where}"]
+
+
+def _describe_accuracy(plan: PlanRecord) -> list[str]:
+    found = [partition.float16_accuracy for partition in plan.partitions if partition.float16_accuracy]
+    if not (worst := min(found, key=lambda each: each.neural_engine_snr_db, default=None)):
+        return []
+    with_sums = f"{worst.neural_engine_snr_db:.0f} dB with the Neural Engine's sums"
+    return [f"float16: {worst.snr_db:.0f} dB, and {with_sums} (a simulation, without its activation tables)"]
 
 
 def _describe_routine(folded: list[Cause]) -> list[str]:

@@ -9,17 +9,27 @@ from typing import Any
 from engine.coreml import internals
 from engine.coreml.float16.headroom import ChosenScale
 from engine.coreml.float16.measuring import Miss
-from engine.coreml.float16.sums import SumPeak
+from engine.coreml.float16.sum_scales import SumScale
 from engine.coreml.passes.guards import ConversionLog, OpLocation
 from engine.facts.tensors import FLOAT16_MAX
-from engine.planning.records import FLOAT16_ERROR, FLOAT16_RANGE, Evidence, Finding, Float16Room
+from engine.planning.records import (
+    ANE_SUMS,
+    FLOAT16_ERROR,
+    FLOAT16_RANGE,
+    Evidence,
+    Finding,
+    Float16Accuracy,
+    Float16Room,
+)
 from engine.rules.chips import ACCUMULATOR
 
 _HELP = (
     "No choice of float32 ops mends this, since its inputs or its state are float16. Keep its buffers outside Core ML "
     "with take_over_mutable_buffer=False, or try precision fp32."
 )
+_SUMS_HELP = "Keep this op in float32 with a `float32` rule, or use the compute units cpu_and_gpu."
 _EVIDENCE = [Evidence("reproduced")]
+_SIMULATED = [Evidence("measured", ACCUMULATOR.source)]
 
 
 class Float16Findings:
@@ -39,6 +49,27 @@ class Float16Findings:
         if internals.debug_handle(op) is not None:
             self._add(op, Finding(rule, None, "repair", reason, None, _EVIDENCE, for_float16="rescaled"))
 
+    def sum_scale(self, chosen: SumScale) -> None:
+        scale = chosen.inner.scale
+        reason = f"{chosen.reason}, so an operand is scaled by {_written(scale)} and the result scaled back"
+        # A rule's `scale` also brings a sum down. It could not bring one up without the values that it is added to.
+        draft = {"verdict": "repair", "scale": scale} if scale < 1 else None
+        self._add(chosen.inner.op, Finding(ANE_SUMS, None, "repair", reason, None, _SIMULATED, draft=draft))
+
+    def written_out(self, op: Any) -> None:
+        reason = "its scores come near the limit of the Neural Engine's sums, so it is written out as two products"
+        self._add(op, Finding(ANE_SUMS, None, "repair", reason, None, _SIMULATED))
+
+    def warn_of_sums(self, op: Any, accuracy: Float16Accuracy) -> None:
+        reason = (
+            f"with the Neural Engine's simulated sums the results fall from {accuracy.snr_db:.0f} dB to "
+            f"{accuracy.neural_engine_snr_db:.0f}, and no one scale fits this op's largest and smallest products"
+        )
+        self._add(op, Finding(ANE_SUMS, None, "warn", reason, _SUMS_HELP, _SIMULATED))
+
+    def accuracy(self, accuracy: Float16Accuracy) -> None:
+        self._log.accuracy = accuracy
+
     def float32(self, op: Any, rule: str, reason: str) -> None:
         self._add(op, Finding(rule, None, "float32", reason, None, _EVIDENCE, draft={"verdict": "float32"}))
 
@@ -53,11 +84,11 @@ class Float16Findings:
         self._log.notes.append(f"{rule} is ignored, so this is not mended: {problem}")
 
     def headroom(
-        self, values: Iterable[tuple[Any, float]], sums: Mapping[Any, SumPeak], input_times: float | None
+        self, values: Iterable[tuple[Any, float]], sums: Mapping[Any, float], input_times: float | None
     ) -> None:
         """Records the value or the running sum that is nearest to its limit, and how far the inputs may grow."""
         peaks = [(op, peak, FLOAT16_MAX) for op, peak in values if peak]
-        peaks += [(op, total.at_most, ACCUMULATOR.limit) for op, total in sums.items()]
+        peaks += [(op, peak, ACCUMULATOR.limit) for op, peak in sums.items() if peak]
         if peaks:
             op, peak, limit = min(peaks, key=lambda each: each[2] / each[1])
             times, peak = (float(f"{number:.4g}") for number in (limit / peak, peak))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,12 +18,14 @@ import torch
 from engine.coreml import internals
 from engine.coreml.float16.bounds import WeightBounds
 from engine.coreml.float16.findings import Float16Findings
-from engine.coreml.float16.headroom import SUM_WEIGHT, RangeEvidence, ScaleChooser, input_headroom
+from engine.coreml.float16.headroom import RangeEvidence, ScaleChooser, input_headroom
 from engine.coreml.float16.measuring import Measurement, Miss, OutputRoles, SurveyedCalls
 from engine.coreml.float16.outputs import OutputCasts
 from engine.coreml.float16.powers import PowerChains
-from engine.coreml.float16.scaling import ScaleAlgebra, is_float, rescale
+from engine.coreml.float16.scaling import ScaleAlgebra, is_float, rescale, scale_inside
 from engine.coreml.float16.searching import minimal_float32_set
+from engine.coreml.float16.sum_scales import SumScaleChooser, write_out_attention
+from engine.coreml.float16.sums import SumSurvey
 from engine.coreml.float16.survey import Survey, all_ops, kind_of
 from engine.coreml.float16.widening import can_be_widened, widen
 from engine.coreml.passes.guards import ConversionLog, Float16Hook
@@ -31,16 +33,20 @@ from engine.coreml.running import MilInputs
 from engine.errors import first_line
 from engine.facts.tensors import FLOAT16_MAX
 from engine.interpreter.execution import NotChecked
+from engine.interpreter.fixed_point import estimated_for
 from engine.numerics.probes import InputSource
 from engine.numerics.thresholds import (
     FIX_BELOW_DB,
     FIX_TARGET_DB,
     FIX_TARGET_TIE_SHARE,
     LEAST_HEADROOM,
+    LEAST_NEURAL_ENGINE_WORK,
     MIN_SNR_DB,
     PROMISED_HEADROOM,
+    SUMS_MENDED_BELOW_DB,
+    SUMS_MENDED_LOSS_DB,
 )
-from engine.planning.records import FLOAT16_ERROR, FLOAT16_RANGE
+from engine.planning.records import ANE_SUMS, FLOAT16_ERROR, FLOAT16_RANGE, Float16Accuracy
 from engine.rules.chips import ACCUMULATOR
 from engine.rules.rulebook import Rulebook
 
@@ -98,6 +104,7 @@ class Float16Fitter(Float16Hook):
         self._float32_nodes: set[Any] = set(overrides.float32)
         self._inputs: dict[str, Any] | None = None
         self._mends_range, self._mends_error = (rule not in rulebook.ignore for rule in (FLOAT16_RANGE, FLOAT16_ERROR))
+        self._mends_sums = ANE_SUMS not in rulebook.ignore
 
     def begin(self, function: Any) -> None:
         self._inputs = self._inputs or dict(function.inputs)
@@ -184,6 +191,8 @@ class Float16Fitter(Float16Hook):
         self._measure(sources)
         if not self._measured.has_run:
             return
+        if self._write_out_attention():
+            self._measure(sources)
         if self._mends_range:
             if self._choose_scales():
                 self._measure(sources)
@@ -196,8 +205,64 @@ class Float16Fitter(Float16Hook):
             self._findings.ignored(FLOAT16_ERROR, str(miss))
         elif miss and not self._keep_float32_until_accurate(miss):
             self._warn()
+        self._fit_sums(sources)
         values = self._float16_values(self._measured.survey.peaks)
         self._findings.headroom(values, self._float16_sums(self._measured), self._input_headroom())
+
+    def _sum_chooser(self, measured: Survey, loud: Survey) -> SumScaleChooser:
+        return SumScaleChooser(measured, loud, self._bounds.attainable, self._overrides.shares_weights)
+
+    def _write_out_attention(self) -> bool:
+        chooser = self._sum_chooser(self._measured.survey, self._loud.survey)
+        ops = [op for op in self._scalable_products() if self._mends_sums and chooser.scores_overflow(op)]
+        for op in ops:
+            self._require_widened()
+            self._findings.written_out(op)
+            write_out_attention(self._function, op)
+        return bool(ops)
+
+    def _scalable_products(self) -> list[Any]:
+        return [op for op in self._float16_sums(self._measured) if op.enclosing_block is self._function]
+
+    def _fit_sums(self, sources: tuple[InputSource, ...]) -> None:
+        if not (ops := self._scalable_products()):
+            return
+        is_large = sum(self._measured.survey.sums[op].multiply_adds for op in ops) >= LEAST_NEURAL_ENGINE_WORK
+        ordinary, with_sums = self._measured.decibels(self._stays_float32), self._decibels_with_sums()
+        floor = SUMS_MENDED_BELOW_DB if is_large else FIX_BELOW_DB
+        losses = [before - after for before, after in zip(ordinary, with_sums, strict=True) if after < floor]
+        surveys = self._measured.survey, self._loud.survey
+        if loses := bool(losses) and sum(losses) / len(losses) > SUMS_MENDED_LOSS_DB:
+            surveys = self._closer_survey(sources, with_noise=True), self._closer_survey([InputSource.LOUD])
+        chooser, by_rules = self._sum_chooser(*surveys), self._overrides.scales
+        raises = {op: (loses or is_large) and internals.debug_handle(op) not in by_rules for op in ops}
+        chosen = [each for op in ops if (each := chooser.scale_for(op, raises[op]))]
+        if chosen and not self._mends_sums:
+            self._findings.ignored(ANE_SUMS, chosen[0].reason)
+        elif chosen:
+            self._require_widened()
+            for each in chosen:
+                self._findings.sum_scale(each)
+            scale_inside(self._function, [each.inner for each in chosen], self._algebra)
+            self._measure(sources)
+            with_sums = self._decibels_with_sums()
+        if ordinary:
+            accuracy = Float16Accuracy(round(min(ordinary), 1), round(min(with_sums), 1))
+            if is_large:
+                self._findings.accuracy(accuracy)
+            if self._mends_sums and loses and accuracy.neural_engine_snr_db < MIN_SNR_DB <= accuracy.snr_db:
+                left = self._closer_survey(sources, with_noise=True).sums
+                self._findings.warn_of_sums(max(ops, key=lambda op: left[op].noise), accuracy)
+
+    def _decibels_with_sums(self) -> list[float]:
+        return self._measured.decibels(self._stays_float32, estimated_for(self._float16_sums(self._measured)))
+
+    def _closer_survey(self, sources: Iterable[InputSource], with_noise: bool = False) -> Survey:
+        """It follows every running sum, since a scale may bring any of them near the limit."""
+        survey = Survey(self._function, self._rulebook.group, SumSurvey(0, with_noise))
+        for source in sources:
+            list(self._runs.run(survey, source))
+        return survey
 
     def _survey(self, source: InputSource) -> Survey:
         survey = Survey(self._function, self._rulebook.group, with_levels=source is InputSource.QUIET)
@@ -206,8 +271,7 @@ class Float16Fitter(Float16Hook):
 
     def _measure(self, sources: tuple[InputSource, ...]) -> None:
         scales, group, roles = self._mends_range, self._rulebook.group, self._roles
-        sum_limit = ACCUMULATOR.limit if self._neural_engine else math.inf
-        survey = Survey(self._function, group, sum_limit / (PROMISED_HEADROOM if scales else 1), with_levels=scales)
+        survey = Survey(self._function, group, self._sum_survey(ACCUMULATOR.limit / PROMISED_HEADROOM), scales)
         self._measured = Measurement(self._function, survey, roles, self._outputs.ops)
         for source in sources:
             self._measured.add(self._runs, source)
@@ -215,8 +279,12 @@ class Float16Fitter(Float16Hook):
                 # The loud probe is made from these calls, so it tells how much each of these peaks grows.
                 self._example_peaks = dict(survey.peaks)
         self._bounds = WeightBounds(self._function, group, survey, beyond_first_layer=scales)
-        self._loud = Measurement(self._function, Survey(self._function, group, sum_limit), roles, self._outputs.ops)
+        loud = Survey(self._function, group, self._sum_survey(ACCUMULATOR.limit))
+        self._loud = Measurement(self._function, loud, roles, self._outputs.ops)
         self._loud.add(self._runs, InputSource.LOUD)
+
+    def _sum_survey(self, floor: float) -> SumSurvey | None:
+        return SumSurvey(floor) if self._neural_engine else None
 
     def _guard_powers(self) -> tuple[InputSource, ...]:
         """Returns the further probes that a log of a power needs. Its ops stay in float32."""
@@ -248,8 +316,9 @@ class Float16Fitter(Float16Hook):
         for variable, magnitude in magnitudes.items():
             yield from ((op, magnitude) for op in (variable.op, *variable.child_ops) if self._in_float16(op))
 
-    def _float16_sums(self, measured: Measurement) -> dict[Any, Any]:
-        return {op: total for op, total in measured.survey.sums.items() if self._in_float16(op)}
+    def _float16_sums(self, measured: Measurement) -> dict[Any, float]:
+        records = ((op, record) for op, record in measured.survey.sums.items() if self._in_float16(op))
+        return {op: max(record.peak, record.scores_peak) for op, record in records}
 
     def _keep_large_values_float32(self) -> None:
         for op, peak in self._float16_values(self._measured.survey.peaks):
@@ -261,10 +330,6 @@ class Float16Fitter(Float16Hook):
             if bound > FLOAT16_MAX:
                 reason = f"the weights let a value here reach {bound:,.0f}, and it cannot be scaled down"
                 self._keep_float32(op, FLOAT16_RANGE, reason)
-        for op, total in self._float16_sums(self._measured).items():
-            if LEAST_HEADROOM * SUM_WEIGHT * total.at_most > FLOAT16_MAX:
-                reason = f"its sum peaks at {total.at_most:,.0f}, and cannot be scaled down"
-                self._keep_float32(op, FLOAT16_RANGE, reason)
 
     def _keep_loud_values_float32(self) -> None:
         """An overflow may do no harm, as in 1 / (1 + exp(x)), so the results decide."""
@@ -273,10 +338,6 @@ class Float16Fitter(Float16Hook):
         if overflows and self._loud.miss(self._stays_float32, MIN_SNR_DB):
             for op, peak in overflows:
                 self._keep_float32(op, FLOAT16_RANGE, f"a value here reaches {peak:.3g} {where}")
-        for op, total in self._float16_sums(self._loud).items():
-            # A sum that only some order of its products could overflow is not worth a costly op in float32.
-            if total.at_least >= ACCUMULATOR.limit and self._loud.survey.peaks[op.outputs[0]] <= FLOAT16_MAX:
-                self._keep_float32(op, FLOAT16_RANGE, f"its sum reaches {total.at_least:,.0f} {where}")
 
     def _input_headroom(self) -> float | None:
         """Returns how many times larger the float inputs may become, if the delegate ran on the loud probe."""
@@ -296,10 +357,10 @@ class Float16Fitter(Float16Hook):
         }
         found = [each for _, each in self._float16_values(times)]
         sums, loud_sums = self._float16_sums(self._measured), self._float16_sums(self._loud)
-        for op in {**sums, **loud_sums}:
-            peak = sums[op].at_most if op in sums else peaks.get(op.outputs[0], 0.0)
-            when_loud = max(loud_sums[op].at_most if op in loud_sums else 0.0, peak * growth(op.outputs[0]))
-            found.append(input_headroom(peak, when_loud, ACCUMULATOR.limit))
+        for op, peak in sums.items():
+            found.append(
+                input_headroom(peak, max(loud_sums.get(op, 0.0), peak * growth(op.outputs[0])), ACCUMULATOR.limit)
+            )
         return min(found, default=PROMISED_HEADROOM)
 
     def _keep_float32_until_accurate(self, miss: Miss) -> bool:
@@ -331,13 +392,10 @@ class Float16Fitter(Float16Hook):
 
     def _leave_range_alone(self) -> None:
         """Says what overflows, and keeps the search for float32 ops from mending it after all."""
-        sums = (total for total in self._float16_sums(self._measured).values() if total.at_most >= ACCUMULATOR.limit)
         overflow = self._first_overflow(self._measured.survey.peaks)
         if overflow and (miss := self._measured.miss(self._stays_float32, MIN_SNR_DB)):
             self._findings.ignored(FLOAT16_RANGE, f"a value reaches {overflow[1]:,.0f}, and {miss}")
             self._measured.drop_overflowing_calls()
-        elif total := next(sums, None):
-            self._findings.ignored(FLOAT16_RANGE, f"one op may overflow: {total}")
         elif allowed := self._first_overflow(self._bounds.attainable):
             self._findings.ignored(FLOAT16_RANGE, f"the weights let a value after a norm reach {allowed[1]:,.0f}")
 

@@ -12,7 +12,6 @@ from engine.coreml.float16.bounds import WeightBounds
 from engine.coreml.float16.scaling import ScaleAlgebra, ScaleGroups, float_operands
 from engine.coreml.float16.survey import Survey, kind_of
 from engine.facts.tensors import FLOAT16_MAX
-from engine.numerics.probes import InputSource
 from engine.numerics.thresholds import (
     COMFORTABLE_LEVEL,
     LEAST_HEADROOM,
@@ -23,10 +22,6 @@ from engine.numerics.thresholds import (
     SMALLEST_SCALE,
     WIDE_HEADROOM,
 )
-from engine.rules.chips import ACCUMULATOR
-
-# The Neural Engine's accumulator has less range than float16, so a sum is multiplied by this before range checks.
-SUM_WEIGHT = round(FLOAT16_MAX / ACCUMULATOR.limit)
 
 
 @dataclass(frozen=True)
@@ -49,14 +44,13 @@ class ChosenScale:
 
 @dataclass(frozen=True)
 class _Magnitude:
-    """What is known of how large one value, or one running sum, gets. A sum's figures include SUM_WEIGHT."""
+    """What is known of how large one value gets."""
 
     variable: Any
     peak: float
     when_loud: float
-    description: str
-    attainable: float = 0.0
-    bound: float = 0.0
+    attainable: float
+    bound: float
 
 
 class ScaleChooser:
@@ -81,7 +75,7 @@ class ScaleChooser:
         top = max(magnitudes, key=lambda each: each.peak)
         attainable, bound = max(each.attainable for each in magnitudes), max(each.bound for each in magnitudes)
         credible, is_free = MOST_HEADROOM * top.peak, self._is_absorbed(members)
-        least = _scale_for(max(LEAST_HEADROOM * top.peak, SUM_WEIGHT * attainable))
+        least = _scale_for(max(LEAST_HEADROOM * top.peak, LEAST_HEADROOM * attainable))
         promised = _scale_for(max(PROMISED_HEADROOM * top.peak, min(max(m.when_loud for m in magnitudes), credible)))
         wide = _scale_for(max(WIDE_HEADROOM * top.peak * is_free, min(bound, credible)))
         level = self._level(members, self._evidence.measured)
@@ -97,7 +91,7 @@ class ScaleChooser:
             return None
         scale, allowed = max(scale, SMALLEST_SCALE), max(attainable, min(bound, credible))
         weights = ", and the weights allow values past float16's range" * (allowed > FLOAT16_MAX >= top.peak)
-        return ChosenScale(top.variable, scale, f"{top.description}{weights}")
+        return ChosenScale(top.variable, scale, f"it peaks at {top.peak:,.0f}{weights}")
 
     def _raised(self, top: _Magnitude, level: float, highest: float) -> ChosenScale | None:
         """Scales up a group that is near underflow, to the middle of float16's range."""
@@ -112,27 +106,7 @@ class ScaleChooser:
         for variable, peak in measured.peaks.items():
             if peak and variable.op and not self._stays_float32(variable.op) and self._can_be_scaled(variable):
                 limits = bounds.attainable.get(variable, 0.0), bounds.of(variable)
-                yield _Magnitude(variable, peak, loud.peaks.get(variable, 0.0), f"it peaks at {peak:,.0f}", *limits)
-        for op in (op for op in {**measured.sums, **loud.sums} if op.outputs[0] in measured.peaks):
-            result = op.outputs[0]
-            # If the result is needed unscaled, a `mul` restores it, and that has float16's full range.
-            fits = LEAST_HEADROOM * measured.peaks[result] <= FLOAT16_MAX
-            if not self._stays_float32(op) and result.val is None and (fits or self._can_be_scaled(result)):
-                yield self._sum_of(op)
-
-    def _sum_of(self, op: Any) -> _Magnitude:
-        measured, loud, result = self._evidence.measured, self._evidence.loud, op.outputs[0]
-        limit = f"the Neural Engine's limit of {ACCUMULATOR.limit:,.0f}"
-        when_loud = SUM_WEIGHT * loud.sums[op].at_most if op in loud.sums else 0.0
-        if op not in measured.sums:
-            description = f"its running sum passes {limit} on {InputSource.LOUD.value}"
-            return _Magnitude(result, SUM_WEIGHT * measured.peaks[result], when_loud, description)
-        total = measured.sums[op].at_most
-        description = (
-            f"its running sum reaches {total:,.0f}, {'past' if total >= ACCUMULATOR.limit else 'near'} {limit}"
-        )
-        growth = loud.peaks.get(result, 0.0) / max(measured.peaks[result], 1.0)
-        return _Magnitude(result, SUM_WEIGHT * total, max(when_loud, SUM_WEIGHT * total * growth), description)
+                yield _Magnitude(variable, peak, loud.peaks.get(variable, 0.0), *limits)
 
     def _can_be_scaled(self, variable: Any) -> bool:
         """Whether the value's producer and all its consumers can work with it scaled. If not, no scale helps."""

@@ -14,18 +14,21 @@ from engine.coreml.float16.survey import Survey, all_ops
 from engine.coreml.running import MilInputs, Values
 from engine.errors import first_line
 from engine.facts.tensors import FLOAT16_MAX
-from engine.interpreter.execution import InvalidProgram
+from engine.interpreter.execution import ArithmeticOf, InvalidProgram
 from engine.numerics.comparison import CachedReruns, Comparison, is_all_nan
 from engine.numerics.probes import InputSource
 from engine.numerics.steps import StepRecorder
 from engine.numerics.thresholds import FIX_BELOW_DB, MASK_CONSTANT, TIE_SHARE
-from engine.numerics.tolerance import Tolerance
+from engine.numerics.tolerance import ElementErrors, Tolerance
 
 # A delegate's inputs in each call from a source.
 Calls = Callable[[InputSource], list[MilInputs]]
 # Random ids are no text, and a model is not trained on inputs so loud, so accuracy on them would mislead. It would on a
 # tone too, since no signal is as pure.
 _COMPARED_ON_OVERFLOW = (InputSource.OTHER_IDS, InputSource.LOUD)
+_CALLS_FOR_FIGURES = 4
+# A figure is given as at most this, so that it is a number. Float16 itself keeps about 74 dB.
+_EXACT_DB = 99.0
 
 
 class SurveyedCalls:
@@ -108,20 +111,41 @@ class Measurement:
     def miss(self, stays_float32: Callable[[Any], bool], min_snr_db: int, tie_share: float = TIE_SHARE) -> Miss | None:
         """Runs every op that `stays_float32` rejects in float16, and returns the first failed comparison, if any."""
 
-        def float16_ops(op: Any) -> bool:
-            return not (op in self.always_float32 or stays_float32(op))
-
         tolerance = Tolerance("fp16", reference="float32")
         for call in self._compared:
             try:
-                got = call.inputs.run(self.function, float16_ops=float16_ops, inspector=call.steps.follow)
+                got = self._in_float16(call, stays_float32)
             except InvalidProgram as error:  # A rounded value may become an index that is out of range.
                 return Miss(call.source, f"no value, since an op fails ({first_line(error, 160)})")
-            got = self._with_own_overflows(call.wanted, self._with_masks_of(call.wanted, got))
             comparison = Comparison(got, call.wanted, tolerance, call.reruns, min_snr_db, tie_share=tie_share)
             if comparison.missed:
                 return Miss(call.source, _described(comparison))
         return None
+
+    def decibels(self, stays_float32: Callable[[Any], bool], arithmetic: ArithmeticOf | None = None) -> list[float]:
+        """The signal to noise of the worst float result, for a few of the calls from first to last."""
+        calls = [call for call in self._compared if call.source not in _COMPARED_ON_OVERFLOW]
+        last, found = len(calls) - 1, []
+        for position in sorted({last * n // (_CALLS_FOR_FIGURES - 1) for n in range(_CALLS_FOR_FIGURES) if calls}):
+            call = calls[position]
+            try:
+                got = self._in_float16(call, stays_float32, arithmetic)
+            except InvalidProgram:
+                got = {}
+            pairs = [(got[n], want) for n, want in call.wanted.items() if n in got and got[n].shape == want.shape]
+            errors = (ElementErrors(*pair, Tolerance("fp16")) for pair in pairs if pair[1].numel())
+            figures = (each.scales.decibels(each.error) for each in errors if not each.discrete)
+            found.append(min(max(min(figures, default=math.inf if got else 0), 0.0), _EXACT_DB))
+        return found
+
+    def _in_float16(
+        self, call: _ComparedCall, stays_float32: Callable[[Any], bool], arithmetic: ArithmeticOf | None = None
+    ) -> Values:
+        def float16_ops(op: Any) -> bool:
+            return not (op in self.always_float32 or stays_float32(op))
+
+        got = call.inputs.run(self.function, None, None, float16_ops, call.steps.follow, arithmetic)
+        return self._with_own_overflows(call.wanted, self._with_masks_of(call.wanted, got))
 
     def _with_masks_of(self, wanted: Values, got: Values) -> Values:
         """Ignores differences in mask values passed to other delegates or CPU ops, since -inf masks just as well."""

@@ -7,8 +7,9 @@ cancels it. Every other op gets its operands unscaled.
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from coremltools.converters.mil.mil import types
 
 from engine.coreml import internals
 from engine.coreml.float16.survey import kind_of
+from engine.facts.groups import ops_in_group
 from engine.interpreter.execution import is_compressed
 from engine.rules.rulebook import Rulebook
 
@@ -69,6 +71,35 @@ def is_stored(variable: Any) -> bool:
     return variable.val is not None or is_compressed(variable.op)
 
 
+def folds_into(variable: Any, factor: float, keeps_weights: bool) -> bool:
+    """Whether the variable is a constant that can be stored multiplied by the factor."""
+    if variable.val is None:
+        return False
+    array = np.asarray(variable.val)
+    if array.size > _SMALL_CONSTANT and (keeps_weights or len(variable.child_ops) > 1):
+        return False  # The file would store it twice.
+    typical = float(np.linalg.norm(array.ravel())) / math.sqrt(max(array.size, 1))
+    largest = max(float(array.max(initial=0)), -float(array.min(initial=0)))
+    keeps_digits = factor > 1 or typical * factor >= _MIN_TYPICAL_WEIGHT or array.size == 1
+    return keeps_digits and largest * factor <= _LARGEST_WEIGHT
+
+
+def factors_of(op: Any) -> dict[int, Any]:
+    """The operands that a sum of products is proportional to, by their position among its float operands."""
+    operands = list(enumerate(float_operands(op)))
+    return dict(operands[2:3] if kind_of(op) in ops_in_group("MIL_ATTENTIONS") else operands[:2])
+
+
+@dataclass(frozen=True)
+class InnerScale:
+    """A scale of the sums inside one op, which leaves its result as it is."""
+
+    op: Any
+    # Which of `factors_of(op)` is multiplied.
+    position: int
+    scale: float
+
+
 class ScaleGroups:
     """A union-find over the values that must share one scale."""
 
@@ -113,6 +144,14 @@ def rescale(function: Any, wanted: Mapping[Any, float], algebra: ScaleAlgebra, k
     return touched
 
 
+def scale_inside(function: Any, scales: Iterable[InnerScale], algebra: ScaleAlgebra) -> None:
+    rescaler = _Rescaler(function, algebra, ScaleGroups(function, algebra), {}, keeps_weights=True)
+    for each in scales:
+        with internals.building(function, like=each.op), mb.set_before_op(each.op):
+            rescaler.scale_inside(each)
+    rescaler.restore_outputs()
+
+
 class _Rescaler:
     def __init__(
         self,
@@ -130,6 +169,19 @@ class _Rescaler:
             if any(v in self._scales for v in (*op.get_flattened_inputs(), *op.outputs)):
                 with internals.building(self._function, like=op), mb.set_before_op(op):
                     self._rebuild(op)
+        self.restore_outputs()
+
+    def scale_inside(self, inner: InnerScale) -> None:
+        op, positions = inner.op, itertools.count()
+        # A product's third operand is its bias.
+        scaled = (inner.position, 2) if kind_of(op) in self._algebra.products else (inner.position,)
+        changes = self._each(
+            op, _float_names(op), lambda v: self._times(v, inner.scale) if next(positions) in scaled else v
+        )
+        internals.set_operands(op, changes)
+        self._scale_after(op, op.outputs[0], inner.scale, 1.0)
+
+    def restore_outputs(self) -> None:
         outputs = []
         for variable in self._function.outputs:
             with internals.building(self._function, like=variable.op):
@@ -169,7 +221,9 @@ class _Rescaler:
         factors = names[:1] if divides else names[:2]
         if factor == 1:
             result_scale = wanted
-        elif weight := next((n for n in reversed(factors) if self._can_scale(op.inputs[n], factor)), None):
+        elif weight := next(
+            (n for n in reversed(factors) if folds_into(op.inputs[n], factor, self._keeps_weights)), None
+        ):
             changes[weight], result_scale = self._times(op.inputs[weight], factor), wanted
         elif factor < 1:
             # Scale an operand, since the unscaled result would overflow.
@@ -178,16 +232,6 @@ class _Rescaler:
         else:
             result_scale = natural
         return changes | self._each(op, names[2:], lambda v: self._at(v, result_scale)), result_scale
-
-    def _can_scale(self, variable: Any, factor: float) -> bool:
-        if variable.val is None:
-            return False
-        array = np.asarray(variable.val)
-        if array.size > _SMALL_CONSTANT and (self._keeps_weights or len(variable.child_ops) > 1):
-            return False  # The file would store it twice.
-        typical = float(np.linalg.norm(array.ravel())) / math.sqrt(max(array.size, 1))
-        largest = max(float(array.max(initial=0)), -float(array.min(initial=0)))
-        return (typical * factor >= _MIN_TYPICAL_WEIGHT or array.size == 1) and largest * factor <= _LARGEST_WEIGHT
 
     def _at(self, variable: Any, scale: float) -> Any:
         current = self._scale(variable)

@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from coremltools.converters.mil.mil import types
 
-from engine.coreml.float16.sums import SumTracker
+from engine.coreml.float16.sums import SumSurvey
 from engine.coreml.running import MilInputs, Values
 from engine.facts.tensors import FLOAT16_MAX
-from engine.interpreter.execution import all_of
 from engine.numerics.steps import StepRecorder
 from engine.numerics.thresholds import MASK_CONSTANT
 
@@ -39,14 +38,13 @@ def all_ops(block: Any) -> Iterator[Any]:
 
 
 class Survey:
-    def __init__(self, function: Any, group: OpGroups, sum_floor: float = math.inf, with_levels: bool = False) -> None:
-        """Running sums are followed if they may reach `sum_floor`."""
+    def __init__(
+        self, function: Any, group: OpGroups, sums: SumSurvey | None = None, with_levels: bool = False
+    ) -> None:
         self._function, self._with_levels = function, with_levels
         self._mask_carriers = group("MIL_SCALE_PRESERVING") | group("MIL_MASK_CARRIERS")
         self._logs, self._scalings = group("MIL_LOGS"), group("MIL_SCALINGS")
-        self._tracker = SumTracker(group, sum_floor) if math.isfinite(sum_floor) else None
-        # The ops whose running sums get large.
-        self.sums = self._tracker.reached if self._tracker else {}
+        self._arithmetic, self.sums = sums, sums.records if sums else {}
         # Over all runs, for each float input and result: its largest finite magnitude, and its lowest level.
         self.peaks: dict[Any, float] = {}
         self.levels: dict[Any, float] = {}
@@ -65,7 +63,9 @@ class Survey:
         for variable, value in sample.by_variable(self._function).items():
             self._record(variable, value)
         self.latest_steps = StepRecorder(self._quantizers)
-        return sample.run(self._function, observe=self._observe, inspector=all_of(self._tracker, self.latest_steps))
+        return sample.run(
+            self._function, observe=self._observe, inspector=self.latest_steps, arithmetic=self._arithmetic
+        )
 
     def is_normalized(self, variable: Any) -> bool:
         """Whether every row had a root mean square of 1. That finds a norm however the model spells it."""

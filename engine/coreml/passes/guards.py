@@ -16,7 +16,7 @@ from engine.coreml.weights.listing import stored_weights
 from engine.errors import LimitError, first_line
 from engine.numerics.equivalence import Mismatch, Unchecked, unchecked_note
 from engine.patterns.matching import can_match
-from engine.planning.records import Finding, Float16Room, QuietRule, StoredWeight
+from engine.planning.records import Finding, Float16Accuracy, Float16Room, QuietRule, StoredWeight
 from engine.planning.verdicts import finding_of
 from engine.rules.compiled import CompiledRule
 from engine.rules.format import SAVING, Passes
@@ -51,6 +51,7 @@ class ConversionLog:
     # Each with the op that reads it.
     weights: list[tuple[OpLocation, StoredWeight]] = field(default_factory=list)
     headroom: tuple[OpLocation, Float16Room] | None = None
+    accuracy: Float16Accuracy | None = None
 
 
 class PassObserver:
