@@ -1,108 +1,124 @@
-"""Sums that fit float16 and overflow the Neural Engine's accumulator."""
+"""Models that are right in ordinary float16 and wrong with the Neural Engine's sums."""
+
+import math
 
 import pytest
 import torch
-from coremltools.converters.mil import Builder as mb
-from coremltools.converters.mil.mil import types
 from executorch.exir import to_edge_transform_and_lower
 from torch import nn
 from torch.nn import functional
 
 import engine
-from engine.coreml.float16.sums import SumTracker
+from engine.checks.file_format import read_checks
 from engine.coreml.specs import specs_for
-from engine.interpreter.execution import Interpreter
+from engine.numerics.tolerance import Tolerance
 from tests.models import export, lower, values
 
-GROUPS = {"MIL_SUMS_OVER_CHANNELS": {"mil.conv"}, "MIL_SUMS_OVER_ROWS": {"mil.matmul", "mil.einsum"}}
+OFF = {"ignore": ["ane-sums"]}
 
 
-def reach_of(build, *inputs, floor=32768):
-    specs = [mb.TensorSpec(tuple(each.shape), types.fp32) for each in inputs]
-    function = mb.program(specs)(build).functions["main"]
-    interpreter = Interpreter(function)
-    interpreter.inspector = sums = SumTracker(lambda name: GROUPS.get(name, ()), floor)
-    interpreter.run(dict(zip(function.inputs, inputs, strict=True)))
-    return next(iter(sums.reached.values()), None)
+def layer(scale=1.0, start=(), rows=192):
+    """Enough work to be predicted on the Neural Engine. The first sum of each row begins with the terms of `start`."""
+    module, x = nn.Linear(1024, 1024, bias=False), values(rows, 1024) * scale
+    module.weight.data = values(1024, 1024) / 32
+    module.weight.data[0, : len(start)], x[:, : len(start)] = torch.tensor(start) / 100, 100
+    return export(lambda s, x: s.fc(x), x, fc=module)
 
 
-# The study's own probes: a 1x1 conv with weights of 1, and whether an M6 gave infinity.
-@pytest.mark.parametrize(
-    ("bias", "terms", "overflows"),
-    [
-        (0, [32752], False),
-        (0, [32768], True),
-        (0, [16384, 16376], False),
-        (0, [16384, 16384], True),
-        (0, [16384, 16384, -16384, -16384, 1], True),
-        (0, [16384, 2**-16, -16384], False),
-        (-16384, [16384, 16384], False),
-        (-16384, [16384] * 3, True),
-        (32, [32736], True),
-    ],
-)
-def test_the_published_probes(bias, terms, overflows):
-    given = functional.pad(torch.tensor(terms).float(), [0, 64 - len(terms)]).view(1, 64, 1, 1)
-    reach = reach_of(lambda x: mb.conv(x=x, weight=torch.ones(1, 64, 1, 1).numpy(), bias=[float(bias)]), given)
-    assert (reach is not None) == overflows
+OVERFLOWS, UNDERFLOWS = {"start": [20000, 20000, -20000, -19000]}, {"scale": 0.002}
 
 
-@pytest.mark.parametrize(
-    ("build", "shapes"),
-    [
-        (lambda x, y: mb.matmul(x=x, y=y), [(8, 4096), (4096, 8)]),
-        (lambda x, y: mb.einsum(values=(x, y), equation="nchw,nwhu->nchu"), [(1, 8, 1, 4096), (1, 4096, 1, 8)]),
-    ],
-)
-def test_a_long_sum_is_bounded_closely(build, shapes):
-    x, y = (values(*shape) for shape in shapes)
-    products = x.view(8, 4096, 1) * y.view(1, 4096, 8)
-    running, any_order = float(products.cumsum(1).abs().max()), float(products.relu().sum(1).max())
-    assert running <= reach_of(build, x, y, floor=1).at_most < 1.4 * running < any_order / 3
+def with_sums(lowered, *inputs):
+    """The signal to noise with exact sums."""
+    (got,) = engine.interpret(engine.to_executorch(lowered.edge).buffer, neural_engine=True)("forward", *inputs)
+    want = lowered.program.module()(*inputs).detach()
+    return 20 * math.log10(want.norm() / (got - want).norm().nan_to_num(1e30, 1e30))
 
 
-def summing(terms, after=lambda y: y, module=None):
-    """One sum, of these terms at an input of ones."""
-    module = module or nn.Linear(len(terms), 1, bias=False)
-    module.weight.data = torch.tensor(terms).float().view_as(module.weight)
-    return export(lambda s, x: after(s.fc(x)), torch.ones(module.weight.shape), fc=module)
+@pytest.mark.parametrize(("fault", "words"), [(OVERFLOWS, "reaches 40,000"), (UNDERFLOWS, "loses their digits")])
+def test_verify_fails_and_names_the_line_unless_the_lowering_mends_it(fault, words):
+    program = layer(**fault)
+    report = engine.verify(program, **OFF)
+    assert (report.status, report.culprit.cause) == ("failed", "Neural Engine sums") and words in report.culprit.detail
+    assert report.culprit.op == "aten.linear.default" and report.culprit.source in str(report)
+    assert report.outputs[0].snr_db > 50 and "activation tables are not simulated" in str(report)
+    lowered = lower(program)
+    assert lowered.rules("repair") == {"ane-sums"} and not lowered.findings("float32") + lowered.findings("warn")
+    assert lowered.plan.partitions[0].float16_accuracy.neural_engine_snr_db > 50 and "simulation" in str(lowered.plan)
 
 
-def test_verify_and_the_plan_warn_and_name_the_line():
-    program = summing([20000, 20000])
-    report = engine.verify(program, rules="ios18", ignore=["float16-range"])
+def test_a_loss_above_30_db_is_named_and_passes_and_so_do_the_saved_checks(tmp_path):
+    program = layer(scale=0.03, rows=96)
+    file = engine.to_executorch(lower(program, **OFF).edge).buffer
+    report = engine.verify(program, lowered=file)
     (warning,) = report.warnings
-    assert report.passed and (warning.op, warning.reach, warning.certain) == ("aten.linear.default", 40000, True)
-    assert warning.source in str(report) and "32,768" in str(report) and report.to_dict()["warnings"]
-    lowered = lower(program, ignore=["float16-range"])
-    assert "32,768" in lowered.plan.notes[0]
-    assert len(engine.verify(program, lowered=engine.to_executorch(lowered.edge).buffer).warnings) == 1
+    assert report.passed and 30 < report.outputs[0].neural_engine_snr_db < 50 and not warning.certain
+    engine.save_checks(program, lowered=file, checks=tmp_path / "checks")
+    call = read_checks(tmp_path / "checks").calls[0]
+    (got,) = engine.interpret(file, neural_engine=True)("forward", *call.inputs)
+    assert call.outputs[0].compare(got, Tolerance("fp16")).passed
+    assert not call.outputs[0].compare(got * 1.05, Tolerance("fp16")).passed
+
+
+def test_the_blamed_op_is_the_one_that_matters():
+    """The first product loses more of its own digits, but its result is negligible."""
+    layers = {name: nn.Linear(1024, 1024, bias=False) for name in ("idle", "vital")}
+    program = export(lambda s, x: s.idle(x * 1e-4) + s.vital(x * 0.004) * 100, values(192, 1024), **layers)
+    assert engine.verify(program, **OFF).culprit.node == "aten_linear_default_1"
+
+
+def test_a_healthy_layer_is_left_alone_and_has_both_figures():
+    lowered = lower(layer())
+    assert not lowered.findings("repair") and "mul" not in lowered.mil_ops()
+    (output,) = lowered.verify().outputs
+    assert output.snr_db - 3 < output.neural_engine_snr_db <= output.snr_db
 
 
 @pytest.mark.parametrize("specs", [specs_for("fp32"), specs_for("fp16", "cpu_and_gpu")])
-def test_no_warning_where_the_neural_engine_is_out_of_the_question(specs):
-    program, partitioner = summing([20000, 20000]), engine.RulesPartitioner(compile_specs=specs)
-    edge = to_edge_transform_and_lower(program, partitioner=[partitioner])
-    assert engine.verify(program, lowered=edge).warnings == [] and "warn" not in str(partitioner.plan)
+def test_nothing_is_simulated_where_the_neural_engine_is_out_of_the_question(specs):
+    program, partitioner = layer(**OVERFLOWS), engine.RulesPartitioner(compile_specs=specs)
+    report = engine.verify(program, lowered=to_edge_transform_and_lower(program, partitioner=[partitioner]))
+    assert report.passed and not report.simulated_products and "sums" not in str(partitioner.plan)
 
 
-def test_made_up_inputs_give_no_warning():
-    assert engine.verify(summing([16000, 16000]), ignore=["float16-range"]).warnings == []
+def test_an_op_that_is_predicted_on_the_cpu_is_not_judged_with_the_sums():
+    report = engine.verify(export(lambda s, x: x @ x, values(8, 8) / 1000), **OFF)
+    assert report.passed and "ANE" not in str(report)
 
 
-@pytest.mark.parametrize(
-    ("terms", "after", "module"),
-    [
-        ([20000, 20000, -20000, -19000], lambda y: y.sqrt(), nn.Conv2d(4, 1, 1, bias=False)),
-        ([20000, -13000], lambda y: y, None),
-    ],
-)
-def test_a_sum_is_scaled_down_in_float16_and_has_headroom(rule_file, terms, after, module):
-    program = summing(terms, after, module)
-    lowered = lower(program)
-    assert lowered.rules("repair") == {"float16-range"} and not lowered.findings("float32") + lowered.findings("warn")
-    thrice = [(3 * program.example_inputs[0][0],)]
-    reused = lower(program, ["ios18", rule_file(lowered.plan.draft_rules())], ignore=["float16-range"])
-    for each in (lowered, reused):
-        assert engine.verify(program, lowered=each.edge.exported_program(), samples=thrice).warnings == []
-    assert engine.verify(program, samples=thrice, ignore=["float16-range"]).warnings
+def written_out(q, k, v, mask):
+    return (q @ k.mT / 4 + mask).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("attention", [written_out, functional.scaled_dot_product_attention])
+def test_long_attention_is_mended_even_if_the_example_sees_one_key(attention):
+    q, k, v = values(1, 2, 16, 16) / 2, values(1, 2, 4096, 16), values(1, 2, 4096, 16).flip(2) / 4
+    first_only = torch.full((16, 4096), -torch.inf).triu(1)[:1].expand(16, -1).clone()
+    program = export(lambda s, *given: attention(*given), q, k, v, first_only)
+    unseen = q, k, v, torch.zeros(16, 4096)
+    assert with_sums(lower(program, **OFF), *unseen) < 25 and with_sums(lower(program), *unseen) > 50
+
+
+def test_fused_attention_is_written_out_if_its_scores_overflow():
+    q, k = values(1, 1, 4, 64) / 100, values(1, 1, 6, 64) / 100
+    q[..., :4], k[..., :4] = 150, torch.tensor([150.0, 150, -150, -150])
+    inputs = q, k, values(1, 1, 6, 8)
+    program = export(lambda s, *given: functional.scaled_dot_product_attention(*given), *inputs)
+    assert with_sums(lower(program, **OFF), *inputs) < 0 and with_sums(lower(program), *inputs) > 40
+
+
+@pytest.mark.parametrize("module", [nn.Conv2d(64, 64, 3, groups=2), nn.ConvTranspose2d(64, 64, 3, 2)])
+def test_convolutions_and_compressed_weights_are_mended_too(module):
+    module.bias.data /= 1000
+    x = values(1, 64, 8, 8) / 300
+    for options, least in (({}, 55), ({"weights": "int8"}, 35)):
+        lowered = lower(export(lambda s, x: s.conv(x), x, conv=module), right=False, **options)
+        assert with_sums(lowered, x) > least
+
+
+def test_the_drafted_rule_keeps_a_sum_scaled_down(rule_file):
+    module = nn.Linear(4, 1, bias=False)
+    module.weight.data = torch.tensor([[20000.0, 20000, -20000, -19000]])
+    program = export(lambda s, x: s.fc(x).sqrt(), torch.ones(1, 4), fc=module)
+    reused = lower(program, ["ios18", rule_file(lower(program).plan.draft_rules())], **OFF)
+    assert with_sums(reused, torch.full((1, 4), 3.0)) > 40 > with_sums(lower(program, **OFF), torch.ones(1, 4))
