@@ -3,7 +3,8 @@
     python -m tools.checkpoints [NAME ...] [--columns rules]
 
 Prints a Markdown table. The dB are those of the worst call against float32 eager, in the reference interpreter. Each
-model is lowered on one plain example, and called on the varied inputs of tools/varied_inputs.py.
+model is lowered on one plain example, and called on the varied inputs of tools/varied_inputs.py. The Neural Engine's
+sums are simulated in every float16 product: by estimate on all calls, and exactly on one ordinary unseen input.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import copy
+import functools
 import io
 import math
 import os
@@ -24,12 +26,17 @@ from executorch.exir import to_edge_transform_and_lower
 
 from engine import RulesPartitioner
 from engine.coreml import internals
+from engine.interpreter.fixed_point import estimated_sums, exact_in_float16
 from engine.numerics.thresholds import MIN_SNR_DB
 from engine.planning.records import MEASURED
 from engine.process import silence
 from engine.runtime.edge import EdgeRunner
 from tools.measuring import measure
-from tools.published import CHECKPOINTS, Loaded
+from tools.published import CHECKPOINTS, Inputs, Loaded
+
+HEADS = {"stock": ["stock"], "rules": ["rules", "with the Neural Engine's sums", "one ordinary input, exact sums"]}
+# A call below 30 dB is right if it is this near to the model's own result in PyTorch's float16.
+NEAR_FLOAT16_DB = 3
 
 
 def decibels(got: torch.Tensor, want: torch.Tensor) -> float:
@@ -56,24 +63,49 @@ def float16_share(runner: EdgeRunner) -> float:
     return narrow / max(total, 1)
 
 
-def cell(loaded: Loaded, partitioner: Any) -> str:
+def cells(loaded: Loaded, partitioner: Any, with_sums: bool) -> list[str]:
+    """The cell of ordinary float16, and with `with_sums` the two of the Neural Engine's sums."""
     try:
         with silence(), contextlib.redirect_stderr(io.StringIO()):
             edge = to_edge_transform_and_lower(loaded.program, partitioner=[partitioner])
             runner = EdgeRunner({"forward": copy.deepcopy(edge.exported_program())})
             edge.to_executorch()
     except Exception:
-        return "does not lower"
-    with torch.no_grad():
-        found = [decibels(runner("forward", list(given))[0], wanted) for given, wanted in loaded.calls]
-    worst = min(found)
-    shown = f"{math.floor(worst)} dB" if math.isfinite(worst) else "NaN or inf"
-    if worst < MIN_SNR_DB:
-        shown += f" ({sum(each < MIN_SNR_DB for each in found)} of {len(found)} fail)"
+        return ["does not lower"] + ["", ""] * with_sums
+    shown = worst_call(loaded, runner)
     nodes = partitioner.plan.nodes if isinstance(partitioner, RulesPartitioner) else []
     if any(f.verdict == "warn" and f.rule in MEASURED for node in nodes for f in node.findings):
         shown += ", warned"
-    return f"{len(runner.delegates['forward'])}, {shown}, {math.floor(100 * float16_share(runner))}%"
+    found = [f"{len(runner.delegates['forward'])}, {shown}, {math.floor(100 * float16_share(runner))}%"]
+    if with_sums:
+        ordinary = loaded.calls[1]
+        exact = runner.with_arithmetic(exact_in_float16)
+        before, after = (call_decibels(each, *ordinary) for each in (runner, exact))
+        estimated = runner.with_arithmetic(lambda op: exact_in_float16(op) and estimated_sums)
+        found += [worst_call(loaded, estimated), f"{before:.1f}, {after:.1f}"]
+    return found
+
+
+def call_decibels(model: Any, given: Inputs, wanted: torch.Tensor) -> float:
+    """Positions of padding, which no caller reads, do not count."""
+    with torch.no_grad():
+        got = model("forward", list(given))[0]
+    return decibels(*(each[given[1].bool()] if len(given) > 1 else each for each in (got, wanted)))
+
+
+def is_amplified(loaded: Loaded, call: tuple[Inputs, torch.Tensor], found: float) -> bool:
+    """Whether the input makes the model amplify any rounding. A NaN or no signal at all excuses nothing."""
+    return found > 0 and 0 < call_decibels(loaded.in_float16, *call) <= found + NEAR_FLOAT16_DB
+
+
+def worst_call(loaded: Loaded, runner: EdgeRunner) -> str:
+    found = [call_decibels(runner, *call) for call in loaded.calls]
+    if not math.isfinite(worst := min(found)):
+        return "NaN or inf"
+    low = [(each, call) for each, call in zip(found, loaded.calls, strict=True) if each < MIN_SNR_DB]
+    failing = sum(not is_amplified(loaded, call, each) for each, call in low)
+    verdict = f"{failing} of {len(found)} fail" if failing else "as PyTorch's float16"
+    return f"{math.floor(worst)} dB" + f" ({verdict})" * bool(low)
 
 
 def row(name: str, columns: list[str]) -> str:
@@ -83,13 +115,13 @@ def row(name: str, columns: list[str]) -> str:
         "stock": lambda: CoreMLPartitioner(compile_specs=given),
         "rules": lambda: RulesPartitioner(compile_specs=given),
     }
-    cells = []
+    found = []
     for column in columns:
         try:
-            cells.append(measure(lambda column=column: cell(loaded, partitioners[column]())).result)  # type: ignore[misc]
+            found += measure(functools.partial(cells, loaded, partitioners[column](), column == "rules")).result
         except BrokenProcessPool:
-            cells.append("the process dies")
-    return f"| `{name}` | {kind} | {' | '.join(cells)} |"
+            found += ["the process dies"] * len(HEADS[column])
+    return f"| `{name}` | {kind} | {' | '.join(found)} |"
 
 
 def main() -> None:
@@ -100,7 +132,8 @@ def main() -> None:
     # A forked process cannot use threads that its parent has started.
     torch.set_num_threads(1)
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
-    print(f"| checkpoint | kind | {' | '.join(args.columns)} |\n|{' --- |' * (len(args.columns) + 2)}")
+    heads = [head for column in args.columns for head in HEADS[column]]
+    print(f"| checkpoint | kind | {' | '.join(heads)} |\n|{' --- |' * (len(heads) + 2)}")
     for name in CHECKPOINTS:
         if not args.names or any(part in name for part in args.names):
             print(row(name, args.columns), flush=True)

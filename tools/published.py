@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +22,17 @@ Inputs = tuple[Tensor, ...]
 @dataclass(frozen=True)
 class Loaded:
     program: Any
+    # The first is the example, and the second an ordinary input like it.
     calls: list[tuple[Inputs, Tensor]]
+    module: torch.nn.Module
+
+    def in_float16(self, method: str, given: list[Tensor]) -> list[Tensor]:
+        """The model in PyTorch's own float16, called as a runner is."""
+        return [self._halved(*(each.half() if each.is_floating_point() else each for each in given)).float()]
+
+    @functools.cached_property
+    def _halved(self) -> torch.nn.Module:
+        return copy.deepcopy(self.module).half()
 
 
 class MainOutput(torch.nn.Module):
@@ -37,7 +49,7 @@ def _exported(model: Any, inputs: list[Inputs], **keywords: Any) -> Loaded:
     """The first of the inputs is the example."""
     module = MainOutput(model, keywords)
     with torch.no_grad():
-        return Loaded(torch.export.export(module, inputs[0]), [(each, module(*each)) for each in inputs])
+        return Loaded(torch.export.export(module, inputs[0]), [(each, module(*each)) for each in inputs], module)
 
 
 def _pictures() -> list[Inputs]:

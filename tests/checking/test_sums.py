@@ -90,19 +90,22 @@ def written_out(q, k, v, mask):
     return (q @ k.mT / 4 + mask).softmax(-1) @ v
 
 
-@pytest.mark.parametrize("attention", [written_out, functional.scaled_dot_product_attention])
-def test_long_attention_is_mended_even_if_the_example_sees_one_key(attention):
+@pytest.mark.parametrize(
+    ("attention", "ignore"), [(written_out, []), (functional.scaled_dot_product_attention, ["fused-attention"])]
+)
+def test_long_attention_is_mended_even_if_the_example_sees_one_key(attention, ignore):
     q, k, v = values(1, 2, 16, 16) / 2, values(1, 2, 4096, 16), values(1, 2, 4096, 16).flip(2) / 4
     first_only = torch.full((16, 4096), -torch.inf).triu(1)[:1].expand(16, -1).clone()
     program = export(lambda s, *given: attention(*given), q, k, v, first_only)
     unseen = q, k, v, torch.zeros(16, 4096)
-    assert with_sums(lower(program, **OFF), *unseen) < 25 and with_sums(lower(program), *unseen) > 50
+    assert with_sums(lower(program, ignore=[*ignore, "ane-sums"]), *unseen) < 25
+    assert with_sums(lower(program, ignore=ignore), *unseen) > 50
 
 
-def test_fused_attention_is_written_out_if_its_scores_overflow():
+def test_scores_that_overflow_on_their_way_are_mended():
     q, k = values(1, 1, 4, 64) / 100, values(1, 1, 6, 64) / 100
-    q[..., :4], k[..., :4] = 150, torch.tensor([150.0, 150, -150, -150])
-    inputs = q, k, values(1, 1, 6, 8)
+    q[..., :4], k[..., :4] = 400, torch.tensor([400.0, 400, -400, -400])
+    inputs = q, k * (k.abs() > 1), values(1, 1, 6, 8)
     program = export(lambda s, *given: functional.scaled_dot_product_attention(*given), *inputs)
     assert with_sums(lower(program, **OFF), *inputs) < 0 and with_sums(lower(program), *inputs) > 40
 

@@ -56,10 +56,6 @@ class Float16Findings:
         draft = {"verdict": "repair", "scale": scale} if scale < 1 else None
         self._add(chosen.inner.op, Finding(ANE_SUMS, None, "repair", reason, None, _SIMULATED, draft=draft))
 
-    def written_out(self, op: Any) -> None:
-        reason = "its scores come near the limit of the Neural Engine's sums, so it is written out as two products"
-        self._add(op, Finding(ANE_SUMS, None, "repair", reason, None, _SIMULATED))
-
     def warn_of_sums(self, op: Any, accuracy: Float16Accuracy) -> None:
         reason = (
             f"with the Neural Engine's simulated sums the results fall from {accuracy.snr_db:.0f} dB to "
@@ -67,7 +63,7 @@ class Float16Findings:
         )
         self._add(op, Finding(ANE_SUMS, None, "warn", reason, _SUMS_HELP, _SIMULATED))
 
-    def accuracy(self, accuracy: Float16Accuracy) -> None:
+    def accuracy(self, accuracy: Float16Accuracy | None) -> None:
         self._log.accuracy = accuracy
 
     def float32(self, op: Any, rule: str, reason: str) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,7 +24,7 @@ from engine.coreml.float16.outputs import OutputCasts
 from engine.coreml.float16.powers import PowerChains
 from engine.coreml.float16.scaling import ScaleAlgebra, is_float, rescale, scale_inside
 from engine.coreml.float16.searching import minimal_float32_set
-from engine.coreml.float16.sum_scales import SumScaleChooser, write_out_attention
+from engine.coreml.float16.sum_accuracy import SumsFit
 from engine.coreml.float16.sums import SumSurvey
 from engine.coreml.float16.survey import Survey, all_ops, kind_of
 from engine.coreml.float16.widening import can_be_widened, widen
@@ -33,20 +33,16 @@ from engine.coreml.running import MilInputs
 from engine.errors import first_line
 from engine.facts.tensors import FLOAT16_MAX
 from engine.interpreter.execution import NotChecked
-from engine.interpreter.fixed_point import estimated_for
 from engine.numerics.probes import InputSource
 from engine.numerics.thresholds import (
     FIX_BELOW_DB,
     FIX_TARGET_DB,
     FIX_TARGET_TIE_SHARE,
     LEAST_HEADROOM,
-    LEAST_NEURAL_ENGINE_WORK,
     MIN_SNR_DB,
     PROMISED_HEADROOM,
-    SUMS_MENDED_BELOW_DB,
-    SUMS_MENDED_LOSS_DB,
 )
-from engine.planning.records import ANE_SUMS, FLOAT16_ERROR, FLOAT16_RANGE, Float16Accuracy
+from engine.planning.records import ANE_SUMS, FLOAT16_ERROR, FLOAT16_RANGE
 from engine.rules.chips import ACCUMULATOR
 from engine.rules.rulebook import Rulebook
 
@@ -104,7 +100,6 @@ class Float16Fitter(Float16Hook):
         self._float32_nodes: set[Any] = set(overrides.float32)
         self._inputs: dict[str, Any] | None = None
         self._mends_range, self._mends_error = (rule not in rulebook.ignore for rule in (FLOAT16_RANGE, FLOAT16_ERROR))
-        self._mends_sums = ANE_SUMS not in rulebook.ignore
 
     def begin(self, function: Any) -> None:
         self._inputs = self._inputs or dict(function.inputs)
@@ -191,8 +186,6 @@ class Float16Fitter(Float16Hook):
         self._measure(sources)
         if not self._measured.has_run:
             return
-        if self._write_out_attention():
-            self._measure(sources)
         if self._mends_range:
             if self._choose_scales():
                 self._measure(sources)
@@ -209,35 +202,11 @@ class Float16Fitter(Float16Hook):
         values = self._float16_values(self._measured.survey.peaks)
         self._findings.headroom(values, self._float16_sums(self._measured), self._input_headroom())
 
-    def _sum_chooser(self, measured: Survey, loud: Survey) -> SumScaleChooser:
-        return SumScaleChooser(measured, loud, self._bounds.attainable, self._overrides.shares_weights)
-
-    def _write_out_attention(self) -> bool:
-        chooser = self._sum_chooser(self._measured.survey, self._loud.survey)
-        ops = [op for op in self._scalable_products() if self._mends_sums and chooser.scores_overflow(op)]
-        for op in ops:
-            self._require_widened()
-            self._findings.written_out(op)
-            write_out_attention(self._function, op)
-        return bool(ops)
-
-    def _scalable_products(self) -> list[Any]:
-        return [op for op in self._float16_sums(self._measured) if op.enclosing_block is self._function]
-
     def _fit_sums(self, sources: tuple[InputSource, ...]) -> None:
-        if not (ops := self._scalable_products()):
-            return
-        is_large = sum(self._measured.survey.sums[op].multiply_adds for op in ops) >= LEAST_NEURAL_ENGINE_WORK
-        ordinary, with_sums = self._measured.decibels(self._stays_float32), self._decibels_with_sums()
-        floor = SUMS_MENDED_BELOW_DB if is_large else FIX_BELOW_DB
-        losses = [before - after for before, after in zip(ordinary, with_sums, strict=True) if after < floor]
-        surveys = self._measured.survey, self._loud.survey
-        if loses := bool(losses) and sum(losses) / len(losses) > SUMS_MENDED_LOSS_DB:
-            surveys = self._closer_survey(sources, with_noise=True), self._closer_survey([InputSource.LOUD])
-        chooser, by_rules = self._sum_chooser(*surveys), self._overrides.scales
-        raises = {op: (loses or is_large) and internals.debug_handle(op) not in by_rules for op in ops}
-        chosen = [each for op in ops if (each := chooser.scale_for(op, raises[op]))]
-        if chosen and not self._mends_sums:
+        fit = SumsFit(self._measured, self._loud.survey, self._in_float16, self._stays_float32)
+        survey_on = functools.partial(self._sums_survey_on, sources)
+        chosen = fit.scales(survey_on, self._bounds.attainable, self._overrides.scales, self._overrides.shares_weights)
+        if chosen and ANE_SUMS in self._rulebook.ignore:
             self._findings.ignored(ANE_SUMS, chosen[0].reason)
         elif chosen:
             self._require_widened()
@@ -245,22 +214,15 @@ class Float16Fitter(Float16Hook):
                 self._findings.sum_scale(each)
             scale_inside(self._function, [each.inner for each in chosen], self._algebra)
             self._measure(sources)
-            with_sums = self._decibels_with_sums()
-        if ordinary:
-            accuracy = Float16Accuracy(round(min(ordinary), 1), round(min(with_sums), 1))
-            if is_large:
-                self._findings.accuracy(accuracy)
-            if self._mends_sums and loses and accuracy.neural_engine_snr_db < MIN_SNR_DB <= accuracy.snr_db:
-                left = self._closer_survey(sources, with_noise=True).sums
-                self._findings.warn_of_sums(max(ops, key=lambda op: left[op].noise), accuracy)
+            fit = SumsFit(self._measured, self._loud.survey, self._in_float16, self._stays_float32)
+        if accuracy := fit.accuracy:
+            self._findings.accuracy(accuracy if fit.is_worth_a_switch else None)
+            if ANE_SUMS not in self._rulebook.ignore and fit.fails:
+                self._findings.warn_of_sums(fit.noisiest(survey_on), accuracy)
 
-    def _decibels_with_sums(self) -> list[float]:
-        return self._measured.decibels(self._stays_float32, estimated_for(self._float16_sums(self._measured)))
-
-    def _closer_survey(self, sources: Iterable[InputSource], with_noise: bool = False) -> Survey:
-        """It follows every running sum, since a scale may bring any of them near the limit."""
-        survey = Survey(self._function, self._rulebook.group, SumSurvey(0, with_noise))
-        for source in sources:
+    def _sums_survey_on(self, sources: tuple[InputSource, ...], sums: SumSurvey, loud: bool) -> Survey:
+        survey = Survey(self._function, self._rulebook.group, sums)
+        for source in [InputSource.LOUD] if loud else sources:
             list(self._runs.run(survey, source))
         return survey
 
@@ -317,8 +279,7 @@ class Float16Fitter(Float16Hook):
             yield from ((op, magnitude) for op in (variable.op, *variable.child_ops) if self._in_float16(op))
 
     def _float16_sums(self, measured: Measurement) -> dict[Any, float]:
-        records = ((op, record) for op, record in measured.survey.sums.items() if self._in_float16(op))
-        return {op: max(record.peak, record.scores_peak) for op, record in records}
+        return {op: record.peak for op, record in measured.survey.sums.items() if self._in_float16(op)}
 
     def _keep_large_values_float32(self) -> None:
         for op, peak in self._float16_values(self._measured.survey.peaks):

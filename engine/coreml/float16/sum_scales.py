@@ -10,10 +10,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from coremltools.converters.mil import Builder as mb
-from coremltools.converters.mil.mil import types
-
-from engine.coreml import internals
 from engine.coreml.float16.scaling import InnerScale, factors_of, folds_into, is_stored
 from engine.coreml.float16.sums import SumRecord
 from engine.coreml.float16.survey import Survey
@@ -55,11 +51,6 @@ class SumScaleChooser:
         if not record.peak or op.outputs[0].val is not None:
             return None
         return self._lowered(op, record) or (self._raised(op, record) if raises else None)
-
-    def scores_overflow(self, op: Any) -> bool:
-        """Whether fused attention's scores come near the limit. No scale reaches inside that op."""
-        peak, when_loud = (survey.sums.get(op, SumRecord()).scores_peak for survey in (self.measured, self.loud))
-        return max(LEAST_HEADROOM * peak, min(when_loud, MOST_HEADROOM * peak)) >= ACCUMULATOR.limit
 
     def _lowered(self, op: Any, record: SumRecord) -> SumScale | None:
         # The sum needs no more headroom than its result has in float16.
@@ -107,20 +98,6 @@ class SumScaleChooser:
         reach = max(self.loud.peaks.get(factor, 0.0), self.attainable.get(factor, 0.0))
         needed = max(RAISED_HEADROOM * peak, LEAST_HEADROOM * reach)
         return min(scale, _power_below(FLOAT16_MAX / needed)) if needed else 1.0
-
-
-def write_out_attention(function: Any, op: Any) -> None:
-    """Replaces fused attention with its two products, so that each can take a scale."""
-    with internals.building(function, like=op), mb.set_before_op(op):
-        number = types.nptype_from_builtin(op.query.dtype)
-        queries = mb.mul(x=op.query, y=number(op.query.shape[-1] ** -0.5))
-        scores = mb.matmul(x=queries, y=op.key, transpose_y=True)
-        if (mask := op.attn_mask) is not None:
-            is_bool = types.is_bool(mask.dtype)
-            scores = mb.add(x=scores, y=mb.select(cond=mask, a=number(0), b=number(-math.inf)) if is_bool else mask)
-        result = mb.matmul(x=mb.softmax(x=scores, axis=-1), y=op.value, name=op.name)
-    function.replace_uses_of_var_after_op(anchor_op=op, old_var=op.outputs[0], new_var=result, force_replace=True)
-    function.remove_ops([op])
 
 
 def _power_below(number: float) -> float:

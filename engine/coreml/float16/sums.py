@@ -22,9 +22,8 @@ _NOISY_ROWS = 0.9
 class SumRecord:
     """Of one op, over all runs."""
 
-    # The largest magnitude of a running sum. Fused attention has another one, in its scores.
+    # The largest magnitude of a running sum.
     peak: float = 0.0
-    scores_peak: float = 0.0
     multiply_adds: int = 0
     # The rounding of its products, as a share of the result.
     noise: float = 0.0
@@ -45,11 +44,9 @@ class SumSurvey:
         return functools.partial(self._record, self.records[op])
 
     def _record(self, record: SumRecord, product: Product) -> Tensor:
-        terms, peak = product.vectors[0].terms, running_peak(product, self._floor)
-        if product.is_scores:
-            record.scores_peak = max(record.scores_peak, peak)
-        elif product.sums.numel():
-            record.peak = max(record.peak, peak)
+        # No scale reaches the scores inside fused attention.
+        if product.sums.numel() and not product.is_scores:
+            terms, record.peak = product.vectors[0].terms, max(record.peak, running_peak(product, self._floor))
             record.multiply_adds = max(record.multiply_adds, terms * product.sums.numel())
             record.noise = max(record.noise, _noise(product) if self._with_noise and terms else 0.0)
             for weights, values in zip(product.vectors, reversed(product.operands), strict=True):
