@@ -50,4 +50,9 @@ def test_hooks_lists_exactly_the_patches_and_metadata_keys_in_use():
     assert set(re.findall(r'hooks\.patch(?:ed)?\(\s*[\w.]+,\s*"([\w.]+)"', source + tools)) == set(hooks.PATCHES)
     assert "mock.patch" not in source
     # The other keys that we write are torch's and ExecuTorch's own.
-    assert set(re.findall(r'\.meta\["(\w+)"\](?:, [\w.]+)? = ', source)) <= {"val", "custom", "debug_handle"}
+    assert set(re.findall(r'\.meta\["(\w+)"\](?:, [\w.]+)? = ', source)) <= {
+        "val",
+        "custom",
+        "debug_handle",
+        "from_node",
+    }
