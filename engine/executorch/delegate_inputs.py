@@ -16,6 +16,8 @@ from engine.numerics.probes import InputSource, Probes
 from engine.planning.layout import Layout
 
 NamedValues = dict[str, torch.Tensor]
+# A buffer that holds less than this is taken to be a mask.
+_MASK_FILL = -1e8
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,23 @@ class DelegateInputs:
     def _note(self, source: InputSource, call: str, error: str | None) -> None:
         if error:
             self._failures.setdefault(source, ([], error))[0].append(call)
+
+
+def buffer_peaks(programs: Mapping[str, Any], samples: Sequence[Sample]) -> dict[str, float]:
+    """Returns the largest magnitude that the samples write to each float buffer. A mask's value is not counted."""
+    buffers: NamedValues = {}
+    peaks: dict[str, float] = {}
+    for sample in samples:
+        program = programs[sample.method]
+        # A failure is told of when the delegates' inputs are recorded.
+        _run(
+            program.graph_module, program.graph_signature, weights_of(program), sample.inputs, (), buffers, writes=True
+        )
+        for name, value in buffers.items():
+            if value.is_floating_point() and value.numel():
+                counted = torch.where(value.isfinite() & (value > _MASK_FILL), value, 0)
+                peaks[name] = max(peaks.get(name, 0.0), float(counted.abs().max()))
+    return peaks
 
 
 def _run(

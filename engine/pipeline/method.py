@@ -23,7 +23,7 @@ from engine.coreml.float16.fitting import Float16Overrides
 from engine.coreml.passes.guards import ConversionLog, OpLocation
 from engine.coreml.tracing import NodeFinder
 from engine.executorch import internals, keep_whole, refusals, tagging
-from engine.executorch.delegate_inputs import DelegateInputs
+from engine.executorch.delegate_inputs import DelegateInputs, buffer_peaks
 from engine.executorch.forecast import Forecast, Forecaster
 from engine.executorch.samples import Sample
 from engine.facts.edges import Partition
@@ -42,7 +42,7 @@ from engine.planning import carried
 from engine.planning.plan import Plan
 from engine.planning.planner import lay_out
 from engine.planning.recording import quiet_rules, record_plan
-from engine.planning.records import FLOAT32_WORK, QuietRule
+from engine.planning.records import FLOAT16_RANGE, FLOAT32_WORK, QuietRule
 from engine.planning.verdicts import RuleEvaluator
 from engine.process import collector_paused
 from engine.rewriting.checking import ReplacementCheck
@@ -112,6 +112,9 @@ class MethodStages:
         source = internals.source_of_program(program, self._rulebook.environment, edge[self.name])
         with Trial(self.ios, self._check) as trial:
             options = replace(request.options, trial=trial if request.trial else None, given=given)
+            if FLOAT16_RANGE not in self._rulebook.ignore:
+                peaks = functools.cache(lambda: buffer_peaks(edge, samples))
+                options = replace(options, buffer_peak=lambda name: peaks().get(name, 0.0))
             layout = lay_out(source, RuleEvaluator(self._rulebook), options)
         plan = refusals.with_missing_kernels(record_plan(layout, self.name), layout)
         self.plan = replace(

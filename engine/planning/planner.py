@@ -37,6 +37,8 @@ class Options:
     has_enumerated_shapes: bool = False
     # The most bytes of weights in one partition.
     max_delegate_size: int | None = None
+    # A buffer's largest measured magnitude, by name. It is asked only of those that would become Core ML state.
+    buffer_peak: Callable[[str], float] = field(default=lambda name: 0.0)
 
 
 def lay_out(source: GraphSource, evaluator: RuleEvaluator, options: Options) -> Layout:
@@ -119,7 +121,14 @@ class _Planner:
             )
             for call, stage, signature in zip(self.graph.calls, self.stage, self.signatures, strict=True)
         }
-        state = decide_state(self.graph, self.partitions, self.rulebook, self.options.take_over_state, self._host)
+        state = decide_state(
+            self.graph,
+            self.partitions,
+            self.rulebook,
+            self.options.take_over_state,
+            self._host,
+            self.options.buffer_peak,
+        )
         return Layout(self.graph, self.rulebook, decisions, self.partitions, state, self.size_findings)
 
     def _host(self, partition: Partition) -> Host:

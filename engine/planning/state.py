@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 from engine.facts.edges import Buffer, Host, Partition
 from engine.facts.graph import Graph
 from engine.facts.nodes import Call, Value
+from engine.facts.tensors import FLOAT16_MAX
+from engine.numerics.thresholds import PROMISED_HEADROOM
 from engine.planning.records import Finding
 from engine.planning.verdicts import finding_of
 from engine.rules.rulebook import Rulebook
@@ -35,7 +37,12 @@ def users_of_state(graph: Graph, buffer: Value) -> list[Call]:
 
 
 def decide_state(
-    graph: Graph, partitions: list[Partition], rulebook: Rulebook, take_over: bool, host_of: Callable[[Partition], Host]
+    graph: Graph,
+    partitions: list[Partition],
+    rulebook: Rulebook,
+    take_over: bool,
+    host_of: Callable[[Partition], Host],
+    peak_of: Callable[[str], float],
 ) -> list[StateDecision]:
     if not graph.writes:
         return []
@@ -52,6 +59,7 @@ def decide_state(
         subject = Buffer(graph.environment, buffer, obstacle is None, new_value, outputs, own)
         firings = rulebook.evaluate("state", subject)
         obstacle = obstacle or next((firing.reason for firing in firings if firing.verdict == "cpu"), None)
+        obstacle = obstacle or _beyond_float16(peak_of(buffer.name))
         owner = None if obstacle else partition_of[buffer.readers[0]]
         reason = obstacle or "one delegate reads and writes it"
         return StateDecision(buffer, owner, reason, [finding_of(firing) for firing in firings])
@@ -65,6 +73,11 @@ def decide_state(
         else each
         for each in alone
     ]
+
+
+def _beyond_float16(peak: float) -> str | None:
+    is_near = PROMISED_HEADROOM * peak > FLOAT16_MAX
+    return f"it reaches {peak:,.0f} on the sample inputs, and Core ML would store it as float16" if is_near else None
 
 
 def _obstacle(

@@ -71,6 +71,14 @@ def test_a_later_call_is_measured_with_the_state_before_it():
     assert "float16-range" in lower(program, samples=[(values(32) * 3,)] * 9).rules("repair")
 
 
+def test_a_buffer_that_outgrows_float16_stays_in_the_program():
+    def body(s, x):
+        return s.energy.add_(x * x * 1e5).sqrt() + s.total.add_(x)
+
+    lowered = lower(export(body, values(32), energy=torch.zeros(32), total=torch.zeros(32)))
+    assert {state.name: state.placement for state in lowered.plan.state} == {"energy": "cpu", "total": "coreml"}
+
+
 def test_an_input_of_rank_0_is_measured_too():
     program = export(lambda s, x, gain: functional.layer_norm(x * gain + x, [8]), values(2, 8) * 300, torch.tensor(2e2))
     lowered = lower(program)
