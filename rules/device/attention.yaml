@@ -81,3 +81,34 @@ rules:
         m: [[false, true], [true, true]]
         fires: [added, filled]
       - {call: "[mil.softmax(x=t) for t in [x + c, mil.select(cond=m, a=c, b=x)]]", m: [true, false], x: "f32[2]", c: "const f32[2] = [0.0, -100.0]", fires: false, near: [added, filled]}
+
+  - id: infinite-mask-entering
+    summary: infinite-mask cannot see the -inf in a mask that was made before its delegate
+    why: The mask keeps its values. Writing its -inf anew puts that constant into the delegate, where infinite-mask finds it.
+    scope: boundary
+    ops: [aten.add.Tensor, aten.scaled_dot_product_attention]
+    applies: {precision: fp16}
+    let:
+      is_mask: >-
+        value == node.args[3] if node.op == 'aten.scaled_dot_product_attention'
+        else value == node.args[1] and any(user.op in SOFTMAXES for user in node.users)
+    when: enters and value.is_computed and value.dtype in FLOATS and is_mask and holds(value, -inf, MASK_CARRIERS)
+    verdict: repair
+    reason: the mask `{value.name}` comes from outside the delegate and may hold -inf, which is marked for infinite-mask
+    convert: >-
+      stock(attn_mask=where(attn_mask == -inf, -inf, attn_mask)) if node.op == 'aten.scaled_dot_product_attention'
+      else stock(other=where(other == -inf, -inf, other))
+    examples:
+      - call: &put "aten.softmax(aten.add(x, aten.index_put(y, [None, i], v)), -1)"
+        x: f32[2,4]
+        y: f32[2,4]
+        i: [0, 2]
+        v: const f32[2,2] = [0.0, -inf, 0.0, 0.0]
+        precision: fp16
+      - {call: *put, x: "f32[2,4]", y: "f32[2,4]", i: [0, 2], v: "const f32[2,2] = -100.0", precision: fp16, fires: false}
+      - call: aten.scaled_dot_product_attention(x, x, x, aten.index_put(y, [None, i], v))
+        x: f32[1,3,4]
+        y: f32[3,3]
+        i: [0, 2]
+        v: const f32[3,2] = [0.0, -inf, 0.0, 0.0, 0.0, 0.0]
+        precision: fp16

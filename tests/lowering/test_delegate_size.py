@@ -168,3 +168,22 @@ def test_a_model_of_llama_1bs_shape_is_cut_by_default():
 def test_a_bad_size_is_refused():
     with pytest.raises(EngineError, match=r"max_delegate_size \(--max-delegate-size\) is a positive number"):
         RulesPartitioner("ios18", max_delegate_size="large")
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_infinite_mask_is_repaired_in_every_delegate(fused):
+    def body(s, x):
+        mask = torch.full((4, 4), -torch.inf).triu(1)
+        for layer in s.layers:
+            x = layer(x)
+            x = (
+                nn.functional.scaled_dot_product_attention(x, x, x, mask)
+                if fused
+                else (x @ x.mT + mask).softmax(-1) @ x
+            )
+        return x
+
+    lowered = lower(export(body, values(1, 4, 64) / 4, layers=linears(64, 64, 64, 64)), max_delegate_size=ONE_LAYER)
+    repaired = [node.partition for node in lowered.plan.nodes if any(f.rule == "infinite-mask" for f in node.findings)]
+    assert len(repaired) == 3 and len(set(repaired)) > 1
+    assert "infinite-mask-entering" in lowered.rules("repair")
