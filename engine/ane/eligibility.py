@@ -17,6 +17,13 @@ Processor = Literal["ane", "cpu"]
 PREDICTION = "A prediction from published evidence, not a measurement. Devices and times are estimates."
 
 
+def share_of_work(ops: list[tuple[int, bool]]) -> float:
+    """Takes each op's FLOPs, and whether it counts. If all only move data, it is the share of the ops."""
+    if total := sum(flops for flops, _ in ops):
+        return sum(flops for flops, counts in ops if counts) / total
+    return sum(counts for _, counts in ops) / (len(ops) or 1)
+
+
 @dataclass
 class MeasuredOp:
     """What a device's own report says of an op."""
@@ -150,6 +157,13 @@ class DelegateEligibility:
     def bars_neural_engine(self) -> bool:
         return self.compute_units in ("cpu_only", "cpu_and_gpu")
 
+    @property
+    def shared_exclusions(self) -> list[Finding]:
+        """The findings that keep all its ops off the Neural Engine for one reason, such as the model's size."""
+        reasons = [{(finding.rule, finding.reason) for finding in op.exclusions} for op in self.ops]
+        first = self.ops[0].exclusions if self.ops else []
+        return [finding for finding in first if all((finding.rule, finding.reason) in own for own in reasons)]
+
 
 @dataclass
 class Eligibility:
@@ -186,8 +200,7 @@ class Eligibility:
     @property
     def estimated_share(self) -> float | None:
         """The share of the FLOPs in Core ML that is expected to run on the Neural Engine, from 0 to 1."""
-        on_neural_engine = sum(op.flops for op in self.ops if op.device == "ane")
-        return on_neural_engine / (sum(op.flops for op in self.ops) or 1) if self.is_estimated else None
+        return share_of_work([(op.flops, op.device == "ane") for op in self.ops]) if self.is_estimated else None
 
     @property
     def costliest(self) -> list[Blocker]:

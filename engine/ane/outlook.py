@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from engine.ane.eligibility import PREDICTION, Basis, Claim, Eligibility, MilOpPlan, OpBasis
+from engine.ane.eligibility import PREDICTION, Basis, Claim, Eligibility, MilOpPlan, OpBasis, share_of_work
 from engine.ane.predicting import claims_on, path_without, resolve_claims
 from engine.rules.devices import Device
 from engine.text import counted, share
@@ -130,7 +130,7 @@ def _change(result: Eligibility, cures: list[_Cure], help_text: str = "") -> Imp
 
 def _share_with(result: Eligibility, freed: list[MilOpPlan]) -> float:
     """Returns the share that would be predicted if these ops were eligible."""
-    eligible, work = set(map(id, freed)), Counter[str]()
+    eligible, work = set(map(id, freed)), []
     for delegate in result.delegates:
         assert delegate.basis is not None
         excluded = {op.name for op in delegate.ops + delegate.edge_casts if op.exclusions and id(op) not in eligible}
@@ -140,8 +140,8 @@ def _share_with(result: Eligibility, freed: list[MilOpPlan]) -> float:
         path = path_without(dataclasses.replace(delegate.basis, ops=sized), excluded)
         for op, backend in zip(sized, path.backends, strict=True):
             if op.name in flops:
-                work[backend] += op.at_example.flops if op.at_example else flops[op.name]
-    return work["ane"] / (work.total() or 1)
+                work.append((op.at_example.flops if op.at_example else flops[op.name], backend == "ane"))
+    return share_of_work(work)
 
 
 def _remark(result: Eligibility, now: float) -> str | None:
@@ -149,6 +149,9 @@ def _remark(result: Eligibility, now: float) -> str | None:
         return f"Its compute units are {units}, which leaves out the Neural Engine."
     if now >= _HIGH_SHARE:
         return None
+    if not now and all(delegate.shared_exclusions for delegate in result.delegates if delegate.ops):
+        finding = next(finding for delegate in result.delegates for finding in delegate.shared_exclusions)
+        return f"Every op is kept off by {finding.rule}: {finding.reason}."
     if _share_with(result, [cure.op for cure in _cures(result)]) >= now + _NOTABLE_GAIN:
         return "No single change is expected to raise it; `engine ane` lists the causes."
     whole = "Each delegate" if len(result.delegates) > 1 else "The model"

@@ -56,6 +56,8 @@ def _headline(result: Eligibility) -> str:
             remark = "; no sequence of eligible ops is long enough to be worth a device switch" * unused
         counts = f"{counted(len(d.ops), 'op')}, {counted(d.expected_hand_overs, 'hand-over')}"
         lines.append(f"  {d.method}, delegate {d.delegate} ({d.target}): {counts}{remark}")
+        shared = [] if d.bars_neural_engine else d.shared_exclusions
+        lines += [f"    every op is kept off by {finding.rule}: {finding.reason}" for finding in shared]
     if (result.share_outside or 0) >= _NOTABLE_SHARE:
         lines.append(f"  outside Core ML, and not counted: {share(result.share_outside or 0, 1)} of the model's work")
     for method, own in (methods := result.by_method()).items():
@@ -95,9 +97,9 @@ def _other_chips(others: Sequence[OtherChips]) -> str:
 
 def _statuses(result: Eligibility) -> str:
     summary = result.summary()
-    total_ops, total_flops = (sum(summary[measure].values()) for measure in ("ops", "flops"))
+    work = summary["flops"] if any(summary["flops"].values()) else summary["ops"]
     rows = [
-        [s, f"{summary['ops'][s]:,} ({share(summary['ops'][s], total_ops)})", share(summary["flops"][s], total_flops)]
+        [s, f"{summary['ops'][s]:,} ({share(summary['ops'][s], len(result.ops))})", share(work[s], sum(work.values()))]
         for s in STATUSES
     ]
     return table([["", "MIL ops", "estimated FLOPs"], *rows])

@@ -15,10 +15,12 @@ from coremltools.converters.mil.mil.ops.registry import SSAOpRegistry
 
 from engine.conditions.values import Size
 from engine.coreml import internals
+from engine.coreml.weights.listing import has_scales_by_block, palette_bits
 from engine.errors import near_matches
 from engine.facts.declaring import Declared, fact
 from engine.facts.nodes import CALL_NAMES, TARGET_NAMES
 from engine.facts.tensors import TensorFacts
+from engine.interpreter.execution import is_compressed
 from engine.rules.versions import Environment
 
 
@@ -79,6 +81,21 @@ class MilProgram:
         return found
 
     @functools.cached_property
+    def decompressions(self) -> dict[Any, Any]:
+        """The op that decompresses each weight, also for what is computed from that weight and constants alone."""
+        found: dict[Any, Any] = {}
+        for op in (op for op in self.function.operations if op.op_type != "const"):
+            operands = op.get_flattened_inputs()
+            sources = [op] if is_compressed(op) else [found[var] for var in operands if var in found]
+            if sources and all(var in found or is_constant(var) for var in operands):
+                found |= dict.fromkeys(op.outputs, sources[0])
+        return found
+
+    @functools.cached_property
+    def states(self) -> int:
+        return sum(types.is_state(var.sym_type) for var in self.function.inputs.values())
+
+    @functools.cached_property
     def limits(self) -> dict[Any, float]:
         """The largest value of each dynamic size of an input, while the program is being converted."""
         ranges = internals.size_ranges(self.function)
@@ -128,6 +145,16 @@ class MilValue(TensorFacts):
     def in_weight_file(self) -> bool:
         """Whether it is a constant saved in the weight file and not inline."""
         return self.var.name in self.program.weight_file
+
+    @fact("bool")
+    def scaled_by_block(self) -> bool:
+        """Whether it is a weight of integers with a scale for each block, or a rearrangement of one."""
+        return self.var in self.program.decompressions and has_scales_by_block(self.program.decompressions[self.var])
+
+    @fact("number")
+    def palette_bits(self) -> int:
+        """For a weight with a palette, or a rearrangement of one: the bits of an index. Otherwise 0."""
+        return palette_bits(self.program.decompressions[self.var]) if self.var in self.program.decompressions else 0
 
     @fact("bool")
     def is_output(self) -> bool:
@@ -196,6 +223,11 @@ class MilOp(Declared):
     def compute_units(self) -> str:
         """Where the saved model may run: `'all'`, `'cpu_and_ne'`, `'cpu_and_gpu'` or `'cpu_only'`."""
         return self.program.compute_units or "all"
+
+    @fact("number")
+    def states(self) -> int:
+        """How many states the model has."""
+        return self.program.states
 
     @fact("list[any]")
     def args(self) -> list[Any]:

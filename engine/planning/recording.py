@@ -62,20 +62,17 @@ def passes_of(decisions: Iterable[Decision]) -> tuple[list[str], list[str]]:
 def record_plan(layout: Layout, method: str = "forward") -> Plan:
     graph, folder = layout.graph, os.getcwd()
     findings: dict[int, Finding] = {}
-    flops: dict[Any, int] = {}
 
     def finding(firing: Firing) -> Finding:
         return findings.get(id(firing)) or findings.setdefault(id(firing), finding_of(firing))
 
     nodes = []
-    for decision in layout.decisions.values():
-        call, partition, signature = decision.call, decision.partition, decision.signature
-        if signature not in flops:
-            flops[signature] = layout.rulebook.flops(call, call.target_name, call.result and call.result.numel)
+    for decision, flops in zip(layout.decisions.values(), _flops(layout), strict=True):
+        call, partition = decision.call, decision.partition
         own = _findings_of(decision, finding) if decision.firings or decision.findings else []
         inputs = [producer.label for producer in call.producers]
         place = _placement(partition), partition, call.module_path, *source_of(call.fx, folder)
-        nodes.append(NodePlan(call.label, call.target_name, *place, flops[signature], inputs, own, _function(call.fx)))
+        nodes.append(NodePlan(call.label, call.target_name, *place, flops, inputs, own, _function(call.fx)))
 
     for call, own in layout.size_findings.items():
         nodes[call.position].findings += own
@@ -96,6 +93,23 @@ def record_plan(layout: Layout, method: str = "forward") -> Plan:
     states = [_record_state(layout, state) for state in layout.state]
     environment = graph.environment
     return Plan(PLAN_FORMAT, f"iOS{environment.ios}", environment.precision, partitions, nodes, method, states)
+
+
+def _flops(layout: Layout) -> list[int]:
+    """Each call's estimate. In a model that only moves data, each call counts as one FLOP."""
+    found, by_signature = [], dict[Any, int]()
+    for decision in layout.decisions.values():
+        call, flops = decision.call, by_signature.get(decision.signature)
+        if flops is None:
+            layout.graph.context_log = context = dict[Any, None]()
+            try:
+                flops = layout.rulebook.flops(call, call.target_name, call.result and call.result.numel)
+            finally:
+                layout.graph.context_log = None
+            if not context:  # An estimate that asked about the call's neighbours holds for this call alone.
+                by_signature[decision.signature] = flops
+        found.append(flops)
+    return found if any(found) else [1] * len(found)
 
 
 def _findings_of(decision: Decision, finding: Callable[[Firing], Finding]) -> list[Finding]:

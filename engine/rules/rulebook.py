@@ -132,7 +132,7 @@ class Rulebook:
         """Estimates the op's FLOPs at the example's sizes."""
         try:
             count = self._costs[op](Frame(subject)) if op in self._costs else elements
-        except (ArithmeticError, LookupError, TypeError):
+        except (ArithmeticError, LookupError, TypeError, OutOfSteps):
             count = elements
         return int(count.example if isinstance(count, Size) else count if isinstance(count, int | float) else 0)
 

@@ -496,7 +496,7 @@ def test_on_a_phone_a_tapped_split_shows_its_explanation(open_page, layers):
 
 def test_each_stored_weight_is_listed_under_its_format(open_page, layers):
     page = open_page(layers)
-    assert page.text_content("#weights summary").startswith("float16: 7 weights, 4.2 MB. It is expected to stay")
+    assert page.text_content("#weights summary").startswith("float16: 7 weights, 4.2 MB. This format suits")
     page.click("#weights summary")
     rows = [row.locator("td").all_inner_texts() for row in page.locator("#weights tr:has(td)").all()]
     assert len(rows) == 7 and ["layers.6", "1024 \N{MULTIPLICATION SIGN} 512", "1,048,576"] in rows

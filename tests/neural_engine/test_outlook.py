@@ -62,7 +62,7 @@ def build():
 def test_compute_units_without_the_neural_engine_are_the_first_thing_to_change(tmp_path):
     torch.export.save(export(lambda s, x: x @ x, torch.ones(1024, 1024)), tmp_path / "m.pt2")
     text = run("check", tmp_path / "m.pt2", "--no-trial", "--compute-units", "cpu_only").stdout
-    head, change = text.splitlines()[1:3]
+    head, change = text[text.index("Neural Engine, predicted") :].splitlines()[:2]
     assert head.endswith(": 0% of the work in Core ML.") and "--compute-units cpu_and_ne" in change
 
 

@@ -12,11 +12,13 @@ from engine.interpreter.execution import is_compressed
 from engine.numerics.thresholds import SMALLEST_WEIGHT
 from engine.planning.records import StoredWeight
 
-_STAYS = "It is expected to stay on the Neural Engine."
+# These speak of the format alone. Where the ops run is for the prediction to say.
+_SUITS = "This format suits the Neural Engine."
 _BLOCKS = (
-    "Scales by block are expected to leave the Neural Engine: on an M5 Max, 211 of the 361 ops of a network of "
-    "convolutions went to the CPU. Apple advises them for the GPU."
+    "A product that reads scales by block is expected to leave the Neural Engine: on an M5 Max, 211 of the 361 ops of "
+    "a network of convolutions went to the CPU. Apple advises them for the GPU."
 )
+_LOOKED_UP = "Only lookups read it, so its scales by block keep no product off the Neural Engine."
 _FLOAT32 = "The op that reads it is float32, and so leaves the Neural Engine."
 
 
@@ -28,6 +30,28 @@ def stored_weights(function: Any) -> Iterator[tuple[Any, StoredWeight]]:
             readers = [reader for reader in weight.child_ops if not is_compressed(reader)]
             if readers and _is_large_float(weight):
                 yield readers[0], _described(op, weight)
+
+
+def stored_bytes(block: Any) -> int:
+    """The size of all constants of a function, as they are stored."""
+    constants = (op.outputs[0] for op in block.operations if op.op_type == "const")
+    own = sum(_bits(each) for each in constants if types.is_tensor(each.sym_type) and not types.is_str(each.dtype))
+    return int(own) // 8 + sum(stored_bytes(inner) for op in block.operations for inner in op.blocks)
+
+
+def has_scales_by_block(op: Any) -> bool:
+    """Whether the op gives a weight of integers whose scales are neither one for all nor one for each channel."""
+    parts = _parts(op)
+    if "lut" in parts or "scale" not in parts:
+        return False
+    counts = [size for size in parts["scale"].shape if size > 1]
+    return len(counts) > 1 or any(count not in op.outputs[-1].shape for count in counts)
+
+
+def palette_bits(op: Any) -> int:
+    """The bits of an index into the palette of the weight that the op gives, or 0 if it has none."""
+    lut = _parts(op).get("lut")
+    return 0 if lut is None else int(lut.shape[-2 if lut.rank > 1 else 0]).bit_length() - 1
 
 
 def _is_large_float(variable: Any) -> bool:
@@ -46,7 +70,7 @@ def _parts(op: Any) -> dict[str, Any]:
 
 
 def _bits(variable: Any) -> int:
-    return math.prod(variable.shape) * variable.dtype.get_bitwidth()
+    return math.prod(variable.shape) * (8 if types.is_bool(variable.dtype) else variable.dtype.get_bitwidth())
 
 
 def _described(op: Any, weight: Any) -> StoredWeight:
@@ -54,14 +78,15 @@ def _described(op: Any, weight: Any) -> StoredWeight:
     bits = max(round(max(_bits(part) for name, part in parts.items() if name != "lut") / elements), 1)
     if "lut" in parts:
         count = math.prod(parts["lut"].shape[:-2])
-        words, effect = f"a {bits}-bit palette" + " for each group of channels" * (count > 1), _STAYS
+        words, effect = f"a {bits}-bit palette" + " for each group of channels" * (count > 1), _SUITS
     elif "scale" in parts:
         count = math.prod(parts["scale"].shape)
-        by_channel = count == 1 or (count in weight.shape and sum(size > 1 for size in parts["scale"].shape) == 1)
+        by_channel = not has_scales_by_block(op)
         scales = "with one scale" if count == 1 else "by channel" if by_channel else f"in blocks of {elements // count}"
-        words, effect = f"int{bits} {scales}", _STAYS if by_channel else _BLOCKS
+        is_table = all(reader.op_type.startswith("gather") for reader in weight.child_ops)
+        words, effect = f"int{bits} {scales}", _SUITS if by_channel else _LOOKED_UP if is_table else _BLOCKS
     else:
-        words, effect = "sparse" if is_compressed(op) else f"float{bits}", _STAYS
+        words, effect = "sparse" if is_compressed(op) else f"float{bits}", _SUITS
     size = sum(-(-_bits(part) // 8) for part in parts.values())
     effect = _FLOAT32 if weight.dtype == types.fp32 else effect
     return StoredWeight("", None, list(map(int, weight.shape)), words, bits, int(size), effect)
