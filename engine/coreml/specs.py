@@ -102,11 +102,15 @@ def compute_units_of(specs: Sequence[Any]) -> str:
     return CoreMLBackend.compute_unit_from_compile_specs(given).name.lower()
 
 
+def compute_units_without(given: str, avoided: Collection[str]) -> str:
+    left = _BESIDE_THE_CPU[given].difference(avoided)
+    return next(name for name, units in _BESIDE_THE_CPU.items() if units == left)
+
+
 def remove_compute_units(specs: list[Any], avoided: Collection[str]) -> None:
     """Takes the GPU or the Neural Engine out of a delegate's specs, which the runtime loads its model with."""
-    allowed = _BESIDE_THE_CPU[compute_units_of(specs)]
-    if (left := allowed.difference(avoided)) != allowed:
-        name = next(name for name, units in _BESIDE_THE_CPU.items() if units == left)
+    given = compute_units_of(specs)
+    if (name := compute_units_without(given, avoided)) != given:
         own = CoreMLBackend.generate_compute_unit_compile_spec(ct.ComputeUnit[name.upper()])
         specs[:] = [own, *(spec for spec in specs if spec.key != own.key)]
 

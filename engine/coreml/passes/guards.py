@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from engine.coreml import internals
 from engine.coreml.equivalence import MilReplacementCheck
 from engine.coreml.facts import MilOp, MilProgram, WholeProgram
 from engine.coreml.passes.replacing import replace_op
+from engine.coreml.specs import compute_units_without
 from engine.coreml.weights.listing import stored_weights
 from engine.errors import LimitError, first_line
 from engine.numerics.equivalence import Mismatch, Unchecked, unchecked_note
@@ -177,12 +178,18 @@ class GuardedPasses:
             present = {f"mil.{operation.op_type}" for operation in function.operations}
             is_watched = self._explains or self._rulebook.observer
             for rule in (rule for rule in rules if is_watched or _may_fire(rule, present)):
-                for subject, op in _subjects(rule, program):
+                for subject, op in _subjects(rule, self._as_seen_by(rule, program)):
                     firings = self._rulebook.apply(rule, subject, op, point)
                     yield from ((subject, firing) for firing in firings)
                     if self._explains and op and not firings:
                         quiet = QuietRule(rule.rule.id, *self._rulebook.why_not_fired(rule, subject, op, point))
                         self.outcome.quiet += [(OpLocation.of(subject.operation), quiet)] * bool(quiet.condition)
+
+    def _as_seen_by(self, rule: CompiledRule, program: MilProgram) -> MilProgram:
+        """A warning is about the model that will be saved, whose compute units an earlier rule may have narrowed."""
+        if rule.rule.spec.verdict != "warn" or not self.outcome.avoided:
+            return program
+        return replace(program, compute_units=compute_units_without(self._compute_units or "all", self.outcome.avoided))
 
     def _replace(self, replacements: list[tuple[MilOp, Firing]]) -> None:
         # Replace the last op first, so that the values bound by earlier matches still exist.
