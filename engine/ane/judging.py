@@ -13,15 +13,18 @@ from coremltools.converters.mil.mil import types
 
 from engine.ane.eligibility import Basis, Charges, Claim, DelegateEligibility, Eligibility, MilOpPlan, OpBasis, Work
 from engine.ane.predicting import predict, resolve_claims
+from engine.ane.size import size_claims
 from engine.conditions.values import Size
 from engine.coreml import internals
 from engine.coreml.facts import MilOp, MilProgram, MilValue
 from engine.coreml.packages import SavedFunction, read_file, read_lowered
 from engine.coreml.tracing import NodeFinder
+from engine.coreml.weights.listing import stored_bytes
 from engine.executorch.settings import Settings
 from engine.facts.torch_internals import size_of
 from engine.interpreter.execution import sums_floats
 from engine.planning.plan import Plan
+from engine.planning.records import MODEL_TOO_LARGE
 from engine.planning.verdicts import finding_of
 from engine.process import collector_paused
 from engine.rules.chips import ACCUMULATOR
@@ -70,10 +73,11 @@ def _analyze_function(rulebook: Rulebook, saved: SavedFunction, method: str, num
     at_example = replace(fixed, default_sizes=sizes | example_sizes) if has_ranges and example_sizes else None
     delegate_result = DelegateEligibility(method, number, f"iOS{saved.ios}", [], [], 0, saved.compute_units)
     delegate_result.basis = Basis(saved.ios, Charges(**dict(rulebook.charges)), [], has_ranges)
+    too_large = [] if MODEL_TOO_LARGE in rulebook.ignore else size_claims(stored_bytes(function))
     for operation in function.operations:
         if operation.outputs and not operation.op_type.startswith("const"):
             op, fixed_op = MilOp(program, operation), MilOp(fixed, operation)
-            claims, work = _claims(rulebook, op), _work(rulebook, fixed_op)
+            claims, work = _claims(rulebook, op) + too_large, _work(rulebook, fixed_op)
             listed = delegate_result.edge_casts if _is_edge_cast(operation, function) else delegate_result.ops
             listed.append(_plan(op, claims, work.flops))
             basis = replace(

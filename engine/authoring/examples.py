@@ -240,4 +240,6 @@ def _dynamic(low: int, high: int | None) -> Any:
 def mil_placeholder(given: Input) -> Any:
     shape = [get_new_symbol() if dim in given.dynamic else size for dim, size in enumerate(given.tensor.shape)]
     dtype = dtype_name(given.tensor.dtype).replace("float", "fp").replace("int64", "int32")
+    if given.role == "state":
+        return mb.state_tensor_placeholder(shape, types.string_to_builtin(dtype))
     return mb.placeholder(shape, types.string_to_builtin(dtype), allow_rank0_input=True)

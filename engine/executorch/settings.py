@@ -12,7 +12,7 @@ from engine.coreml import internals, specs
 from engine.coreml.language import LANGUAGE, check_rules
 from engine.errors import EngineError
 from engine.facts import ops
-from engine.planning.records import DELEGATE_SIZE, FLOAT32_WORK, MEASURED, NO_KERNEL
+from engine.planning.records import DELEGATE_SIZE, FLOAT32_WORK, MEASURED, MODEL_TOO_LARGE, NO_KERNEL
 from engine.process import collector_paused
 from engine.rules.devices import OLDEST, Device
 from engine.rules.document import Document
@@ -51,7 +51,8 @@ class Settings:
         self._rulebooks: dict[int, Rulebook] = {}
 
         known = check_rules(self.rules_at(self.target or OLDEST_TARGET))
-        check_ids("ignore", self.ignore, [*known.rules, NO_KERNEL, DELEGATE_SIZE, FLOAT32_WORK, *MEASURED])
+        built_in = [NO_KERNEL, DELEGATE_SIZE, MODEL_TOO_LARGE, FLOAT32_WORK, *MEASURED]
+        check_ids("ignore", self.ignore, [*known.rules, *built_in])
         for rule in (rule for rule in known if rule.spec.overrules):
             check_ids(f"{rule.place}: overrules", rule.spec.overrules, known.rules)
         for rule_id in [] if isinstance(self.fix, bool) else self.fix:

@@ -22,6 +22,7 @@ MEASURED = (FLOAT16_RANGE, FLOAT16_ERROR, ANE_SUMS)
 FLOAT32_WORK = "float32-share"
 NO_KERNEL = "no-portable-kernel"
 DELEGATE_SIZE = "delegate-size"
+MODEL_TOO_LARGE = "ane-model-size"
 
 
 @dataclass(frozen=True)

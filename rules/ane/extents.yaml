@@ -20,13 +20,24 @@ rules:
     why: >-
       An M4 allows 65,536 on every axis. Earlier chips allow that for batch and channels, and 16,384 for depth, height
       and width, in the Neural Engine's own layout. How a tensor's axes map to that layout is known for only a few ops.
-      On an M3 Max, mul is accepted at a length of 17,408, but silu is not.
+      On an M3 Max, mul is accepted at a length of 17,408, but silu is not. A language model's head with more outputs is
+      the exception: by the counts of their compute plans, an iPhone 17 Pro and an M5 Pro run it on the Neural Engine.
     scope: mil
     ops: ["*"]
+    let:
+      long_axes: "[n for t in inputs + results if not t.constant for n in t.shape if static(n) and n > 65536]"
+      is_head: >-
+        (node.op == 'mil.linear' or node.op == 'mil.conv' and argument(node, 'groups').value == 1)
+        and long_axes == args[1].shape[:1]
     cases:
       any-axis:
-        when: any(static(n) and n > 65536 for t in inputs + results if not t.constant for n in t.shape)
+        when: len(long_axes) > 0 and not is_head
         reason: an axis is longer than 65,536, the limit on an M4
+      outputs:
+        ops: [mil.linear, mil.conv]
+        applies: {chip: "<A19"}
+        when: is_head
+        reason: it has {long_axes[0]} outputs; an iPhone 14 Pro ran such a layer on the CPU, and an M4's limit is 65,536
       last-axis:
         applies: {chip: "<M4"}
         when: >-
@@ -55,8 +66,21 @@ rules:
         source: https://github.com/FluidInference/mobius/blob/eaf3610c076e9b225e13fba79a0ec4c3779ae9e6/models/tts/magpie/coreml/nanocodec_experiments/results/PHASE_A.md
       - grade: measured
         source: https://github.com/FluidInference/mobius/blob/6bf783312cb25ad802b7d92a6ef0934f1a716c5e/models/stt/parakeet-tdt-v3-0.6b/coreml/context/mel_encoder_ane_behavior.md
+      - grade: reported
+        source: https://github.com/pytorch/executorch/issues/8445
+        note: Llama's last linear on an iPhone 14 Pro.
+      - grade: measured
+        source: https://github.com/FluidInference/mobius/blob/c8d5ab14beed81b184409abde1fdfe9b254feb84/models/llm/qwen3-0.6b/coreml/README.md
+        note: With 151,936 outputs, an M5 Pro kept only 1 of 1,919 ops on the CPU. The source does not name it.
+      - grade: measured
+        source: https://github.com/john-rocky/CoreML-LLM/blob/72178c6ada289b8e151a61d08e7bbc7e53025e05/docs/EXPERIMENTS.md
+        note: On an iPhone 17 Pro, the ops after the head were on the CPU, and the head was not.
     examples:
       - {call: "mil.relu(x=x)", x: "f16[1,240000]", fires: any-axis}
+      - {call: "mil.linear(x=x, weight=w)", x: "f16[65537,2]", w: "const f16[2,2]", chip: M5, fires: any-axis}
+      - {call: "mil.linear(x=x, weight=w)", x: "f16[1,2]", w: "const f16[65537,2]", chip: M4, fires: outputs}
+      - {call: "mil.linear(x=x, weight=w)", x: "f16[1,2]", w: "const f16[65537,2]", chip: M5, fires: false, near: [any-axis, outputs]}
+      - {call: "mil.conv(x=x, weight=w)", x: "f16[1,2,1,1]", w: "const f16[65537,2,1,1]", chip: A19, fires: false, near: outputs}
       - {call: "aten.linear(x, w)", x: "f32[1,16512]", w: "const f32[2,16512]", fires: last-axis}
       - {call: "aten.conv1d(x, w, None, [1], [1])", x: "f32[1,1,16384]", w: "const f32[1,1,3]", fires: spatial}
       - {call: "mil.mul(x=x, y=x)", x: "f16[1,17408]", fires: false, near: [any-axis, last-axis]}

@@ -53,6 +53,28 @@ rules:
       - {call: "mil.conv(x=x, weight=w, strides=[4])", x: "f16[1,1,40]", w: "const f16[1,1,16]"}
       - {call: "mil.conv(x=x, weight=w, strides=[4])", x: "f16[1,1,40]", w: "const f16[1,1,15]", fires: false}
 
+  - id: ane-patch-conv
+    summary: an M1 Max did not support a 14x14 convolution at a stride of 14, which embeds DINOv2's patches
+    why: >-
+      The plan gives no cause. An M4 accepts this kernel at a stride of 1, and the M1 is said to allow narrower kernels
+      than the M4, so later chips are assumed to support it.
+    scope: mil
+    ops: [mil.conv]
+    applies: {chip: "<M4"}
+    when: weight.shape[2:][-2:] == [14, 14] and strides.values[-2:] == [14, 14]
+    verdict: not_ane
+    reason: an M1 Max did not support a 14x14 kernel at a stride of 14
+    help: Cut the picture into its patches with reshapes and transposes, and apply a linear layer to them.
+    evidence:
+      - grade: measured
+        source: https://github.com/jvcleave/DepthStudies/blob/5e202c4b88c0d751b6894186b512cfa1c5d0e704/studies/apple-silicon-depth-optimization/compute-plans/depth-anything-v2-small-448x336.json
+        note: An M1 Max with macOS 27.
+    examples:
+      - {call: "mil.conv(x=x, weight=w, strides=[14, 14])", x: "f16[1,3,28,28]", w: "const f16[2,3,14,14]"}
+      - {call: "mil.conv(x=x, weight=w, strides=[16, 16])", x: "f16[1,3,32,32]", w: "const f16[2,3,16,16]", fires: false}
+      - {call: "mil.conv(x=x, weight=w)", x: "f16[1,3,28,28]", w: "const f16[2,3,14,14]", fires: false}
+      - {call: "mil.conv(x=x, weight=w, strides=[14, 14])", x: "f16[1,3,28,28]", w: "const f16[2,3,14,14]", chip: M4, fires: false}
+
   - id: ane-pool-kernel
     summary: the Neural Engine limits a max pool's kernel to 8 wide, unless it spans the input
     why: >-

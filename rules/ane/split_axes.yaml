@@ -36,6 +36,7 @@ rules:
     cases:
       outputs:
         ops: [mil.linear, mil.conv]
+        applies: {chip: "<A19"}
         when: outputs_axis in long_axes and (groups is None or groups.value == 1) and not factor_is_tied
         reason: an M4 accepted axes up to 65,536 long, so its {shape[outputs_axis]} outputs should be computed in parts
         replace: >-

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Updates of Core ML state.
+# Core ML state on the Neural Engine.
 format: 2
 rules:
   - id: ane-slice-update
@@ -32,3 +32,46 @@ rules:
     examples:
       - {call: "aten.relu(aten.add_(s, v))", s: "state f32[2,32] = 0.0", v: "f32[2,32]"}
       - {call: "mil.slice_update(x=x, update=v, begin=[0], end=[2])", x: "f16[4]", v: "f16[2]", fires: false}
+
+  - id: ane-state-count
+    summary: a model with three or more states is reported to fail where the Neural Engine is allowed
+    why: >-
+      Its compute plan puts every op on the Neural Engine, and the prediction then fails. One other project first ran 48
+      states, and later reported that none ran.
+    scope: mil
+    ops: ["*"]
+    when: node.states > 2 and node.compute_units in ['all', 'cpu_and_ne']
+    verdict: not_ane
+    reason: >-
+      the model has {node.states} states, and one with more than 2 is reported to fail on an iPhone 17 Pro unless its
+      compute units leave out the Neural Engine
+    help: Pack the states into one or two, or pass them as inputs and outputs.
+    evidence:
+      - grade: reported
+        source: https://github.com/john-rocky/CoreML-LLM/blob/72178c6ada289b8e151a61d08e7bbc7e53025e05/docs/MLSTATE_PATTERN.md
+      - {grade: reported, source: "https://github.com/pytorch/executorch/issues/19635"}
+    examples:
+      - {call: &three "[mil.read_state(input=s) for s in [a, b, c]]", a: "state f16[32]", b: "state f16[32]", c: "state f16[32]"}
+      - {call: *three, a: "state f16[32]", b: "state f16[32]", c: "state f16[32]", compute_units: cpu_and_gpu, fires: false}
+      - {call: "[mil.read_state(input=s) for s in [a, b]]", a: "state f16[32]", b: "state f16[32]", fires: false}
+
+  - id: ane-state-with-range
+    summary: a model with state and a range of sizes is reported not to load where the Neural Engine is allowed
+    scope: mil
+    ops: ["*"]
+    when: node.states > 0 and node.flexibility == 'range' and node.compute_units in ['all', 'cpu_and_ne']
+    verdict: not_ane
+    reason: >-
+      the model has state and a range of sizes, and such a model is reported not to load on an M5 Pro unless its compute
+      units leave out the Neural Engine
+    help: Export with fixed input sizes, or pass the state as inputs and outputs.
+    evidence:
+      - {grade: reported, source: "https://github.com/apple/coremltools/issues/2325"}
+      - {grade: reported, source: "https://github.com/huggingface/swift-chat/issues/31"}
+      - grade: measured
+        source: https://github.com/FluidInference/mobius/blob/c8d5ab14beed81b184409abde1fdfe9b254feb84/models/llm/qwen3-0.6b/coreml/README.md
+        note: An M5 Pro with macOS 26. That model also has more than two states.
+    examples:
+      - {call: &sum "mil.add(x=mil.read_state(input=s), y=x)", s: "state f16[32]", x: "f16[2..9,32]"}
+      - {call: *sum, s: "state f16[32]", x: "f16[2,32]", fires: false}
+      - {call: "mil.relu(x=x)", x: "f16[2..9,32]", fires: false}

@@ -60,6 +60,14 @@ times:
     ane: max(kilobytes_moved / 145, flops / 1e6 / 16.15)
     bnns: max(kilobytes_moved / 4.6, flops / 1e6 / 0.7545)
     classic_cpu: max(kilobytes_moved / 4.0, flops / 1e6 / 0.656)
+  # The CPU's rate above is fitted at 128 rows. This one is inferred from two networks on an M5: one of 4 MB stayed on
+  # the CPU, and one of 19 MB did not.
+  # https://github.com/FluidInference/FluidAudio/blob/0bbe422b1cb28ee909abcf85ab9543298ef97fba/Documentation/ANE_Profiler.md
+  - ops: [mil.linear]
+    when: x.numel == x.shape[-1]
+    ane: kilobytes_moved / 145
+    bnns: kilobytes_moved / 43
+    classic_cpu: kilobytes_moved / 37.4
 
   - ops: [mil.conv]
     ane: flops / 1e6 / 16.15

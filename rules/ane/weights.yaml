@@ -3,13 +3,15 @@
 format: 2
 rules:
   - id: ane-blockwise-conv
-    summary: a convolution is not eligible when its weight's scales vary along the input channels
+    summary: a convolution is not eligible when its weight has scales by block, or along the input channels
     scope: mil
-    match: mil.conv(weight=mil.constexpr_blockwise_shift_scale(scale=scale))
-    when: scale.shape[1] > 1
+    ops: [mil.conv]
+    when: >-
+      weight.scaled_by_block or weight.constant and weight.producer.op == 'mil.constexpr_blockwise_shift_scale'
+      and argument(weight.producer, 'scale').shape[1] > 1
     verdict: not_ane
-    reason: its weight has {scale.shape[1]} scales for each output channel
-    help: Quantize with one scale for each output channel.
+    reason: its weight does not have one scale for each output channel
+    help: Quantize with one scale for each output channel, as int4-by-channel and int8 do, or use a palette.
     evidence:
       - grade: measured
         source: https://github.com/cadamcat/llms-on-apple-neural-engine/blob/2159b565c825e48daa7a46b8b6ac227761d5eecc/findings/coreml-grouped-scale-cpu/README.md
@@ -20,19 +22,23 @@ rules:
       - {call: "mil.conv(x=x, weight=mil.constexpr_blockwise_shift_scale(data=w, scale=s))", x: "f16[1,4,2,2]", w: "const i8[2,4,1,1]", s: "const f16[2,1,1,1]", fires: false}
 
   - id: ane-blockwise-linear
-    summary: blockwise scales kept a convolution off the Neural Engine, and Apple advises per-channel scales for it
+    summary: a product is not eligible when its weight has scales by block
+    why: This was measured for convolutions. Apple and ExecuTorch advise scales by channel for any weight.
     scope: mil
-    match: mil.linear(weight=mil.constexpr_blockwise_shift_scale(scale=scale))
-    when: scale.shape[1] > 1
-    verdict: warn
-    reason: >-
-      its weight has {scale.shape[1]} scales for each output channel; this was measured for convolutions, not for linear
-    help: Quantize with one scale for each output channel.
+    ops: [mil.linear, mil.matmul, mil.einsum, mil.conv_transpose]
+    when: any(t.scaled_by_block for t in inputs)
+    verdict: not_ane
+    reason: its weight has scales by block, which kept convolutions off the Neural Engine
+    help: Quantize with one scale for each output channel, as int4-by-channel and int8 do, or use a palette.
     evidence:
       - grade: documented
         source: https://github.com/apple/coremltools/blob/e0e2f42b0b7c601958c0c2b53ce12c8a39023d00/docs-guides/source/opt-quantization-perf.md
+      - grade: documented
+        source: https://github.com/pytorch/executorch/blob/cff6f4dd32e630945b7188512c1f2b4f102b05ad/examples/apple/coreml/llama/readme.md
     examples:
       - {call: "mil.linear(x=x, weight=mil.constexpr_blockwise_shift_scale(data=w, scale=s))", x: "f16[1,4]", w: "const i8[2,4]", s: "const f16[2,2]"}
+      - {call: &transposed "mil.matmul(x=x, y=mil.transpose(x=mil.constexpr_blockwise_shift_scale(data=w, scale=s), perm=[1, 0]))", x: "f16[1,4]", w: "const i8[2,4]", s: "const f16[2,2]"}
+      - {call: *transposed, x: "f16[1,4]", w: "const i8[2,4]", s: "const f16[2,1]", fires: false}
       - {call: "mil.linear(x=x, weight=mil.constexpr_blockwise_shift_scale(data=w, scale=s))", x: "f16[1,4]", w: "const i8[2,4]", s: "const f16[2,1]", fires: false}
 
   - id: ane-vector-palette
