@@ -13,6 +13,7 @@ from executorch.backends.apple.coreml.compiler.coreml_preprocess import MULTIMET
 from engine.coreml import internals
 from engine.errors import EngineError
 from engine.facts import torch_internals
+from engine.facts.program import user_inputs
 from engine.rules.versions import TARGETS
 
 PRECISIONS = {"fp16": ct.precision.FLOAT16, "fp32": ct.precision.FLOAT32}
@@ -51,8 +52,10 @@ def is_enumerated(specs: Sequence[Any]) -> bool:
 
 def enumerated_inputs(specs: Sequence[Any], program: Any) -> dict[int, list[list[int]]]:
     """Returns the enumerated shapes of the program's inputs, by position."""
-    listed = CoreMLBackend.enumerated_shapes_from_compile_specs(specs) or {}
-    return {n: listed[name] for n, name in enumerate(program.graph_signature.user_inputs) if name in listed}
+    listed = CoreMLBackend.enumerated_shapes_from_compile_specs(specs)
+    by_form = internals.enumerated_by_form(listed) if listed else {}
+    forms = (tuple(map(str, getattr(fx.meta.get("val"), "shape", ()))) for fx in user_inputs(program))
+    return {position: by_form[form] for position, form in enumerate(forms) if form in by_form}
 
 
 def enumerate_inner_inputs(specs: list[Any], delegate: Any) -> None:

@@ -9,6 +9,7 @@ from torch.export import Dim
 from torch.nn import functional
 
 from engine import verify
+from engine.coreml.specs import enumerated_inputs, enumerated_shapes_spec
 from engine.numerics.shapes import DynamicSizes
 from engine.runtime.edge import EdgeRunner
 from tests.models import export, lower, values
@@ -234,3 +235,10 @@ def test_ids_are_tried_as_a_text_has_them():
         lambda s, ids: normed((x := s.table(ids)) + x[:, :1] * x * 6e4), torch.arange(500, 520), table=table
     )
     assert "float16-range" in lower(program).rules("repair")
+
+
+def test_the_probes_get_each_inputs_enumerated_shapes():
+    length = {1: Dim("length", min=2, max=512)}
+    program = export(lambda s, bias, x: x + bias, values(2), values(1, 8, 2), dynamic=(None, length))
+    shapes = [[1, 8, 2], [1, 64, 2]]
+    assert enumerated_inputs([enumerated_shapes_spec(program, {"inputs_1": shapes})], program) == {1: shapes}

@@ -72,7 +72,7 @@ def objects():
     partitioner = engine.RulesPartitioner("ios18")
     to_edge_transform_and_lower(program, partitioner=[partitioner])
     plan, rules = partitioner.plan, engine.load_rules()
-    failed = engine.verify(export(lambda s, x: (x * 9).exp().sqrt(), torch.tensor([2.0])))
+    failed = engine.verify(export(lambda s, x: (x * 9).exp().sqrt(), torch.tensor([2.0])), stock=True)
     return {
         "RulesPartitioner": partitioner,
         "Plan": plan,
