@@ -35,7 +35,8 @@ def test_the_stock_partitioner_crashes_on_the_example():
 
 
 @pytest.mark.parametrize(
-    ("expression", "flags"), [("(x * 9).exp().sqrt()", ["--verify"]), ("torch.linalg.inv(x[:, :3])", [])]
+    ("expression", "flags"),
+    [("(x * 9).exp().sqrt()", ["--verify", "--ignore", "float16-range"]), ("torch.linalg.inv(x[:, :3])", [])],
 )
 def test_a_failed_lowering_leaves_the_output_alone(model_file, tmp_path, expression, flags):
     (tmp_path / "out.pte").write_text("old")
