@@ -65,7 +65,7 @@ def estimated_sums(product: Product) -> Tensor:
     Elements are grouped by their magnitude, and a sample of each group is computed exactly. That gives how much the
     group's sums shrink, as their small products are dropped, and the noise that is left. The noise is drawn.
     """
-    if product.sums.numel() * product.vectors[0].terms <= _ALWAYS_EXACT:
+    if (count := product.sums.numel()) <= _OF_EACH_MAGNITUDE or count * product.vectors[0].terms <= _ALWAYS_EXACT:
         return exact_sums(product)
     result = product.result + estimated_errors(product)
     result = torch.where(result.abs() >= ACCUMULATOR.limit, result * math.inf, result)
@@ -84,7 +84,7 @@ def estimated_errors(product: Product) -> Tensor:
     generator = torch.Generator().manual_seed(int(bounds.flatten()[-64:].sum().view(torch.int32)))
     # A group spans two exponents.
     groups = (bounds.view(torch.int32) >> 24).long()
-    drawn = torch.randint(sums.numel(), (_DRAWN,), generator=generator)
+    drawn = torch.randint(sums.numel(), (min(_DRAWN, 2 * sums.numel()),), generator=generator)
     drawn_groups = groups.flatten()[drawn]
     seen = drawn_groups.unique()
     sample = torch.cat([drawn[drawn_groups == group][:_OF_EACH_MAGNITUDE] for group in seen])

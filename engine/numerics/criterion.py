@@ -24,8 +24,8 @@ Run = Callable[[list[Any], Perturbation | None], list[Any]]
 _INT32_LIMIT = 2.0**31
 # The share of a step that is only enough to break a tie.
 _TIE_BREAK = 2.0**-12
-# Inputs of up to 65,504 that are scaled by this keep an exponential within float64.
-_SHRUNK = 2.0**-12
+# Inputs of up to this size keep an exponential within float64.
+_SMALL = 16
 
 
 def attempt(run: Run, values: list[Any], rounding: Perturbation | None = None) -> list[Any] | None:
@@ -45,6 +45,8 @@ class Criterion:
     step: float
     # The magnitude from which the rule declares that it clamps a result.
     clamps_from: float | None = None
+    # Whether the rule declares that every element has the rounding step of the largest.
+    rounds_at_peak: bool = False
 
     def problem(self, got: list[Any], own: list[Any], original: Run, values: list[Any]) -> str | None:
         """Describes the worst element that is wrong. `own` is what the original gives without the rewrite."""
@@ -65,8 +67,7 @@ class Criterion:
         for result, reference in zip(results, in_float64(values), strict=True):
             result.set_reference(reference)
         if any(result.is_wrong_at_infinity for result in results):
-            shrunk = [value.double() * _SHRUNK if value.is_floating_point() else value for value in values]
-            for result, reference in zip(results, in_float64(shrunk), strict=True):
+            for result, reference in zip(results, in_float64(list(map(_shrunk, values))), strict=True):
                 result.exempt_overflow(reference)
         for direction in range(thresholds.REWRITE_DIRECTIONS):
             if not any(result.is_wrong for result in results):
@@ -105,7 +106,8 @@ class _Result:
         # Core ML's integers have 32 bits.
         undefined = exact.abs() >= _INT32_LIMIT if self._is_discrete else exact.isnan()
         if not self._is_discrete:
-            self._allowed += self._criterion.step * exact.abs().clamp(thresholds.FINEST_STEP_AT, self._criterion.limit)
+            size = exact.abs().nan_to_num(0, 0).max() if self._criterion.rounds_at_peak else exact.abs()
+            self._allowed += self._criterion.step * size.clamp(thresholds.FINEST_STEP_AT, self._criterion.limit)
         if self._criterion.clamps_from:
             undefined |= (exact.abs() >= self._criterion.clamps_from) & (self._got.sign() == exact.sign())
         self._wrong = ~undefined
@@ -132,6 +134,13 @@ class _Result:
     def _distance(self, first: Tensor, second: Tensor) -> Tensor:
         limit = math.inf if self._is_discrete else self._criterion.limit
         return (first.clamp(-limit, limit) - second.clamp(-limit, limit)).abs().nan_to_num(math.inf, math.inf)
+
+
+def _shrunk(value: Tensor) -> Tensor:
+    if value.is_complex() or not value.numel():
+        return value
+    peak = float(value.double().abs().nan_to_num(0, 0, 0).max())
+    return (value.double() * (_SMALL / peak)).to(value.dtype) if peak > _SMALL else value
 
 
 def _numbers(value: Tensor) -> Tensor:

@@ -181,4 +181,9 @@ class EquivalenceCheck:
 
     def _criterion(self, rewrite: Rewrite, arithmetic: torch.dtype) -> Criterion:
         floats = [dtype for dtype in (arithmetic, *rewrite.dtypes) if dtype.is_floating_point]
-        return Criterion(self._limit, max(torch.finfo(dtype).eps for dtype in floats), rewrite.assumes.clamps_from)
+        return Criterion(
+            self._limit,
+            max(torch.finfo(dtype).eps for dtype in floats),
+            rewrite.assumes.clamps_from,
+            rewrite.assumes.rounds_at_peak,
+        )

@@ -93,6 +93,14 @@ class Perturbation:
     def _number(self, value: Any) -> Any:
         return float(self(torch.tensor(value))) if isinstance(value, float) and abs(value) < 2**24 else value
 
+    def _promoted(self, op: Any, args: Any, declared: torch.dtype | None) -> Any:
+        """An integer that the op promotes to a float is rounded as that float is."""
+        overload, tensors = torch_internals.overload_of(op), [each for each in args if isinstance(each, Tensor)]
+        promotes = overload and (torch.Tag.pointwise in overload.tags or len(tensors) == 1)
+        if not (promotes and declared and declared.is_floating_point):
+            return args
+        return [self(each.to(declared)) if _is_integer(each) else each for each in args]
+
     def _perturbed(self, values: Tensor, bits: int) -> Tensor:
         pattern, lost = values.view(torch.int32), (1 << bits) - 1
         inexact = (pattern & lost).bool()
@@ -130,12 +138,7 @@ class Float16Rounding(Perturbation):
         return torch.where(size > FLOAT16_MAX, value, tiny)
 
     def call(self, op: Any, args: Any, kwargs: Any, declared: torch.dtype | None) -> Any:
-        """An integer that the op promotes to a float is cast to float16 first."""
-        overload, tensors = torch_internals.overload_of(op), [each for each in args if isinstance(each, Tensor)]
-        promotes = overload and (torch.Tag.pointwise in overload.tags or len(tensors) == 1)
-        if promotes and declared and declared.is_floating_point:
-            args = [self(each.to(declared)) if _is_integer(each) else each for each in args]
-        return super().call(op, args, kwargs, declared)
+        return super().call(op, self._promoted(op, args, declared), kwargs, declared)
 
     def _number(self, value: Any) -> Any:
         return float(self.weight(torch.tensor(value, dtype=torch.float64))) if isinstance(value, float) else value
@@ -165,7 +168,7 @@ class Float64(Perturbation):
         return self(value)
 
     def call(self, op: Any, args: Any, kwargs: Any, declared: torch.dtype | None) -> Any:
-        args, kwargs = torch_internals.tree_map(_as_float64, (args, kwargs))
+        args, kwargs = torch_internals.tree_map(_as_float64, (self._promoted(op, args, declared), kwargs))
         # The default dtype decides the result of a factory, and of an op such as the sine of an integer.
         default = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)

@@ -127,6 +127,7 @@ class Assumptions(Spec):
     largest_float: float | None = Field(default=None, gt=0, description="No finite input has a larger magnitude.")
     largest_integer: int | None = Field(default=None, ge=1, description="No integer input has a larger magnitude.")
     steps_fit: bool = Field(default=False, description="Its intermediate results are within float16's range.")
+    rounds_at_peak: bool = Field(default=False, description="It rounds at the size of a result's largest element.")
     clamps_from: float | None = Field(default=None, gt=0, description="A result this large may be any of its sign.")
 
     @classmethod
@@ -138,6 +139,7 @@ class Assumptions(Spec):
             largest_float=min(filter(None, (part.largest_float for part in parts)), default=None),
             largest_integer=min(filter(None, (part.largest_integer for part in parts)), default=None),
             steps_fit=any(part.steps_fit for part in parts),
+            rounds_at_peak=any(part.rounds_at_peak for part in parts),
             clamps_from=min(filter(None, (part.clamps_from for part in parts)), default=None),
         )
 
@@ -149,6 +151,7 @@ class Assumptions(Spec):
             f"no finite input is beyond {self.largest_float or 0:,g}": self.largest_float,
             f"no integer input is beyond {self.largest_integer or 0:,}": self.largest_integer,
             "its intermediate results fit in float16": self.steps_fit,
+            "each element is rounded at the size of the largest": self.rounds_at_peak,
             f"{large} may be clamped": self.clamps_from,
         }
         return "; ".join(clause for clause, holds in clauses.items() if holds)

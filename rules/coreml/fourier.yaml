@@ -35,6 +35,8 @@ rules:
     verdict: repair
     reason: its {lengths} points are transformed by matrix products, on real and imaginary parts
     replace: fourier(self, axes, lengths, is_inverse, power, result)
+    # A loud bin's terms cancel in the other bins, and leave their rounding there.
+    assumes: {rounds_at_peak: true}
     examples:
       - {call: "aten.fft_irfftn(aten.fft_rfftn(x, [4, 7], [0, 2], 'ortho'), [5, 6], [0, 2], 'forward')", x: "f32[3,2..4,6]"}
       - {call: "aten.fft_irfft(aten.fft_rfft(x, 8), 8)", x: "f32[2,5..12]"}

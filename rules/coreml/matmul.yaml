@@ -75,6 +75,7 @@ rules:
     verdict: repair
     reason: a query that sees no key is given zeros, as in torch
     convert: stock(attn_mask=opened) * cast(sees, 'float32')
+    assumes: {finite: [query, key, value]}
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.scaled_dot_product_attention(q, q, q, m)", q: "f32[1,2,2,4]", m: [[true, false], [false, false]]}

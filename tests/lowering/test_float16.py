@@ -42,7 +42,7 @@ def test_the_stream_is_rescaled_and_every_op_stays_in_float16(options):
     lowered = lower(residual(), **options)
     assert (len(lowered.plan.partitions), lowered.float32_ops(), lowered.findings("warn")) == (1, [], [])
     (finding,) = (f for f in lowered.findings("repair") if f.rule == "float16-range" and f.draft)
-    assert "its running sum reaches" in finding.reason and finding.draft["scale"] <= 1 / 16
+    assert "it peaks at" in finding.reason and finding.draft["scale"] <= 1 / 16
     touched = [node.op for node in lowered.plan.nodes if any(f.rule == "float16-range" for f in node.findings)]
     assert [op.split(".")[1] for op in touched] == ["linear", "add", "rms_norm", "linear", "add", "layer_norm"]
 

@@ -128,7 +128,8 @@ REWRITE = "rules: [{id: mine, summary: s, ops: [aten.%s], verdict: repair, rewri
 
 def test_a_rewrite_is_made_once_on_a_static_graph(rule_file):
     path = rule_file(REWRITE % ("leaky_relu", "negative_slope: negative_slope * 2"))
-    lowered = lower(export(lambda s, x: nn.functional.leaky_relu(x, 0.25), values(4)), ["ios18", path], right=False)
+    program = export(lambda s, x: nn.functional.leaky_relu(x, 0.25), values(4))
+    lowered = lower(program, ["ios18", path], right=False, trial=False)  # The check would reject it.
     (op,) = (op for op in lowered.saved()[0].function.operations if op.op_type == "leaky_relu")
     assert op.alpha.val == 0.5 and [(f.rule, f.verdict) for f in lowered.plan.nodes[0].findings] == [("mine", "repair")]
 

@@ -106,7 +106,7 @@ def test_the_same_matcher_replaces_on_mil(rule_file):
       - {id: mine, summary: s, scope: mil, before: common::fuse_prelu, verdict: repair,
          match: "mil.tanh(x=a) * mil.cosh(x=a)", replace: "mil.sinh(x=a)"}
     """
-    lowered = lower(export(lambda s, x: x.cosh() * x.tanh(), values(4)), ["ios18", rule_file(text)])
+    lowered = lower(export(lambda s, x: x.cosh() * x.tanh(), values(4) / 4), ["ios18", rule_file(text)])
     assert "sinh" in lowered.mil_ops() and "tanh" not in lowered.mil_ops()
     assert [node.op for node in lowered.plan.nodes if node.findings] == ["aten.mul.Tensor"]
 

@@ -63,7 +63,7 @@ class Float16Findings:
         )
         self._add(op, Finding(ANE_SUMS, None, "warn", reason, _SUMS_HELP, _SIMULATED))
 
-    def accuracy(self, accuracy: Float16Accuracy | None) -> None:
+    def accuracy(self, accuracy: Float16Accuracy) -> None:
         self._log.accuracy = accuracy
 
     def float32(self, op: Any, rule: str, reason: str) -> None:

@@ -215,15 +215,16 @@ class Float16Fitter(Float16Hook):
             scale_inside(self._function, [each.inner for each in chosen], self._algebra)
             self._measure(sources)
             fit = SumsFit(self._measured, self._loud.survey, self._in_float16, self._stays_float32)
-        if accuracy := fit.accuracy:
-            self._findings.accuracy(accuracy if fit.is_worth_a_switch else None)
+        if (accuracy := fit.accuracy) and fit.is_worth_a_switch:
+            self._findings.accuracy(accuracy)
             if ANE_SUMS not in self._rulebook.ignore and fit.fails:
                 self._findings.warn_of_sums(fit.noisiest(survey_on), accuracy)
 
     def _sums_survey_on(self, sources: tuple[InputSource, ...], sums: SumSurvey, loud: bool) -> Survey:
         survey = Survey(self._function, self._rulebook.group, sums)
-        for source in [InputSource.LOUD] if loud else sources:
-            list(self._runs.run(survey, source))
+        for source in dict.fromkeys((*sources, InputSource.LOUD)):
+            if loud == (source in (InputSource.LOUD, InputSource.FULL_SCALE)):
+                list(self._runs.run(survey, source))
         return survey
 
     def _survey(self, source: InputSource) -> Survey:

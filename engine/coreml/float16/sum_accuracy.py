@@ -14,7 +14,7 @@ from engine.interpreter.fixed_point import estimated_for
 from engine.numerics import thresholds
 from engine.planning.records import Float16Accuracy
 
-# Surveys the sums anew, on the loud probe or else on all other inputs.
+# Surveys the sums anew, on the loudest probes or else on all other inputs.
 SurveyOn = Callable[[SumSurvey, bool], Survey]
 
 

@@ -55,7 +55,9 @@ class SumScaleChooser:
     def _lowered(self, op: Any, record: SumRecord) -> SumScale | None:
         # The sum needs no more headroom than its result has in float16.
         headroom = min(PROMISED_HEADROOM, FLOAT16_MAX / max(self.measured.peaks.get(op.outputs[0], 0.0), 1.0))
-        needed = max(max(headroom, LEAST_HEADROOM) * record.peak, self._reach(op, record))
+        needed = max(
+            max(headroom, LEAST_HEADROOM) * record.peak, min(self._reach(op, record), MOST_HEADROOM * record.peak)
+        )
         if needed < ACCUMULATOR.limit:
             return None
         scale = max(_power_below(ACCUMULATOR.limit / needed * 0.999), SMALLEST_SCALE)
@@ -87,7 +89,7 @@ class SumScaleChooser:
 
     def _reach(self, op: Any, record: SumRecord) -> float:
         """How large the sum gets on louder inputs, or on those that the weights favour most."""
-        when_loud = min(self.loud.sums.get(op, record).peak, MOST_HEADROOM * record.peak)
+        when_loud = self.loud.sums.get(op, record).peak
         return max(when_loud, self.attainable.get(op.outputs[0], 0.0), record.peak)
 
     def _largest_taken(self, factor: Any, scale: float) -> float:
