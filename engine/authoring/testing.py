@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from engine.authoring.schemas import check_against_schema
 from engine.authoring.trying import ExampleRun, Inconclusive, RuleTestResult
 from engine.coreml import internals
 from engine.coreml.language import check_rules
+from engine.errors import EngineError, first_line
 from engine.process import silence
 from engine.rules.files import Rule
 from engine.rules.ruleset import RuleSet, check_ids
@@ -54,7 +56,15 @@ def run_rule_sets(
     with many_small_programs(), silence():
         for number, (rule, tester) in enumerate(work, start=1):
             step(f"{rule.id} ({number} of {len(work)})")
-            results += [*tester.test(rule), *(tester.audit(rule) if audit else ())]
+            try:
+                for result in itertools.chain(tester.test(rule), tester.audit(rule) if audit else ()):
+                    results.append(result)
+            except EngineError:
+                raise
+            except Exception as error:  # The results of a long run must not be lost with it.
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                crash = f"its test crashed in {place.name} ({first_line(error)})"
+                results.append(RuleTestResult(rule.id, rule.place, "failed", crash))
     return results
 
 

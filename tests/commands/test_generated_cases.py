@@ -63,3 +63,9 @@ def test_a_near_miss_must_be_near(rule, call, shape, problem):
 def test_a_rewrite_may_be_more_accurate_than_the_original(rule):
     keys = {"match": "log(softmax(z, d))", "replace": "aten.log_softmax(z, d)"}
     assert "0 failed" in run("test", rule("aten.log(aten.softmax(aten.add(x, y), -1))", **keys)).stdout
+
+
+def test_a_crash_of_the_search_fails_its_rule_and_keeps_the_other_results(rule, monkeypatch):
+    monkeypatch.setattr("engine.authoring.testing.RuleTester.search", lambda *_: None)
+    text = run("test", rule("aten.cos(aten.add(x, y))", ops=["aten.cos"], replace="aten.cos(-self)"), status=1).stdout
+    assert "its test crashed in generated (AttributeError" in text and "1 passed, 1 failed" in text
