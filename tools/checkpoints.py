@@ -4,7 +4,7 @@
 
 Prints a Markdown table. The dB are those of the worst call against float32 eager, in the reference interpreter. Each
 model is lowered on one plain example, and called on the varied inputs of tools/varied_inputs.py. The Neural Engine's
-sums are simulated in every float16 product: by estimate on all calls, and exactly on one ordinary unseen input.
+sums are simulated in every float16 product, by estimate.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ from engine.runtime.edge import EdgeRunner
 from tools.measuring import measure
 from tools.published import CHECKPOINTS, Inputs, Loaded
 
-HEADS = {"stock": ["stock"], "rules": ["rules", "with the Neural Engine's sums", "one ordinary input, exact sums"]}
+HEADS = {"stock": ["stock"], "rules": ["rules", "with the Neural Engine's sums", "an ordinary input, without and with them"]}
 # A call below 30 dB is right if it is this near to the model's own result in PyTorch's float16.
 NEAR_FLOAT16_DB = 3
 
@@ -78,10 +78,8 @@ def cells(loaded: Loaded, partitioner: Any, with_sums: bool) -> list[str]:
         shown += ", warned"
     found = [f"{len(runner.delegates['forward'])}, {shown}, {math.floor(100 * float16_share(runner))}%"]
     if with_sums:
-        ordinary = loaded.calls[1]
-        exact = runner.with_arithmetic(exact_in_float16)
-        before, after = (call_decibels(each, *ordinary) for each in (runner, exact))
         estimated = runner.with_arithmetic(lambda op: exact_in_float16(op) and estimated_sums)
+        before, after = (call_decibels(each, *loaded.calls[1]) for each in (runner, estimated))
         found += [worst_call(loaded, estimated), f"{before:.1f}, {after:.1f}"]
     return found
 

@@ -27,6 +27,7 @@ rules:
         reason: output padding of {extra} is added after the convolution
     verdict: repair
     convert: out if input.rank == weight.rank else mil.squeeze(x=out, axes=[0])
+    assumes: {finite: [weight]}
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11705"}]
     examples:
       - {call: "aten.conv1d(x, w)", x: "f32[2,6]", w: "const f32[3,2,2]", fires: unbatched}

@@ -85,6 +85,8 @@ rules:
             else aten.where(t < 1, (t * 1.5 - 2.5) * t * t + 1, (((t - 5) * t + 8) * t - 4) * -0.5) for t in distances]
         reason: along each axis it becomes a matrix product, with weights that are computed at run time
         replace: multiplied(without_infinities(input), [w / aten.sum(w, [1], True) for w in weights])
+        # A weight near 0 has an absolute rounding error, which shows beside a much larger pixel.
+        assumes: {rounds_at_peak: true}
     verdict: repair
     assumes: {finite: true, clamps_from: .inf}
     examples:

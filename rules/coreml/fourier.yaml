@@ -36,7 +36,7 @@ rules:
     reason: its {lengths} points are transformed by matrix products, on real and imaginary parts
     replace: fourier(self, axes, lengths, is_inverse, power, result)
     # A loud bin's terms cancel in the other bins, and leave their rounding there.
-    assumes: {rounds_at_peak: true}
+    assumes: {finite: true, rounds_at_peak: true}
     examples:
       - {call: "aten.fft_irfftn(aten.fft_rfftn(x, [4, 7], [0, 2], 'ortho'), [5, 6], [0, 2], 'forward')", x: "f32[3,2..4,6]"}
       - {call: "aten.fft_irfft(aten.fft_rfft(x, 8), 8)", x: "f32[2,5..12]"}
@@ -92,6 +92,7 @@ rules:
             for t, filler in [[overlaps[0] + overlaps[1], 0.0], [envelope, 1.0]]]
         replace: reshape(aten.slice(padded[0], 2, start, stop) / aten.slice(padded[1], 2, start, stop), result.shape)
     verdict: repair
+    assumes: {finite: true}
     examples:
       - call: aten.istft(aten.mul(aten.stft(x, 8, 2, 6, w, False, None, True), 2), 8, 2, 6, w)
         x: f32[2,24]

@@ -104,7 +104,7 @@ rules:
     verdict: repair
     reason: it is written out, so that finite-mask can fit the mask of its softmax to float16
     replace: attention_written_out(query, key, value, attn_mask, scale)
-    assumes: {steps_fit: true}
+    assumes: {finite: [query, key, value], steps_fit: true}
     examples:
       - {call: "aten.scaled_dot_product_attention(q, q, q, aten.where(m, -1e9, 0.0))", q: "f32[1,2,2,4]", m: *hidden}
       - {call: "aten.scaled_dot_product_attention(q, q, q, aten.where(m, -1e4, 0.0))", q: "f32[1,2,2,4]", m: *hidden, fires: false}

@@ -95,6 +95,7 @@ rules:
     verdict: repair
     reason: its mask is added as -inf, and not as the converter's -30,000
     convert: stock(attn_mask=where(triangle if is_causal else attn_mask, 0.0, -inf), is_causal=False)
+    assumes: {finite: [query, key, value]}
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.scaled_dot_product_attention(q, q, q, None, 0.0, True, scale=1.0)", q: [[[200.0], [900.0]]]}

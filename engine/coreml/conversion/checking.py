@@ -202,7 +202,9 @@ class _Converted:
             raise
         except Exception as error:  # The trial conversion reports what does not convert.
             raise CannotRun(f"the op does not convert by itself ({first_line(error, 160)})") from error
-        results, inputs = [variables[v] for v in self._used], [variables[v] for v in self._fed]
+        results, inputs = [variables.get(v) for v in self._used], [variables[v] for v in self._fed]
+        if any(result is None for result in results):
+            raise CannotRun("the converter leaves out one of the op's results")
         return interpreted(function, results, inputs), mil_numbers(function.operations)
 
 
