@@ -86,6 +86,7 @@ class Measurement:
         """`output_casts` are the casts to float16 that may stay in float32."""
         self.function, self.survey, self._roles = function, survey, roles
         self._compared: list[_ComparedCall] = []
+        self._latest: dict[int, tuple[Any, Values]] = {}
         self.has_run = False
         # coremltools keeps these in float32 anyway, because they read a constant too large for float16.
         self.always_float32 = {op for op in all_ops(function) if not (internals.narrows(op) or op in output_casts)}
@@ -144,8 +145,12 @@ class Measurement:
         def float16_ops(op: Any) -> bool:
             return not (op in self.always_float32 or stays_float32(op))
 
-        got = call.inputs.run(self.function, None, None, float16_ops, call.steps.follow, arithmetic)
-        return self._with_own_overflows(call.wanted, self._with_masks_of(call.wanted, got))
+        # The figures are asked for right after the comparison, with the same ops in float16.
+        key = arithmetic, frozenset(filter(float16_ops, all_ops(self.function)))
+        if self._latest.get(id(call), (None,))[0] != key:
+            got = call.inputs.run(self.function, None, None, float16_ops, call.steps.follow, arithmetic)
+            self._latest[id(call)] = key, self._with_own_overflows(call.wanted, self._with_masks_of(call.wanted, got))
+        return self._latest[id(call)][1]
 
     def _with_masks_of(self, wanted: Values, got: Values) -> Values:
         """Ignores differences in mask values passed to other delegates or CPU ops, since -inf masks just as well."""
