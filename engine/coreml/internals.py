@@ -58,7 +58,7 @@ LAST_PIPELINE = "backend_mlprogram"
 _SCOPES = (ScopeSource.EXIR_STACK_TRACE, ScopeSource.EXIR_DEBUG_HANDLE)
 _pipeline_runner: contextvars.ContextVar[Callable[[Any, Any], None]] = contextvars.ContextVar("pipeline_runner")
 _CONVERTED_KIND = "coreml_rules::convert"
-_FEW_WEIGHTS = 10_000_000
+_FEW_WEIGHTS = 30_000_000
 EXECUTORCH = metadata.version("executorch")
 
 
