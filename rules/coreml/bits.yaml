@@ -71,7 +71,6 @@ rules:
     when: result.dtype in INTS
     verdict: repair
     replace: scaled if is_by_number else shifted
-    evidence: [{grade: reproduced}]
     examples:
       - {call: "[aten.__lshift__(i, 3), aten.__rshift__(i, 2), aten.__rshift__(i, j)]", i: [5, -7, 70001], j: [0, 1, 9]}
       - {call: "aten.bitwise_left_shift(i, 3)", i: [5, -7, 70001], fires: false}

@@ -12,7 +12,6 @@ rules:
     verdict: repair
     reason: where MIL cannot compare its dynamic sizes, it scatters into the flattened data
     convert: scattered(self, dim, index, value if src is None else src, 'add' if node.op == 'aten.scatter_add' else 'update')
-    evidence: [{grade: reproduced}]
     examples:
       - call: >-
           [[aten.scatter_add(aten.ones_like(x), 1, i, x), aten.scatter(x, 1, i, aten.full_like(x, 3.0)), aten.scatter(x, 1, i, 2.0)]

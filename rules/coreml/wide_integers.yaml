@@ -24,25 +24,11 @@ rules:
       - {call: "aten.mul(aten.slice(x, 0, 1, 9223372036854775807), 6000)", x: "i64[4]", fires: false}
       - {call: "aten.mul(aten.clamp(x, 0, 1000), 100003)", x: [3, 50000], fires: false}
 
-  - id: floats-before-wide-integer
-    summary: integers pass through floats on their way past 32 bits, and a delegate would return them rounded
-    ops: [ON_POSITIONS]
-    let:
-      casts: "[n for n in downstream(node, ON_POSITIONS) if n.op == 'aten._to_copy' and n.inputs[0].dtype in FLOATS]"
-    when: >-
-      from_integers(result, ON_POSITIONS)
-      and any(n.result.dtype == 'int64' and n.result.bound > 2147483647 for n in casts)
-    verdict: cpu
-    help: Compute in int64.
-    evidence: [{grade: reproduced}]
-    examples:
-      - {call: "aten._to_copy(aten.mul(aten._to_copy(x, dtype='float32'), 65536), dtype='int64')", x: [3, 50001]}
-      - {call: "aten._to_copy(aten.mul(aten._to_copy(x, dtype='float32'), 2), dtype='int64')", x: [3, 50001], fires: false}
-
   - id: portable-integer-kernel
     summary: ExecuTorch's portable kernel for this op is wrong on some integers
     why: >-
       Its remainder takes the sign of the dividend. Its fmod and pow compute in float64, which is exact only up to 2^53.
+      Only ExecuTorch's own runtime shows that, so an audit cannot.
     ops: [aten.remainder, aten.fmod, aten.pow.Tensor_Scalar]
     when: result.dtype in INTS
     cases:
@@ -67,7 +53,6 @@ rules:
         reason: it is computed as a product, which is exact
         replace: aten.prod(aten.stack([self] * exponent), 0)
     verdict: repair
-    evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.remainder(aten.mul(x, 100003), 1000)", x: [-30001, 50001], fires: remainder}
       - {call: "aten.mul(aten.remainder(aten._to_copy(x, dtype='int16'), 7), 0.5)", x: [-3, 9], fires: narrow-remainder}

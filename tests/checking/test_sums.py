@@ -119,6 +119,11 @@ def test_convolutions_and_compressed_weights_are_mended_too(module):
         assert with_sums(lowered, x) > least
 
 
+def test_a_scaled_product_may_be_the_last_op_of_an_ios15_model():
+    lowered = lower(layer(**UNDERFLOWS, rows=2), "ios15")
+    assert (lowered.rules("repair"), lowered.findings("warn"), lowered.float32_ops()) == ({"ane-sums"}, [], [])
+
+
 def test_the_drafted_rule_keeps_a_sum_scaled_down(rule_file):
     module = nn.Linear(4, 1, bias=False)
     module.weight.data = torch.tensor([[20000.0, 20000, -20000, -19000]])

@@ -243,9 +243,11 @@ class _Rescaler:
         return mb.mul(x=variable, y=_number_like(variable, factor))
 
     def _scale_after(self, op: Any, result: Any, result_scale: float, scale: float) -> None:
-        readers = list(dict.fromkeys(result.child_ops))
+        self._scales[result] = result_scale
+        if not (readers := list(dict.fromkeys(result.child_ops))):
+            return  # It is only returned, and the outputs are restored at the end.
         scaled = mb.mul(x=result, y=_number_like(result, scale / result_scale), before_op=internals.op_after(op))
         for reader in readers:
             names = [name for name in reader.inputs if any(v is result for v in _variables(reader, name))]
             internals.set_operands(reader, self._each(reader, names, lambda v: scaled if v is result else v))
-        self._scales[result], self._scales[scaled] = result_scale, scale
+        self._scales[scaled] = scale
