@@ -34,7 +34,10 @@ from engine.runtime.edge import EdgeRunner
 from tools.measuring import measure
 from tools.published import CHECKPOINTS, Inputs, Loaded
 
-HEADS = {"stock": ["stock"], "rules": ["rules", "with the Neural Engine's sums", "an ordinary input, without and with them"]}
+HEADS = {
+    "stock": ["stock"],
+    "rules": ["rules", "with the Neural Engine's sums", "an ordinary input, without and with them"],
+}
 # A call below 30 dB is right if it is this near to the model's own result in PyTorch's float16.
 NEAR_FLOAT16_DB = 3
 
