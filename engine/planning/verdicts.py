@@ -24,7 +24,7 @@ def finding_of(firing: Firing, cause: str | None = None) -> Finding:
         rule.id,
         branch.name,
         firing.verdict,
-        firing.reason,
+        firing.repaired if firing.applied and firing.verdict == "repair" else firing.reason,
         help_text,
         evidence,
         firing.match.shown() | firing.values,

@@ -30,6 +30,8 @@ class Branch:
     # For a guard: the points of the conversion at which it is evaluated.
     before: frozenset[str] = frozenset()
     assumes: Assumptions = field(default_factory=Assumptions, compare=False)
+    # The reason once its repair is made, which says what was done.
+    repaired: Callable[[Frame], str] | None = None
 
     @property
     def precomputes(self) -> bool:

@@ -199,7 +199,14 @@ class _RuleCompiler:
         match, before = self.patterns[name] or self.patterns[None], frozenset(part.before or self.spec.before)
         help_text, passes = part.help or self.spec.help, part.passes or self.spec.passes
         assumes = Assumptions.of_all([each.assumes for each in (self.spec, part) if each.assumes])
-        return Branch(name, ops, when, reason, help_text, convert, passes, replacement, match, before, assumes)
+        branch = Branch(name, ops, when, reason, help_text, convert, passes, replacement, match, before, assumes)
+        if part.fixed:
+            fixed = compile_template(rule.source(part.fixed, *path, "fixed"), self.vocabulary, lets)
+        else:
+            fixed = whole.repaired if whole and self.spec.fixed else None  # type: ignore[assignment]
+        is_worded = self.spec.verdict == "repair" and bool(part.reason or self.spec.reason)
+        ending = _what_was_done(self.spec, branch, is_worded)
+        return replace(branch, repaired=fixed or (lambda frame: reason(frame) + ending))
 
     def _check_passes(self, part: Case | RuleSpec, path: tuple[str, ...]) -> None:
         known = self.language.passes()
@@ -213,6 +220,22 @@ class _RuleCompiler:
                     raise RuleError(where, f"unknown MIL pass {name!r}{near_matches(name, allowed)}")
                 if keys[-1] == "spare" and name in known and name not in self.language.selective_passes():
                     raise RuleError(where, f"only {' and '.join(self.language.selective_passes())} can spare an op")
+
+
+def _what_was_done(spec: RuleSpec, branch: Branch, is_worded: bool) -> str:
+    """Returns the end of a repair's reason, for a rule that does not say itself what it did."""
+    if branch.before and not (branch.replace or branch.passes or spec.avoids):
+        return ", so the pass is skipped"
+    actions = {
+        "replaces it with other ops": branch.replace,
+        "converts it in its own way": branch.convert and not branch.replace,
+        "changes the MIL passes": branch.passes,
+        f"scales it by {spec.scale or 1:g}": spec.scale,
+        "computes the method in float32": spec.widen,
+        "narrows the compute units": spec.avoids,
+    }
+    done = " and ".join(words for words, is_done in actions.items() if is_done)
+    return f"; the rule {done}" if done and not is_worded else ""
 
 
 def _joined(first: Vocabulary, second: Vocabulary) -> Vocabulary:

@@ -193,6 +193,7 @@ class Case(Spec):
     ops: Names = Field([], description="Limits the case to some of the rule's ops.")
     applies: OnDevices = Field(OnDevices.model_construct(), description="Limits the case to some chips or systems.")
     reason: Text | None = None
+    fixed: Text | None = None
     help: Text | None = None
     convert: Code | None = None
     replace: Code | None = None
@@ -227,6 +228,7 @@ class RuleSpec(Spec):
     verdict: Verdict
     overrules: Names = Field([], description="In the scope mil: the rules whose findings this one overrides.")
     reason: Text | None = Field(None, description="Shown when the rule fires; {expressions} are filled in.")
+    fixed: Text | None = Field(None, description="Replaces `reason` once `fix` has made the repair: what it did.")
     help: Text | None = None
     convert: Code | None = Field(None, description="Builds the op from mil.*; optional unless the verdict is repair.")
     replace: Code | None = Field(None, description="The ops that replace the node in the graph.")
@@ -277,6 +279,8 @@ class RuleSpec(Spec):
         parts = [self, *branches]
         if any(part.assumes for part in parts) and not any(part.convert or part.replace for part in parts):
             raise ValueError("`assumes` goes with `replace` or `convert`")
+        if any(part.fixed for part in parts) and (self.verdict == "repair" or not self.has_fix):
+            raise ValueError("`fixed` goes with an optional conversion; a repair says what it does in `reason`")
         if self.avoids and (self.before != [SAVING] or any(case.before for case in self.cases.values())):
             raise ValueError(f"`avoids` goes with `scope: mil` and `before: {SAVING}`")
         if self.through and not any(matches):

@@ -38,6 +38,8 @@ class Firing(NamedTuple):
     applied: bool = False
     match: Match = _NO_MATCH
     kind: Kind = "fired"
+    # What to show in place of the reason if the repair is made.
+    repaired: str = ""
 
     def subject(self, node: Any, convert: Callable[[Any], Any]) -> Matched:
         """Returns the subject for its `replace:`, with each bound value converted by `convert`."""
@@ -225,13 +227,15 @@ class Rulebook:
         for condition in (rule.when, branch.when):
             if condition:
                 condition(frame)
-        values, reason = frame.values(), branch.reason(frame)
+        values, doubt = frame.values(), ""
         if holds is UNKNOWN:
             unseen = "data that is not known at export" if "unknown" in values.values() else "size"
-            reason += f" (depends on {unseen})"
+            doubt = f" (depends on {unseen})"
         repairs = branch.convert or branch.replace or branch.passes or spec.scale or spec.widen or spec.avoids
         applied = spec.verdict == "repair" or bool(repairs and self.fixes(spec.id))
-        return Firing(rule, branch, "repair" if applied else spec.verdict, reason, values, applied, match)
+        reason, verdict = branch.reason(frame) + doubt, "repair" if applied else spec.verdict
+        repaired = branch.repaired(frame) + doubt if applied and branch.repaired else reason
+        return Firing(rule, branch, verdict, reason, values, applied, match, repaired=repaired)
 
 
 def _with_cases_in_force(rule: CompiledRule, environment: Environment) -> CompiledRule:

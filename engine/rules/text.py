@@ -57,6 +57,7 @@ def rule_fields(rule: Rule) -> list[tuple[str, str, bool]]:
         *((f"let {name}", text, True) for name, text in spec.let.items()),
         ("when", spec.when, True),
         ("reason", spec.reason, True),
+        ("fixed", spec.fixed, True),
     ]
     parts: dict[str, Any] = {"": spec} | {f"case {name}: ": case for name, case in spec.cases.items()}
     for label, part in parts.items():
@@ -67,7 +68,8 @@ def rule_fields(rule: Rule) -> list[tuple[str, str, bool]]:
             fields += [(f"{label}match", text, True) for text in part.match]
             fields += [(f"{label}let {name}", text, True) for name, text in part.let.items()]
             fields.append((f"{label}when", part.when, True))
-            fields += [(f"{label}reason", part.reason, True), (f"{label}help", part.help, False)]
+            fields += [(f"{label}reason", part.reason, True), (f"{label}fixed", part.fixed, True)]
+            fields.append((f"{label}help", part.help, False))
         fields += [
             (f"{label}convert", part.convert, True),
             (f"{label}replace", part.replace, True),

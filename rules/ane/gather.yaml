@@ -42,6 +42,7 @@ rules:
         the index has {indices.numel} entries and is stored in the weight file; on one iPhone 15 Pro, 9 were eligible
         and 10 were not
     verdict: not_ane
+    fixed: its index of {entries} entries is cut into gathers of at most 9, which one iPhone 15 Pro accepted
     help: A constant index can be split by fix=True into gathers of at most 9 entries.
     evidence:
       - grade: reported

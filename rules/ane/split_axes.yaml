@@ -77,6 +77,7 @@ rules:
         reason: an M3 Max accepted silu up to 16,384 wide, so this width of {shape[-1]} should be computed in parts
         replace: mil.concat(axis=-1, values=[stock(x=part(x, -1, a, b)) for a, b in spans(shape[-1], 16384)])
     verdict: not_ane
+    fixed: it is computed in parts, since one of its axes is too long for the Neural Engine
     help: >-
       fix=True computes it in those parts. The limits are from 751K's study of the M4, and from larql and mobius for
       earlier chips.
@@ -136,6 +137,7 @@ rules:
           added([stock(x=part(x, -1, a, b), weight=part(weight, 1, a, b), bias=None if a else bias)
           for a, b in spans(size, 16384)])
     verdict: not_ane
+    fixed: its sum over {size} entries is done in parts, since that axis is too long for the Neural Engine
     help: fix=True adds up those parts. The limits are from 751K's study of the M4, and from larql for the M3 Max.
     assumes: {steps_fit: true}
     evidence:

@@ -21,6 +21,7 @@ rules:
       parts: prod(-(-size // most) for size, most in zip(kernel[::-1], [15, 31]))
     when: 1 < parts <= 64 and kernel != [16, 16] and all(step == 1 for step in strides.values) and worth_splitting
     verdict: not_ane
+    fixed: its kernel of {kernel} is split into {parts} parts, since an M4 accepted up to 31 high and 15 wide
     reason: an M4 accepted kernels up to 31 high and 15 wide, so this kernel of {kernel} needs {parts} parts
     help: fix=True adds up one convolution for each part. The limits are from 751K's study of the M4.
     replace: kernel_in_parts([31, 15])
@@ -49,6 +50,7 @@ rules:
       8 < width <= 256 and worth_splitting and (not static(x.shape[-1]) or width != x.shape[-1])
       and (static(x.shape[2:]) or pad_type in ['valid', 'custom'] and not ceil_mode.value)
     verdict: not_ane
+    fixed: its width of {width} becomes a chain of narrower pools, since an M4 accepted up to 8
     reason: an M4 accepted max pools up to 8 wide, so this width of {width} needs a chain of narrower pools
     help: fix=True builds that chain. The limit is from 751K's study of the M4.
     replace: maximum_in_steps(8)

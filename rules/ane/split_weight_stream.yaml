@@ -43,6 +43,7 @@ rules:
         replace: >-
           added([stock(x=part(x, summed_axis, a, b), y=part(y, summed_axis_of_factor, a, b)) for a, b in parts])
     verdict: warn
+    fixed: its weight is read in {len(parts)} parts, which took an M4 as little as half the time
     help: >-
       fix=True splits the summed axis, as pull request 110 of kasper0406/stablehlo-coreml does. The timing is from
       there.

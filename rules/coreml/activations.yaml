@@ -26,6 +26,7 @@ rules:
       negative_side: expm1 * (alpha * scale) if input_scale >= 0 else expm1 * -(alpha * scale) * half_growth * half_growth
     when: not is_float(alpha) or not written('alpha') or scale != 1 or input_scale != 1
     verdict: repair
+    reason: converted with its scale, input_scale and a float alpha, which the stock converter mishandles
     convert: >-
       mil.elu(x=self, alpha=float(alpha)) * scale if input_scale == 1
       else mil.relu(x=self) * scale if alpha * scale == 0
@@ -43,6 +44,7 @@ rules:
     ops: [aten.leaky_relu]
     when: is_int(negative_slope)
     verdict: repair
+    reason: its slope is passed as a float, since the converter fails on an integer
     convert: stock(negative_slope=float(negative_slope))
     evidence: [{grade: reproduced}]
     examples:
@@ -54,6 +56,7 @@ rules:
     ops: [aten.threshold]
     when: self.dtype != 'float32' or not is_float(threshold) or not is_float(value) or abs(value) > 1000
     verdict: repair
+    reason: converted as a select, since the converter's arithmetic fails for integers and infinities
     convert: where(self <= cast(threshold, self.dtype), cast(value, self.dtype), self)
     evidence: [{grade: reproduced}]
     examples:
@@ -65,6 +68,7 @@ rules:
     ops: [aten.prelu]
     when: not weight.constant or self.rank < 2 or self.rank != 4 and weight.numel != 1 or not static(self.shape[1])
     verdict: repair
+    reason: converted as a select, since MIL's prelu does not take this slope
     convert: where(self > 0, self, self * reshape(weight, [] if self.rank < 2 else [-1] + [1] * (self.rank - 2)))
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/40787293e8299ce559cbfe780b2c48d8cdd9d6eb"}]
     examples:
@@ -87,6 +91,7 @@ rules:
     ops: [aten.softplus]
     when: threshold < 15
     verdict: repair
+    reason: its input is passed through above the threshold, which the stock converter ignores
     convert: where(self * beta > threshold, self, stock())
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/e5c477fffc27eadb6b8675bb43f47227e516dae4"}]
     examples:
@@ -104,6 +109,7 @@ rules:
       # This is relu(z) / beta, without the product, which may overflow.
       ramp: mil.relu(x=self) if beta is None or beta > 0 else mil.minimum(x=self, y=0.0)
     verdict: repair
+    reason: built so that softplus gets no positive value, since it is reported to fail above 10 in float16
     convert: self * mil.tanh(x=ramp + rounded_corner) if beta is None else ramp + rounded_corner / beta
     evidence:
       - {grade: reported, source: "https://github.com/apple/coremltools/commit/e5c477fffc27eadb6b8675bb43f47227e516dae4"}
@@ -125,6 +131,7 @@ rules:
       is_long: precision == 'fp16' and x.rank > 0 and static(x.shape[dim]) and x.shape[dim] > 60000
       shifted: below_top - mil.log(x=x.shape[dim] / 60000, epsilon=0.0) if is_long else below_top
     verdict: repair
+    reason: converted as x - logsumexp(x), since log(softmax) loses small classes to underflow
     convert: shifted - mil.log(x=mil.reduce_sum(x=mil.exp(x=shifted), axes=[dim], keep_dims=True), epsilon=0.0)
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/42b8300b540bffe35103be6dba668383858ae064"}]
     examples:

@@ -7,6 +7,7 @@ rules:
     ops: [aten.mse_loss, aten.roll, FFTS]
     when: not (written('reduction') or written('dims') or written('norm'))
     verdict: repair
+    reason: its default arguments are written out, since the converter requires them
     convert: stock_with_defaults()
     evidence: [{grade: reproduced}]
     examples:
@@ -47,6 +48,7 @@ rules:
           [reshape(r, []) for r in built] if is_list(built)
           else reshape(built, result.shape if static(result.shape) else index.shape)
     verdict: repair
+    reason: converted without the axis that the stock converter needs, since its operand has rank 0
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.cos(aten.tile(aten.repeat(aten.expand(x, []), []), []))", x: "f32[]", fires: unchanged}
@@ -63,6 +65,7 @@ rules:
     ops: [aten.view.default, aten._unsafe_view, aten._local_scalar_dense]
     when: result.rank == 0 and self.rank > 0
     verdict: repair
+    reason: reshaped to rank 0, where the stock converter keeps its input's rank
     convert: reshape(self, [])
     evidence: [{grade: reproduced}]
     examples:

@@ -22,6 +22,7 @@ rules:
         convert: shared_bits
       other: not has_bit_planes
     verdict: cpu
+    fixed: computed one bit at a time, since MIL has no bitwise and of integers
     help: If both are masks, make them bool.
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/pull/2668"}]
     examples:
@@ -44,6 +45,7 @@ rules:
         when: other.constant and other.low >= 0 and other.high < 31
         convert: self * factor if node.op == 'aten.bitwise_left_shift' else self // factor
     verdict: cpu
+    fixed: computed with arithmetic, since coremltools has no converter for it
     help: fix=True keeps it in Core ML, for values that fit in 32 bits.
     examples:
       - call: >-
@@ -70,6 +72,7 @@ rules:
       shifted: aten.bitwise_left_shift(self, other) if is_left else aten.bitwise_right_shift(self, other)
     when: result.dtype in INTS
     verdict: repair
+    reason: replaced with a product, a division or a bitwise shift, since the operator's own op runs nowhere
     replace: scaled if is_by_number else shifted
     examples:
       - {call: "[aten.__lshift__(i, 3), aten.__rshift__(i, 2), aten.__rshift__(i, j)]", i: [5, -7, 70001], j: [0, 1, 9]}
@@ -92,6 +95,7 @@ rules:
       sign: aten._to_copy(aten.minimum(x, 1 / x) < 0, dtype='int32') * -2147483648
     when: self.dtype == 'float32' and result.dtype == 'int32'
     verdict: repair
+    reason: its bits are computed with arithmetic, since neither Core ML nor ExecuTorch can reinterpret a float32
     replace: reshape(magnitude + sign, result.shape)
     examples:
       - {call: "aten.view.dtype(x, 'int32')", x: "f32[8] = [0.0, -0.0, 1.0, -1.9999999, 1.5e-38, 3.0e+38, -inf, 0.3]"}

@@ -7,6 +7,7 @@ rules:
     ops: [aten.min, aten.max, aten.amin, aten.amax, aten.minimum, aten.maximum]
     when: result.dtype == 'bool'
     verdict: cpu
+    fixed: computed on 0 and 1, since MIL has no minimum or maximum of bools
     help: Use all(), any(), & or torch.logical_or, or pass fix=True.
     convert: stock(self=cast(self, 'int32'), other=cast(other, 'int32'))
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/pull/24317"}]
@@ -38,6 +39,7 @@ rules:
     ops: [aten.any, aten.all]
     when: self.dtype != 'bool'
     verdict: repair
+    reason: its numbers are compared with zero first, since the converter truncates them
     convert: stock(cast(self, self.dtype) != 0)
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/d04321422823415e796b6f61532887ef7a9964a2"}]
     examples:

@@ -127,6 +127,7 @@ rules:
       zeros: {ops: [aten.zeros, aten.new_zeros, aten.zeros_like], replace: "from_parts(0.0, 0.0)"}
       ones: {ops: [aten.ones, aten.new_ones, aten.ones_like], replace: "from_parts(1.0, 0.0)"}
     verdict: repair
+    reason: computed on the real and the imaginary part, since Core ML has no complex tensors
     examples:
       - call: >-
           [aten.view_as_real(aten.where(aten.gt(x, 0),
@@ -181,6 +182,7 @@ rules:
       angle: {match: angle(z), replace: "aten.atan2(imag(z), real(z))"}
       cast: {match: "_to_copy(z, ...)", when: result.dtype != 'bool', replace: real(z)}
     verdict: repair
+    reason: computed from the two parts of its complex operand
     evidence: [{grade: reproduced}]
     examples:
       - call: >-
@@ -212,6 +214,7 @@ rules:
         replace: stored()
       negated: {match: _neg_view(_), replace: -self}
     verdict: repair
+    reason: it reads the parts directly, so that no complex tensor is built
     examples:
       - call: >-
           [[aten.view_as_real(z), aten.real(z), aten.imag(aten.conj(z)), aten.mul(x, aten.imag(c))]

@@ -86,6 +86,7 @@ rules:
       args[0].rank >= 2 and args[1].rank == 2 and args[1].constant
       and any(source.op in DECOMPRESSIONS for source in upstream(args[1], MOVES))
     verdict: repair
+    reason: converted as a matmul, which leaves its compressed weight as it is stored
     convert: mil.matmul(x=args[0], y=args[1])
     examples:
       - call: "[[aten.matmul(x, y), aten.mm(x, aten.t(y))] for y in [torchao.dequantize_affine(w, [1, 2], s, None, 'int8', -8, 7)]]"
@@ -181,6 +182,7 @@ rules:
       and (is_byte or weight.dtype == 'uint8') and (ios >= 18 or is_byte and groups == 1)
       and lowest <= weight_quant_min <= weight_quant_max <= lowest + 255
     verdict: repair
+    reason: replaced with a lookup in a compressed table, since the quantized embedding has no converter
     replace: aten.embedding(table, indices)
     examples:
       - call: >-

@@ -73,6 +73,7 @@ rules:
     ops: [aten.split_with_sizes]
     when: not static(split_sizes)
     verdict: repair
+    reason: converted as slices, since the converter of split needs its sizes at export
     replace: >-
       [aten.slice(self, dim, sum(split_sizes[:i]), sum(split_sizes[:i + 1])) for i in range(len(split_sizes))]
     convert: >-
@@ -92,6 +93,7 @@ rules:
       max: {ops: [sym.max], convert: "mil.maximum(x=both[0], y=both[1])"}
       mod: {ops: [sym.mod], convert: "both[0] - both[0] // both[1] * both[1]"}
     verdict: repair
+    reason: computed with MIL's integer ops, since coremltools has no converter for it
     examples:
       - call: aten.slice(x, 0, sym_max(9 - x.shape[0], 1), sym_min(x.shape[0], 9) - x.shape[0] % 2)
         x: f32[7..20,2]

@@ -26,6 +26,7 @@ rules:
           series: unit * (1 - mil.square(x=unit) * (1 / 6 - mil.square(x=unit) * (3 / 40)))
         convert: mil.sign(x=x) * where(unit < 0.1, series, logarithms)
     verdict: cpu
+    fixed: built from logarithms, since the stock converter calls a MIL op that does not exist
     help: fix=True converts it through log and sqrt.
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11712"}]
     examples:
@@ -42,6 +43,7 @@ rules:
       factor: abs(alpha) if result.dtype == 'bool' else alpha
     when: alpha != 1
     verdict: cpu
+    fixed: its second operand is multiplied by alpha first, since the converter handles only an alpha of 1
     reason: alpha is {alpha}, and the converter handles only 1
     help: Write x + alpha * y, or pass fix=True.
     convert: stock(other=cast(other, result.dtype) * factor, alpha=1)
@@ -57,6 +59,7 @@ rules:
     ops: [aten.rsub]
     when: alpha != 1
     verdict: repair
+    reason: converted with its alpha, which the stock converter drops
     convert: cast(other, result.dtype) - cast(self, result.dtype) * alpha
     evidence: [{grade: reproduced}]
     examples:
@@ -76,6 +79,7 @@ rules:
       log2: {ops: [aten.log2], convert: natural * 1.4426950408889634}
       log10: {ops: [aten.log10], convert: natural * 0.4342944819032518}
     verdict: repair
+    reason: converted without the epsilon that MIL adds, which is wrong near zero
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/375ce908fa5a6381e9ad003dda026183f6c3bebf"}]
     examples:
       - {call: "aten.reciprocal(x)", x: "f32[3] = [0.0002, -0.0003, 0.5]", fires: reciprocal}
@@ -95,6 +99,7 @@ rules:
       # Two infinities have no quotient, and lie on a diagonal.
       angle: mil.atan(x=where(abs(y) == abs(x), mil.sign(x=y) * mil.sign(x=x), y / where(x == 0, 1.0, x)))
     verdict: repair
+    reason: converted so that the negative x axis gives pi, where the stock converter gives 0
     convert: where(x == 0, mil.sign(x=y) * (pi / 2), angle + where(x < 0, where(y < 0, -pi, pi), 0.0))
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/c6dbc42d48ddcc56bf3ec38d17e2d27e69757ea8"}]
     examples:
@@ -107,6 +112,7 @@ rules:
     ops: [aten.pow]
     when: self.constant and self.numel == 1 and not exponent.constant and self.low == 2 and result.dtype in FLOATS
     verdict: repair
+    reason: converted as exp2, since the runtime is reported to compute 2 ** x as x ** 2
     convert: mil.exp2(x=cast(exponent, 'float32')) * (cast(self, 'float32') / 2)
     evidence: [{grade: reported, source: "https://github.com/apple/coremltools/commit/8b7d565a11f54bab5d8219670e3ffc3117514968"}]
     examples:
@@ -126,6 +132,7 @@ rules:
       or node.op == 'aten.hardtanh' and not written('max_val')
       or low is not None and high is not None and low >= high
     verdict: repair
+    reason: converted as a maximum and a minimum, since the stock converter mishandles these bounds
     convert: raised if high is None else mil.minimum(x=raised, y=cast(cast(high, result.dtype), x.dtype))
     evidence: [{grade: reproduced}]
     examples:
@@ -148,6 +155,7 @@ rules:
         when: self.shape != result.shape
         convert: where(mask, cast(value, self.dtype), self)
     verdict: repair
+    reason: its operands are broadcast first, since MIL's select takes its shape from its two branches
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.where(c, x, y)", c: "bool[]", x: "f32[]", y: "f32[]", fires: where}

@@ -33,6 +33,7 @@ rules:
         when: mode == 2
         replace: "[aten.masked_fill(window_maxima(rows, [members, None]), counts == 0, 0)]"
     verdict: repair
+    reason: replaced with a lookup and a mask for each bag, since it has no converter and no portable kernel
     assumes: {finite: [weight]}
     examples:
       - call: "[aten.embedding_bag.padding_idx(w, i, o, False, mode, False, None, False, 1)[0] for mode in range(3)]"

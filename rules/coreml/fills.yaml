@@ -43,6 +43,7 @@ rules:
       counted: mil.range_1d(start=0, end=result.shape[0], step=1)
     when: result.dtype in FLOATS or any(is_float(a) for a in [start, end, step])
     verdict: repair
+    reason: converted with torch's dtype and length, which the stock converter does not keep
     convert: >-
       counted * cast(1 if step is None else step, result.dtype) + cast(start or 0, result.dtype)
       if static([start, end, step]) else stock()

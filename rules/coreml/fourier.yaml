@@ -92,6 +92,7 @@ rules:
             for t, filler in [[overlaps[0] + overlaps[1], 0.0], [envelope, 1.0]]]
         replace: reshape(aten.slice(padded[0], 2, start, stop) / aten.slice(padded[1], 2, start, stop), result.shape)
     verdict: repair
+    reason: replaced with a convolution with windowed sinusoids, since Core ML has no Fourier transform
     assumes: {finite: true}
     examples:
       - call: aten.istft(aten.mul(aten.stft(x, 8, 2, 6, w, False, None, True), 2), 8, 2, 6, w)
@@ -115,6 +116,7 @@ rules:
       axes: range(self.rank) if dim is None else dim
     when: len(axes) > 0 and static([self.shape[d] for d in axes])
     verdict: repair
+    reason: replaced with a roll, since its own pieces have no converter
     replace: aten.roll(self, [(self.shape[d] + (node.op == 'aten.fft_ifftshift')) // 2 for d in axes], axes)
     examples:
       - {call: "[aten.fft_fftshift(x), aten.fft_ifftshift(x, [1])]", x: "f32[4,5]"}

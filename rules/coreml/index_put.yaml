@@ -47,6 +47,7 @@ rules:
           differently
         convert: scattered
     verdict: cpu
+    fixed: converted as a scatter, since the stock converter cannot write this next to a slice
     help: Write one position at a time, assign to a slice, or pass fix=True to convert it as a scatter.
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/pull/24317"}]
     examples:
@@ -95,6 +96,7 @@ rules:
         reason: a mask does not convert beside another index
         help: Use torch.where or masked_fill.
     verdict: cpu
+    fixed: its indices are broadcast and it is converted as a scatter, which the stock converter does not do
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/pull/24317"}]
     examples:
       - {call: "aten.index_put(y, [i, j], v)", y: "f32[2,4]", i: [[0], [1]], j: [1, 3], v: "f32[2,2]", fires: shapes}
@@ -117,6 +119,7 @@ rules:
           where(reshape(indices[0], indices[0].shape + [1] * (self.rank - indices[0].rank)),
           reshape(values, []) + self if accumulate else reshape(values, []), self)
     verdict: repair
+    reason: converted as a scatter or a select, since the stock converter mishandles these values
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.logical_not(aten.index_put(y, [i], v))", y: "bool[4]", i: 1, v: "bool[]", fires: integers}

@@ -55,6 +55,7 @@ rules:
           else stock(src=reshape(src, [1] * index.rank)) if src.rank == 0
           else stock(src=mil.slice_by_size(x=src, begin=[0] * src.rank, size=index.shape))
     verdict: repair
+    reason: its operands are cut or reshaped to agree with its index, as MIL requires
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.gather(x, 1, i)", x: "f32[3,4]", i: [[0, 3], [2, 2]], fires: smaller-index}
@@ -95,6 +96,7 @@ rules:
         convert: cut(flat, -1, start, start + (result.shape[-1] - 1) * (width + 1) + 1, width + 1)
       dynamic: not static([self.shape[dim1], self.shape[dim2]])
     verdict: cpu
+    fixed: converted as a strided slice, since the stock converter returns a masked matrix
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11718"}]
     examples:
       - {call: "aten.diagonal(x)", x: "f32[4,4]", fires: static}
@@ -137,6 +139,7 @@ rules:
     ops: [aten.flip]
     when: len(dims) == 0
     verdict: repair
+    reason: it flips no dim, so its input is passed on
     convert: self
     evidence: [{grade: reproduced}]
     examples:

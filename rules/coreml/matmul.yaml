@@ -24,6 +24,7 @@ rules:
         else mil.matmul(x=args[1], y=args[2]) * cast(alpha, result.dtype)
     when: alpha != 1 or beta != 1
     verdict: repair
+    reason: converted as a product and a sum, since the stock converter fails on this alpha or beta
     convert: product if beta == 0 else product + self * cast(beta, result.dtype)
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11689"}]
     examples:

@@ -47,6 +47,7 @@ rules:
       not static(normalized_shape) or any(t is not None and not t.constant for t in [weight, bias])
       or used(1) or used(2)
     verdict: repair
+    reason: its weight, bias and statistics are computed apart, since MIL's layer_norm does not support these
     convert: "[out, mean, rstd] if len(results) > 1 else out"
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/3de8914a0f7c450eb80a82e50e8b1743f578d256"}]
     examples:
@@ -71,6 +72,7 @@ rules:
       out: scaled if bias is None else scaled + reshape(bias, channels)
     when: not static(input.shape[0]) or not static(HxW) or input.rank > 4 or used(1) or used(2)
     verdict: repair
+    reason: built from other MIL ops, since the stock converter needs a simple shape and gives no statistics
     convert: "[out, reshape(mean, [-1, groups]), reshape(rstd, [-1, groups])] if len(results) > 1 else out"
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/c97d84b4de0ee8c599a7d884e3ba07c79c38f241"}]
     examples:
@@ -94,6 +96,7 @@ rules:
     when: >-
       input.rank == 5 or running_mean.constant and any(t is not None and not t.constant for t in [weight, bias])
     verdict: repair
+    reason: converted as a product and a sum, since MIL's batch_norm does not take these operands
     convert: scaled if bias is None else halved * 2.0 if has_large_bias else scaled + reshape(bias, channels)
     evidence: [{grade: reported, source: "https://github.com/pytorch/executorch/issues/11701"}]
     examples:

@@ -10,6 +10,7 @@ rules:
       or: {ops: [aten.bitwise_or], convert: "mil.logical_or(x=self, y=other)"}
       xor: {ops: [aten.bitwise_xor], convert: "mil.logical_xor(x=self, y=other)"}
     verdict: cpu
+    fixed: converted as MIL's logical op, since coremltools has no converter for it
     help: Use torch.logical_or or torch.logical_xor, or pass fix=True.
     examples:
       - {call: "aten.bitwise_or(a, b)", a: "bool[8]", b: "bool[8]", fires: or}
@@ -39,6 +40,7 @@ rules:
         ops: [aten.prod]
         convert: mil.reduce_prod(x=x, axes=None if dim is None else [dim], keep_dims=keepdim) if self.rank > 0 else x
     verdict: cpu
+    fixed: built from a few MIL ops, since coremltools has no converter for it
     help: fix=True keeps it in Core ML.
     examples:
       - {call: "aten.isinf(x)", x: "f32[3] = [1.0, inf, -inf]", fires: isinf}
@@ -75,6 +77,7 @@ rules:
     when: >-
       (max(dilation) > 1 or used(1) or self.dtype in ['int32', 'int64']) and static(self.shape[-2:]) and prod(k) <= 64
     verdict: cpu
+    fixed: converted as a maximum over slices, since MIL's max_pool does not support this pool
     help: fix=True keeps it in Core ML, with a slice for each element of the kernel.
     replace: "[best[0], inside[0] * self.shape[-1] + inside[1]] if len(results) > 1 else best[0]"
     examples:
@@ -108,6 +111,7 @@ rules:
       unit: mil.clip(x=mil.reduce_max(x=gaps, axes=[-1]), alpha=1e-4, beta=6e4)
     when: result.rank < 5 and p >= 0.1  # The root of a smaller order magnifies rounding errors.
     verdict: cpu
+    fixed: converted as the norm of each pairwise difference, since coremltools has no converter for cdist
     help: fix=True keeps it in Core ML, at the cost of holding all pairwise differences in memory.
     convert: >-
       mil.reduce_max(x=gaps, axes=[-1]) if p == inf else mil.reduce_l2_norm(x=gaps, axes=[-1]) if p == 2

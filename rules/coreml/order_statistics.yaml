@@ -12,6 +12,7 @@ rules:
       picked: "[aten.index_select(t, axis, aten.full([1], position, dtype='int64')) for t in aten.sort(rows, axis)]"
     when: self.rank > 0 and all(not static(n) or n > 0 for n in self.shape)
     verdict: repair
+    reason: it is read from a sorted copy, since the op has no converter and no portable kernel
     replace: reshape(picked[0], []) if dim is None else [t if keepdim else aten.squeeze(t, axis) for t in picked]
     examples:
       - {call: "[aten.median(x), aten.median(x, 1), aten.kthvalue(x, 2, 0, True)]", x: "f32[3,4..9]"}
@@ -26,6 +27,7 @@ rules:
       positions: reshape(aten.arange(self.shape[dim]), [-1] + [1] * (self.rank - 1 - dim % self.rank))
     when: self.rank > 0 and self.dtype != 'bool' and all(not static(n) or n > 0 for n in self.shape)
     verdict: repair
+    reason: replaced with a few maxima of shifted copies, since it has no converter and no portable kernel
     # The index is that of the latest element which equals the maximum.
     replace: "[peaks, running_maximum(positions * (self == peaks), dim, longest)]"
     examples:

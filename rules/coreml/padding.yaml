@@ -50,6 +50,7 @@ rules:
         for p in [aten.arange(size + pair[0] + pair[1]) - pair[0]]][0] for pair, size in zip(pairs, self.shape[::-1])]
     when: mode in [None, 'constant'] and not static(pad) and (self.dtype not in FLOATS or not static(is_negative) or is_negative)
     verdict: cpu
+    fixed: converted as a gather, since MIL's pad does not take the run-time amounts {pad}
     reason: the amounts {pad} are known only at run time, and MIL pads so only floats, by amounts that cannot be negative
     help: fix=True keeps it in Core ML, as a gather. For floats, an amount such as `-n % 4` is known not to be negative.
     replace: gathered(extended, sources[::-1])
@@ -98,6 +99,7 @@ rules:
       self.dtype in FLOATS and not self.constant and static(self.numel)
       and (any(is_traced) if pad is None else self.numel <= 10 and static(pad) and min(pad + [0]) < 0 < max(pad + [0]))
     verdict: repair
+    reason: its constant result is given a dtype, since later converters crash on an array of objects
     convert: typed(stock())
     evidence: [{grade: reproduced}]
     examples:

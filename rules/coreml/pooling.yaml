@@ -31,6 +31,7 @@ rules:
       self.rank == n + 1 or any(0 < len(sizes) < n for sizes in [kernel_size, stride, padding])
       or dilation is not None and not written('stride')
     verdict: repair
+    reason: it is given the batch dim, the stride and the number for each axis that the converter needs
     convert: out if self.rank == n + 2 else mil.squeeze(x=out, axes=[0])
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11696"}]
     examples:
@@ -94,6 +95,7 @@ rules:
       area: prod(kernel_size) if len(kernel_size) > 1 else kernel_size[0] ** (2 if node.op == 'aten.avg_pool2d' else 3)
     when: divisor_override is not None and not ceil_mode
     verdict: repair
+    reason: its average is multiplied to match divisor_override, which the converter refuses
     convert: stock(divisor_override=None, count_include_pad=True) * (area / divisor_override)
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11695"}]
     examples:
@@ -156,6 +158,7 @@ rules:
       image: {ops: [aten.adaptive_avg_pool2d, aten._adaptive_avg_pool2d]}
       sequence: {ops: [aten.adaptive_avg_pool1d]}
     verdict: cpu
+    fixed: replaced with a matrix product for each axis, since its pooled sizes are dynamic
     help: fix=True keeps it in Core ML, as a matrix product for each axis. Pooling to a single element needs no fix.
     replace: window_means
     assumes: {finite: true, clamps_from: .inf}
@@ -173,6 +176,7 @@ rules:
       narrowed: adaptive_mean(self, -1, output_size[-1])
     when: not static(self.shape) and output_size != [1, 1] and not has_run_time_windows
     verdict: repair
+    reason: pooled by one axis at a time, since the stock converter fails on a dynamic size
     convert: adaptive_mean(narrowed, -2, output_size[0]) if len(output_size) > 1 else narrowed
     evidence: [{grade: reproduced}]
     examples:
@@ -196,6 +200,7 @@ rules:
         when: not used(1) and (has_run_time_windows or len(output_size) == 3)
         replace: "[window_maxima(self, window_masks)]"
     verdict: repair
+    reason: its windows become masks, since neither Core ML nor ExecuTorch can run this pooling
     assumes: {finite: true, clamps_from: .inf}
     examples:
       - {call: "[aten.adaptive_avg_pool3d(x, [2, 3, 2]), aten.adaptive_max_pool2d(x, [2, 3])[0]]", x: "f32[2,3,3,5..9]", fires: [mean, max]}

@@ -26,6 +26,7 @@ rules:
       relu: {ops: [aten.relu], convert: "mil.maximum(x=cast(self, 'int32'), y=0)"}
       relu6: {ops: [aten.relu6], convert: "mil.minimum(x=mil.maximum(x=cast(self, 'int32'), y=0), y=6)"}
     verdict: repair
+    reason: its integers are passed on or clamped, since MIL's op takes only floats
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.round(x)", x: [1, -70001], fires: unchanged}
@@ -58,6 +59,7 @@ rules:
         when: src.dtype != self.dtype
         convert: stock(src=cast(src, self.dtype))
     verdict: repair
+    reason: its operands are cast to the dtype that torch promotes them to
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.true_divide(a, x)", a: "bool[4]", x: "i64[4]", fires: arithmetic}

@@ -6,6 +6,7 @@ rules:
     summary: the converter of rand fails on an exported call
     ops: [aten.rand]
     verdict: cpu
+    fixed: converted as MIL's random_uniform, since the stock converter fails on it
     help: fix=True converts it to MIL's random_uniform, which has its own generator and ignores torch's seed.
     convert: reshape(mil.random_uniform(shape=size or [1], low=0.0, high=1.0), size)
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11720"}]
@@ -29,6 +30,7 @@ rules:
     ops: [aten.randint, aten.randn]
     when: result.rank == 0 or not static(size) or node.op == 'aten.randint' and result.dtype in FLOATS
     verdict: repair
+    reason: drawn with MIL's own random op, since the stock converter mishandles this dtype or shape
     convert: >-
       reshape(mil.random_normal(shape=size or [1]) if high is None
       else mil.floor(x=mil.random_uniform(shape=size or [1], low=float(low or 0), high=float(high))), size)

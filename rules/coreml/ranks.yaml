@@ -171,6 +171,7 @@ rules:
       or node.op == 'aten.einsum' and len(distinct(equation)) - sum([c in equation for c in [',', '-', '>', ' ']]) > 5)
       and result.dtype not in COMPLEX
     verdict: repair
+    reason: decomposed early, so that the axes of its pieces can be merged to at most 5
     replace: pieces() if size is None else reshape(stock(size=[prod(size)]), size)
     examples:
       - {call: "aten.reshape(aten.einsum('nhwpqc->nchpwq', [aten.view(x, [-1, 2, 2, 2, 2, 3])]), [-1, 48])", x: "f32[2..4,48]"}
@@ -184,6 +185,7 @@ rules:
       source: origin(self, RESHAPES)
     when: has_high_rank and result.rank <= 5 and (source.rank <= 5 or result.constant)
     verdict: repair
+    reason: its source is reshaped directly, so that no tensor has more than 5 dims
     replace: stored() if source.rank > 5 else reshape(source, result.shape)
     examples:
       - {call: "aten.cos(aten.squeeze(aten.view(x, [-1, 1, 2, 1, 2, 2]), [1, 3]))", x: "f32[2..4,8]"}

@@ -7,6 +7,7 @@ rules:
     ops: [aten.argmax, aten.argmin]
     when: dim is None
     verdict: cpu
+    fixed: its input is flattened first, since the stock converter reduces only the last axis
     help: Write x.flatten().argmax(0), or pass fix=True.
     convert: reshape(stock(reshape(self, [-1]), dim=0, keepdim=False), result.shape)
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11715"}]
@@ -19,6 +20,7 @@ rules:
     ops: [aten.sum, aten.cumprod]
     when: self.dtype == 'bool' or (self.dtype in FLOATS) != (result.dtype in FLOATS) or result.dtype == 'bool'
     verdict: repair
+    reason: its operand is cast to the result's dtype first, which the stock converter omits
     convert: stock(cast(self, result.dtype) + 0)
     evidence: [{grade: reproduced}]
     examples:
@@ -31,6 +33,7 @@ rules:
     ops: [aten.var, aten.std]
     when: unbiased is None and correction is None or dim == []
     verdict: repair
+    reason: its correction and dims are written out, since the converter's defaults differ from torch's
     convert: stock(dim=dim or range(self.rank), correction=1 if correction is None else correction)
     evidence: [{grade: reproduced}]
     examples:
@@ -52,6 +55,7 @@ rules:
       total: mil.log(x=mil.reduce_sum(x=terms, axes=dim or None, keep_dims=keepdim), epsilon=0.0)
       with_top: total + reshape(top, total.shape)
     verdict: repair
+    reason: its maximum is subtracted first, since it is reported to overflow on the Neural Engine
     convert: with_top + shift if is_long else with_top
     evidence: [{grade: reported, source: "https://github.com/apple/coremltools/commit/a6f22314f4bf3b9693cdf619201b9a4cdc3ed73d"}]
     examples:
@@ -89,6 +93,7 @@ rules:
     ops: [aten.cumsum]
     when: dim < -1
     verdict: repair
+    reason: its dim is counted from the front, since MIL's cumsum takes no axis below -1
     convert: stock(dim=dim + self.rank)
     evidence: [{grade: reproduced}]
     examples:

@@ -41,6 +41,7 @@ rules:
         reason: its rows and columns are gathered at the positions that torch samples
         replace: aten.index_select(aten.index_select(args[0], 2, sources[0]), 3, sources[1])
     verdict: repair
+    reason: replaced with two matrix products, since no MIL resize op samples this way
     replace: aten.matmul(rows, weights[1])
     assumes: {finite: true, clamps_from: .inf}
     examples:
@@ -107,6 +108,7 @@ rules:
       sampling: "'STRICT_ALIGN_CORNERS' if align_corners else 'UNALIGN_CORNERS'"
     when: output_size is not None and static(output_size) and not static(args[0].shape[2:])
     verdict: repair
+    reason: resized straight to its output size, since the converter cannot divide by a dynamic one
     convert: >-
       mil.resize(x=args[0], shape=output_size, resized_dims=2, sampling_mode=sampling) if ios >= 17
       else mil.resize_bilinear(x=args[0], target_size_height=output_size[0], target_size_width=output_size[1],
@@ -146,6 +148,7 @@ rules:
     ops: [aten.grid_sampler_2d]
     when: interpolation_mode != 2
     verdict: repair
+    reason: replaced with the equivalent grid_sampler, which coremltools converts
     replace: aten.grid_sampler(input, grid, interpolation_mode, padding_mode, align_corners)
     examples:
       - {call: "aten.grid_sampler_2d(x, g, 0, 1, False)", x: "f32[1,1,4,4]", g: "f32[1,2,2,2]"}

@@ -44,6 +44,7 @@ rules:
           [width_pooled if len(ends) == 1
           else aten.cat([aten.amax(aten.slice(width_pooled, -2, a, b), [-2], True) for a, b in ends[0]], -2)]
     verdict: repair
+    reason: rewritten with other ops, since it has no converter and ExecuTorch cannot run it
     examples:
       - call: >-
           [aten.var_mean(x, [1], correction=0), aten.aminmax(x, dim=2), aten.hypot(x, aten.mul(x, 0.5)),

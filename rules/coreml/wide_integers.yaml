@@ -82,6 +82,7 @@ rules:
         when: result.dtype == 'int64' and length <= 64
         replace: aten.cat([aten.prod(aten.slice(self, dim, 0, n + 1), dim, True) for n in range(length)], dim)
     verdict: repair
+    reason: rewritten with ops that have a portable kernel, since its integers may pass 32 bits
     examples:
       - {call: "aten.argsort(aten.mul(x, 100003), stable=True, dim=0, descending=True)", x: [50001, 3, 50001, 3], fires: sort}
       - {call: "aten.cumprod(x, 0)", x: [50001, 3, 30001], fires: cumprod}

@@ -84,6 +84,7 @@ rules:
       flat: reshape(promote([self, 0])[0], [-1])
     when: static(size + stride + [storage_offset]) and max(self.numel, result.numel) <= 1048576 and self.contiguous
     verdict: cpu
+    fixed: converted as a gather, since coremltools has no converter for it
     help: Write it with unfold, slices and views, or pass fix=True to convert it as a gather.
     convert: reshape(mil.gather(x=flat, indices=reshape(cast(sum(steps) + (storage_offset or 0), 'int32'), [-1])), size)
     examples:

@@ -85,6 +85,7 @@ rules:
         when: self.shape[dim] > 32767
         convert: self.shape[dim]
     verdict: repair
+    reason: converted without the op that would narrow its integers to 16 bits
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.add(aten.squeeze(x, 0), 1)", x: [[70000, 5]], fires: squeeze}
@@ -100,6 +101,7 @@ rules:
     before: common::const_elimination
     when: any(t.dtype != 'int32' for t in untyped_constants)
     verdict: repair
+    reason: its folded constant is given its own dtype, which would otherwise be int32
     passes: {add: [coreml_rules::type_constants]}
     evidence: [{grade: reproduced}]
     examples:

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from engine.rules.loading import read_rules
 from tests.commands.support import ROOT, run, run_json
 
 RULE = """
@@ -116,3 +117,12 @@ def test_text_that_the_terminal_cannot_show_is_escaped(rule_file):
     command = [sys.executable, "-m", "engine", "rule", "mine", "--rules", path]
     done = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True)
     assert b"cosinus \\xe0 la main" in done.stdout
+
+
+def test_every_bundled_repair_says_what_it_did():
+    for spec in (rule.spec for rule in read_rules("ios18")):
+        for part in spec.cases.values() or [spec]:
+            repairs = any(each.convert or each.replace or each.passes for each in (spec, part))
+            if repairs or spec.avoids:
+                key = "reason" if spec.verdict == "repair" else "fixed"
+                assert getattr(part, key) or getattr(spec, key), spec.id
