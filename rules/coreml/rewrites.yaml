@@ -26,6 +26,8 @@ rules:
         replace: >-
           [aten.std(self, dim, correction=lost, keepdim=keepdim == True) if node.op == 'aten.std_mean'
           else aten.var(self, dim, correction=lost, keepdim=keepdim == True), aten.mean(self, dim, keepdim == True)]
+        # The original keeps a running mean, while `mean` divides a sum, which must fit in float32.
+        assumes: {largest_float: 1.0e+30}
       extremes:
         ops: [aten.aminmax]
         replace: "[aten.amin(self, reduced_dims, keepdim), aten.amax(self, reduced_dims, keepdim)]"
