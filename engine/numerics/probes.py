@@ -36,6 +36,7 @@ class InputSource(enum.Enum):
     OTHER_IDS = "other token ids"
     LOUD = f"the example times {PROMISED_HEADROOM}"
     QUIET = f"the example times {QUIET_GAIN}"
+    SILENT = "the example times 0"
     FULL_SCALE = "a tone at full scale"
 
 
@@ -64,6 +65,7 @@ class Probes:
             InputSource.OTHER_IDS: self._with_other_ids,
             InputSource.LOUD: lambda: self._with_signals(lambda value: value * PROMISED_HEADROOM),
             InputSource.QUIET: lambda: self._with_signals(lambda value: value * QUIET_GAIN),
+            InputSource.SILENT: lambda: self._with_signals(torch.zeros_like),
             InputSource.FULL_SCALE: lambda: self._with_signals(_tone_like),
         }
         return make[source]()

@@ -81,8 +81,10 @@ FLOAT32_SHARE = 0.1
 SUMS_MENDED_LOSS_DB, SUMS_MENDED_BELOW_DB, LEAST_NEURAL_ENGINE_WORK = 2, 60, 500_000
 # An op is scaled if its sums add more noise than the first, which is over twice float16's own, until it has the second.
 NOISY_SUMS, QUIET_SUMS = 2.0**-11, 2.0**-13
-# A sum or an operand that is scaled up keeps this many times its peak in headroom.
-RAISED_HEADROOM = 16
+# One op with this much noise is reason enough, since the few inputs that are measured may hide what it costs on others.
+VERY_NOISY_SUMS = 2.0**-8
+# A sum or an operand that is scaled up keeps the first as its headroom at least, and needs no more than the second.
+RAISED_HEADROOM, AMPLE_HEADROOM = 16, 128
 # An average of this many values is scaled for weights that are spread evenly, whether or not the samples have such.
 LONG_AVERAGE = 128
 # A constant this far below zero is a mask value, as in attention, and does not count as a peak.

@@ -26,7 +26,7 @@ from engine.coreml.float16.scaling import ScaleAlgebra, is_float, rescale, scale
 from engine.coreml.float16.searching import minimal_float32_set
 from engine.coreml.float16.sum_accuracy import SumsFit
 from engine.coreml.float16.sums import SumSurvey
-from engine.coreml.float16.survey import Survey, all_ops, kind_of
+from engine.coreml.float16.survey import ScaledValues, Survey, all_ops, kind_of
 from engine.coreml.float16.widening import can_be_widened, widen
 from engine.coreml.passes.guards import ConversionLog, Float16Hook
 from engine.coreml.running import MilInputs
@@ -173,22 +173,23 @@ class Float16Fitter(Float16Hook):
                 is_settled = handle in results and results[handle].name == given[handle].node
                 results[handle] = results[handle] if is_settled else result
         rules = {result: given[handle] for handle, result in results.items()}
-        for op, cause in self._rescale({result: each.scale for result, each in rules.items()}).items():
+        touched, _ = self._rescale({result: each.scale for result, each in rules.items()})
+        for op, cause in touched.items():
             if internals.debug_handle(op) not in given:
                 self._findings.touched_by_scale(op, rules[cause].scale, rules[cause].rule)
 
-    def _rescale(self, scales: Mapping[Any, float]) -> dict[Any, Any]:
-        return rescale(self._function, scales, self._algebra, self._overrides.shares_weights) if scales else {}
+    def _rescale(self, scales: Mapping[Any, float]) -> tuple[dict[Any, Any], ScaledValues]:
+        if not scales:
+            return {}, ScaledValues({})
+        return rescale(self._function, scales, self._algebra, self._overrides.shares_weights)
 
     def _fit(self) -> None:
         self._survey_of = functools.cache(self._survey)
-        sources = (*_MEASURED_ON, *self._guard_powers())
-        self._measure(sources)
+        self._measure((*_MEASURED_ON, *self._guard_powers()))
         if not self._measured.has_run:
             return
         if self._mends_range:
-            if self._choose_scales():
-                self._measure(sources)
+            self._scale_values()
             self._keep_large_values_float32()
             self._keep_loud_values_float32()
         else:
@@ -198,34 +199,26 @@ class Float16Fitter(Float16Hook):
             self._findings.ignored(FLOAT16_ERROR, str(miss))
         elif miss and not self._keep_float32_until_accurate(miss):
             self._warn()
-        self._fit_sums(sources)
+        self._fit_sums()
         values = self._float16_values(self._measured.survey.peaks)
         self._findings.headroom(values, self._float16_sums(self._measured), self._input_headroom())
 
-    def _fit_sums(self, sources: tuple[InputSource, ...]) -> None:
-        fit = SumsFit(self._measured, self._loud.survey, self._in_float16, self._stays_float32)
-        survey_on = functools.partial(self._sums_survey_on, sources)
-        chosen = fit.scales(survey_on, self._bounds.attainable, self._overrides.scales, self._overrides.shares_weights)
+    def _fit_sums(self) -> None:
+        fit = SumsFit(self._measured, self._loud, self._in_float16, self._stays_float32)
+        quiet = (inputs for source in (InputSource.QUIET, InputSource.SILENT) for inputs in self._calls(source))
+        chosen = fit.scales(quiet, self._bounds.attainable, self._overrides.scales, self._overrides.shares_weights)
         if chosen and ANE_SUMS in self._rulebook.ignore:
             self._findings.ignored(ANE_SUMS, chosen[0].reason)
         elif chosen:
             self._require_widened()
             for each in chosen:
                 self._findings.sum_scale(each)
-            scale_inside(self._function, [each.inner for each in chosen], self._algebra)
-            self._measure(sources)
-            fit = SumsFit(self._measured, self._loud.survey, self._in_float16, self._stays_float32)
+            self._follow(scale_inside(self._function, [each.inner for each in chosen], self._algebra))
+            fit.simulate()
         if (accuracy := fit.accuracy) and fit.is_worth_a_switch:
             self._findings.accuracy(accuracy)
             if ANE_SUMS not in self._rulebook.ignore and fit.fails:
-                self._findings.warn_of_sums(fit.noisiest(survey_on), accuracy)
-
-    def _sums_survey_on(self, sources: tuple[InputSource, ...], sums: SumSurvey, loud: bool) -> Survey:
-        survey = Survey(self._function, self._rulebook.group, sums)
-        for source in dict.fromkeys((*sources, InputSource.LOUD)):
-            if loud == (source in (InputSource.LOUD, InputSource.FULL_SCALE)):
-                list(self._runs.run(survey, source))
-        return survey
+                self._findings.warn_of_sums(fit.noisiest, accuracy)
 
     def _survey(self, source: InputSource) -> Survey:
         survey = Survey(self._function, self._rulebook.group, with_levels=source is InputSource.QUIET)
@@ -262,7 +255,7 @@ class Float16Fitter(Float16Hook):
             self._keep_float32(op, FLOAT16_RANGE, reason)
         return InputSource.QUIET, InputSource.FULL_SCALE
 
-    def _choose_scales(self) -> bool:
+    def _scale_values(self) -> None:
         quiet = functools.partial(self._survey_of, InputSource.QUIET)
         evidence = RangeEvidence(self._measured.survey, self._bounds, self._loud.survey, quiet)
         chosen = ScaleChooser(self._function, self._algebra, evidence, self._stays_float32).scales()
@@ -270,9 +263,19 @@ class Float16Fitter(Float16Hook):
             self._require_widened()
             self._findings.scale(each)
         scales = {each.variable: each.scale for each in chosen}
-        for op, cause in self._rescale(scales).items():
+        touched, scaled = self._rescale(scales)
+        for op, cause in touched.items():
             self._findings.touched_by_scale(op, scales[cause])
-        return bool(chosen)
+        if chosen:
+            self._follow(scaled)
+            self._bounds = WeightBounds(
+                self._function, self._rulebook.group, self._measured.survey, beyond_first_layer=True
+            )
+
+    def _follow(self, scaled: ScaledValues) -> None:
+        self._measured.follow(scaled)
+        self._loud.follow(scaled)
+        self._example_peaks = scaled.magnitudes(self._example_peaks)
 
     def _float16_values(self, magnitudes: Mapping[Any, float]) -> Iterator[tuple[Any, float]]:
         """Yields each op that makes or reads one of these values in float16, with the value's magnitude."""

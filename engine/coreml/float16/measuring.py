@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from engine.coreml import internals
-from engine.coreml.float16.survey import Survey, all_ops
+from engine.coreml.float16.sums import SumSurvey
+from engine.coreml.float16.survey import ScaledValues, Survey, all_ops
 from engine.coreml.running import MilInputs, Values
 from engine.errors import first_line
 from engine.facts.tensors import FLOAT16_MAX
@@ -69,7 +70,8 @@ class _ComparedCall:
     wanted: Values
     reruns: CachedReruns
     steps: StepRecorder
-    overflows: bool
+    # The values that float16 cannot hold, with their peaks.
+    overflows: dict[Any, float]
 
 
 @dataclass(frozen=True)
@@ -85,22 +87,44 @@ class Measurement:
     def __init__(self, function: Any, survey: Survey, roles: OutputRoles, output_casts: Container[Any]) -> None:
         """`output_casts` are the casts to float16 that may stay in float32."""
         self.function, self.survey, self._roles = function, survey, roles
+        self._surveyed: list[MilInputs] = []
         self._compared: list[_ComparedCall] = []
         self._latest: dict[int, tuple[Any, Values]] = {}
-        self.has_run = False
-        # coremltools keeps these in float32 anyway, because they read a constant too large for float16.
-        self.always_float32 = {op for op in all_ops(function) if not (internals.narrows(op) or op in output_casts)}
+        self._output_casts = output_casts
+        self.always_float32 = self._never_narrowed()
+
+    def _never_narrowed(self) -> set[Any]:
+        """coremltools keeps these in float32 anyway, because they read a constant too large for float16."""
+        return {op for op in all_ops(self.function) if not (internals.narrows(op) or op in self._output_casts)}
 
     def add(self, calls: SurveyedCalls, source: InputSource) -> None:
         """Surveys the calls, and keeps those on which float16 must be accurate."""
         for inputs, wanted in calls.run(self.survey, source):
-            self.has_run = True
-            overflows = self.survey.latest_peak > FLOAT16_MAX
+            self._surveyed.append(inputs)
+            overflows = self.survey.latest_overflows
             if source is not InputSource.FULL_SCALE and (overflows or source not in _COMPARED_ON_OVERFLOW):
                 reruns = inputs.reruns(self.function, "fp16", unrounded=wanted.copy)
                 self._compared.append(
                     _ComparedCall(source, inputs, wanted, reruns, self.survey.latest_steps, overflows)
                 )
+
+    def follow(self, scaled: ScaledValues) -> None:
+        """Takes a rescaling into account. It leaves the results in float32 as they are."""
+        self.survey.follow(scaled)
+        self.always_float32, self._latest = self._never_narrowed(), {}
+        calls = [replace(call, overflows=_beyond_float16(scaled.magnitudes(call.overflows))) for call in self._compared]
+        self._compared = [call for call in calls if call.overflows or call.source not in _COMPARED_ON_OVERFLOW]
+
+    def trace_sums(self, ops: Container[Any]) -> None:
+        """Follows these ops' running sums term by term in every call. A survey does that only near the limit."""
+        sums = SumSurvey(0, ops)
+        for inputs in self._surveyed:
+            inputs.run(self.function, arithmetic=sums)
+        self.survey.sums.update(sums.records)
+
+    @property
+    def has_run(self) -> bool:
+        return bool(self._surveyed)
 
     @property
     def compares_only_nans(self) -> bool:
@@ -168,6 +192,10 @@ class Measurement:
             if position not in self._roles.wide and actual.is_floating_point() and actual.shape == expected.shape:
                 got[position] = torch.where(actual.isinf() & (actual == expected.half()), expected, actual)
         return got
+
+
+def _beyond_float16(peaks: dict[Any, float]) -> dict[Any, float]:
+    return {variable: peak for variable, peak in peaks.items() if peak > FLOAT16_MAX}
 
 
 def _described(comparison: Comparison) -> str:

@@ -18,7 +18,7 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import types
 
 from engine.coreml import internals
-from engine.coreml.float16.survey import kind_of
+from engine.coreml.float16.survey import ScaledValues, kind_of
 from engine.facts.groups import ops_in_group
 from engine.interpreter.execution import is_compressed
 from engine.rules.rulebook import Rulebook
@@ -125,10 +125,12 @@ class ScaleGroups:
         return variable
 
 
-def rescale(function: Any, wanted: Mapping[Any, float], algebra: ScaleAlgebra, keeps_weights: bool) -> dict[Any, Any]:
-    """Applies the `wanted` scales to computed values. Returns each op that it touches, with the value that caused it.
+def rescale(
+    function: Any, wanted: Mapping[Any, float], algebra: ScaleAlgebra, keeps_weights: bool
+) -> tuple[dict[Any, Any], ScaledValues]:
+    """Applies the `wanted` scales to computed values. With `keeps_weights`, methods can still share large weights.
 
-    With `keeps_weights`, no large weight changes, so methods can share them.
+    Returns each op that it touches with the value that caused it, and what each changed value now holds.
     """
     groups = ScaleGroups(function, algebra)
     # The smallest scale in a group comes last, and wins.
@@ -140,16 +142,18 @@ def rescale(function: Any, wanted: Mapping[Any, float], algebra: ScaleAlgebra, k
         for variable in (*op.get_flattened_inputs(), *op.outputs)
         if variable in scaled
     }
-    _Rescaler(function, algebra, groups, {v: wanted[cause] for v, cause in scaled.items()}, keeps_weights).run()
-    return touched
+    rescaler = _Rescaler(function, algebra, groups, {v: wanted[cause] for v, cause in scaled.items()}, keeps_weights)
+    rescaler.run()
+    return touched, rescaler.values()
 
 
-def scale_inside(function: Any, scales: Iterable[InnerScale], algebra: ScaleAlgebra) -> None:
+def scale_inside(function: Any, scales: Iterable[InnerScale], algebra: ScaleAlgebra) -> ScaledValues:
     rescaler = _Rescaler(function, algebra, ScaleGroups(function, algebra), {}, keeps_weights=True)
     for each in scales:
         with internals.building(function, like=each.op), mb.set_before_op(each.op):
             rescaler.scale_inside(each)
     rescaler.restore_outputs()
+    return rescaler.values()
 
 
 class _Rescaler:
@@ -163,6 +167,11 @@ class _Rescaler:
     ) -> None:
         self._function, self._algebra, self._groups = function, algebra, groups
         self._scales, self._keeps_weights = value_scales, keeps_weights
+        # For each new value, the old one that it is a multiple of.
+        self._origins: dict[Any, Any] = {}
+
+    def values(self) -> ScaledValues:
+        return ScaledValues({v: (self._origins.get(v, v), scale) for v, scale in self._scales.items()})
 
     def run(self) -> None:
         for op in list(self._function.operations):
@@ -240,14 +249,18 @@ class _Rescaler:
     def _times(self, variable: Any, factor: float) -> Any:
         if variable.val is not None:
             return mb.const(val=variable.val * _number_like(variable, factor))
-        return mb.mul(x=variable, y=_number_like(variable, factor))
+        return self._multiple(variable, factor)
+
+    def _multiple(self, variable: Any, factor: float, **place: Any) -> Any:
+        made = mb.mul(x=variable, y=_number_like(variable, factor), **place)
+        self._scales[made], self._origins[made] = self._scale(variable) * factor, self._origins.get(variable, variable)
+        return made
 
     def _scale_after(self, op: Any, result: Any, result_scale: float, scale: float) -> None:
         self._scales[result] = result_scale
         if not (readers := list(dict.fromkeys(result.child_ops))):
             return  # It is only returned, and the outputs are restored at the end.
-        scaled = mb.mul(x=result, y=_number_like(result, scale / result_scale), before_op=internals.op_after(op))
+        scaled = self._multiple(result, scale / result_scale, before_op=internals.op_after(op))
         for reader in readers:
             names = [name for name in reader.inputs if any(v is result for v in _variables(reader, name))]
             internals.set_operands(reader, self._each(reader, names, lambda v: scaled if v is result else v))
-        self._scales[scaled] = scale

@@ -2,43 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping
+import contextlib
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 from engine.coreml import internals
 from engine.coreml.float16.measuring import Measurement
 from engine.coreml.float16.sum_scales import SumScale, SumScaleChooser
-from engine.coreml.float16.sums import SumSurvey
-from engine.coreml.float16.survey import Survey
-from engine.interpreter.fixed_point import estimated_for
+from engine.coreml.float16.sums import SumNoise
+from engine.coreml.running import MilInputs
+from engine.interpreter.execution import InvalidProgram
 from engine.numerics import thresholds
 from engine.planning.records import Float16Accuracy
-
-# Surveys the sums anew, on the loudest probes or else on all other inputs.
-SurveyOn = Callable[[SumSurvey, bool], Survey]
 
 
 class SumsFit:
     def __init__(
         self,
         measured: Measurement,
-        loud: Survey,
+        loud: Measurement,
         in_float16: Callable[[Any], bool],
         stays_float32: Callable[[Any], bool],
     ) -> None:
-        self._surveys, self._function = (measured.survey, loud), measured.function
-        records = {op: record for op, record in measured.survey.sums.items() if in_float16(op)}
-        self._ops = list(records)
-        work = sum(record.multiply_adds for record in records.values())
+        self._measured, self._loud, self._stays_float32 = measured, loud, stays_float32
+        self._records = {op: record for op, record in measured.survey.sums.items() if in_float16(op)}
+        work = sum(record.multiply_adds for record in self._records.values())
         self.is_worth_a_switch = work >= thresholds.LEAST_NEURAL_ENGINE_WORK
-        ordinary, with_sums = (
-            measured.decibels(stays_float32, arithmetic) if records else []
-            for arithmetic in (None, estimated_for(records))
-        )
-        self.accuracy = Float16Accuracy(round(min(ordinary), 1), round(min(with_sums), 1)) if ordinary else None
-        floor = thresholds.SUMS_MENDED_BELOW_DB if self.is_worth_a_switch else thresholds.FIX_BELOW_DB
-        losses = [before - after for before, after in zip(ordinary, with_sums, strict=True) if after < floor]
-        self._loses = sum(losses) > thresholds.SUMS_MENDED_LOSS_DB * len(losses)
+        self._ordinary = measured.decibels(stays_float32) if self._records else []
+        self.simulate()
+
+    def simulate(self) -> None:
+        """Runs the function as it is now with the Neural Engine's sums."""
+        self._noise = SumNoise(self._records)
+        self._with_sums = self._measured.decibels(self._stays_float32, self._noise) if self._records else []
+
+    @property
+    def accuracy(self) -> Float16Accuracy | None:
+        if not self._ordinary:
+            return None
+        return Float16Accuracy(round(min(self._ordinary), 1), round(min(self._with_sums), 1))
 
     @property
     def fails(self) -> bool:
@@ -46,22 +48,44 @@ class SumsFit:
         found = self.accuracy
         return found is not None and found.neural_engine_snr_db < thresholds.MIN_SNR_DB <= found.snr_db
 
+    @property
+    def noisiest(self) -> Any:
+        return max(self._records, key=self._noise.shares.__getitem__)
+
     def scales(
-        self, survey_on: SurveyOn, attainable: Mapping[Any, float], scaled_by_rules: Container[Any], keeps_weights: bool
+        self,
+        quiet_calls: Iterable[MilInputs],
+        attainable: Mapping[Any, float],
+        scaled_by_rules: Container[Any],
+        keeps_weights: bool,
     ) -> list[SumScale]:
-        measured, loud = self._surveys
-        if self._loses or self.fails:
-            # Every running sum is followed now, since a scale may bring any of them near the limit.
-            measured, loud = survey_on(SumSurvey(0, with_noise=True), False), survey_on(SumSurvey(0), True)
-        chooser = SumScaleChooser(measured, loud, attainable, keeps_weights)
-        raises = self._loses or self.fails or self.is_worth_a_switch
+        loses = self._loses()
+        noisy = self._noisy_ops(quiet_calls) if loses else {}
+        # A scale may bring any of their running sums near the limit.
+        for each in (self._measured, self._loud) if noisy else ():
+            each.trace_sums(noisy)
+        chooser = SumScaleChooser(self._measured.survey, self._loud.survey, attainable, keeps_weights, noisy)
+        raises = loses or self.is_worth_a_switch
         found = (
             chooser.scale_for(op, raises and internals.debug_handle(op) not in scaled_by_rules)
-            for op in self._ops
-            if op.enclosing_block is self._function
+            for op in self._records
+            if op.enclosing_block is self._measured.function
         )
         return [each for each in found if each]
 
-    def noisiest(self, survey_on: SurveyOn) -> Any:
-        records = survey_on(SumSurvey(0, with_noise=True), False).sums
-        return max(self._ops, key=lambda op: records[op].noise)
+    def _loses(self) -> bool:
+        floor = thresholds.SUMS_MENDED_BELOW_DB if self.is_worth_a_switch else thresholds.FIX_BELOW_DB
+        pairs = zip(self._ordinary, self._with_sums, strict=True)
+        losses = [before - after for before, after in pairs if after < floor]
+        worst = max(self._noise.shares.values(), default=0.0)
+        is_very_noisy = self.is_worth_a_switch and worst > thresholds.VERY_NOISY_SUMS
+        return self.fails or is_very_noisy or sum(losses) > thresholds.SUMS_MENDED_LOSS_DB * len(losses)
+
+    def _noisy_ops(self, quiet_calls: Iterable[MilInputs]) -> dict[Any, float]:
+        """Also those that only a quiet input makes noisy, such as a first layer before a norm."""
+        when_quiet = SumNoise(self._records)
+        for inputs in quiet_calls:
+            with contextlib.suppress(InvalidProgram, ValueError):  # A probe need not be an input that the model takes.
+                inputs.run(self._measured.function, arithmetic=when_quiet)
+        noisy = {op: share for op, share in when_quiet.shares.items() if share > thresholds.VERY_NOISY_SUMS}
+        return noisy | {op: share for op, share in self._noise.shares.items() if share > thresholds.NOISY_SUMS}

@@ -15,9 +15,9 @@ from engine.coreml.float16.sums import SumRecord
 from engine.coreml.float16.survey import Survey
 from engine.facts.tensors import FLOAT16_MAX
 from engine.numerics.thresholds import (
+    AMPLE_HEADROOM,
     LEAST_HEADROOM,
     MOST_HEADROOM,
-    NOISY_SUMS,
     PROMISED_HEADROOM,
     QUIET_SUMS,
     RAISED_HEADROOM,
@@ -44,6 +44,8 @@ class SumScaleChooser:
     # The magnitudes that the weights let a value reach.
     attainable: Mapping[Any, float]
     keeps_weights: bool
+    # The ops to scale up for their noise, with its share of their results.
+    noisy: Mapping[Any, float]
 
     def scale_for(self, op: Any, raises: bool) -> SumScale | None:
         """Without `raises`, a scale only brings a sum down."""
@@ -69,13 +71,15 @@ class SumScaleChooser:
         return SumScale(InnerScale(op, position, scale), reason)
 
     def _raised(self, op: Any, record: SumRecord) -> SumScale | None:
-        wanted, peak = record.noise / QUIET_SUMS * (record.noise > NOISY_SUMS), record.peak
-        reason = f"the Neural Engine would round its small products by {record.noise:.2%} of the result"
+        noise, peak = self.noisy.get(op, 0.0), record.peak
+        # Other inputs may be much quieter here, so a sum also takes the headroom that it can spare.
+        wanted = noise and max(noise / QUIET_SUMS, ACCUMULATOR.limit / (2 * AMPLE_HEADROOM * peak))
+        reason = f"the Neural Engine would round its small products by {noise:.2%} of the result"
         if record.averaged_peak:
             # Other inputs may spread the weights evenly, or put them all on the largest value.
             for_average, peak = _AVERAGED_PRODUCT * record.averaged_terms / record.averaged_peak, record.averaged_peak
-            if for_average >= max(wanted, _LEAST_SCALE_OF_AVERAGE):
-                wanted = for_average
+            if for_average >= max(noise / QUIET_SUMS, _LEAST_SCALE_OF_AVERAGE):
+                wanted = max(wanted, for_average)
                 reason = f"it averages {record.averaged_terms:,} values, with products too small for the Neural Engine"
         if wanted <= 1:
             return None

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from engine.interpreter.fixed_point import estimated_errors, running_peak
+from engine.interpreter.fixed_point import estimated_sums, running_peak
 from engine.interpreter.products import Arithmetic, Product, Vectors
 from engine.numerics.thresholds import LONG_AVERAGE
 
@@ -25,8 +26,6 @@ class SumRecord:
     # The largest magnitude of a running sum.
     peak: float = 0.0
     multiply_adds: int = 0
-    # The rounding of its products, as a share of the result.
-    noise: float = 0.0
     # If it is a long weighted average, as attention is: the number of terms, and the peak of the averaged values.
     averaged_terms: int = 0
     averaged_peak: float = 0.0
@@ -35,20 +34,19 @@ class SumRecord:
 class SumSurvey:
     """An interpreter's `arithmetic` that changes no result."""
 
-    def __init__(self, floor: float, with_noise: bool = False) -> None:
-        """A sum is followed term by term only if it may reach `floor`."""
-        self._floor, self._with_noise = floor, with_noise
+    def __init__(self, floor: float, ops: Container[Any] | None = None) -> None:
+        """A sum is followed term by term only if it may reach `floor`. With `ops`, no others are recorded."""
+        self._floor, self._ops = floor, ops
         self.records: dict[Any, SumRecord] = defaultdict(SumRecord)
 
-    def __call__(self, op: Any) -> Arithmetic:
-        return functools.partial(self._record, self.records[op])
+    def __call__(self, op: Any) -> Arithmetic | None:
+        return functools.partial(self._record, self.records[op]) if self._ops is None or op in self._ops else None
 
     def _record(self, record: SumRecord, product: Product) -> Tensor:
         # No scale reaches the scores inside fused attention.
         if product.sums.numel() and not product.is_scores:
             terms, record.peak = product.vectors[0].terms, max(record.peak, running_peak(product, self._floor))
             record.multiply_adds = max(record.multiply_adds, terms * product.sums.numel())
-            record.noise = max(record.noise, _noise(product) if self._with_noise and terms else 0.0)
             for weights, values in zip(product.vectors, reversed(product.operands), strict=True):
                 if terms >= LONG_AVERAGE and _are_weights_of_an_average(weights):
                     record.averaged_terms = max(record.averaged_terms, terms)
@@ -56,10 +54,25 @@ class SumSurvey:
         return product.result
 
 
-def _noise(product: Product) -> float:
-    signal = product.result.norm(dim=-1)
-    shares = (estimated_errors(product).norm(dim=-1) / signal)[(signal > 0) & signal.isfinite()]
-    return float(shares.kthvalue(1 + int(_NOISY_ROWS * len(shares))).values) if len(shares) else 0.0
+class SumNoise:
+    """An interpreter's `arithmetic` that estimates the sums of some ops, and records how much each is off."""
+
+    def __init__(self, ops: Container[Any]) -> None:
+        self._ops = ops
+        # For each op, the largest error over all runs, as a share of the result.
+        self.shares: dict[Any, float] = defaultdict(float)
+
+    def __call__(self, op: Any) -> Arithmetic | None:
+        return functools.partial(self._estimate, op) if op in self._ops else None
+
+    def _estimate(self, op: Any, product: Product) -> Tensor:
+        result = estimated_sums(product)
+        if product.sums.numel() and not product.is_scores:
+            shares = (result - product.result).norm(dim=-1) / product.result.norm(dim=-1)
+            if len(shares := shares[shares.isfinite()]):
+                share = float(shares.kthvalue(1 + int(_NOISY_ROWS * len(shares))).values)
+                self.shares[op] = max(self.shares[op], share)
+        return result
 
 
 def _are_weights_of_an_average(vectors: Vectors) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,17 @@ def all_ops(block: Any) -> Iterator[Any]:
             yield from all_ops(nested)
 
 
+@dataclass(frozen=True)
+class ScaledValues:
+    """What a rescaling did: each changed or new value, with the old value and the power of two that give it."""
+
+    origins: Mapping[Any, tuple[Any, float]]
+
+    def magnitudes(self, before: Mapping[Any, float]) -> dict[Any, float]:
+        changed = {v: before[origin] * scale for v, (origin, scale) in self.origins.items() if origin in before}
+        return {**before, **changed}
+
+
 class Survey:
     def __init__(
         self, function: Any, group: OpGroups, sums: SumSurvey | None = None, with_levels: bool = False
@@ -54,18 +66,29 @@ class Survey:
         self.masked: set[Any] = set()
         self._constant_masks: dict[Any, bool] = {}
         self._is_normalized: dict[Any, bool] = {}
-        # Of the latest run: the largest magnitude, and the codes of the quantized activations.
+        # Of the latest run: the peaks that float16 cannot hold, and the codes of the quantized activations.
         self._quantizers = group("MIL_ACTIVATION_QUANTIZERS")
-        self.latest_peak, self.latest_steps = 0.0, StepRecorder(self._quantizers)
+        self.latest_overflows: dict[Any, float] = {}
+        self.latest_steps = StepRecorder(self._quantizers)
 
     def run(self, sample: MilInputs) -> Values:
-        self.latest_peak = 0.0
+        self.latest_overflows = {}
         for variable, value in sample.by_variable(self._function).items():
             self._record(variable, value)
         self.latest_steps = StepRecorder(self._quantizers)
         return sample.run(
             self._function, observe=self._observe, inspector=self.latest_steps, arithmetic=self._arithmetic
         )
+
+    def follow(self, scaled: ScaledValues) -> None:
+        """A power of two scales every magnitude exactly, so the function need not run again."""
+        self.peaks, self.levels = scaled.magnitudes(self.peaks), scaled.magnitudes(self.levels)
+        origins = scaled.origins.items()
+        self.masked |= {variable for variable, (origin, _) in origins if origin in self.masked}
+        self._is_normalized |= {v: scale == 1 and self.is_normalized(origin) for v, (origin, scale) in origins}
+        for op, record in self.sums.items():
+            _, scale = scaled.origins.get(op.outputs[0], (None, 1.0))
+            record.peak, record.averaged_peak = record.peak * scale, record.averaged_peak * scale
 
     def is_normalized(self, variable: Any) -> bool:
         """Whether every row had a root mean square of 1. That finds a norm however the model spells it."""
@@ -98,7 +121,8 @@ class Survey:
             value = torch.where(kept, value, 0)
             low, high = map(float, torch.aminmax(value))
         self.peaks[variable] = max(self.peaks.get(variable, 0.0), -low, high)
-        self.latest_peak = max(self.latest_peak, -low, high)
+        if max(-low, high) > FLOAT16_MAX:
+            self.latest_overflows[variable] = max(-low, high)
         if self._with_levels and (low or high):
             rows = value.abs().amax(-1).flatten()
             level = float((rows := rows[rows > 0]).kthvalue(1 + int(_QUIET_ROWS * len(rows))).values)
