@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from engine.coreml import internals
-from engine.coreml.float16.sums import SumSurvey
 from engine.coreml.float16.survey import ScaledValues, Survey, all_ops
 from engine.coreml.running import MilInputs, Values
 from engine.errors import first_line
@@ -87,7 +86,7 @@ class Measurement:
     def __init__(self, function: Any, survey: Survey, roles: OutputRoles, output_casts: Container[Any]) -> None:
         """`output_casts` are the casts to float16 that may stay in float32."""
         self.function, self.survey, self._roles = function, survey, roles
-        self._surveyed: list[MilInputs] = []
+        self.surveyed: list[tuple[InputSource, MilInputs]] = []
         self._compared: list[_ComparedCall] = []
         self._latest: dict[int, tuple[Any, Values]] = {}
         self._output_casts = output_casts
@@ -100,7 +99,7 @@ class Measurement:
     def add(self, calls: SurveyedCalls, source: InputSource) -> None:
         """Surveys the calls, and keeps those on which float16 must be accurate."""
         for inputs, wanted in calls.run(self.survey, source):
-            self._surveyed.append(inputs)
+            self.surveyed.append((source, inputs))
             overflows = self.survey.latest_overflows
             if source is not InputSource.FULL_SCALE and (overflows or source not in _COMPARED_ON_OVERFLOW):
                 reruns = inputs.reruns(self.function, "fp16", unrounded=wanted.copy)
@@ -115,16 +114,9 @@ class Measurement:
         calls = [replace(call, overflows=_beyond_float16(scaled.magnitudes(call.overflows))) for call in self._compared]
         self._compared = [call for call in calls if call.overflows or call.source not in _COMPARED_ON_OVERFLOW]
 
-    def trace_sums(self, ops: Container[Any]) -> None:
-        """Follows these ops' running sums term by term in every call. A survey does that only near the limit."""
-        sums = SumSurvey(0, ops)
-        for inputs in self._surveyed:
-            inputs.run(self.function, arithmetic=sums)
-        self.survey.sums.update(sums.records)
-
     @property
     def has_run(self) -> bool:
-        return bool(self._surveyed)
+        return bool(self.surveyed)
 
     @property
     def compares_only_nans(self) -> bool:

@@ -9,10 +9,12 @@ from typing import Any
 from engine.coreml import internals
 from engine.coreml.float16.measuring import Measurement
 from engine.coreml.float16.sum_scales import SumScale, SumScaleChooser
-from engine.coreml.float16.sums import SumNoise
+from engine.coreml.float16.sums import SumNoise, SumSurvey
+from engine.coreml.float16.survey import Survey
 from engine.coreml.running import MilInputs
 from engine.interpreter.execution import InvalidProgram
 from engine.numerics import thresholds
+from engine.numerics.probes import InputSource
 from engine.planning.records import Float16Accuracy
 
 
@@ -61,17 +63,30 @@ class SumsFit:
     ) -> list[SumScale]:
         loses = self._loses()
         noisy = self._noisy_ops(quiet_calls) if loses else {}
-        # A scale may bring any of their running sums near the limit.
-        for each in (self._measured, self._loud) if noisy else ():
-            each.trace_sums(noisy)
-        chooser = SumScaleChooser(self._measured.survey, self._loud.survey, attainable, keeps_weights, noisy)
+        surveyed = SumScaleChooser(self._measured.survey, self._loud.survey, attainable, keeps_weights, noisy)
+        traced = SumScaleChooser(*self._traced(noisy), attainable, keeps_weights, noisy) if noisy else surveyed
         raises = loses or self.is_worth_a_switch
         found = (
-            chooser.scale_for(op, raises and internals.debug_handle(op) not in scaled_by_rules)
+            (traced if op in noisy else surveyed).scale_for(
+                op, raises and internals.debug_handle(op) not in scaled_by_rules
+            )
             for op in self._records
             if op.enclosing_block is self._measured.function
         )
         return [each for each in found if each]
+
+    def _traced(self, ops: Container[Any]) -> tuple[Survey, Survey]:
+        """Follows these ops' running sums term by term, since a scale may bring any of them near the limit.
+
+        Returns the survey of the ordinary calls, and that of the loudest probes.
+        """
+        ordinary, loud = (self._measured.survey.repeated(SumSurvey(0, ops)) for _ in range(2))
+        for source, inputs in (*self._measured.surveyed, *self._loud.surveyed):
+            (loud if source in (InputSource.LOUD, InputSource.FULL_SCALE) else ordinary).run(inputs)
+        for first, again in ((self._measured.survey, ordinary), (self._loud.survey, loud)):
+            for op in first.sums.keys() & again.sums.keys():
+                first.sums[op].peak = max(first.sums[op].peak, again.sums[op].peak)
+        return ordinary, loud
 
     def _loses(self) -> bool:
         floor = thresholds.SUMS_MENDED_BELOW_DB if self.is_worth_a_switch else thresholds.FIX_BELOW_DB

@@ -53,7 +53,7 @@ class Survey:
     def __init__(
         self, function: Any, group: OpGroups, sums: SumSurvey | None = None, with_levels: bool = False
     ) -> None:
-        self._function, self._with_levels = function, with_levels
+        self._function, self._group, self._with_levels = function, group, with_levels
         self._mask_carriers = group("MIL_SCALE_PRESERVING") | group("MIL_MASK_CARRIERS")
         self._logs, self._scalings = group("MIL_LOGS"), group("MIL_SCALINGS")
         self._arithmetic, self.sums = sums, sums.records if sums else {}
@@ -79,6 +79,10 @@ class Survey:
         return sample.run(
             self._function, observe=self._observe, inspector=self.latest_steps, arithmetic=self._arithmetic
         )
+
+    def repeated(self, sums: SumSurvey) -> Survey:
+        """Returns an empty survey of the same function."""
+        return Survey(self._function, self._group, sums)
 
     def follow(self, scaled: ScaledValues) -> None:
         """A power of two scales every magnitude exactly, so the function need not run again."""
