@@ -59,9 +59,11 @@ def _forecast(program: Any, forecaster: Forecaster) -> Forecast:
 
 
 def _prepare(program: Any, forecaster: Forecaster, rewriter: Rewriter) -> Forecast:
-    """Makes a forecast, rewrites dynamic sizes if it would split one, and attaches its findings to the graph."""
+    """Makes a forecast, makes the rewrites that depend on it, and attaches its findings to the graph."""
     forecast = _forecast(program, forecaster)
     if forecast.splits_a_size() and rewriter.rewrite_sizes(program):
+        forecast = _forecast(program, forecaster)
+    if rewriter.rewrite_outside(program, forecast.outside()):
         forecast = _forecast(program, forecaster)
     forecast.attach_findings()
     return forecast

@@ -157,6 +157,13 @@ CALL_FUNCTIONS = {
         "In a condition: whether a rule's `convert` builds the call without coremltools' converter.",
         takes_frame=True,
     ),
+    "runs_outside": Function(
+        lambda frame: frame.subject.fx in frame.subject.graph.outside,
+        "bool",
+        "runs_outside()",
+        "In the `when` of a rule with a `replace`: whether the op is left to ExecuTorch's own kernel, as in a branch.",
+        takes_frame=True,
+    ),
     "written": Function(
         lambda frame, name: name in frame.subject.written,
         "bool",

@@ -72,6 +72,7 @@ class GraphContext(Protocol):
     constants: Container[Value]
     context_log: dict[ContextRead, None] | None
     sizes_cross_edges: bool
+    outside: Container[Any]
 
     def interned(self, form: Any) -> str: ...
 

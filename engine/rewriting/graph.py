@@ -18,6 +18,7 @@ class EditableGraph(Graph):
     def __init__(self, source: GraphSource, sizes_cross_edges: bool = False) -> None:
         self._fx_graph = source.fx_graph
         super().__init__(source, sizes_cross_edges=sizes_cross_edges)
+        self._branches = {fx.graph: call.branch for fx, call in self.call_at.items()}
 
     def add_weight(self, fx: Any, data: Any) -> None:
         self._add_node(fx, "")
@@ -62,7 +63,7 @@ class EditableGraph(Graph):
         if fx.op == "placeholder" and old is not None:
             old.meta, self.values[fx] = fx.meta["val"], old
             return affected
-        self._add_node(fx, "")
+        self._add_node(fx, self._branches.get(fx.graph, ""))
         if old is not None and (new := self.values.get(fx)) not in (None, old):
             assert new is not None
             new.readers, new.returned = old.readers, old.returned

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from engine import limits
 from engine.conditions.frame import Frame
 from engine.errors import LimitError, first_line
-from engine.facts import torch_internals
+from engine.facts import ops, torch_internals
 from engine.facts.declaring import ContextRead
 from engine.facts.graph import Graph, GraphSource
 from engine.facts.nodes import Call, Support
@@ -52,6 +52,12 @@ class Rewriter:
         """Makes the replacements that wait until a size would reach a delegate's edge. Says whether there were any."""
         return _Worklist(self, program, sizes_cross_edges=True).run()
 
+    def rewrite_outside(self, program: Any, outside: Collection[Any]) -> bool:
+        """Mends ExecuTorch's own kernels for the FX nodes that run outside Core ML. Says whether any needed it."""
+        rules = [rule for rule in self.rulebook.compiled if rule.mends_portable_kernel]
+        covered = {fx for fx in outside if any(rule.covers(ops.name_of(fx.target)) for rule in rules)}
+        return bool(covered) and _Worklist(self, program, sizes_cross_edges=False, outside=covered).run()
+
     def _widen(self, program: Any) -> None:
         rulebook = self.rulebook
         for rule in rulebook.compiled:
@@ -83,10 +89,14 @@ class _Latest:
 class _Worklist:
     """Visits each call once, and again whenever a node that the rules read for it has changed."""
 
-    def __init__(self, rewriter: Rewriter, program: Any, sizes_cross_edges: bool) -> None:
+    def __init__(
+        self, rewriter: Rewriter, program: Any, sizes_cross_edges: bool, outside: Collection[Any] = ()
+    ) -> None:
+        """With `outside`, only those nodes are visited, and only by the rules for portable kernels."""
         self._rulebook, self._check, self._program = rewriter.rulebook, rewriter.check, program
         source = GraphSource.of(program, self._rulebook.environment, rewriter.support)
         self._graph = EditableGraph(source, sizes_cross_edges)
+        self._graph.outside = self._outside = outside
         self._weights_in_use = {value.fx for value in self._graph.inputs if value.readers}
         self._heap: list[_Latest] = []
         self._queued: set[Any] = set()
@@ -107,11 +117,14 @@ class _Worklist:
         if self._applied:
             weights.drop_unused(self._program, self._weights_in_use)
             self._program.graph_module.recompile()
+            for branch in {fx.graph for fx in self._outside} - {self._program.graph}:
+                branch.owning_module.recompile()
         return bool(self._applied)
 
     def _queue(self, nodes: Iterable[Any]) -> None:
         for fx in nodes:
-            if fx not in self._queued and (call := self._graph.call_at.get(fx)) is not None and not call.branch:
+            call = None if fx in self._queued else self._graph.call_at.get(fx)
+            if call is not None and (fx in self._outside if self._outside else not call.branch):
                 self._queued.add(fx)
                 heapq.heappush(self._heap, _Latest(fx))
 
@@ -135,6 +148,7 @@ class _Worklist:
     def _due(self, call: Call) -> Firing | None:
         """The last rule that fits wins. None is applied to a node that it has made itself, or has failed on."""
         rules = [rule for rule in self._rulebook.rules_for("node", call.target_name) if rule.changes_graph]
+        rules = [rule for rule in rules if rule.mends_portable_kernel == bool(self._outside)]
         done = carried.rules_on(call.fx)
         for rule in reversed(rules):
             if rule.rule.id not in done and rule.covers_module(call.module_path):

@@ -65,6 +65,10 @@ class CompiledRule:
     def changes_graph(self) -> bool:
         return any(branch.replace for branch in self.branches)
 
+    @property
+    def mends_portable_kernel(self) -> bool:
+        return self.when is not None and "runs_outside" in self.when.calls
+
     @functools.cached_property
     def points(self) -> frozenset[str]:
         return frozenset(point for branch in self.branches for point in branch.before)

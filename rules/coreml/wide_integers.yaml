@@ -30,35 +30,32 @@ rules:
       Its remainder takes the sign of the dividend. Its fmod and pow compute in float64, which is exact only up to 2^53.
       Only ExecuTorch's own runtime shows that, so an audit cannot.
     ops: [aten.remainder, aten.fmod, aten.pow.Tensor_Scalar]
-    when: result.dtype in INTS
+    when: result.dtype in INTS and runs_outside()
     cases:
       remainder:
         ops: [aten.remainder.Scalar, aten.remainder.Tensor]
-        when: is_wide and result.dtype == 'int64' and result.bound < 2 ** 62
+        when: result.dtype != 'uint8' and (result.dtype != 'int64' or result.bound < 2 ** 62)
+        let:
+          first: stock() if result.dtype == 'int64' else aten._to_copy(stock(), dtype='int64')
         reason: the divisor is added and the remainder taken again, which gives it the divisor's sign
-        replace: stock(self=stock() + other)
-      narrow-remainder:
-        ops: [aten.remainder.Scalar, aten.remainder.Tensor]
-        when: result.dtype in ['int8', 'int16']
-        reason: it is computed in int32, which keeps it in Core ML
-        replace: aten._to_copy(stock(self=aten._to_copy(self, dtype='int32')), dtype=result.dtype)
+        replace: stock(self=first + other)
       fmod:
         ops: [aten.fmod]
-        when: self.dtype == 'int64' and self.bound > 2 ** 53
+        when: self.dtype == 'int64' and (self.bound > 2 ** 53 or node.in_branch)
         reason: it is computed from a remainder, which is exact
         replace: aten.sign(self) * aten.remainder(abs(self), abs(other))
       pow:
         ops: [aten.pow.Tensor_Scalar]
-        when: self.dtype == 'int64' and result.bound > 2 ** 53 and 2 <= exponent <= 16
+        when: self.dtype == 'int64' and (result.bound > 2 ** 53 or node.in_branch) and 2 <= exponent <= 16
         reason: it is computed as a product, which is exact
         replace: aten.prod(aten.stack([self] * exponent), 0)
     verdict: repair
     examples:
       - {call: "aten.remainder(aten.mul(x, 100003), 1000)", x: [-30001, 50001], fires: remainder}
-      - {call: "aten.mul(aten.remainder(aten._to_copy(x, dtype='int16'), 7), 0.5)", x: [-3, 9], fires: narrow-remainder}
+      - {call: "aten.mul(aten.remainder(aten._to_copy(x, dtype='int16'), 7), 0.5)", x: [-3, 9], fires: remainder}
       - {call: "aten.fmod(aten.mul(x, 1099511627791), 1000)", x: [-30001, 50001], fires: fmod}
       - {call: "aten.pow(x, 4)", x: [-30001, 50001], fires: pow}
-      - {call: "[aten.remainder(x, 7), aten.fmod(x, 7), aten.pow(x, 2)]", x: [-3, 50001], fires: false, near: [remainder, narrow-remainder, fmod, pow]}
+      - {call: "[aten.remainder(x, 7), aten.fmod(x, 7), aten.pow(x, 2)]", x: [-3, 50001], fires: false, near: [remainder, fmod, pow]}
 
   - id: wide-integer-without-kernel
     summary: this op has no portable kernel, so on integers beyond 32 bits it is written with ops that have one

@@ -81,6 +81,19 @@ def test_the_portable_kernels_give_those_results_too(rule_file):
     assert [each.tolist() for each in results] == [each(ORDINARY).tolist() for each in hashes]
 
 
+def test_a_negative_remainder_is_right_wherever_it_runs_outside(rule_file):
+    def body(s, ids, divisors):
+        in_branch = torch.cond(ids.sum() < 0, lambda x: x % 7 + (x * 3).int() % -5, lambda x: x + 1, (ids,))
+        return in_branch, ids % 7, ids.int() % 2147483647, ids % divisors, ids.short() % -3
+
+    given = torch.tensor([-9, 4, -7, -1]), torch.tensor([4, -3, 7, -5])
+    lowered = lower(export(body, *given), ["ios18", rule_file(ALL_OUTSIDE)], right=False)
+    loaded = Runtime.get().load_program(to_executorch(lowered.edge).buffer)
+    results = loaded.load_method("forward").execute(given)
+    assert [each.tolist() for each in results] == [each.tolist() for each in body(None, *given)]
+    assert not lowered.plan.notes
+
+
 def test_ordinary_arithmetic_stays_in_core_ml():
     def body(s, ids, mask):
         return [each(ids, mask) for each in ORDINARY_ARITHMETIC.values()]

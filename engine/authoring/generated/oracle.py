@@ -135,6 +135,7 @@ class Oracle:
         rewriter = Rewriter(rulebook.only(self._rule.id), libraries(), check_each)
         rewriter.rewrite(program)
         rewriter.rewrite_sizes(program)
+        rewriter.rewrite_outside(program, [fx for fx in program.graph.nodes if fx.op == "call_function"])
         findings = [finding for each in carried.findings_in(program.graph).values() for finding in each]
         if problem := next((f.reason for f in findings if f.kind != "fired"), None):
             return OracleResult(problem=problem)
