@@ -261,6 +261,8 @@ def export(
     task: str | None = None,
     context: int | None = None,
     prefill: str | None = None,
+    min_db: float | None = None,
+    max_kl: float | None = None,
     trust_remote_code: bool = False,
     rules: Rules = None,
     samples: Iterable[Any] | None = None,
@@ -271,6 +273,7 @@ def export(
 
     source: a model's name on the Hugging Face hub, or a checkpoint's folder.
     prefill: how a language model takes its prompt, "token" or "ranged".
+    min_db, max_kl: as for `verify`, on inputs that were not samples.
     samples: texts, the paths of sounds or pictures, or calls. They replace the task's own.
     progress: is called with the name of each step.
     options: `precision`, `compute_units`, `shapes`, `fallback`, and the keywords of RulesPartitioner. `fix` is on.
@@ -282,6 +285,8 @@ def export(
         task=task,
         context=context,
         prefill=prefill,
+        min_db=min_db,
+        max_kl=max_kl,
         trust_remote_code=trust_remote_code,
         rules=rules,
         options=options | {"samples": listed(samples)},
@@ -300,6 +305,8 @@ def run(
     temperature: float | None = None,
     raw: bool = False,
     language: str | None = None,
+    source_language: str | None = None,
+    threshold: float | None = None,
     trust_remote_code: bool = False,
     stream: Callable[[str], None] | None = None,
 ) -> TaskAnswer:
@@ -308,5 +315,7 @@ def run(
     stream: is called with each new piece of the text.
     """
     file = None if input is None else Path(input)
-    question = Question(prompt, file, pair, max_new_tokens, temperature, raw or None, language)
+    question = Question(
+        prompt, file, pair, max_new_tokens, temperature, raw or None, language, source_language, threshold
+    )
     return ask(Path(folder), question, trust_remote_code, stream or (lambda piece: None))

@@ -22,11 +22,13 @@ from engine.verification.result import OutputCheck
 def replay_checks(file: PteFile, checks: Checks, atol: float | None = None, rtol: float | None = None) -> ChecksResult:
     tolerance = Tolerance(checks.precision, atol, rtol)
     _require_matching_signatures(file, checks)
-    result = ChecksResult(prepare_coreml(file), len(checks.calls))
+    result = ChecksResult(prepare_coreml(file), len(checks.calls), digest(file.data) == checks.pte_sha256)
+    if not result.same_file:
+        result.notes.append(
+            f"warning: the checks were saved with another file than {file.name}, or it has been changed."
+        )
     made = _replay(file, checks, tolerance, result)
     if not result.passed:
-        if digest(file.data) != checks.pte_sha256:
-            result.notes.append(f"The checks were saved with another file than {file.name}, or it has been changed.")
         _diagnose(file, made, tolerance, result)
     return result
 

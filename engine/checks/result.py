@@ -29,6 +29,8 @@ class ChecksResult:
     coreml: CoreMLKind
     # How many calls the checks have. Those after the first miss are not made, since their state would be wrong.
     calls: int
+    # Whether the file has the digest that the checks were saved with. A few calls do not read every weight.
+    same_file: bool = True
     outputs: list[OutputCheck] = field(default_factory=list)
     # The runtime's errors.
     faults: list[str] = field(default_factory=list)

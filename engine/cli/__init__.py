@@ -11,6 +11,7 @@ from collections.abc import Callable
 import typer
 
 from engine.cli import ane, check, explain, export, extract, lower, report, rule_commands, run, verify
+from engine.runtime.isolation import exit_on_termination
 
 app = typer.Typer(
     help="Lower PyTorch models to Core ML through ExecuTorch, and see why each op runs where it does.",
@@ -37,6 +38,7 @@ for command in _COMMANDS:
 
 
 def main() -> None:
+    exit_on_termination()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="engine")

@@ -32,6 +32,10 @@ def export(
         Prefill | None,
         typer.Option(help="How a language model takes its prompt: one token a call (the default), or all in one call."),
     ] = None,
+    min_db: Annotated[float | None, typer.Option(help="Exit 1 if compression leaves a lower signal to noise.")] = None,
+    max_kl: Annotated[
+        float | None, typer.Option(min=0, help="Exit 1 if compression gives a language model a higher KL divergence.")
+    ] = None,
     trust_remote_code: TrustRemoteCode = False,
     output_format: Format = OutputFormat.text,
     verbose: Verbose = False,
@@ -50,6 +54,8 @@ def export(
             task=task,
             context=context,
             prefill=prefill,
+            min_db=min_db,
+            max_kl=max_kl,
             trust_remote_code=trust_remote_code,
             rules=choices.rules,
             options=choices.keywords(),

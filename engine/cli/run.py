@@ -22,8 +22,6 @@ from engine.hub.running.asking import ask
 from engine.runtime.isolation import ChildCrashed, in_child, streamed_from_child
 from engine.text import plain
 
-# Apple's frameworks cannot be used after a fork.
-_START_METHOD = "spawn" if sys.platform == "darwin" else "fork"
 # The text, the JSON, and whether the run passed. The parent process need not import torch to read it.
 _Outcome = tuple[str, dict[str, Any], bool]
 
@@ -39,7 +37,12 @@ def run(
             "--input", metavar="FILE", help="For a folder, a sound or a picture. For a .pte, a .npy for each tensor."
         ),
     ] = None,
-    pair: Annotated[str | None, typer.Option(metavar="TEXT", help="The second text, to classify a pair.")] = None,
+    pair: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The second text of a pair, or the passage for a question.")
+    ] = None,
+    threshold: Annotated[
+        float | None, typer.Option(metavar="SCORE", help="List the objects with a higher score. Default: 0.5.")
+    ] = None,
     max_new_tokens: Annotated[
         int | None, typer.Option(metavar="N", help="The most tokens to write. Default: as many as fit.")
     ] = None,
@@ -48,7 +51,11 @@ def run(
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not put the prompt into the chat template.")] = False,
     language: Annotated[
-        str | None, typer.Option(metavar="CODE", help="The language of the speech, such as de. Default: detected.")
+        str | None,
+        typer.Option(metavar="CODE", help="The language of the speech, or the one to translate into, such as de."),
+    ] = None,
+    source_language: Annotated[
+        str | None, typer.Option(metavar="CODE", help="The language to translate from. Default: the tokenizer's.")
     ] = None,
     trust_remote_code: TrustRemoteCode = False,
     checks: Annotated[
@@ -65,7 +72,9 @@ def run(
     verbose: Verbose = False,
 ) -> None:
     """Run an exported folder or a .pte on ExecuTorch's runtime: with real Core ML on a Mac, and simulated on Linux."""
-    question = Question(prompt, None, pair, max_new_tokens, temperature, raw or None, language)
+    question = Question(
+        prompt, None, pair, max_new_tokens, temperature, raw or None, language, source_language, threshold
+    )
     if file.is_dir() and not checks:
         for_files = {"--method": method or None, "--output": output, "--atol": atol, "--rtol": rtol}
         unused = [flag for flag, value in for_files.items() if value is not None]
@@ -92,7 +101,7 @@ def run(
             work = functools.partial(_call_methods, file, method or [], inputs or [], output)
         step(f"running {file}")
         with _reporting_crash(file):
-            text, data, passed = in_child(work, _START_METHOD)
+            text, data, passed = in_child(work)
     console.show(output_format, lambda: text, lambda: data)
     if not passed:
         raise typer.Exit(console.CHECK_FAILED)
@@ -108,6 +117,7 @@ def _run_folder(
     verbose: bool,
 ) -> None:
     """In text, the standard output gets the answer alone, so that it can be piped."""
+    streamed = False
     with console.standard_output() as stream, console.working(verbose) as step:
         read_manifest(folder)
         if unused:
@@ -116,17 +126,16 @@ def _run_folder(
             raise EngineError("a folder takes one --input")
 
         def write(piece: str) -> None:
-            if output_format == OutputFormat.text:
+            nonlocal streamed
+            if streamed := output_format == OutputFormat.text:
                 step("")
                 print(printable(piece), end="", file=stream, flush=True)
 
         step(f"running {folder}")
         question = dataclasses.replace(question, input=next(iter(inputs), None))
         with _reporting_crash(folder):
-            answer = streamed_from_child(
-                functools.partial(ask, folder, question, trust_remote_code), write, _START_METHOD
-            )
-    console.show(output_format, lambda: str(answer) if answer.text is None else "", answer.to_dict)
+            answer = streamed_from_child(functools.partial(ask, folder, question, trust_remote_code), write)
+    console.show(output_format, lambda: "" if streamed else str(answer), answer.to_dict)
     if output_format == OutputFormat.text:
         sys.stdout.flush()
         print(*answer.notes, answer.meaning, sep="\n", file=sys.stderr)

@@ -10,14 +10,12 @@ import torch
 from torch import Tensor
 
 from engine.errors import LoweringError, first_line
-from engine.hub.manifest import TaskName
 from engine.hub.samples import TEXTS
 from engine.hub.tasks.base import Task
 from engine.hub.tasks.text_generation import TextGeneration
 from engine.pipeline.request import CalibrationSet
 
 _PASSAGES, _TOKENS = 40, 96
-_READ_TEXT = (TaskName.sentence_embeddings, TaskName.text_classification)
 # What a language model is asked to go on from, so that it writes many kinds of text.
 _OPENINGS = (
     *("Once upon a time", "The results of the study", "def parse(", "Dear Sir,", "How do I", "In 1848,", "Step 1:"),
@@ -57,7 +55,7 @@ def calibration_for(task: Task, programs: Mapping[str, Any], given: list[Any] | 
         except Exception as error:
             raise LoweringError(f"torch.export cannot trace the model without a cache: {first_line(error)}") from error
         return CalibrationSet({"forward": program}, [(passage,) for passage in passages])
-    if given is None and task.name in _READ_TEXT:
+    if given is None and "input_ids" in task.manifest.inputs:
         return CalibrationSet(
             programs, [call for text in _short_texts(task) for call in task.calls_for(task.example(text))]
         )

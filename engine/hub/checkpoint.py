@@ -15,8 +15,10 @@ import transformers
 from huggingface_hub import errors
 
 from engine.errors import EngineError, first_line
+from engine.hub.extra import require_extra
 from engine.text import counted
 
+_ADAPTER = "adapter_config.json"
 _OR_LOCAL = "or name a local folder that holds the checkpoint"
 
 
@@ -27,7 +29,14 @@ class Checkpoint:
         if Path(self.name).is_file():
             raise EngineError(f"{self.name} is a file; name the checkpoint's folder, which has its config.json")
         self._cache_only = not self._is_local and not self._hub_answers()
+        # The keywords for each `from_pretrained`.
+        self.loading = {"trust_remote_code": trust_remote_code, "local_files_only": self._cache_only}
         if self.file("config.json") is None:
+            if self.file(_ADAPTER):
+                raise EngineError(
+                    f"{self.name} is an adapter without its base model; merge the two with peft's merge_and_unload, "
+                    "and export what save_pretrained then writes"
+                )
             raise EngineError(
                 f"{self.name} has no config.json, so it is not a transformers checkpoint; name a folder that "
                 "save_pretrained wrote, or a model on the hub"
@@ -63,20 +72,23 @@ class Checkpoint:
 
     def load(self, loader: Any, what: str, **options: Any) -> Any:
         with self._reporting_failure(what):
-            return loader.from_pretrained(
-                self.name, trust_remote_code=self._trusted, local_files_only=self._cache_only, **options
-            )
+            return loader.from_pretrained(self.name, **self.loading, **options)
 
     def model(self, loader: Any, unused: str | None = None) -> Any:
         """The model in float32, which is the reference too. Weights of the module `unused` may be missing."""
         if getattr(self.config, "quantization_config", None):
             raise EngineError(f"{self.name} is quantized for another runtime; export the checkpoint it was made from")
+        if has_adapter := bool(self.file(_ADAPTER)):
+            require_extra("peft", needed_by=f"the adapter in {self.name}")  # Without it, transformers ignores that.
         model, loading = self.load(loader, "weights", dtype=torch.float32, output_loading_info=True)
         if missing := sorted(key for key in loading["missing_keys"] if unused not in key.split(".")):
             raise EngineError(
                 f"{self.name} lacks {counted(len(missing), 'weight')} of {type(model).__name__}, such as {missing[0]}, "
                 "so the results would be random; choose another --task, or a checkpoint that was trained for this one"
             )
+        if has_adapter:
+            with self._reporting_failure("adapter"):
+                _merge_adapter(model)
         if isinstance(getattr(model.config, "_experts_implementation", None), str):
             with contextlib.suppress(ValueError):  # Only a mixture of experts has this choice.
                 model.set_experts_implementation("batched_mm")  # The other forms have shapes that depend on data.
@@ -126,3 +138,19 @@ class Checkpoint:
         if isinstance(error, ImportError):
             return f"{self.name} needs a package that is not installed: {' '.join(str(error).split())[:300]}"
         return f"cannot load the {what} of {self.name}: {first_line(error)}"
+
+
+def _merge_adapter(model: Any) -> None:
+    """transformers has put peft's layers around the model's own. Each is replaced by one with the merged weights."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import AuxiliaryTrainingWrapper
+
+    for name, layer in reversed(list(model.named_modules())):
+        if isinstance(layer, AuxiliaryTrainingWrapper):  # Such as a classifier that was trained whole.
+            model.set_submodule(name, layer.unload_and_optionally_merge_module(True, True, None))
+        elif isinstance(layer, BaseTunerLayer):
+            base = layer.get_base_layer()
+            if isinstance(getattr(base, "weight", None), torch.nn.Parameter):  # It may be tied to another layer's.
+                base.weight = torch.nn.Parameter(base.weight.detach().clone())
+            layer.merge(safe_merge=True)
+            model.set_submodule(name, base)

@@ -24,7 +24,9 @@ from engine.hub.calibration import calibration_for
 from engine.hub.folder import new_folder
 from engine.hub.modules.cache import CacheBuffers
 from engine.hub.modules.padding import PADDING_RULES
+from engine.hub.rehearsal import rehearse
 from engine.hub.result import Export
+from engine.hub.running.opened import copied_results
 from engine.hub.tasks.base import Caller, Method, Task
 from engine.hub.tasks.encoder_decoder import SpeechToText
 from engine.interpreter.fixed_point import estimated_for
@@ -36,7 +38,8 @@ from engine.rules.ruleset import RuleSet
 from engine.runtime.interpreted import InterpretedProgram
 from engine.runtime.pte import PteRunner
 from engine.saved_plan import MethodAnswers, SavedPlan
-from engine.verification.result import Verification
+from engine.verification.compression.limits import LossOptions
+from engine.verification.result import CompressionLoss, Verification
 
 # The lowered modules hold a copy of the weights. Above this many, verification does without them.
 _MOST_WEIGHTS_KEPT_TWICE = 200_000_000
@@ -48,11 +51,15 @@ def export_task(
     folder: Path,
     rules: RuleSet,
     options: Mapping[str, Any],
+    limits: LossOptions,
     recorded_options: dict[str, Any],
     step: Callable[[str], None],
 ) -> Export:
+    if limits.max_kl is not None and not task.predicts_tokens:
+        raise EngineError(f"--max-kl needs a model that writes tokens, and this one is for {task.name}; use --min-db")
     step("running the published model")
     published.check_methods(task)
+    rehearse(task)
     samples, reference = _samples(task, options.get("samples")), published.published_results(task)
 
     step("exporting with torch.export")
@@ -80,15 +87,20 @@ def export_task(
     _free_copies(task)
 
     step("comparing with the published model")
-    # The conversion is judged with the file's weights. What those cost is only reported.
+    # The conversion is judged with the file's weights. What those cost is measured apart.
     judged = published.published_results(task) if verification.compression else reference
     figures: list[float] = []
+    loss = None
     for with_sums in (False, True)[: 1 + bool(verification.simulated_products)]:
         call = _interpreted(file, with_sums)
         rows = torch.cat([task.result(call, example) for example in reference.examples])
         what = names.MODEL + " with the Neural Engine's simulated sums" * with_sums
-        published.require_agreement(what, rows, judged.rows)
-        figures.append(published.decibels(rows, reference.rows))
+        parts = zip(task.parts(rows), task.parts(judged.rows), strict=True)
+        figures.append(min(published.require_agreement(what, got, want) for got, want in parts))
+        if verification.compression and not with_sums:
+            loss = published.compression_loss(task, rows, reference.rows, verification.compression.layers)
+            if exceeded := limits.exceeded(loss):
+                raise LoweringError(f"on inputs that were not samples, {exceeded[0]}; {folder} was not written")
 
     files = {
         names.MODEL: file.data,
@@ -107,9 +119,18 @@ def export_task(
         with (new / names.CHECKS).open("wb") as stream:
             write_checks(checks, stream)
     shares = {method.plan.method: _neural_engine_share(method) for method in answers.methods}
-    notes = task.notes + _compression_notes(answers, verification) + _warnings(answers, verification)
+    notes = task.notes + _compression_notes(answers, loss) + _warnings(answers, verification)
     return Export(
-        folder, task.manifest, len(file.data), answers.plans, shares, figures[0], verification, notes, *figures[1:]
+        folder,
+        task.manifest,
+        len(file.data),
+        answers.plans,
+        shares,
+        figures[0],
+        verification,
+        notes,
+        loss,
+        *figures[1:],
     )
 
 
@@ -170,8 +191,8 @@ def _interpreted(file: PteFile, with_sums: bool = False) -> Caller:
         saved = [each.saved for own in program.runner.delegates.values() for each in own.values()]
         program.runner = program.runner.with_arithmetic(estimated_for(products_on_neural_engine(saved)))
 
-    def call(method: str, *inputs: Tensor) -> Tensor:
-        return program(method, *inputs)[0].clone()
+    def call(method: str, *inputs: Tensor) -> Any:
+        return copied_results(program(method, *inputs))
 
     return call
 
@@ -193,12 +214,12 @@ def _neural_engine_share(method: MethodAnswers) -> float | None:
     return (method.outlook.estimated_share if method.outlook else 0) * summary.flops_in_coreml / (summary.flops or 1)
 
 
-def _compression_notes(answers: SavedPlan, verification: Verification) -> list[str]:
-    if (loss := verification.compression) is None:
+def _compression_notes(answers: SavedPlan, loss: CompressionLoss | None) -> list[str]:
+    if loss is None:
         return []
-    costliest = f"; {loss.layers[0].module} costs most" if loss.layers else ""
-    cost = f"{'warning: ' * loss.is_large}on the samples, compression leaves {loss}{costliest}"
-    return [*describe_weights([weight for plan in answers.plans for weight in plan.weights], unfolded=False), cost]
+    notes = describe_weights([weight for plan in answers.plans for weight in plan.weights], unfolded=False)
+    notes += [f"Of the compressed layers, {layer.module} costs most." for layer in loss.layers[:1]]
+    return notes + ["warning: compression loses much; --min-db and --max-kl set a limit"] * loss.is_large
 
 
 def _warnings(answers: SavedPlan, verification: Verification) -> list[str]:

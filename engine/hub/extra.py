@@ -7,8 +7,8 @@ import importlib.util
 from engine.errors import EngineError
 
 
-def require_extra(*modules: str) -> None:
+def require_extra(*modules: str, needed_by: str = "this") -> None:
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
         raise EngineError(
-            f"this needs {' and '.join(missing)}, from the `export` extra: pip install 'coreml-rules[export]'"
+            f"{needed_by} needs {' and '.join(missing)}, from the `export` extra: pip install 'coreml-rules[export]'"
         )

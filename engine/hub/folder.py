@@ -1,15 +1,17 @@
-"""Writes an export folder so that it appears whole or not at all, and so that no file of the user's is lost."""
+"""Writes an export folder so that it changes whole or not at all, and so that no file of the user's is touched."""
 
 from __future__ import annotations
 
 import contextlib
-import shutil
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from engine.errors import EngineError, first_line
 from engine.hub.manifest import MANIFEST, Manifest, read_manifest
+
+_SCRATCH = ".engine-"
 
 
 def check_replaceable(folder: Path) -> None:
@@ -18,53 +20,73 @@ def check_replaceable(folder: Path) -> None:
         place = folder.resolve()
         if not place.parent.is_dir():
             raise EngineError(f"cannot write {folder}: there is no folder {folder.parent}")
-        _added_by_user(folder)
-        if Path.cwd().is_relative_to(place):
-            raise EngineError(f"cannot write {folder}: an export replaces its folder, and you are working in this one")
-        tempfile.TemporaryFile(dir=place.parent).close()
+        _earlier_files(folder)
+        tempfile.TemporaryFile(dir=place if place.exists() else place.parent).close()
 
 
 @contextlib.contextmanager
 def new_folder(folder: Path, manifest: Manifest) -> Iterator[Path]:
-    """Yields an empty folder to fill. It then gets the manifest, and takes the place of `folder`."""
+    """Yields an empty folder to fill. Its files then get the manifest, and replace those of an earlier export."""
     place = folder.resolve()
-    with _reporting_failure(folder), tempfile.TemporaryDirectory(dir=place.parent, prefix=".engine-") as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
+    beside = place if place.is_dir() else place.parent  # A file can be moved only within its volume.
+    with _reporting_failure(folder), tempfile.TemporaryDirectory(dir=beside, prefix=_SCRATCH) as scratch:
+        new = Path(scratch, "new")
         new.mkdir()
         yield new
         manifest.files = sorted([MANIFEST, *(path.name for path in new.iterdir())])
-        (new / MANIFEST).write_bytes(manifest.model_dump_json(indent=1).encode())
-        for path in _added_by_user(folder):
-            if path.name in manifest.files:
-                raise EngineError(f"cannot write {folder}: the export would replace {path.name}, which is not ours")
-            if path.is_dir() and not path.is_symlink():
-                shutil.copytree(path, new / path.name, symlinks=True)
-            else:
-                shutil.copy2(path, new / path.name, follow_symlinks=False)
-        try:
-            if place.exists():
-                shutil.copymode(place, new)
-                place.rename(old)
+        (new / MANIFEST).write_bytes(manifest.to_bytes())
+        earlier = _earlier_files(folder)
+        if taken := [name for name in manifest.files if name not in earlier and os.path.lexists(place / name)]:
+            raise EngineError(f"cannot write {folder}: the export would replace {taken[0]}, which is not ours")
+        if place.exists():
+            _exchange_files(place, earlier, new, manifest)
+        else:
             new.rename(place)
-        finally:
-            if old.exists() and not place.exists():
-                old.rename(place)
 
 
-def _added_by_user(folder: Path) -> list[Path]:
-    """What an earlier export in this folder did not write. Raises if the folder has content, and is not one of ours."""
+def _exchange_files(place: Path, earlier: set[str], new: Path, manifest: Manifest) -> None:
+    """The folder itself stays, since a program may have it or one of the user's files open.
+
+    Any failure undoes the moves. If the process is killed between two, the manifest says that the folder is unfinished.
+    """
+    old, marker = new.with_name("old"), new.with_name("unfinished")
+    old.mkdir()
+    if earlier:
+        (old / MANIFEST).write_bytes((place / MANIFEST).read_bytes())
+    both = sorted({*earlier, *manifest.files})
+    marker.write_bytes(manifest.model_copy(update={"files": both, "unfinished": True}).to_bytes())
+    moves = [(place / name, old / name) for name in earlier - {MANIFEST}]
+    moves += [(new / name, place / name) for name in manifest.files if name != MANIFEST]
+    begun = []
+    try:
+        marker.replace(place / MANIFEST)
+        for source, target in moves:
+            begun.append((source, target))
+            source.replace(target)
+        (new / MANIFEST).replace(place / MANIFEST)
+    except BaseException:
+        for source, target in reversed(begun):
+            if os.path.lexists(target):
+                target.replace(source)
+        if earlier:
+            (old / MANIFEST).replace(place / MANIFEST)
+        else:
+            (place / MANIFEST).unlink(missing_ok=True)
+        raise
+
+
+def _earlier_files(folder: Path) -> set[str]:
+    """What an earlier export wrote in this folder. Raises if the folder has content, and is not one of ours."""
     if not folder.exists():
-        return []
+        return set()
     if not folder.is_dir():
         raise EngineError(f"cannot write the folder {folder}: it is a file")
-    entries = list(folder.iterdir())
-    if all(path.name == ".DS_Store" for path in entries):  # The Finder leaves one in an empty folder.
-        return entries
+    # The Finder leaves a .DS_Store in an empty folder.
+    names = {path.name for path in folder.iterdir() if not path.name.startswith((".DS_Store", _SCRATCH))}
     try:
-        ours = read_manifest(folder).files
+        return names and names.intersection(read_manifest(folder).files)
     except EngineError as error:
         raise EngineError(f"{error}. It is left as it is; name a new or an empty folder") from None
-    return [path for path in entries if path.name not in ours]
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from pathlib import Path
 from typing import Any
@@ -47,13 +48,14 @@ def chat_prompt(tokenizer: Any, text: str) -> str:
     return tokenizer.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
 
 
-def encoded(
-    tokenizer: Any, manifest: Manifest, text: str, pair: str | None = None, **options: Any
-) -> dict[str, Tensor]:
+def encoded(tokenizer: Any, manifest: Manifest, text: str, pair: str | None = None, **options: Any) -> Any:
     """An encoder's inputs by name, not yet padded."""
     text = manifest.prefix + text
-    tokens = tokenizer(text.lower() if manifest.lowercase else text, pair, return_tensors="pt", **options)
-    return {"attention_mask": torch.ones_like(tokens["input_ids"]), **tokens}
+    if manifest.lowercase:
+        text, pair = text.lower(), pair and pair.lower()
+    tokens = tokenizer(text, pair, return_tensors="pt", **options)
+    tokens.setdefault("attention_mask", torch.ones_like(tokens["input_ids"]))
+    return tokens
 
 
 def padded(tokens: dict[str, Tensor], manifest: Manifest) -> list[Tensor]:
@@ -70,27 +72,42 @@ def padded(tokens: dict[str, Tensor], manifest: Manifest) -> list[Tensor]:
 
 
 def read_sound(path: str | os.PathLike[str], rate: int) -> Tensor:
-    """The file's samples at `rate`, with its channels mixed into one."""
-    require_extra("soundfile", "soxr")
-    import soundfile
-    import soxr
+    """The samples of the file's first sound track at `rate`, with its channels mixed into one."""
+    require_extra("av")
+    import av
 
     require_file(Path(path))
+    resampler = av.AudioResampler("flt", rate=rate)
     try:
-        samples, own_rate = soundfile.read(path, dtype="float32", always_2d=True)
-    except (soundfile.SoundFileError, TypeError) as error:  # A .raw file has no header to give its rate.
-        raise EngineError(f"{path} is not a sound file in WAV, FLAC, MP3, Ogg or AIFF ({first_line(error)})") from None
-    sound = soxr.resample(samples.mean(axis=1), own_rate, rate)
-    if not len(sound) or not np.isfinite(sound).all():
-        raise EngineError(f"{path} holds {'samples that are not finite' if len(sound) else 'no sound'}")
+        # FFmpeg would take a name with a colon for a URL, and would fetch the addresses in a playlist.
+        with av.open(
+            f"file:{os.fspath(path)}", options={"protocol_whitelist": "file"}, metadata_errors="ignore"
+        ) as file:
+            frames = itertools.chain(file.decode(audio=0) if file.streams.audio else (), [None])
+            parts = [part for frame in frames for part in resampler.resample(frame)]
+    except (av.FFmpegError, ValueError) as error:
+        raise EngineError(f"{path} is not a sound file that FFmpeg can read ({first_line(error)})") from None
+    if not parts:
+        raise EngineError(f"{path} holds no sound")
+    sound = np.concatenate([part.to_ndarray().reshape(part.samples, -1).mean(axis=1) for part in parts])
+    if not np.isfinite(sound).all():
+        raise EngineError(f"{path} holds samples that are not finite")
     return torch.from_numpy(sound)
+
+
+def padded_sound(extractor: Any, sound: Tensor, length: int) -> list[Tensor]:
+    """The inputs of a CTC model. The sound is normalised before it is padded, so that the padding changes nothing."""
+    values = extractor(sound.numpy(), sampling_rate=extractor.sampling_rate, return_tensors="pt")["input_values"]
+    return [torch.nn.functional.pad(each, (0, length - len(sound))) for each in (values, torch.ones_like(values))]
 
 
 def read_picture(path: str | os.PathLike[str]) -> Any:
     """The picture in RGB, turned upright if its camera recorded a rotation."""
-    require_extra("PIL")
+    require_extra("PIL", "pillow_heif")
+    import pillow_heif
     from PIL import Image, ImageOps
 
+    pillow_heif.register_heif_opener()
     require_file(Path(path))
     try:
         with Image.open(path) as picture:
@@ -98,13 +115,21 @@ def read_picture(path: str | os.PathLike[str]) -> Any:
             if upright.mode.startswith("I;16"):  # Pillow would clip its values at 255.
                 upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
             return upright.convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
         raise EngineError(f"{path} is not a picture that Pillow can read ({first_line(error)})") from None
 
 
-def pixels(processor: Any, picture: Any, size: list[int] | None = None) -> Tensor:
-    """The checkpoint's own preprocessing. Where that keeps a picture's proportions, the result is resized to `size`."""
-    values = processor(picture, return_tensors="pt")["pixel_values"].float()
-    if size and list(values.shape[-2:]) != size:
+def pixels(processor: Any, picture: Any, names: list[str], size: list[int]) -> list[Tensor]:
+    """The inputs `names` from the checkpoint's own preprocessing, at the height and width `size`.
+
+    With a mask, they are padded at the right and the bottom.
+    """
+    made = processor(picture, return_tensors="pt")
+    values = made["pixel_values"].float()
+    height, width = values.shape[-2:]
+    if "pixel_mask" in names:
+        mask = made.get("pixel_mask", torch.ones(1, height, width)).float()
+        return [torch.nn.functional.pad(each, (0, size[1] - width, 0, size[0] - height)) for each in (values, mask)]
+    if [height, width] != size:  # Only in a folder of the first release, which took such processors too.
         values = torch.nn.functional.interpolate(values, size, mode="bilinear", antialias=True)
-    return values.contiguous()
+    return [values.contiguous()]

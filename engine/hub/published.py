@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,10 +14,12 @@ from engine.hub.tasks.base import Task
 from engine.numerics import thresholds
 from engine.numerics.statistics import Scales, distance
 from engine.runtime.runner import Runner
+from engine.verification.compression.loss import LossSums
 from engine.verification.compression.matching import match_weights
+from engine.verification.result import CompressionLoss, LayerLoss
 
 # Both sides are float32 and do the same sums, in another order.
-_SAME_IN_TORCH_DB = 60
+SAME_IN_TORCH_DB = 60
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def check_methods(task: Task) -> None:
         raise LoweringError(f"{family} cannot be called with fixed shapes: {first_line(error)}") from error
     if not want.isfinite().all():
         raise EngineError(f"{family} gives NaN or infinity in torch, so the checkpoint's weights are damaged")
-    if found < _SAME_IN_TORCH_DB:
+    if found < SAME_IN_TORCH_DB:
         raise LoweringError(
             f"with a fixed cache and padded inputs, {family} differs from the published model even in torch "
             f"({found:.1f} dB). Its attention does not follow the mask and the positions that it is given; a smaller "
@@ -64,6 +66,14 @@ def take_stored_weights(task: Task, programs: Mapping[str, Any], runner: Runner)
     for parameter in task.model.parameters():
         if (values := stored.get(parameter.data_ptr())) is not None:
             parameter.data = values.to(parameter.dtype)
+
+
+def compression_loss(task: Task, got: Tensor, want: Tensor, layers: list[LayerLoss]) -> CompressionLoss | None:
+    """Measured as `verify` measures it. `want` has the rows of the float model."""
+    sums = LossSums()
+    for output, (ours, theirs) in enumerate(zip(task.parts(got), task.parts(want), strict=True)):
+        sums.add(output, ours, theirs, task.predicts_tokens)
+    return (loss := sums.result()) and replace(loss, layers=layers)
 
 
 def require_agreement(what: str, got: Tensor, want: Tensor) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +24,8 @@ def request_export(
     task: str | None,
     context: int | None,
     prefill: str | None,
+    min_db: float | None,
+    max_kl: float | None,
     trust_remote_code: bool,
     rules: Rules,
     options: dict[str, Any],
@@ -34,6 +37,9 @@ def request_export(
     """
     if prefill not in (None, *Prefill):
         raise EngineError(f"prefill is {' or '.join(Prefill)}, not {prefill!r}")
+    for flag, limit in (("--min-db", min_db), ("--max-kl", max_kl)):
+        if limit is not None and not (isinstance(limit, int | float) and math.isfinite(limit)):
+            raise EngineError(f"{flag} is a finite number, not {limit!r}")
     task_name, rule_set = task_named(task) if task else None, read_rules(rules)
     Device.named(options.get("chip"), options.get("os"))
     check_replaceable(folder)
@@ -45,6 +51,8 @@ def request_export(
     from engine.hub.exporting import export_task
     from engine.hub.tasks.base import Sizes
     from engine.hub.tasks.choosing import load_task
+    from engine.verification.compression.limits import LossOptions
 
     sizes = Sizes(context, Prefill(prefill) if prefill else None, options.get("shapes") or {})
-    return export_task(load_task(checkpoint, task_name, sizes), folder, rule_set, options, recorded_options, step)
+    loaded, limits = load_task(checkpoint, task_name, sizes), LossOptions(None, min_db, max_kl)
+    return export_task(loaded, folder, rule_set, options, limits, recorded_options, step)

@@ -13,7 +13,7 @@ from engine.hub.manifest import MODEL, PREPROCESSOR, REPORT, TOKENIZER, Manifest
 from engine.planning.plan import Plan
 from engine.planning.text import headline
 from engine.text import counted, plain, share, table
-from engine.verification.result import Verification
+from engine.verification.result import CompressionLoss, Verification
 
 _MEANING = (
     "The Neural Engine share is a prediction, and the values are an interpreter's. Nothing ran on Apple hardware."
@@ -24,7 +24,10 @@ _IN_AN_APP = {
     TaskName.speech_to_text: f"{PREPROCESSOR} for the features, then Seq2SeqRunner on {MODEL}",
     TaskName.text_to_text: f'Module(filePath: "{MODEL}"), then encoder once and text_decoder for each token',
 }
-_INPUT_FILES = {TaskName.speech_to_text: "speech.wav", TaskName.image_classification: "picture.jpg"}
+_TO_TRY = {
+    TaskName.speech_to_text: "--input speech.m4a",
+    TaskName.question_answering: '--prompt "QUESTION" --pair "PASSAGE"',
+}
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,19 @@ class Export:
     plans: list[Plan]
     # By method: the share of its work that is predicted to run on the Neural Engine, from 0 to 1, if it is known.
     neural_engine_share: dict[str, float | None]
-    # Against the published model, on inputs that the lowering never saw.
-    snr_db: float
+    # On inputs that the lowering never saw, against the published model with the weights that the file stores.
+    conversion_snr_db: float
     verification: Verification
     notes: list[str] = dataclasses.field(default_factory=list)
-    # The same with the Neural Engine's simulated sums. None if no product is predicted there.
+    # On the same inputs, against the published model with its own weights. None if no weight is compressed.
+    compression: CompressionLoss | None = None
+    # The conversion's figure with the Neural Engine's simulated sums. None if no product is predicted there.
     neural_engine_snr_db: float | None = None
+
+    @property
+    def snr_db(self) -> float:
+        """Against the published model."""
+        return self.compression.snr_db if self.compression else self.conversion_snr_db
 
     def to_dict(self) -> dict[str, Any]:
         methods = [
@@ -61,6 +71,8 @@ class Export:
             "bytes": self.size,
             "methods": methods,
             "snr_db": self.snr_db if math.isfinite(self.snr_db) else None,
+            "conversion_snr_db": self.conversion_snr_db if math.isfinite(self.conversion_snr_db) else None,
+            "compression": self.compression and dataclasses.asdict(self.compression),
             "neural_engine_snr_db": with_sums if with_sums is not None and math.isfinite(with_sums) else None,
             "verification": self.verification.to_dict(),
             "notes": self.notes,
@@ -76,16 +88,19 @@ class Export:
         ]
         with_sums = self.neural_engine_snr_db
         meaning = f"{_MEANING} The Neural Engine's activation tables are not simulated." if with_sums else _MEANING
-        given = f"--input {file}" if (file := _INPUT_FILES.get(manifest.task)) else '--prompt "..."'
+        given = _TO_TRY.get(manifest.task, '--prompt "..."' if manifest.context else "--input picture.heic")
+        in_an_app = _FORWARD.format(inputs=", ".join(manifest.inputs)) if manifest.inputs else _IN_AN_APP[manifest.task]
+        against = "the published model" + " with the same compressed weights" * bool(self.compression)
         rows = [
             ["size", f"{self.size / 1e6:,.1f} MB in {MODEL}"],
             *(["" if number else "delegates", headline(plan)] for number, plan in enumerate(self.plans)),
             ["Neural Engine", f"{', '.join(shares)} of the work, predicted; {REPORT} has the reasons"],
-            ["signal to noise", f"{self.snr_db:.1f} dB against the published model, on inputs that were not samples"],
+            ["conversion", f"{self.conversion_snr_db:.1f} dB against {against}, on inputs that were not samples"],
             *([["", f"{with_sums:.1f} dB with the Neural Engine's simulated sums"]] if with_sums is not None else []),
+            *([["compression", f"{self.compression}, on the same inputs"]] if self.compression else []),
             *self._prefill_rows(),
             ["try it", f"engine run {shlex.quote(str(self.folder))} {given}"],
-            ["in an app", _IN_AN_APP.get(manifest.task, _FORWARD).format(inputs=", ".join(manifest.inputs))],
+            ["in an app", in_an_app],
         ]
         first = f"wrote {self.folder}: {manifest.source} for {manifest.task}{context}"
         return plain("\n".join([first, table(rows, "  "), *self.notes, meaning]))

@@ -15,7 +15,9 @@ TEXTS = (
     "What a dreadful, boring evening.",
     "Wie spät ist es? The train to Zürich leaves at 18:05 from platform 3, and I still need a ticket.",
 )
+QUESTION = "Who wrote it?"
 _SOUND_SECONDS = (7, 3)
+_PICTURE_SIZES = ((384, 384), (384, 512), (683, 384))
 
 
 def sounds(rate: int) -> list[Tensor]:
@@ -37,16 +39,17 @@ def _sound(seconds: int, rate: int, generator: torch.Generator) -> Tensor:
 
 
 def pictures() -> list[Any]:
-    """Square patterns that have detail at every scale and sharp edges, as photographs do."""
+    """A square, a wide and a tall pattern, with detail at every scale and sharp edges, as photographs have."""
     from PIL import Image
 
-    return [Image.fromarray(_picture(torch.Generator().manual_seed(seed)).numpy()) for seed in range(3)]
+    made = (_picture(torch.Generator().manual_seed(seed), size) for seed, size in enumerate(_PICTURE_SIZES))
+    return [Image.fromarray(each.numpy()) for each in made]
 
 
-def _picture(generator: torch.Generator, side: int = 384) -> Tensor:
+def _picture(generator: torch.Generator, size: tuple[int, int]) -> Tensor:
     def layer(cells: int, channels: int) -> Tensor:
         coarse = torch.randn(1, channels, cells, cells, generator=generator)
-        return torch.nn.functional.interpolate(coarse, (side, side), mode="bicubic")[0]
+        return torch.nn.functional.interpolate(coarse, size, mode="bicubic")[0]
 
     shades = sum(layer(cells, 1) / cells**0.5 for cells in (4, 8, 16, 32, 64, 128))
     colours = torch.where(layer(5, 1) > 0, layer(2, 3), layer(3, 3))

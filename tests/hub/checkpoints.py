@@ -2,6 +2,8 @@
 
 import json
 
+import av
+import numpy as np
 import tokenizers
 import torch
 import transformers
@@ -46,6 +48,19 @@ def saved(folder, loader, config, *others):
     return model
 
 
+def write_sound(path, channels, rate, codec, **options):
+    """`channels` has the samples of one or two channels."""
+    layout = "mono" if len(channels) == 1 else "stereo"
+    with av.open(str(path), "w", options=options) as file:
+        stream = file.add_stream(codec, rate, layout=layout)
+        file.start_encoding()
+        if len(channels[0]):
+            frame = av.AudioFrame.from_ndarray(np.stack(channels).astype("float32"), "fltp", layout)
+            frame.rate, frame.pts = rate, 0
+            file.mux(stream.encode(frame) + stream.encode(None))
+    return path
+
+
 def language_model(folder, family="mistral", **settings):
     config = transformers.AutoConfig.for_model(family, **DECODER | settings)
     chat = tokenizer(chat_template="<s>[{{ messages[0].content }}]")
@@ -76,30 +91,61 @@ def transcriber(folder):
     return model
 
 
-def embedder(folder, pooling):
+def embedder(folder, pooling, dense=(), **settings):
     """Returns the encoder, and the weight of the dense layer that follows its pooling."""
     model = saved(folder, transformers.AutoModel, transformers.BertConfig(**ENCODER), tokenizer())
     weight = torch.randn(8, 32) / 6
-    dense = {"in_features": 32, "out_features": 8, "bias": False, "activation_function": "torch.nn.modules.Tanh"}
+    dense = dict(dense, in_features=32, out_features=8, bias=False, activation_function="torch.nn.modules.Tanh")
     paths = {"Transformer": "", "Pooling": "1_Pooling", "Dense": "2_Dense", "Normalize": "3_Normalize"}
     files = {
-        "modules.json": [{"path": p, "type": f"sentence_transformers.models.{kind}"} for kind, p in paths.items()],
-        "config_sentence_transformers.json": {"prompts": {"query": "q: "}, "default_prompt_name": "query"},
-        "1_Pooling/config.json": pooling,
+        "modules.json": [
+            {"name": kind, "path": p, "type": f"sentence_transformers.models.{kind}"} for kind, p in paths.items()
+        ],
+        "config_sentence_transformers.json": {"prompts": {"query": "q: "}, "default_prompt_name": "query"} | settings,
+        "1_Pooling/config.json": pooling | {"embedding_dimension": 32},
         "2_Dense/config.json": dense,
     }
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(json.dumps(content))
-    save_file({"linear.weight": weight}, folder / "2_Dense/model.safetensors")
+    residual = {"residual.weight": weight.flip(0)} if dense.get("use_residual") else {}
+    save_file({"linear.weight": weight} | residual, folder / "2_Dense/model.safetensors")
     return model, weight
 
 
-def text_classifier(folder):
-    labels = dict(enumerate(["yes", "no", "\x1b[2Jmaybe"]))
-    config = transformers.BertConfig(**ENCODER, id2label=labels, initializer_range=0.2)
+def text_classifier(folder, loader=transformers.AutoModelForSequenceClassification, labels=None, **settings):
+    labels = dict(enumerate(labels or ["yes", "no", "\x1b[2Jmaybe"]))
+    config = transformers.BertConfig(**ENCODER, id2label=labels, initializer_range=0.2, **settings)
     typed = tokenizer(model_input_names=["input_ids", "token_type_ids", "attention_mask"])
-    return saved(folder, transformers.AutoModelForSequenceClassification, config, typed)
+    return saved(folder, loader, config, typed)
+
+
+def ctc_model(folder, family="wav2vec2", **settings):
+    sizes = {"conv_dim": [8, 8], "conv_kernel": [40, 16], "conv_stride": [20, 16], "initializer_range": 0.3}
+    sizes |= {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2, "vocab_size": 12}
+    folder.mkdir(exist_ok=True)
+    names = ["<pad>", "</s>", "<s>", "<unk>", *"|ABCDEFG"]
+    (folder / "vocab.json").write_text(json.dumps({name: number for number, name in enumerate(names)}))
+    letters, extractor = (
+        transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json"),
+        transformers.Wav2Vec2FeatureExtractor(),
+    )
+    config = transformers.AutoConfig.for_model(family, **ENCODER | sizes | settings)
+    return saved(folder, transformers.AutoModelForCTC, config, letters, extractor)
+
+
+def detector(folder):
+    """Its processor keeps a picture's proportions, as DETR's does."""
+    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], layer_type="basic")
+    sizes = {key: value for key, value in PAIRED.items() if key.startswith(("d_", "encoder_", "decoder_"))}
+    config = transformers.DetrConfig(backbone_config=backbone, num_queries=4, num_labels=3, init_std=0.2, **sizes)
+    processor = transformers.DetrImageProcessorPil(size={"shortest_edge": 37, "longest_edge": 60})
+    model = saved(folder, transformers.AutoModelForObjectDetection, config, processor)
+    for name, shift in model.named_buffers():  # Without these shifts, the padding would stay zero by itself.
+        shift += name.endswith("bias") * 0.5
+    model.model.query_position_embeddings.weight.data *= 5
+    model.save_pretrained(folder)
+    return model
 
 
 def image_classifier(folder):

@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import transformers
@@ -39,7 +40,9 @@ def refused(tmp_path):
     [
         (["--task", "text-generaton"], "did you mean 'text-generation'"),
         (["--task", "image-classification"], "has no model for image-classification; --task may be"),
-        (["--task", "text-classification"], "such as score.weight, so the results would be random"),
+        (["--task", "text-classification"], "is a MistralForCausalLM, so it was not trained for text-classification"),
+        (["--task", "depth-estimation"], "use `engine lower`"),
+        (["--min-db", "nan"], "--min-db is a finite number"),
         (["--context", 65], "takes at most 64 tokens"),
         (["--context", 0], "--context is from 4"),
         (["--shapes", "tokens=1x2,1x4"], "--shapes does not apply to text-generation"),
@@ -68,7 +71,14 @@ def test_a_damaged_checkpoint(source, refused, tmp_path, name, content, problem)
 def test_an_unsupported_task(refused, tmp_path):
     config = transformers.BertConfig(**checkpoints.ENCODER)
     checkpoints.saved(tmp_path / "tagger", transformers.AutoModelForTokenClassification, config)
-    assert "is a BertForTokenClassification, whose task is not supported" in refused(tmp_path / "tagger")
+    message = refused(tmp_path / "tagger", "--task", "text-classification")
+    assert "--task may be token-classification or sentence-embeddings," in message
+    checkpoints.saved(tmp_path / "filler", transformers.AutoModelForMaskedLM, config, checkpoints.tokenizer())
+    message = refused(tmp_path / "filler")
+    assert "whose task is not supported; --task may be sentence-embeddings," in message and "`engine lower`" in message
+    config.architectures = None
+    config.save_pretrained(tmp_path / "filler")
+    assert "so the results would be random" in refused(tmp_path / "filler", "--task", "question-answering")
 
 
 def test_a_missing_extra(source, refused, monkeypatch):
@@ -120,18 +130,15 @@ def test_names_that_the_hub_does_not_give(refused, tmp_path, monkeypatch):
     assert "there is no folder ./no/such/folder" in refused("./no/such/folder")
 
 
-def test_a_place_that_is_not_ours_is_left_alone(source, tmp_path, monkeypatch):
+def test_a_place_that_is_not_ours_is_left_alone(source, tmp_path):
     (tmp_path / "export.json").write_text('{"format": 1, "files": ["export.json"]}')
     assert "It is left as it is" in run("export", source, "-o", tmp_path, status=2).stderr
     assert "It is left as it is" in run("export", source, "-o", source, status=2).stderr
     assert "it is a file" in run("export", source, "-o", tmp_path / "export.json", status=2).stderr
     assert "there is no folder" in run("export", source, "-o", tmp_path / "a/b", status=2).stderr
-    (tmp_path / "empty").mkdir()
-    monkeypatch.chdir(tmp_path / "empty")
-    assert "you are working in this one" in run("export", source, "-o", ".", status=2).stderr
 
 
-def test_an_earlier_export_is_replaced_whole_and_the_users_files_stay(tmp_path):
+def test_an_earlier_export_is_replaced_whole_and_the_users_files_stay(tmp_path, monkeypatch):
     def write(name, error=None):
         with new_folder(tmp_path / "out", Manifest.model_validate_json(FORMAT_1)) as new:
             (new / name).write_text("ours")
@@ -151,8 +158,21 @@ def test_an_earlier_export_is_replaced_whole_and_the_users_files_stay(tmp_path):
     with pytest.raises(EngineError, match=r"would replace b\.txt, which is not ours"):
         write("b.txt")
     assert content() == before
-    write("second.txt")
-    assert content() == {"out/second.txt": "ours", "out/notes/a.txt": "mine", "out/b.txt": "mine"}
+
+    def interrupted(source, target, replace=Path.replace):
+        replace(source, target)
+        if target == tmp_path / "out/second.txt":
+            assert "was stopped while" in run("run", tmp_path / "out", "--prompt", "x", status=2).stderr
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", interrupted)
+        write("second.txt")
+    assert content() == before and read_manifest(tmp_path / "out").files == ["export.json", "first.txt"]
+    with (tmp_path / "out/b.txt").open("w") as log:
+        write("second.txt")
+        log.write("late")
+    assert content() == {"out/second.txt": "ours", "out/notes/a.txt": "mine", "out/b.txt": "late"}
 
 
 # As the first release with `engine export` wrote it. Never change it.
@@ -168,6 +188,9 @@ def test_the_manifests_format(tmp_path):
         (FORMAT_1.replace('"format": 1', '"format": 2'), "upgrade coreml-rules"),
         (FORMAT_1.replace("[16, 64]", "[]"), "needs `lengths`"),
         (FORMAT_1[:40], "is damaged"),
+        (FORMAT_1.replace('"export.json", "model.pte"', ""), "`files` does not list export.json"),
+        (FORMAT_1.replace("attention_mask", "mask"), "`inputs` has 'mask'"),
+        (read_manifest(tmp_path).to_bytes().decode().replace('"pad_id": 1', '"pad_id": 2'), "was edited"),
     ]:
         (tmp_path / "export.json").write_text(content)
         assert problem in run("run", tmp_path, "--prompt", "x", status=2).stderr

@@ -4,12 +4,13 @@ Most skip the trial conversion, which other tests cover, to save time.
 """
 
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
 import numpy as np
+import pillow_heif
 import pytest
-import soundfile
 import torch
 import transformers
 from PIL import Image
@@ -17,7 +18,13 @@ from PIL import Image
 import engine
 from engine.checks.file_format import read_checks
 from engine.coreml.pte_files import read_pte
+from engine.hub.checkpoint import Checkpoint
+from engine.hub.inputs import read_picture, read_sound
 from engine.hub.running.speech import windows
+from engine.hub.samples import pictures
+from engine.hub.tasks.base import Sizes
+from engine.hub.tasks.choosing import load_task
+from engine.pipeline.lowering import configure_lowering
 from engine.runtime.native import NativeProgram
 from tests.commands.support import run, run_json
 from tests.hub import checkpoints
@@ -123,19 +130,82 @@ def test_speech_to_text(tmp_path):
     features = extractor(chirp(16000), sampling_rate=16000, return_tensors="pt").input_features
     got = NativeProgram(read_pte(folder / "preprocessor.pte"))("forward", torch.from_numpy(chirp(16000)))[0]
     torch.testing.assert_close(got, features, atol=0.002, rtol=0)
-    soundfile.write(tmp_path / "stereo.flac", np.stack([2 * chirp(44100), 0 * chirp(44100)], 1), 44100, "PCM_24")
+    checkpoints.write_sound(tmp_path / "stereo.wav", [2 * chirp(44100), 0 * chirp(44100)], 44100, "pcm_f32le")
     for language in (None, "en", "de"):
         want = model.generate(features, language=language, task="transcribe", max_new_tokens=5)[0].tolist()
-        assert engine.run(folder, input=tmp_path / "stereo.flac", language=language, max_new_tokens=5).tokens == want
-    soundfile.write(tmp_path / "long.wav", chirp(8000, 2.2), 8000)
+        assert engine.run(folder, input=tmp_path / "stereo.wav", language=language, max_new_tokens=5).tokens == want
+    checkpoints.write_sound(tmp_path / "long.wav", [chirp(8000, 2.2)], 8000, "pcm_s16le")
     assert len(run_json("run", folder, "--input", tmp_path / "long.wav")["tokens"]) == 3 * 9  # Each fills the context.
-    soundfile.write(tmp_path / "empty.wav", chirp(8000, 0), 8000)
+    checkpoints.write_sound(tmp_path / "empty.wav", [[]], 8000, "pcm_s16le")
     for options, problem in [
         ([tmp_path / "empty.wav"], "holds no sound"),
         ([folder / "plan.json"], "is not a sound file"),
         ([tmp_path / "long.wav", "--language", "xx"], "its codes are de, en"),
     ]:
         assert problem in run("run", folder, "--input", *options, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"), [("memo: 1.m4a", "aac", {}), ("no length.mp3", "libmp3lame", {"write_xing": "0"})]
+)
+def test_a_compressed_sound_is_read_whole(tmp_path, name, codec, options):
+    tone = 0.4 * np.sin(np.arange(3 * 44100) * 2 * np.pi * 440 / 44100)
+    sound = read_sound(checkpoints.write_sound(tmp_path / name, [tone, tone], 44100, codec, **options), 16000)
+    assert len(sound) == pytest.approx(3 * 16000, abs=1200)
+    assert float(sound[4000:-4000].std()) == pytest.approx(0.4 / 2**0.5, rel=0.06)
+
+
+def test_a_heic_picture_is_turned_upright_once(tmp_path):
+    pillow_heif.register_heif_opener()
+    upright, exif = Image.fromarray(np.add.outer(np.arange(96) * 2, np.arange(64)).astype("uint8")), Image.Exif()
+    exif[0x0112] = 6
+    upright.rotate(90, expand=True).convert("RGB").save(tmp_path / "IMG.HEIC", exif=exif.tobytes(), quality=90)
+    assert np.abs(np.asarray(read_picture(tmp_path / "IMG.HEIC"), float)[..., 0] - np.asarray(upright)).mean() < 3
+
+
+@pytest.mark.slow
+def test_ctc_speech_from_an_m4a_file(tmp_path):
+    checkpoints.ctc_model(tmp_path / "source")
+    engine.export(tmp_path / "source", folder := tmp_path / "out", shapes={"input_values": [[1, 16000]]}, trial=False)
+    noise = np.random.default_rng(0).normal(0, 0.1, 44100 * 2)
+    path = checkpoints.write_sound(tmp_path / "memo.m4a", [noise[:12000]], 44100, "aac")
+    want = transformers.pipeline("automatic-speech-recognition", str(tmp_path / "source"))(read_sound(path, 16000))
+    assert run_json("run", folder, "--input", path)["text"] == want["text"] != ""
+    pieces = []
+    engine.run(folder, input=checkpoints.write_sound(path, [noise], 44100, "aac"), stream=pieces.append)
+    assert len(pieces) == 3
+    assert "does not apply to a CTC model" in run("run", folder, "--input", path, "--language", "de", status=2).stderr
+
+
+@pytest.mark.slow
+def test_object_detection_at_two_aspect_ratios(tmp_path):
+    checkpoints.detector(tmp_path / "source")
+    engine.export(tmp_path / "source", tmp_path / "out", trial=False)
+    published = transformers.pipeline("object-detection", str(tmp_path / "source"))
+    for size in ((150, 100), (90, 200)):
+        pictures()[0].resize(size).save(path := tmp_path / "picture.png")
+        got = run_json("run", tmp_path / "out", "--input", path, "--threshold", 0)["objects"]
+        assert [each["score"] for each in got] == sorted((each["score"] for each in got), reverse=True)
+        for want in published(str(path), threshold=0):
+            box, score = pytest.approx([*want["box"].values()], abs=2), pytest.approx(want["score"], abs=0.01)
+            assert {"label": want["label"], "score": score, "box": box} in got
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("bert", {}),
+        pytest.param("bert", {"attn_implementation": "eager"}, marks=pytest.mark.slow),
+        pytest.param("mistral", checkpoints.DECODER | {"hidden_size": 32, "sliding_window": 9}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_file_stores_no_mask(tmp_path, family, settings):
+    config = transformers.AutoConfig.for_model(family, **checkpoints.ENCODER | settings)
+    checkpoints.saved(tmp_path, transformers.AutoModel, config, checkpoints.tokenizer())
+    task = load_task(Checkpoint(tmp_path), None, Sizes(500))
+    task.model.set_attn_implementation(settings.get("attn_implementation", "sdpa"))
+    program = torch.export.export(task.methods["forward"].module, task.methods["forward"].example)
+    assert len(configure_lowering({"forward": program}, None, fix=True, trial=False).pte.buffer) < 500 * 500
 
 
 def test_a_long_sound_is_cut_in_its_pauses():
@@ -178,6 +248,8 @@ def test_image_classification_and_a_failed_export_over_it(tmp_path):
     assert [got[f"LABEL_{n}"] for n in range(6)] == pytest.approx(want.tolist(), abs=0.001)
     assert "is not a picture" in run("run", folder, "--input", folder / "plan.json", status=2).stderr
 
+    lossy = run("export", tmp_path / "source", "-o", tmp_path / "small", "--max-kl", 1, status=2)
+    assert "--max-kl needs a model that writes tokens" in lossy.stderr
     before = {path: path.read_bytes() for path in folder.iterdir()}
     model.resnet.embedder.embedder.convolution.weight.data *= 1e5
     model.save_pretrained(tmp_path / "source")
@@ -187,11 +259,22 @@ def test_image_classification_and_a_failed_export_over_it(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "photo.png", "source"]
 
 
+@pytest.mark.slow
+def test_a_limit_on_the_loss_fails_the_export(tmp_path):
+    checkpoints.text_classifier(tmp_path, transformers.AutoModelForTokenClassification)
+    with pytest.raises(engine.LoweringError, match=r"were not samples, compression leaves .* at least 30 were asked"):
+        engine.export(tmp_path, tmp_path / "out", context=16, weights="palette2", min_db=30, trial=False)
+    assert not (tmp_path / "out").exists()
+
+
 def test_an_export_is_compressed_and_says_what_that_cost(tmp_path):
     checkpoints.language_model(tmp_path)
-    summary = run(
-        "export", tmp_path, "-o", tmp_path / "small", "--context", 8, "--weights", "palette4", "--no-trial"
-    ).stdout
+    options = "--context", 8, "--weights", "palette4", "--no-trial", "--min-db", 5, "--max-kl", 1
+    summary = run("export", tmp_path, "-o", tmp_path / "small", *options).stdout
+    conversion, loss = (
+        float(re.search(rf"\n  {row} +([\d.]+) dB", summary)[1]) for row in ("conversion", "compression")
+    )
+    assert conversion > 40 > loss and "warning: compression loses much" in summary
     assert "4-bit palette" in summary and "KL divergence" in summary and "costs most" in summary
     assert run_json("run", tmp_path / "small", "--checks", tmp_path / "small" / "model.checks")["passed"]
     assert "4-bit palette" in (tmp_path / "small" / "report.html").read_text()

@@ -16,6 +16,7 @@ from engine.coreml.weights.building import dequantized, palettized
 from engine.facts.tensors import FLOAT16_MAX
 
 _MAX_SLICES = 32
+_MOST_STORED_COPIES = 4096
 _SCATTER_MODES: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 # A saturated value is beyond this, even after a score has been added to it.
@@ -32,8 +33,21 @@ def where(condition: Any, then: Any, otherwise: Any) -> MilTensor:
     # MIL declares the result's shape from the two branches alone.
     covered = _common_shape([then.var.shape, otherwise.var.shape])
     if list(map(_is_one, _common_shape([covered, condition.var.shape]))) != list(map(_is_one, covered)):
-        then = broadcast(then, _common_shape([condition.shape, then.shape]))
+        if _would_store_many_copies(then, condition):
+            then = cast(condition, then.dtype) * then
+        else:
+            then = broadcast(then, _common_shape([condition.shape, then.shape]))
     return call("select", cond=condition, a=then, b=otherwise)
+
+
+def _would_store_many_copies(value: MilTensor, condition: MilTensor) -> bool:
+    """A broadcast constant is folded into the file. A finite one can instead get its shape from a product."""
+    sizes = condition.var.shape
+    is_large = all(isinstance(size, int | np.integer) for size in sizes) and np.prod(sizes) > _MOST_STORED_COPIES
+    is_finite = (
+        value.dtype.startswith("float") and value.var.val is not None and np.all(np.abs(value.var.val) <= FLOAT16_MAX)
+    )
+    return bool(is_large and is_finite and not condition.constant)
 
 
 def _common_shape(shapes: list[Any]) -> list[Any]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from engine.errors import EngineError
 from engine.hub.checkpoint import Checkpoint
+from engine.hub.sentence_settings import module_settings
 
 
 def _weighted(states: Tensor, weights: Tensor) -> Tensor:
@@ -18,8 +19,8 @@ def _weighted(states: Tensor, weights: Tensor) -> Tensor:
     return (states * (weights / weights.sum(1, keepdim=True).clamp(min=1))).sum(1)
 
 
-def _last(mask: Tensor) -> Tensor:
-    return mask - torch.nn.functional.pad(mask[:, 1:], (0, 0, 0, 1))
+def last_token(states: Tensor, mask: Tensor) -> Tensor:
+    return _weighted(states, mask - torch.nn.functional.pad(mask[:, 1:], (0, 0, 0, 1)))
 
 
 # Each mode's name, its flag in older checkpoints, and its function of states [1, n, width] and a mask [1, n, 1].
@@ -33,18 +34,19 @@ _MODES: dict[str, tuple[str, Callable[[Tensor, Tensor], Tensor]]] = {
         "weightedmean_tokens",
         lambda states, mask: _weighted(states, mask * mask.cumsum(1) / mask.sum(1)),
     ),
-    "lasttoken": ("lasttoken", lambda states, mask: _weighted(states, _last(mask))),
+    "lasttoken": ("lasttoken", last_token),
 }
 
 
 class Pooling(torch.nn.Module):
-    def __init__(self, modes: list[str], steps: list[torch.nn.Module]) -> None:
+    def __init__(self, modes: list[str], steps: list[torch.nn.Module], width: int | None = None) -> None:
+        """`width` is how many of the vector's values are kept, after all steps."""
         super().__init__()
-        self.modes, self.steps = modes, torch.nn.Sequential(*steps)
+        self.modes, self.steps, self.width = modes, torch.nn.Sequential(*steps), width
 
     def forward(self, states: Tensor, attention_mask: Tensor) -> Tensor:
         mask = attention_mask[..., None].to(states.dtype)
-        return self.steps(torch.cat([_MODES[mode][1](states, mask) for mode in self.modes], dim=-1))
+        return self.steps(torch.cat([_MODES[mode][1](states, mask) for mode in self.modes], dim=-1))[:, : self.width]
 
 
 class _Normalize(torch.nn.Module):
@@ -52,7 +54,24 @@ class _Normalize(torch.nn.Module):
         return torch.nn.functional.normalize(vector, dim=-1)
 
 
-def read_pooling(checkpoint: Checkpoint, listed: list[dict[str, Any]]) -> Pooling:
+class _Dense(torch.nn.Module):
+    def __init__(self, settings: dict[str, Any], activation: torch.nn.Module) -> None:
+        super().__init__()
+        sizes = settings["in_features"], settings["out_features"]
+        self.linear, self.activation_function, self.residual = (
+            torch.nn.Linear(*sizes, settings.get("bias", True)),
+            activation,
+            None,
+        )
+        if settings.get("use_residual"):
+            self.residual = torch.nn.Identity() if sizes[0] == sizes[1] else torch.nn.Linear(*sizes, bias=False)
+
+    def forward(self, vector: Tensor) -> Tensor:
+        result = self.activation_function(self.linear(vector))
+        return result + self.residual(vector) if self.residual else result
+
+
+def read_pooling(checkpoint: Checkpoint, listed: list[dict[str, Any]], width: int | None) -> Pooling:
     """`listed` is the content of modules.json."""
     modes, steps = [], list[torch.nn.Module]()
     for module in listed:
@@ -60,46 +79,54 @@ def read_pooling(checkpoint: Checkpoint, listed: list[dict[str, Any]]) -> Poolin
         if kind == "Pooling":
             modes = _modes(checkpoint, folder)
         elif kind == "Dense":
-            steps += _dense(checkpoint, folder)
+            steps.append(_dense(checkpoint, folder))
         elif kind == "Normalize":
+            module_settings(checkpoint, f"{folder}/config.json", ())
             steps.append(_Normalize())
         elif kind != "Transformer" or folder:
             raise EngineError(f"modules.json of {checkpoint.name} lists {module['type']}, which is not supported there")
     if not modes:
         raise EngineError(f"{checkpoint.name} gives no single vector for a text: its modules.json lists no pooling")
-    return Pooling(modes, steps).eval().requires_grad_(False)
+    return Pooling(modes, steps, width).eval().requires_grad_(False)
 
 
-def _settings(checkpoint: Checkpoint, folder: str) -> dict[str, Any]:
-    if (settings := checkpoint.read_json(f"{folder}/config.json")) is None:
+def _settings(checkpoint: Checkpoint, folder: str, *implemented: str) -> dict[str, Any]:
+    if (settings := module_settings(checkpoint, f"{folder}/config.json", implemented)) is None:
         raise EngineError(f"{checkpoint.name} lacks {folder}/config.json, which its modules.json refers to")
     return settings
 
 
 def _modes(checkpoint: Checkpoint, folder: str) -> list[str]:
-    settings = _settings(checkpoint, folder)
+    flags = (f"pooling_mode_{flag}" for flag, _ in _MODES.values())
+    widths = "word_embedding_dimension", "embedding_dimension"
+    settings = _settings(checkpoint, folder, "pooling_mode", "include_prompt", *widths, *flags)
     flagged = [mode for mode, (flag, _) in _MODES.items() if settings.get(f"pooling_mode_{flag}")]
     named = settings.get("pooling_mode") or flagged
     modes = [named] if isinstance(named, str) else named
     if unknown := [mode for mode in modes if mode not in _MODES]:
         raise EngineError(f"{checkpoint.name} pools by {unknown[0]!r}; the supported modes are {', '.join(_MODES)}")
     if not settings.get("include_prompt", True):
-        raise EngineError(f"{checkpoint.name} leaves a prompt's tokens out of its pooling, which is not supported")
+        raise EngineError(f"{checkpoint.name} turns off `include_prompt` in its pooling, which is not supported")
     return modes
 
 
-def _dense(checkpoint: Checkpoint, folder: str) -> list[torch.nn.Module]:
-    settings = _settings(checkpoint, folder)
+def _dense(checkpoint: Checkpoint, folder: str) -> torch.nn.Module:
+    settings = _settings(
+        checkpoint, folder, "in_features", "out_features", "bias", "activation_function", "use_residual"
+    )
     if path := checkpoint.file(f"{folder}/model.safetensors"):
         weights = safetensors.torch.load_file(path)
     elif path := checkpoint.file(f"{folder}/pytorch_model.bin"):
         weights = torch.load(path, map_location="cpu", weights_only=True)
     else:
         raise EngineError(f"{checkpoint.name} lacks the weights of {folder}")
-    linear = torch.nn.Linear(settings["in_features"], settings["out_features"], settings.get("bias", True))
-    linear.load_state_dict({name.removeprefix("linear."): weight for name, weight in weights.items()})
     # The name is looked up in torch.nn, since importing it would run code of the checkpoint's choice.
     activation = settings.get("activation_function", "torch.nn.Tanh")
     if not (activation.startswith("torch.nn.") and hasattr(torch.nn, name := activation.rpartition(".")[2])):
         raise EngineError(f"{folder} of {checkpoint.name} uses {activation}, which is not a module of torch.nn")
-    return [linear, getattr(torch.nn, name)()]
+    dense = _Dense(settings, getattr(torch.nn, name)())
+    try:
+        dense.load_state_dict(weights)
+    except RuntimeError as error:
+        raise EngineError(f"the weights of {folder} in {checkpoint.name} do not fit its config.json") from error
+    return dense

@@ -4,34 +4,54 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from engine.errors import EngineError
 from engine.hub.extra import require_extra
 from engine.hub.manifest import CHECKS, PLAN, REPORT, TaskName, read_manifest
 from engine.hub.running.answer import Question, TaskAnswer
 
+if TYPE_CHECKING:
+    from engine.hub.running.opened import OpenedFolder
+
 
 def ask(path: Path, question: Question, trust_remote_code: bool, listener: Callable[[str], None]) -> TaskAnswer:
     """`listener` gets each new piece of a text."""
     manifest = read_manifest(path)
+    if manifest.unfinished:
+        raise EngineError(f"the export into {path} was stopped while it replaced the files; export it again")
     question.check(path, manifest)
     if lost := [name for name in manifest.files if name not in (CHECKS, PLAN, REPORT) and not (path / name).exists()]:
         raise EngineError(f"{path} has lost its {lost[0]}; export it again")
     require_extra("transformers")
-    from engine.hub.running import decoding, encoders, llm_runner, speech
     from engine.hub.running.opened import OpenedFolder
 
-    folder = OpenedFolder(path, manifest, trust_remote_code)
-    match manifest.task:
+    return answer_from(OpenedFolder(path, manifest, trust_remote_code), question, listener)
+
+
+def answer_from(folder: OpenedFolder, question: Question, listener: Callable[[str], None]) -> TaskAnswer:
+    from engine.hub.running import decoding, encoders, llm_runner, speech
+
+    match folder.manifest.task:
         case TaskName.text_generation:
             return llm_runner.generate_text(folder, question, listener)
         case TaskName.speech_to_text:
-            return speech.transcribe(folder, question, listener)
+            return (speech.transcribe_frames if folder.manifest.is_ctc else speech.transcribe)(
+                folder, question, listener
+            )
         case TaskName.text_to_text:
             return decoding.transform_text(folder, question, listener)
         case TaskName.sentence_embeddings:
             return encoders.embed_text(folder, question)
         case TaskName.text_classification:
             return encoders.classify_text(folder, question)
+        case TaskName.token_classification:
+            return encoders.tag_text(folder, question)
+        case TaskName.question_answering:
+            return encoders.find_answer(folder, question)
         case TaskName.image_classification:
             return encoders.classify_picture(folder, question)
+        case TaskName.image_embeddings:
+            return encoders.embed_picture(folder, question)
+        case TaskName.object_detection:
+            return encoders.detect_objects(folder, question)

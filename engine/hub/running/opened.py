@@ -11,12 +11,21 @@ from torch import Tensor
 
 from engine.coreml.pte_files import read_pte
 from engine.errors import EngineError, first_line
-from engine.hub.manifest import MODEL, Manifest
+from engine.hub.manifest import MODEL, PREPROCESSOR, Manifest
 from engine.hub.running.answer import TaskAnswer
+from engine.runtime.inputs import declared_inputs
 from engine.runtime.native import RUNTIME_DESCRIPTIONS, CoreMLKind, NativeProgram
 
 
+def copied_results(outputs: list[Tensor]) -> Any:
+    """A method's one result, or a tuple of several. They are copied, since the next call reuses their memory."""
+    return outputs[0].clone() if len(outputs) == 1 else tuple(each.clone() for each in outputs)
+
+
 class OpenedFolder:
+    # Whether a window of sound in which the model hears no speech gives no text.
+    skips_silence = True
+
     def __init__(self, path: Path, manifest: Manifest, trust_remote_code: bool) -> None:
         self.path, self.manifest, self._trusted = path, manifest, trust_remote_code
         self.notes: list[str] = []
@@ -48,9 +57,19 @@ class OpenedFolder:
     def program(self) -> NativeProgram:
         return NativeProgram(read_pte(self.path / MODEL))
 
-    def call(self, method: str, *inputs: Tensor) -> Tensor:
-        """The result is copied, since the next call reuses its memory."""
-        return self.program(method, *inputs)[0].clone()
+    @functools.cached_property
+    def _mel_step(self) -> NativeProgram:
+        return NativeProgram(read_pte(self.path / PREPROCESSOR))
+
+    def call(self, method: str, *inputs: Tensor) -> Any:
+        return copied_results(self.program(method, *inputs))
+
+    def features(self, sound: Tensor) -> Tensor:
+        """The log-mel features of one window."""
+        return copied_results(self._mel_step("forward", sound))
+
+    def picture_size(self) -> list[int]:
+        return list(declared_inputs(self.program.file, "forward")[0].sizes[-2:])
 
     def answer(self, coreml: CoreMLKind | None = None, **content: Any) -> TaskAnswer:
         coreml = coreml or self.program.coreml

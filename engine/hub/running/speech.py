@@ -8,15 +8,12 @@ from typing import Any
 import transformers
 from torch import Tensor
 
-from engine.coreml.pte_files import read_pte
 from engine.errors import EngineError
 from engine.hub import inputs
-from engine.hub.manifest import PREPROCESSOR
 from engine.hub.running.answer import Question, TaskAnswer
 from engine.hub.running.decoding import DecoderRun
 from engine.hub.running.opened import OpenedFolder
 from engine.hub.running.streaming import Listener, TextStream
-from engine.runtime.native import NativeProgram
 
 # A long sound is cut at the quietest of this many moments in the last quarter of a window.
 _MOMENTS = 40
@@ -27,10 +24,9 @@ def transcribe(folder: OpenedFolder, question: Question, listener: Listener) -> 
     extractor, settings = folder.load(transformers.AutoFeatureExtractor, "feature extractor"), folder.generation
     languages = _languages(settings, question.language)
     sound = inputs.read_sound(question.input, extractor.sampling_rate)
-    mel_step = NativeProgram(read_pte(folder.path / PREPROCESSOR))
     stream = TextStream(folder.tokenizer, listener, strip=True)
     for window in windows(sound, extractor.n_samples):
-        run = DecoderRun(folder, mel_step("forward", window)[0].clone())
+        run = DecoderRun(folder, folder.features(window))
         if languages:  # The likeliest language of the first window holds for all.
             languages = [languages[int(run.logits[0, languages].argmax())]]
         task = (getattr(settings, "task_to_id", None) or {}).get("transcribe") if languages else None
@@ -42,6 +38,22 @@ def transcribe(folder: OpenedFolder, question: Question, listener: Listener) -> 
         if len(stream.tokens) == question.max_new_tokens:
             break
     return folder.answer(**stream.finish())
+
+
+def transcribe_frames(folder: OpenedFolder, question: Question, listener: Listener) -> TaskAnswer:
+    """A CTC model gives a token for each frame. Its tokenizer joins the repeats and drops the blanks."""
+    assert question.input is not None
+    extractor, (length, *_) = (
+        folder.load(transformers.AutoFeatureExtractor, "feature extractor"),
+        folder.manifest.lengths,
+    )
+    text = ""
+    for window in windows(inputs.read_sound(question.input, extractor.sampling_rate), length):
+        logits = folder.call("forward", *inputs.padded_sound(extractor, window, length))
+        if words := folder.tokenizer.decode(logits[0].argmax(-1)):
+            listener(piece := " " * bool(text) + words)
+            text += piece
+    return folder.answer(text=text)
 
 
 def _languages(settings: Any, asked: str | None) -> list[int]:

@@ -17,8 +17,8 @@ from engine.hub.checkpoint import Checkpoint
 from engine.hub.manifest import Manifest, Prefill, TaskName
 from engine.pipeline.shapes import Shapes
 
-# Calls a method by name, in torch or in the finished file, and returns its one result.
-Caller = Callable[..., Tensor]
+# Calls a method by name, in torch or in the finished file, and returns its one result or a tuple of several.
+Caller = Callable[..., Any]
 # A method's name and its inputs.
 MethodInputs = tuple[str, tuple[Any, ...]]
 SMALLEST_CONTEXT, LARGEST_CONTEXT = 4, 131_072
@@ -63,6 +63,7 @@ class Task(abc.ABC):
     processors: list[Any]
 
     def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
         self.manifest = Manifest(made_by="coreml-rules", task=self.name, source=checkpoint.name)
         # The methods without inputs that a runner reads its settings from.
         self.constants: dict[str, Any] = {}
@@ -86,6 +87,15 @@ class Task(abc.ABC):
     def published_result(self, example: Any) -> Tensor:
         """The same rows from the published model, called in its usual way: with no padding and no cache."""
 
+    @property
+    def predicts_tokens(self) -> bool:
+        """Whether each row has the logits of a token."""
+        return self.name in (TaskName.text_generation, TaskName.text_to_text, TaskName.speech_to_text)
+
+    def parts(self, rows: Tensor) -> list[Tensor]:
+        """The columns that are judged apart, since they have scales of their own."""
+        return [rows]
+
     def longest_example(self) -> Any:
         """An example that only torch runs, to show that the methods are right at the end of the context too."""
         return self.own_examples()[-1]
@@ -94,13 +104,13 @@ class Task(abc.ABC):
         """One of the user's calls, as calls that have the file's shapes."""
         return [call]
 
-    def in_torch(self, method: str, *inputs: Tensor) -> Tensor:
+    def in_torch(self, method: str, *inputs: Tensor) -> Any:
         return self.methods[method].module(*inputs)
 
     def calls_for(self, example: Any) -> list[MethodInputs]:
         calls: list[MethodInputs] = []
 
-        def record(method: str, *inputs: Tensor) -> Tensor:
+        def record(method: str, *inputs: Tensor) -> Any:
             calls.append((method, inputs))
             return self.in_torch(method, *inputs)
 
@@ -109,10 +119,23 @@ class Task(abc.ABC):
 
     def save_settings(self, folder: Path) -> None:
         for each in (*self.processors, self.model.config):
+            if backend := getattr(each, "backend_tokenizer", None):
+                # transformers sets these for each call, and would save the last. An app would then cut texts silently.
+                backend.no_truncation()
+                backend.no_padding()
             each.save_pretrained(folder)
         if self.model.can_generate():
             # Not save_pretrained, which refuses settings that published checkpoints have.
             self.model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def describe_labels(manifest: Manifest, config: Any) -> None:
+    manifest.labels = [str(config.id2label.get(number, number)) for number in range(config.num_labels)]
+    problem = getattr(config, "problem_type", None)
+    if manifest.task == TaskName.token_classification:
+        manifest.scores = "softmax"
+    elif manifest.task != TaskName.object_detection and problem != "regression":
+        manifest.scores = "sigmoid" if problem == "multi_label_classification" or config.num_labels == 1 else "softmax"
 
 
 def require_text(given: Any) -> str:

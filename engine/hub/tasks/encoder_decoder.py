@@ -100,7 +100,7 @@ class SpeechToText(EncoderDecoder):
 
     def __init__(self, checkpoint: Checkpoint, sizes: Sizes) -> None:
         super().__init__(checkpoint)
-        require_extra("soundfile", "soxr")
+        require_extra("av")
         limit = getattr(checkpoint.config, "max_target_positions", None)
         self.context, self.tokenizer = sizes.context_within(DEFAULT_SPEECH_CONTEXT, limit), checkpoint.tokenizer()
         self.extractor = checkpoint.load(transformers.AutoFeatureExtractor, "feature extractor")

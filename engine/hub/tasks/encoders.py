@@ -1,10 +1,11 @@
-"""Sentence embeddings and classification: one `forward`, with fixed shapes."""
+"""The tasks that read a text with one `forward`, with fixed shapes."""
 
 from __future__ import annotations
 
 import abc
+import contextlib
 import os
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import transformers
@@ -13,53 +14,67 @@ from torch import Tensor
 from engine.errors import EngineError
 from engine.hub import inputs, samples
 from engine.hub.checkpoint import Checkpoint
-from engine.hub.extra import require_extra
-from engine.hub.manifest import Manifest, TaskName
+from engine.hub.manifest import TaskName
 from engine.hub.modules.decoders import accepted
-from engine.hub.modules.pooling import Pooling, read_pooling
-from engine.hub.tasks.base import Caller, Method, Sizes, Task, inputs_of, require_text
+from engine.hub.modules.masks import unstored_attention_masks
+from engine.hub.modules.pooling import Pooling, last_token, read_pooling
+from engine.hub.sentence_settings import cross_encoder_activation, model_settings
+from engine.hub.tasks.base import Caller, Method, Sizes, Task, describe_labels, inputs_of, require_text
 
 DEFAULT_CONTEXT = 256
 Tokens = dict[str, Tensor]
 
 
 class _TextModel(torch.nn.Module):
-    def __init__(self, model: Any, pooling: Pooling | None) -> None:
+    def __init__(self, task: TextEncoderTask) -> None:
         super().__init__()
-        self.model, self.pooling = model, pooling
+        self.model, self.pooling, self._finished = task.model, task.pooling, task.finished
+        # A decoder's classifier finds the last token by the padding. If it knows no such token, it takes the last slot.
+        pad_id = getattr(self.model.config.get_text_config(), "pad_token_id", None)
+        is_classifier = task.name == TaskName.text_classification and hasattr(self.model, "score")
+        self._takes_last_slot = is_classifier and (pad_id is None or pad_id < 0)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
+        def last_token_in_every_slot(head: Any, given: tuple[Tensor]) -> Tensor:
+            return last_token(given[0], attention_mask[..., None].to(given[0].dtype))[:, None].expand_as(given[0])
+
         keywords = accepted(self.model, token_type_ids=token_type_ids, use_cache=False)
-        result = self.model(input_ids=input_ids, attention_mask=attention_mask, **keywords)[0]
-        return self.pooling(result, attention_mask) if self.pooling else result
-
-
-class _ImageModel(torch.nn.Module):
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, pixel_values: Tensor) -> Tensor:
-        return self.model(pixel_values=pixel_values).logits
+        with unstored_attention_masks(), contextlib.ExitStack() as hooks:
+            if self._takes_last_slot:
+                hooks.enter_context(self.model.score.register_forward_pre_hook(last_token_in_every_slot))
+            result = self.model(input_ids=input_ids, attention_mask=attention_mask, **keywords)
+        return self._finished(result, attention_mask)
 
 
 class TextEncoderTask(Task):
     takes = ("context", "shapes")
     pooling: Pooling | None = None
+    # The most tokens that sentence-transformers gives the model. It replaces the tokenizer's limit.
+    max_seq_length: int | None = None
+    # Whether the model is only ever given two texts.
+    reads_pairs = False
 
     def __init__(self, checkpoint: Checkpoint, sizes: Sizes) -> None:
         super().__init__(checkpoint)
         manifest, self.tokenizer = self.manifest, checkpoint.tokenizer()
-        limits = getattr(checkpoint.config, "max_position_embeddings", None), self.tokenizer.model_max_length
         manifest.lengths = _listed_lengths(sizes)
+        self.model, self.processors = self._load(checkpoint), [self.tokenizer]
+        config = self.model.config.get_text_config()
+        limits = (
+            getattr(config, "max_position_embeddings", None),
+            self.max_seq_length or self.tokenizer.model_max_length,
+        )
         asked = Sizes(max(manifest.lengths)) if manifest.lengths else sizes
+        if self.max_seq_length and (asked.context or 0) > self.max_seq_length:
+            raise EngineError(
+                f"--context is {asked.context:,}, and the `max_seq_length` of {checkpoint.name} is "
+                f"{self.max_seq_length:,}; the published model reads no more tokens than that"
+            )
         self.context = manifest.context = asked.context_within(DEFAULT_CONTEXT, *limits)
         manifest.lengths = manifest.lengths or [self.context]
-        self.model, self.processors = self._load(checkpoint), [self.tokenizer]
-        # A decoder that classifies finds its last token by the padding, so the model must know which token that is.
-        config = self.model.config
         pads = getattr(config, "pad_token_id", None), self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0
-        config.pad_token_id = manifest.pad_id = next(token for token in pads if token is not None and token >= 0)
+        known = self.model.get_input_embeddings().weight.shape[0]
+        manifest.pad_id = next(token for token in pads if token is not None and 0 <= token < known)
         made = inputs.encoded(self.tokenizer, manifest, samples.TEXTS[0])
         manifest.inputs = ["input_ids", "attention_mask"]
         manifest.inputs += ["token_type_ids"] * ("token_type_ids" in accepted(self.model, **made))
@@ -68,7 +83,17 @@ class TextEncoderTask(Task):
             length = torch.export.Dim("length", min=min(manifest.lengths), max=self.context)
             dynamic = ({1: length},) * len(example)
             self.enumerated_shapes = {name: [[1, each] for each in manifest.lengths] for name in manifest.inputs}
-        self.methods = {"forward": Method(_TextModel(self.model, self.pooling), example, dynamic)}
+        self.methods = {"forward": Method(_TextModel(self), example, dynamic)}
+
+    def finished(self, result: Any, attention_mask: Tensor) -> Tensor:
+        """What `forward` makes of the model's result."""
+        return self.pooling(result[0], attention_mask) if self.pooling else result[0]
+
+    def _follow(self, settings: dict[str, Any]) -> None:
+        """Takes what sentence-transformers does to a text before its model reads it."""
+        self.max_seq_length = settings.get("max_seq_length")
+        self.manifest.prefix = (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or ""
+        self.manifest.lowercase = bool(settings.get("do_lower_case"))
 
     @abc.abstractmethod
     def _load(self, checkpoint: Checkpoint) -> Any:
@@ -84,9 +109,9 @@ class TextEncoderTask(Task):
     def own_examples(self) -> list[Tokens]:
         """The last fills the context."""
         texts = [*samples.TEXTS, " ".join(samples.TEXTS * (self.context // 50 + 1))]
-        made = [
-            inputs.encoded(self.tokenizer, self.manifest, t, truncation=True, max_length=self.context) for t in texts
-        ]
+        cut = {"truncation": True, "max_length": self.context}
+        asked = [(samples.QUESTION, text) if self.reads_pairs else (text, None) for text in texts]
+        made = [dict(inputs.encoded(self.tokenizer, self.manifest, *each, **cut)) for each in asked]
         known = self.model.get_input_embeddings().weight.shape[0]
         return [tokens | {"input_ids": tokens["input_ids"] % known} for tokens in made]
 
@@ -101,8 +126,8 @@ class TextEncoderTask(Task):
         return call("forward", *self._padded(example))
 
     def published_result(self, example: Tokens) -> Tensor:
-        result = self.model(**{name: example[name] for name in self.manifest.inputs})[0]
-        return self.pooling(result, example["attention_mask"]) if self.pooling else result
+        result = self.model(**{name: example[name] for name in self.manifest.inputs})
+        return self.finished(result, example["attention_mask"])
 
 
 def _listed_lengths(sizes: Sizes) -> list[int]:
@@ -120,18 +145,19 @@ class SentenceEmbeddings(TextEncoderTask):
     name = TaskName.sentence_embeddings
 
     def _load(self, checkpoint: Checkpoint) -> Any:
+        config = checkpoint.config
         if listed := checkpoint.read_json("modules.json"):
-            self.pooling = read_pooling(checkpoint, listed)
-            settings = checkpoint.read_json("config_sentence_transformers.json") or {}
-            self.manifest.prefix = (settings.get("prompts") or {}).get(settings.get("default_prompt_name"), "")
-            self.manifest.lowercase = bool(
-                (checkpoint.read_json("sentence_bert_config.json") or {}).get("do_lower_case")
+            self._follow(settings := model_settings(checkpoint))
+            self.pooling = read_pooling(checkpoint, listed, settings.get("truncate_dim"))
+        else:  # As sentence-transformers does.
+            is_causal = "".join(config.architectures or []).endswith("ForCausalLM") and getattr(
+                config, "is_causal", True
             )
-        else:
-            self.pooling = Pooling(["mean"], [])
-            self.notes.append("The checkpoint has no modules.json, so the vector is the tokens' mean, not normalised.")
+            self.pooling = Pooling(["lasttoken" if is_causal else "mean"], [])
+            what = "the last token's" if is_causal else "the tokens' mean"
+            self.notes.append(f"The checkpoint has no modules.json, so the vector is {what}, not normalised.")
         # Of a model with a decoder, only the encoder is wanted.
-        has_encoder = type(checkpoint.config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+        has_encoder = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
         return checkpoint.model(
             transformers.AutoModelForTextEncoding if has_encoder else transformers.AutoModel, "pooler"
         )
@@ -141,42 +167,48 @@ class TextClassification(TextEncoderTask):
     name = TaskName.text_classification
 
     def _load(self, checkpoint: Checkpoint) -> Any:
-        _describe_labels(self.manifest, checkpoint.config)
+        describe_labels(self.manifest, checkpoint.config)
+        settings = model_settings(checkpoint)
+        if activation := cross_encoder_activation(checkpoint, settings):
+            if not activation.startswith("torch.") or not activation.endswith((".Identity", ".Sigmoid")):
+                raise EngineError(f"the `activation_fn` of {checkpoint.name} is {activation}, which is not supported")
+            if added := (checkpoint.read_json("modules.json") or [])[1:]:
+                raise EngineError(f"modules.json of {checkpoint.name} lists {added[0]['type']}, which is not supported")
+            self._follow(settings)
+            self.reads_pairs, self.manifest.scores = True, "sigmoid" if activation.endswith("Sigmoid") else "none"
         return checkpoint.model(transformers.AutoModelForSequenceClassification)
 
 
-class ImageClassification(Task):
-    name, takes = TaskName.image_classification, ()
+class TokenTask(TextEncoderTask):
+    """`forward` gives a row for each token, and the answer is a place in the user's text."""
 
     def __init__(self, checkpoint: Checkpoint, sizes: Sizes) -> None:
-        super().__init__(checkpoint)
-        require_extra("PIL")
-        self.processor = checkpoint.load(transformers.AutoImageProcessor, "image processor")
-        self.model, self.processors = checkpoint.model(transformers.AutoModelForImageClassification), [self.processor]
-        self._examples = [inputs.pixels(self.processor, picture) for picture in samples.pictures()]
-        self.methods = {"forward": Method(_ImageModel(self.model), (self._examples[0],))}
-        self.manifest.inputs = ["pixel_values"]
-        _describe_labels(self.manifest, checkpoint.config)
+        super().__init__(checkpoint, sizes)
+        if not self.tokenizer.is_fast:
+            raise EngineError(
+                f"{self.name} needs each token's place, and the tokenizer of {checkpoint.name} gives none"
+            )
 
-    def example(self, given: str | os.PathLike[str]) -> Tensor:
-        return inputs.pixels(self.processor, inputs.read_picture(given), list(self._examples[0].shape[-2:]))
+    def result(self, call: Caller, example: Tokens) -> Tensor:
+        return super().result(call, example)[0, : example["input_ids"].shape[1]]
 
-    def own_examples(self) -> list[Tensor]:
-        return self._examples
-
-    def result(self, call: Caller, example: Tensor) -> Tensor:
-        return call("forward", example)
-
-    def published_result(self, example: Tensor) -> Tensor:
-        return self.model(pixel_values=example).logits
+    def published_result(self, example: Tokens) -> Tensor:
+        return super().published_result(example)[0]
 
 
-def _describe_labels(manifest: Manifest, config: Any) -> None:
-    manifest.labels = [str(config.id2label.get(number, number)) for number in range(config.num_labels)]
-    manifest.scores = _score_function(getattr(config, "problem_type", None), config.num_labels)
+class TokenClassification(TokenTask):
+    name = TaskName.token_classification
+
+    def _load(self, checkpoint: Checkpoint) -> Any:
+        describe_labels(self.manifest, checkpoint.config)
+        return checkpoint.model(transformers.AutoModelForTokenClassification)
 
 
-def _score_function(problem: str | None, labels: int) -> Literal["softmax", "sigmoid", "none"]:
-    if problem == "regression":
-        return "none"
-    return "sigmoid" if problem == "multi_label_classification" or labels == 1 else "softmax"
+class QuestionAnswering(TokenTask):
+    name, reads_pairs = TaskName.question_answering, True
+
+    def _load(self, checkpoint: Checkpoint) -> Any:
+        return checkpoint.model(transformers.AutoModelForQuestionAnswering)
+
+    def finished(self, result: Any, attention_mask: Tensor) -> Tensor:
+        return torch.stack([result.start_logits, result.end_logits], -1)

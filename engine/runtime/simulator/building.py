@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import shlex
+import signal
 import subprocess
 import tempfile
 from importlib import metadata
@@ -43,11 +45,13 @@ def built_library() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "coreml-rules")
     library = cache / f"simulator-{key.hexdigest()[:16]}.so"
     try:
-        if not library.is_file():
+        if not _is_intact(library):
             cache.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=cache) as folder:  # Another process may be building it too.
-                _compile([str(_SOURCE), *arguments, "-o", f"{folder}/built.so"])
-                os.replace(f"{folder}/built.so", library)
+                built = Path(folder, "built.so")
+                _compile([str(_SOURCE), *arguments, "-o", str(built)], folder)
+                built.write_bytes((code := built.read_bytes()) + hashlib.sha256(code).digest())
+                built.replace(library)
     except OSError as error:
         raise SimulatorUnavailable(
             f"cannot write the simulator to {cache} ({error.strerror}); set XDG_CACHE_HOME to a writable folder"
@@ -55,15 +59,31 @@ def built_library() -> Path:
     return library
 
 
-def _compile(arguments: list[str]) -> None:
+def _is_intact(library: Path) -> bool:
+    """Loading a damaged library can crash the process. So the file ends with its digest, which the loader ignores."""
+    content, digest = library.read_bytes() if library.is_file() else b"", hashlib.sha256()
+    digest.update(content[: -digest.digest_size])
+    return content.endswith(digest.digest())
+
+
+def _compile(arguments: list[str], scratch: str) -> None:
     compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     try:
-        done = subprocess.run([*compiler, *arguments], capture_output=True, text=True, errors="replace", check=False)
+        process = subprocess.Popen(
+            [*compiler, *arguments], stderr=subprocess.PIPE, env=os.environ | {"TMPDIR": scratch}, process_group=0
+        )
     except OSError as error:
         raise SimulatorUnavailable(
             f"simulating Core ML needs a C++17 compiler, and {compiler[0]} cannot be run ({error.strerror}). "
             "Install g++ or clang++, or name a compiler in CXX"
         ) from None
-    if done.returncode:
-        output = "\n".join(done.stderr.splitlines()[:_QUOTED_LINES])
+    with process:
+        try:
+            messages = process.communicate()[1].decode(errors="replace")
+        except BaseException:  # The compiler has started programs of its own, which an interruption must end too.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise
+    if process.returncode:
+        output = "\n".join(messages.splitlines()[:_QUOTED_LINES])
         raise SimulatorUnavailable(f"the compiler {compiler[0]} failed to build the Core ML simulator:\n{output}")

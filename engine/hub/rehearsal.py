@@ -1,0 +1,155 @@
+"""Runs the folder before it is lowered, from a text, a picture or a sound to the answer, against the publisher.
+
+The methods run in torch, and all else is what `engine run` does with the saved files. Both sides are then float32, so
+the answers must be the same: rounding can neither hide a fault nor flip a label.
+"""
+
+from __future__ import annotations
+
+import math
+import tempfile
+import wave
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.errors import EngineError, LoweringError, first_line
+from engine.hub import inputs, publisher, samples
+from engine.hub.extra import require_extra
+from engine.hub.manifest import TaskName
+from engine.hub.published import SAME_IN_TORCH_DB, decibels
+from engine.hub.running.answer import Question, TaskAnswer
+from engine.hub.running.asking import answer_from
+from engine.hub.running.opened import OpenedFolder
+
+_SCORE_TOLERANCE = 1e-3
+# The pipeline rounds a box to whole pixels.
+_PIXEL_TOLERANCE = 1.1
+_PUBLISHERS: dict[TaskName, Callable[[str, dict[str, Any]], publisher.Publisher]] = {
+    TaskName.sentence_embeddings: publisher.sentence_embedder,
+    TaskName.text_classification: publisher.text_classifier,
+    TaskName.token_classification: publisher.tagger,
+    TaskName.question_answering: publisher.question_answerer,
+    TaskName.image_classification: publisher.image_classifier,
+    TaskName.image_embeddings: publisher.image_embedder,
+    TaskName.object_detection: publisher.detector,
+}
+
+
+class FolderInTorch(OpenedFolder):
+    """A folder that has its settings, and no .pte yet."""
+
+    # `generate` writes a text for any sound, and ours are no real speech.
+    skips_silence = False
+
+    def __init__(self, task: Any, path: Path) -> None:
+        task.save_settings(path)
+        super().__init__(path, task.manifest, task.checkpoint.loading["trust_remote_code"])
+        self._task = task
+
+    def call(self, method: str, *inputs: Tensor) -> Any:
+        return self._task.in_torch(method, *inputs)
+
+    def features(self, sound: Tensor) -> Tensor:
+        return self._task.mel_step().module(sound)
+
+    def picture_size(self) -> list[int]:
+        return self._task.size
+
+    def answer(self, coreml: Any = None, **content: Any) -> TaskAnswer:
+        return super().answer("unused", **content)
+
+
+def rehearse(task: Any) -> None:
+    """Raises LoweringError if an answer is not the publisher's."""
+    name, load = task.checkpoint.name, _publisher_for(task)
+    if load is None:
+        return
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        folder = FolderInTorch(task, Path(scratch))
+        if not (questions := _questions(task, Path(scratch))):
+            task.notes.append("warning: no text fits this model and context, so no whole answer was compared")
+            return
+        try:
+            wanted = list(map(load(name, task.checkpoint.loading), questions))
+        except Exception as error:
+            raise EngineError(f"{name} fails when it is run as it was published: {first_line(error)}") from error
+        for question, want in zip(questions, wanted, strict=True):
+            got = answer_from(folder, question, lambda piece: None).to_dict()
+            if problem := next(filter(None, (_difference(key, got[key], want[key]) for key in want)), None):
+                given = repr(question.prompt) if question.prompt else f"the test's {question.input.stem}"  # type: ignore[union-attr]
+                raise LoweringError(
+                    f"the folder would not answer as {name} does when it is run as it was published, even in float32. "
+                    f"For {given}, {problem}. The checkpoint has a setting or a layer that the export does not "
+                    "implement; write its methods by hand, and use `engine lower`"
+                )
+
+
+def _publisher_for(task: Any) -> Any:
+    if task.manifest.is_ctc:
+        return publisher.ctc_transcriber
+    is_cross_encoder = task.name == TaskName.text_classification and task.reads_pairs
+    if is_cross_encoder or task.name == TaskName.sentence_embeddings:
+        require_extra("sentence_transformers")
+    return publisher.cross_encoder if is_cross_encoder else _PUBLISHERS.get(task.name)
+
+
+def _questions(task: Any, scratch: Path) -> list[Question]:
+    if "pixel_values" in task.manifest.inputs:
+        paths = [scratch / f"{shape} picture.png" for shape in ("wide", "tall")]
+        for picture, path in zip(task.own_examples()[1:], paths, strict=True):
+            picture.save(path)
+        return [Question(input=path, threshold=0) for path in paths]
+    if task.name == TaskName.speech_to_text:
+        with wave.open(str(path := scratch / "sound.wav"), "wb") as file:
+            file.setparams((1, 2, task.extractor.sampling_rate, 0, "NONE", ""))
+            file.writeframes((task.sounds[-1].clamp(-1, 1) * 32767).numpy().astype("<i2").tobytes())
+        return [Question(input=path)]
+    singles = [(text, None) for text in (samples.TEXTS[0], samples.TEXTS[-1])]
+    pairs = [(samples.QUESTION, samples.TEXTS[0]), ("Where does the train go?", samples.TEXTS[-1])]
+    if task.reads_pairs:
+        singles = []
+    elif task.name != TaskName.text_classification:
+        pairs = []
+    return [question for texts in (*singles, *pairs) if (question := _shortened(task, *texts))]
+
+
+def _shortened(task: Any, prompt: str, pair: str | None) -> Question | None:
+    """The longest start of the texts that fits the context, and that has only tokens with an embedding."""
+    known = task.model.get_input_embeddings().weight.shape[0]
+    for length in range(max(len(prompt), len(pair or "")), 0, -1):
+        question = Question(prompt[:length].strip(), pair=pair and pair[:length].strip())
+        ids = inputs.encoded(task.tokenizer, task.manifest, question.prompt or "", question.pair)["input_ids"][0]
+        if len(ids) <= task.context and ids.max() < known:
+            return question
+    return None
+
+
+def _difference(key: str, got: Any, want: Any) -> str | None:
+    if key == "embedding":
+        if len(got) != len(want):
+            return f"the vector has {len(got)} values, and not {len(want)}"
+        found = decibels(torch.tensor(got), torch.tensor(want))
+        return f"the vector has a signal to noise of {found:.1f} dB" if found < SAME_IN_TORCH_DB else None
+    if key in ("text", "tokens"):
+        same = got.split() == want.split() if key == "text" else got == want
+        return None if same else f"it gives {got!r}, and not {want!r}"
+    # Equal scores may come in any order.
+    unmatched = list(got)
+    for item in want:
+        if (match := next((each for each in unmatched if _is_same(each, item)), None)) is None:
+            return f"its {key} lack {item}"
+        unmatched.remove(match)
+    return f"its {key} also have {unmatched[0]}" if unmatched else None
+
+
+def _is_same(got: dict[str, Any], want: dict[str, Any]) -> bool:
+    return (
+        got["label"] == str(want["label"])
+        and all(got[key] == want[key] for key in ("start", "end") if key in want)
+        and math.isclose(got["score"], want["score"], rel_tol=_SCORE_TOLERANCE, abs_tol=_SCORE_TOLERANCE)
+        and all(abs(a - b) <= _PIXEL_TOLERANCE for a, b in zip(got.get("box", ()), want.get("box", ()), strict=True))
+    )
