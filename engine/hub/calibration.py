@@ -12,6 +12,7 @@ from torch import Tensor
 from engine.errors import LoweringError, first_line
 from engine.hub.samples import TEXTS
 from engine.hub.tasks.base import Task
+from engine.hub.tasks.encoders import TextEncoderTask
 from engine.hub.tasks.text_generation import TextGeneration
 from engine.pipeline.request import CalibrationSet
 
@@ -55,9 +56,9 @@ def calibration_for(task: Task, programs: Mapping[str, Any], given: list[Any] | 
         except Exception as error:
             raise LoweringError(f"torch.export cannot trace the model without a cache: {first_line(error)}") from error
         return CalibrationSet({"forward": program}, [(passage,) for passage in passages])
-    if given is None and "input_ids" in task.manifest.inputs:
+    if given is None and isinstance(task, TextEncoderTask):
         return CalibrationSet(
-            programs, [call for text in _short_texts(task) for call in task.calls_for(task.example(text))]
+            programs, [call for text in _short_texts(task) for call in task.calls_for(task.own_example(text))]
         )
     return None
 
@@ -83,7 +84,7 @@ def _written_by(task: TextGeneration, count: int, length: int) -> list[Tensor]:
 
 
 def _short_texts(task: Task) -> list[str]:
-    """Our first text, and lines of Python's manual, which every installation has. All fit the context."""
+    """Our first text, and lines of Python's manual, which every installation has."""
     words = [word for page in ("objects", "execmodel", "naming") for word in topics[page].split() if word.isalpha()]
     length = max(min((task.manifest.context or _TOKENS) // 4, 32), 1)
     lines = [TEXTS[0].split()[: length // 2], *(words[n * length : (n + 1) * length] for n in range(_PASSAGES))]

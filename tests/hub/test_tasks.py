@@ -200,12 +200,12 @@ def test_object_detection_at_two_aspect_ratios(tmp_path):
     ],
 )
 def test_a_file_stores_no_mask(tmp_path, family, settings):
-    config = transformers.AutoConfig.for_model(family, **checkpoints.ENCODER | settings)
+    config = transformers.AutoConfig.for_model(family, **checkpoints.ENCODER | settings, max_position_embeddings=700)
     checkpoints.saved(tmp_path, transformers.AutoModel, config, checkpoints.tokenizer())
-    task = load_task(Checkpoint(tmp_path), None, Sizes(500))
+    task = load_task(Checkpoint(tmp_path), None, Sizes(700))
     task.model.set_attn_implementation(settings.get("attn_implementation", "sdpa"))
     program = torch.export.export(task.methods["forward"].module, task.methods["forward"].example)
-    assert len(configure_lowering({"forward": program}, None, fix=True, trial=False).pte.buffer) < 500 * 500
+    assert len(configure_lowering({"forward": program}, None, fix=True, trial=False).pte.buffer) < 700 * 700
 
 
 def test_a_long_sound_is_cut_in_its_pauses():

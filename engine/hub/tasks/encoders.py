@@ -108,12 +108,13 @@ class TextEncoderTask(Task):
 
     def own_examples(self) -> list[Tokens]:
         """The last fills the context."""
-        texts = [*samples.TEXTS, " ".join(samples.TEXTS * (self.context // 50 + 1))]
-        cut = {"truncation": True, "max_length": self.context}
-        asked = [(samples.QUESTION, text) if self.reads_pairs else (text, None) for text in texts]
-        made = [dict(inputs.encoded(self.tokenizer, self.manifest, *each, **cut)) for each in asked]
-        known = self.model.get_input_embeddings().weight.shape[0]
-        return [tokens | {"input_ids": tokens["input_ids"] % known} for tokens in made]
+        return [*map(self.own_example, (*samples.TEXTS, " ".join(samples.TEXTS * (self.context // 50 + 1))))]
+
+    def own_example(self, text: str) -> Tokens:
+        """Unlike the user's texts, ours are cut to the context."""
+        texts = (samples.QUESTION, text) if self.reads_pairs else (text, None)
+        tokens = dict(inputs.encoded(self.tokenizer, self.manifest, *texts, truncation=True, max_length=self.context))
+        return tokens | {"input_ids": tokens["input_ids"] % self.model.get_input_embeddings().weight.shape[0]}
 
     def fitted(self, call: Any) -> list[Any]:
         given = inputs_of(call, self.manifest.inputs)
