@@ -12,7 +12,13 @@ rules:
     verdict: repair
     reason: where MIL cannot compare its dynamic sizes, it scatters into the flattened data
     convert: scattered(self, dim, index, value if src is None else src, 'add' if node.op == 'aten.scatter_add' else 'update')
+    evidence: [{grade: reproduced}]
     examples:
+      - call: aten.scatter(aten.cat([x, x]), 1, aten.ones_like(aten.cat([x, x]), dtype='int64'), 2.0)
+        x: f32[2..9,3]
+      - call: aten.scatter_add(aten.zeros_like(x), 0, aten.expand(aten.unsqueeze(i, 1), [-1, 3]), aten.index(x, [i]))
+        x: f32[2..9,3]
+        i: i64[3..20] = 1
       - call: >-
           [[aten.scatter_add(aten.ones_like(x), 1, i, x), aten.scatter(x, 1, i, aten.full_like(x, 3.0)), aten.scatter(x, 1, i, 2.0)]
           for i in [aten.ones_like(x, dtype='int64')]]
