@@ -129,3 +129,43 @@ def detector(source: str, loading: dict[str, Any]) -> Publisher:
 def ctc_transcriber(source: str, loading: dict[str, Any]) -> Publisher:
     transcribe = _pipeline("automatic-speech-recognition", source, loading)
     return lambda question: {"text": transcribe(_samples(question))["text"]}
+
+
+def _greedily(question: Question) -> dict[str, Any]:
+    """`engine run` says that it does not sample or search, and that it forces no end token at the limit."""
+    return {"max_new_tokens": question.max_new_tokens, "do_sample": False, "num_beams": 1, "forced_eos_token_id": None}
+
+
+def _written(model: Any, tokens: torch.Tensor) -> dict[str, Any]:
+    ends = np.ravel(model.generation_config.eos_token_id).tolist()
+    return {"tokens": list(itertools.takewhile(lambda token: token not in ends, tokens.tolist()))}
+
+
+def transcriber(source: str, loading: dict[str, Any]) -> Publisher:
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(source, **loading)
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(source, **loading, **_IN_FLOAT32)
+
+    def answer(question: Question) -> dict[str, Any]:
+        features = extractor(_samples(question), sampling_rate=extractor.sampling_rate, return_tensors="pt")
+        # Whisper would otherwise start again at each timestamp that it writes.
+        once = {"force_unique_generate_call": True, "return_dict_in_generate": True, "output_scores": True}
+        result = model.generate(**features, **_greedily(question), **once)
+        return _written(model, result.sequences[0, -len(result.scores) :])
+
+    return answer
+
+
+def translator(source: str, loading: dict[str, Any]) -> Publisher:
+    """A question's language is the model's own token for it."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, **loading)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(source, **loading, **_IN_FLOAT32)
+
+    def answer(question: Question) -> dict[str, Any]:
+        text, settings = question.prompt, _greedily(question)
+        if question.language and hasattr(tokenizer, "src_lang"):
+            settings["forced_bos_token_id"] = tokenizer.convert_tokens_to_ids(question.language)
+        elif question.language:
+            text = f"{question.language} {text}"
+        return _written(model, model.generate(tokenizer(text, return_tensors="pt").input_ids, **settings)[0, 1:])
+
+    return answer

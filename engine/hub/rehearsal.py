@@ -10,6 +10,7 @@ import math
 import tempfile
 import wave
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,16 @@ from engine.hub.manifest import TaskName
 from engine.hub.published import SAME_IN_TORCH_DB, decibels
 from engine.hub.running.answer import Question, TaskAnswer
 from engine.hub.running.asking import answer_from
+from engine.hub.running.languages import TranslatorLanguages
 from engine.hub.running.opened import OpenedFolder
 
+_NEW_TOKENS = 8
 _SCORE_TOLERANCE = 1e-3
 # The pipeline rounds a box to whole pixels.
 _PIXEL_TOLERANCE = 1.1
 _PUBLISHERS: dict[TaskName, Callable[[str, dict[str, Any]], publisher.Publisher]] = {
+    TaskName.speech_to_text: publisher.transcriber,
+    TaskName.text_to_text: publisher.translator,
     TaskName.sentence_embeddings: publisher.sentence_embedder,
     TaskName.text_classification: publisher.text_classifier,
     TaskName.token_classification: publisher.tagger,
@@ -107,7 +112,13 @@ def _questions(task: Any, scratch: Path) -> list[Question]:
         with wave.open(str(path := scratch / "sound.wav"), "wb") as file:
             file.setparams((1, 2, task.extractor.sampling_rate, 0, "NONE", ""))
             file.writeframes((task.sounds[-1].clamp(-1, 1) * 32767).numpy().astype("<i2").tobytes())
-        return [Question(input=path)]
+        # Whisper's first four tokens say what to do.
+        return [Question(input=path, max_new_tokens=None if task.manifest.is_ctc else _new_tokens(task, 4))]
+    if task.name == TaskName.text_to_text:
+        languages, settings = TranslatorLanguages(task.tokenizer), task.model.generation_config
+        language = max(languages.tokens.values()) if languages.tokens and not languages.is_saved_in(settings) else None
+        question = _shortened(task, samples.TEXTS[0], None, reserved=2 * bool(language))
+        return [replace(question, language=language, max_new_tokens=_new_tokens(task, 1))] if question else []
     singles = [(text, None) for text in (samples.TEXTS[0], samples.TEXTS[-1])]
     pairs = [(samples.QUESTION, samples.TEXTS[0]), ("Where does the train go?", samples.TEXTS[-1])]
     if task.reads_pairs:
@@ -117,13 +128,17 @@ def _questions(task: Any, scratch: Path) -> list[Question]:
     return [question for texts in (*singles, *pairs) if (question := _shortened(task, *texts))]
 
 
-def _shortened(task: Any, prompt: str, pair: str | None) -> Question | None:
+def _new_tokens(task: Any, before: int) -> int:
+    return max(min(_NEW_TOKENS, task.context - before), 1)
+
+
+def _shortened(task: Any, prompt: str, pair: str | None, reserved: int = 0) -> Question | None:
     """The longest start of the texts that fits the context, and that has only tokens with an embedding."""
     known = task.model.get_input_embeddings().weight.shape[0]
     for length in range(max(len(prompt), len(pair or "")), 0, -1):
         question = Question(prompt[:length].strip(), pair=pair and pair[:length].strip())
         ids = inputs.encoded(task.tokenizer, task.manifest, question.prompt or "", question.pair)["input_ids"][0]
-        if len(ids) <= task.context and ids.max() < known:
+        if len(ids) + reserved <= task.context and ids.max() < known:
             return question
     return None
 

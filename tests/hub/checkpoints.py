@@ -72,7 +72,7 @@ def translator(folder, family="bart", **settings):
     return saved(folder, transformers.AutoModelForSeq2SeqLM, config, tokenizer("$A </s>"))
 
 
-def transcriber(folder):
+def transcriber(folder, **settings):
     sizes = {"num_mel_bins": 16, "max_source_positions": 50, "max_target_positions": 12}
     config = transformers.WhisperConfig(**PAIRED, **sizes, begin_suppress_tokens=None)
     extractor = transformers.WhisperFeatureExtractor(feature_size=16, chunk_length=1)
@@ -83,9 +83,10 @@ def transcriber(folder):
         pad_token_id=PAD,
         is_multilingual=True,
         lang_to_id={"<|en|>": ENGLISH, "<|de|>": GERMAN},
-        task_to_id={"transcribe": TRANSCRIBE},
+        task_to_id={"transcribe": TRANSCRIBE, "translate": 20},
         no_timestamps_token_id=NO_TIMESTAMPS,
         suppress_tokens=list(range(len(SPECIAL))),
+        **settings,
     )
     model.generation_config.save_pretrained(folder)
     return model

@@ -1,6 +1,7 @@
 """Each task's whole path in torch, against the publisher's own way of running the checkpoint. Nothing is lowered."""
 
 import json
+import string
 
 import pytest
 import tokenizers
@@ -13,6 +14,7 @@ from engine.hub.checkpoint import Checkpoint
 from engine.hub.rehearsal import FolderInTorch, rehearse
 from engine.hub.running.answer import Question
 from engine.hub.running.asking import answer_from
+from engine.hub.running.decoding import DecoderRun
 from engine.hub.tasks.base import Sizes
 from engine.hub.tasks.choosing import load_task
 from tests.hub import checkpoints
@@ -139,3 +141,62 @@ def test_padding_changes_no_box(tmp_path):
 def test_padding_changes_no_frame(tmp_path, family, settings):
     checkpoints.ctc_model(tmp_path, family, **settings)
     assert json.loads(rehearsed(tmp_path).manifest.to_bytes())["lengths"] == [160_000]
+
+
+@pytest.mark.parametrize(
+    ("settings", "start"),
+    [
+        ({"language": "german", "task": "translate"}, [checkpoints.GERMAN, 20]),
+        ({"language": "<|en|>"}, [checkpoints.ENGLISH, checkpoints.TRANSCRIBE]),
+        ({"forced_decoder_ids": [[1, checkpoints.GERMAN], [2, 20]]}, [checkpoints.GERMAN, 20]),
+    ],
+)
+def test_whispers_saved_language_and_task(tmp_path, monkeypatch, settings, start):
+    checkpoints.transcriber(tmp_path, **settings)
+    task, fed = task_in(tmp_path), []
+    monkeypatch.setattr(
+        DecoderRun, "feed", lambda run, token, feed=DecoderRun.feed: fed.append(token) or feed(run, token)
+    )
+    rehearse(task)
+    assert fed[1:4] == [*start, checkpoints.NO_TIMESTAMPS]
+
+
+def test_silence_gives_no_text(tmp_path, monkeypatch):
+    checkpoints.transcriber(tmp_path)
+    task = task_in(tmp_path)
+    task.tokenizer.add_tokens("<|nospeech|>")
+    folder = FolderInTorch(task, tmp_path / "rehearsed")
+    folder.skips_silence, in_torch, quiet = True, folder.call, []
+
+    def call(method, *given):  # A random model does not know silence.
+        if method == "encoder":
+            quiet[:] = [bool(given[0].std() == 0)]
+            return in_torch(method, *given)
+        return torch.nn.functional.pad(in_torch(method, *given), (0, 1), value=30 if quiet[0] else -30)
+
+    monkeypatch.setattr(folder, "call", call)
+    sound = torch.cat([torch.zeros(17000), torch.rand(8000) - 0.5]).numpy()
+    for end, tokens in ((17000, 0), (25000, 2)):
+        path = checkpoints.write_sound(tmp_path / "sound.wav", [sound[:end]], 16000, "pcm_f32le")
+        got = answer_from(folder, Question(input=path, max_new_tokens=2), lambda piece: None)
+        assert len(got.tokens) == tokens and "hears no speech from 0.0 to 0.8 s" in got.notes[0]
+
+
+def test_a_translators_languages(tmp_path):
+    letters = ["<s>", "<pad>", "</s>", "<unk>", "▁", *string.printable[:94], "deu_Latn", "eng_Latn", "fra_Latn"]
+    vocabulary = {name: number for number, name in enumerate(letters)}
+    tokenizer = transformers.NllbTokenizer(vocab=vocabulary, merges=[], extra_special_tokens=letters[-3:])
+    ids = {"vocab_size": len(tokenizer), "pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 2}
+    config = transformers.M2M100Config(**checkpoints.PAIRED | ids)
+    model = checkpoints.saved(tmp_path, transformers.AutoModelForSeq2SeqLM, config, tokenizer)
+    task = rehearsed(tmp_path, context=16)
+    tokenizer.src_lang = "fra_Latn"
+    source = tokenizer("Salut", return_tensors="pt")
+    want = model.generate(**source, forced_bos_token_id=vocabulary["deu_Latn"], max_new_tokens=5)[0, 1:].tolist()
+    assert (
+        answer(task, tmp_path, "Salut", language="deu_latn", source_language="fra_Latn", max_new_tokens=5).tokens
+        == want
+    )
+    for language, problem in ((None, "so give --language"), ("de", "its codes are deu_Latn, eng_Latn, fra_Latn")):
+        with pytest.raises(EngineError, match=problem):
+            answer(task, tmp_path, "Salut", language=language)

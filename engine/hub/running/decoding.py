@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engine.hub import inputs
 from engine.hub.running.answer import Question, TaskAnswer
+from engine.hub.running.languages import TranslatorLanguages
 from engine.hub.running.opened import OpenedFolder
 from engine.hub.running.streaming import Listener, TextStream
 from engine.hub.tasks.decoding import end_tokens
@@ -62,9 +63,29 @@ def _rules(settings: Any, start: int) -> Any:
     return rules
 
 
+def _with_languages(folder: OpenedFolder, question: Question) -> str:
+    """Returns the source's text, and puts the languages into the folder's loaded tokenizer and settings."""
+    languages, settings, text = TranslatorLanguages(folder.tokenizer), folder.generation, question.prompt or ""
+    if question.source_language is not None:
+        languages.set_source(question.source_language)
+    if question.language is None:
+        if not (languages.is_saved_in(settings) or text.startswith(tuple(languages.tokens.values()))):
+            languages.require_none()
+        return text
+    token = languages.token(question.language)
+    if not languages.in_the_answer:
+        return f"{token} {text}"
+    # The first mBART has no other start token than the language's.
+    starts_with_it = settings.decoder_start_token_id in languages.ids
+    name = "decoder_start_token_id" if starts_with_it else "forced_bos_token_id"
+    setattr(settings, name, folder.tokenizer.convert_tokens_to_ids(token))
+    return text
+
+
 def transform_text(folder: OpenedFolder, question: Question, listener: Listener) -> TaskAnswer:
     inputs.check_text(question.prompt or "", folder.context)
-    source = folder.tokenizer(question.prompt, return_tensors="pt")["input_ids"]
+    text = _with_languages(folder, question)
+    source = folder.tokenizer(text, return_tensors="pt")["input_ids"]
     inputs.require_fit(source.shape[1], folder.context)
     stream = TextStream(folder.tokenizer, listener, strip=True)
     DecoderRun(folder, source).write(stream, question.max_new_tokens)

@@ -3,41 +3,50 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import transformers
 from torch import Tensor
 
-from engine.errors import EngineError
 from engine.hub import inputs
 from engine.hub.running.answer import Question, TaskAnswer
 from engine.hub.running.decoding import DecoderRun
+from engine.hub.running.languages import no_speech_token, speech_task, spoken_languages
 from engine.hub.running.opened import OpenedFolder
 from engine.hub.running.streaming import Listener, TextStream
 
 # A long sound is cut at the quietest of this many moments in the last quarter of a window.
 _MOMENTS = 40
+_NO_SPEECH_THRESHOLD = 0.6
 
 
 def transcribe(folder: OpenedFolder, question: Question, listener: Listener) -> TaskAnswer:
     assert question.input is not None
     extractor, settings = folder.load(transformers.AutoFeatureExtractor, "feature extractor"), folder.generation
-    languages = _languages(settings, question.language)
+    languages, task = spoken_languages(settings, question.language), speech_task(settings, question.language)
     sound = inputs.read_sound(question.input, extractor.sampling_rate)
-    stream = TextStream(folder.tokenizer, listener, strip=True)
+    stream, heard = TextStream(folder.tokenizer, listener, strip=True), 0
     for window in windows(sound, extractor.n_samples):
-        run = DecoderRun(folder, folder.features(window))
-        if languages:  # The likeliest language of the first window holds for all.
+        run, heard = DecoderRun(folder, folder.features(window)), heard + len(window)
+        if folder.skips_silence and _is_silence(folder, run.logits):
+            start, end = (each / extractor.sampling_rate for each in (heard - len(window), heard))
+            folder.notes.append(f"The model hears no speech from {start:.1f} to {end:.1f} s.")
+            continue
+        if languages:  # The likeliest language of the first speech holds for all.
             languages = [languages[int(run.logits[0, languages].argmax())]]
-        task = (getattr(settings, "task_to_id", None) or {}).get("transcribe") if languages else None
-        start = [*languages, task, getattr(settings, "no_timestamps_token_id", None)]
-        for token in start:
+        for token in (*languages, *task, getattr(settings, "no_timestamps_token_id", None)):
             if token is not None:
                 run.feed(token)
         run.write(stream, question.max_new_tokens)
         if len(stream.tokens) == question.max_new_tokens:
             break
     return folder.answer(**stream.finish())
+
+
+def _is_silence(folder: OpenedFolder, first_logits: Tensor) -> bool:
+    """The model's confidence in its text is no help: Whisper writes "you" for silence as surely as it writes speech."""
+    threshold, token = getattr(folder.generation, "no_speech_threshold", None), no_speech_token(folder.tokenizer)
+    threshold = _NO_SPEECH_THRESHOLD if threshold is None else threshold
+    return token is not None and float(first_logits[0].softmax(-1)[token]) > threshold
 
 
 def transcribe_frames(folder: OpenedFolder, question: Question, listener: Listener) -> TaskAnswer:
@@ -54,18 +63,6 @@ def transcribe_frames(folder: OpenedFolder, question: Question, listener: Listen
             listener(piece := " " * bool(text) + words)
             text += piece
     return folder.answer(text=text)
-
-
-def _languages(settings: Any, asked: str | None) -> list[int]:
-    """The tokens of the languages that the sound may be in. A model for one language has none."""
-    tokens = (getattr(settings, "lang_to_id", None) or {}) if getattr(settings, "is_multilingual", True) else {}
-    known = {name.strip("<|>"): token for name, token in tokens.items()}
-    if asked is None:
-        return list(known.values())
-    if asked.lower() not in known:
-        choices = f"its codes are {', '.join(sorted(known))}" if known else "it has only one, so leave out --language"
-        raise EngineError(f"the model has no language {asked!r}; {choices}")
-    return [known[asked.lower()]]
 
 
 def windows(sound: Tensor, longest: int) -> Iterator[Tensor]:

@@ -17,6 +17,7 @@ from engine.hub.modules.frames import FrameClassifier
 from engine.hub.tasks.base import Caller, Method, Sizes, Task
 
 _DEFAULT_SECONDS, _MOST_SECONDS = 10, 120
+_ONLY_FOR_TRAINING = "masked_spec_embed"
 
 
 class FramewiseSpeech(Task):
@@ -36,7 +37,10 @@ class FramewiseSpeech(Task):
             raise EngineError(f"config.json of {checkpoint.name} sets `add_adapter`, which is not supported")
         if checkpoint.file("language_model/attrs.json"):
             self.notes.append("The checkpoint's language_model is not used: each frame gets its likeliest token.")
-        tokenizer, self.model = checkpoint.tokenizer(), checkpoint.model(transformers.AutoModelForCTC)
+        tokenizer, self.model = (
+            checkpoint.tokenizer(),
+            checkpoint.model(transformers.AutoModelForCTC, _ONLY_FOR_TRAINING),
+        )
         for module in filter(parametrize.is_parametrized, list(self.model.modules())):
             for name in list(module.parametrizations):  # A weight norm would be computed again on each call.
                 parametrize.remove_parametrizations(module, name)

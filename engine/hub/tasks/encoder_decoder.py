@@ -110,7 +110,13 @@ class SpeechToText(EncoderDecoder):
                 f"and {type(self.extractor).__name__} makes others"
             )
         self.model = checkpoint.model(transformers.AutoModelForSpeechSeq2Seq)
-        self.processors = [self.tokenizer, self.extractor]
+        self.processors, settings = [self.tokenizer, self.extractor], self.model.generation_config
+        if getattr(settings, "return_timestamps", None):
+            raise EngineError(
+                f"generation_config.json of {checkpoint.name} sets `return_timestamps`, which is not supported"
+            )
+        if getattr(settings, "forced_decoder_ids", None) is None:  # The oldest checkpoints have it in config.json.
+            settings.forced_decoder_ids = getattr(self.model.config, "forced_decoder_ids", None)
         self.sounds = [sound[: self.extractor.n_samples] for sound in samples.sounds(self.extractor.sampling_rate)]
         seen, unseen = map(self.published_features, self.sounds)
         self._examples = [self._sequence(seen, decoding.SAMPLE_TOKENS), self._sequence(unseen, _UNSEEN_TOKENS)]
