@@ -21,6 +21,7 @@ from tools.measuring import measure
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPOKEN = "The weather is cold today, so please close the window before you leave."
 REVIEWS = "A warm, funny film that I would gladly see again.", "Two hours that I will never get back."
+PASSAGE = "My name is Ingrid Solberg, and I moved from Bergen to Munich to work for Siemens."
 # Whether the folder agrees with the published model, and what it answered.
 Verdict = tuple[bool, str]
 
@@ -41,18 +42,39 @@ def chat(name: str, folder: Path) -> Verdict:
     return got.tokens == want, f"{same} of {len(want)} tokens are eager's: {got.text!r}"
 
 
+def spoken(folder: Path) -> Path:
+    """The sentence as a phone records it: AAC in an M4A file."""
+    import av
+
+    subprocess.run(["espeak-ng", "-s", "140", "-w", wav := folder.with_suffix(".wav"), SPOKEN], check=True)
+    with av.open(wav) as source, av.open(m4a := folder.with_suffix(".m4a"), "w") as target:
+        stream = target.add_stream("aac", 48000, layout="mono")
+        for frame in (*source.decode(audio=0), None):
+            target.mux(stream.encode(frame))
+    return m4a
+
+
+def photographs(folder: Path) -> list[str]:
+    """One of 640 by 427 pixels, and one that is cut to 320 by 427."""
+    import sklearn.datasets  # ExecuTorch depends on it, and it has two photographs.
+    from PIL import Image
+
+    wide, flower = sklearn.datasets.load_sample_images().filenames
+    Image.open(flower).crop((160, 0, 480, 427)).save(tall := folder.with_suffix(".png"))
+    return [str(wide), str(tall)]
+
+
 def transcript(name: str, folder: Path) -> Verdict:
     import transformers
 
     import engine
     from engine.hub.inputs import read_sound
 
-    subprocess.run(["espeak-ng", "-s", "140", "-w", sound := folder.with_suffix(".wav"), SPOKEN], check=True)
-    processor = transformers.AutoProcessor.from_pretrained(name)
-    features = processor(read_sound(sound, 16000).numpy(), sampling_rate=16000, return_tensors="pt")
-    tokens = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name).generate(**features, task="transcribe")
+    published, sound = transformers.pipeline("automatic-speech-recognition", name), spoken(folder)
+    greedy = {"num_beams": 1} if published.model.can_generate() else {}
+    want = published(read_sound(sound, 16000).numpy(), generate_kwargs=greedy)["text"]
     got = engine.run(folder, input=sound).text
-    return got == processor.decode(tokens[0], skip_special_tokens=True).strip(), repr(got)
+    return got == want.strip(), f"{got!r} (published: {want!r})"
 
 
 def translation(name: str, folder: Path) -> Verdict:
@@ -69,26 +91,82 @@ def translation(name: str, folder: Path) -> Verdict:
 
 def embedding(name: str, folder: Path) -> Verdict:
     import torch
+    from sentence_transformers import SentenceTransformer
+
+    import engine
+
+    want = SentenceTransformer(name).encode(SPOKEN, convert_to_tensor=True)
+    distance = float(torch.dist(torch.tensor(engine.run(folder, SPOKEN).embedding), want))
+    return distance < 0.02, f"{distance:.4f} from the published unit vector"
+
+
+def image_embedding(name: str, folder: Path) -> Verdict:
+    import torch
     import transformers
 
     import engine
 
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(SPOKEN, return_tensors="pt")
-    mean = transformers.AutoModel.from_pretrained(name)(**tokens)[0][0].mean(0).detach()
-    distance = float(torch.dist(torch.tensor(engine.run(folder, SPOKEN).embedding), mean / mean.norm()))
-    return distance < 0.02, f"{distance:.4f} from the published unit vector"
+    published, paths = transformers.pipeline("image-feature-extraction", name), photographs(folder)
+    got = torch.tensor([engine.run(folder, input=path).embedding for path in paths])
+    least = float(torch.cosine_similarity(got, torch.tensor(published(paths, pool=True))[:, 0]).min())
+    return least > 0.999, f"a cosine similarity of at least {least:.5f}"
+
+
+def entities(name: str, folder: Path) -> Verdict:
+    import transformers
+
+    import engine
+
+    want = transformers.pipeline("token-classification", name, aggregation_strategy="simple")(PASSAGE)
+    got = engine.run(folder, PASSAGE).entities or []
+    same = [(e.label, e.start, e.end) for e in got] == [(e["entity_group"], e["start"], e["end"]) for e in want]
+    error = max(abs(ours.score - theirs["score"]) for ours, theirs in zip(got, want, strict=False))
+    return same and error < 0.02, f"{[(each.label, each.text) for each in got]}, scores within {error:.4f}"
+
+
+def answers(name: str, folder: Path) -> Verdict:
+    import transformers
+
+    import engine
+
+    tokenizer, same, found = transformers.AutoTokenizer.from_pretrained(name), True, []
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(name)
+    for question in ("Where did Ingrid move from?", "Who does she work for?"):
+        result = model(**(tokens := tokenizer(question, PASSAGE, return_tensors="pt")))
+        want = tokenizer.decode(tokens.input_ids[0, result.start_logits.argmax() : result.end_logits.argmax() + 1])
+        found.append(got := engine.run(folder, question, pair=PASSAGE).text)
+        same &= got == want
+    return same, repr(found)
+
+
+def boxes(name: str, folder: Path) -> Verdict:
+    """Each photograph's five best boxes, whatever their scores."""
+    import transformers
+
+    import engine
+
+    published, pixels, scores = transformers.pipeline("object-detection", name), 0.0, 0.0
+    for path in photographs(folder):
+        got = engine.run(folder, input=path, threshold=0).objects or []
+        for want in sorted(published(path, threshold=0), key=lambda each: -each["score"])[:5]:
+            errors = [
+                (max(abs(a - b) for a, b in zip(each.box, want["box"].values(), strict=True)), each.score)
+                for each in got
+                if each.label == want["label"]
+            ]
+            distance, score = min(errors, default=(float("inf"), 0.0))
+            pixels, scores = max(pixels, distance), max(scores, abs(score - want["score"]))
+    return pixels < 3 and scores < 0.02, f"boxes within {pixels:.1f} pixels, scores within {scores:.4f}"
 
 
 def labels(name: str, folder: Path) -> Verdict:
-    import sklearn.datasets  # ExecuTorch depends on it, and it has two photographs.
     import transformers
 
     import engine
 
     task = json.loads((folder / "export.json").read_text())["task"]
-    photographs = [str(path) for path in sklearn.datasets.load_sample_images().filenames]
     published, same, found = transformers.pipeline(task, name), True, []
-    for given in REVIEWS if task == "text-classification" else photographs:
+    for given in REVIEWS if task == "text-classification" else photographs(folder):
         answer = engine.run(folder, given) if given in REVIEWS else engine.run(folder, input=given)
         got, want = (answer.labels or [])[0], published(given)[0]
         same &= got.label == want["label"] and abs(got.score - want["score"]) < 0.02
@@ -127,6 +205,11 @@ CASES = {
     "minilm": Case("sentence-transformers/all-MiniLM-L6-v2", embedding),
     "sst2": Case("distilbert/distilbert-base-uncased-finetuned-sst-2-english", labels),
     "resnet": Case("microsoft/resnet-50", labels),
+    "ner": Case("dslim/bert-base-NER", entities),
+    "squad": Case("distilbert/distilbert-base-cased-distilled-squad", answers),
+    "dinov2": Case("facebook/dinov2-small", image_embedding),
+    "detr": Case("facebook/detr-resnet-50", boxes),
+    "wav2vec2": Case("facebook/wav2vec2-base-960h", transcript),
     "llama-1b": Case(save_llama_1b, most_gb=20),
 }
 

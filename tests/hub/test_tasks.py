@@ -132,7 +132,7 @@ def test_speech_to_text(tmp_path):
     torch.testing.assert_close(got, features, atol=0.002, rtol=0)
     checkpoints.write_sound(tmp_path / "stereo.wav", [2 * chirp(44100), 0 * chirp(44100)], 44100, "pcm_f32le")
     for language in (None, "en", "de"):
-        want = model.generate(features, language=language, max_new_tokens=5)[0].tolist()
+        want = model.generate(features, language=language, max_new_tokens=5)[0, :5].tolist()
         assert engine.run(folder, input=tmp_path / "stereo.wav", language=language, max_new_tokens=5).tokens == want
     checkpoints.write_sound(tmp_path / "long.wav", [chirp(8000, 2.2)], 8000, "pcm_s16le")
     assert len(run_json("run", folder, "--input", tmp_path / "long.wav")["tokens"]) == 3 * 9  # Each fills the context.
