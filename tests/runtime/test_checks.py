@@ -74,6 +74,7 @@ def test_the_calls_are_replayed_in_order_and_called_simulated(saved):
     result = replay(saved)
     assert [row["call"] for row in result["outputs"]] == ["example", "call 2", "call 3", "seeded 1", "seeded 2"]
     assert (result["status"], result["coreml"], result["cause"]) == ("passed", "simulated", None)
+    assert result["same_file"] and not result["notes"]
     assert "not a run on Apple hardware" in run("run", saved / "m.pte", "--checks", saved / "m.checks").stdout
 
 
@@ -86,7 +87,8 @@ def test_another_models_file_is_blamed_and_no_delegate(saved):
     result = replay(saved, file="other.pte", status=1)
     assert (result["cause"], [each["passed"] for each in result["delegates"]]) == ("file", [True, True])
     assert "saved with another file" in result["notes"][0]
-    assert replay(saved, "--atol", "0.5", file="other.pte")["passed"]
+    passing = replay(saved, "--atol", "0.5", file="other.pte")
+    assert passing["passed"] and not passing["same_file"] and passing["notes"] == result["notes"]
 
 
 @pytest.mark.parametrize("has_state", [True, False])

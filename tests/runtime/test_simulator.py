@@ -133,6 +133,16 @@ def test_the_stock_llm_runner_writes_what_eager_writes(tmp_path):
     assert len(set(pieces)) > 2
 
 
+def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):
+    (compiler := tmp_path / "compiler.sh").write_text('for last; do :; done; echo code > "$last"')
+    monkeypatch.setenv("CXX", f"sh {compiler}")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    whole = (library := building.built_library()).read_bytes()
+    for damaged in (b"", whole[:-1], b"x" + whole[1:]):
+        library.write_bytes(damaged)
+        assert building.built_library().read_bytes() == whole
+
+
 def test_the_library_is_built_once_and_a_missing_part_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
     assert building.built_library().is_file()  # From the cache.

@@ -18,6 +18,7 @@ from engine.errors import EngineError
 
 _SOURCE = Path(__file__).with_name("backend.cpp")
 _EXECUTORCH = Path(portable_lib.__file__).parents[2]
+_RUNTIME = "lib/libexecutorch.so"
 # The definitions must be those that the wheel's library was built with. Its pkg-config file lists them.
 _FLAGS = ["-std=c++17", "-shared", "-fPIC", "-DC10_USING_CUSTOM_GENERATED_MACROS", "-DET_EVENT_TRACER_ENABLED"]
 _QUOTED_LINES = 10
@@ -27,21 +28,22 @@ class SimulatorUnavailable(EngineError):
     """The simulated Core ML backend cannot be built on this machine."""
 
 
-def built_library() -> Path:
-    runtime, headers, version = (
-        _EXECUTORCH / "lib/libexecutorch.so",
-        _EXECUTORCH / "include",
-        metadata.version("executorch"),
-    )
-    if not (runtime.is_file() and headers.is_dir()):
+def compiler_arguments() -> list[str]:
+    """Those for a shared library that uses the installed runtime."""
+    headers = _EXECUTORCH / "include"
+    if not ((_EXECUTORCH / _RUNTIME).is_file() and headers.is_dir()):
         raise SimulatorUnavailable(
-            f"simulating Core ML needs the runtime as a library (lib/libexecutorch.so) with its headers, and the "
-            f"installed ExecuTorch {version} lacks them. Its Linux wheels of 1.5.1 and 1.6 have both"
+            f"simulating Core ML needs the runtime as a library ({_RUNTIME}) with its headers, and the installed "
+            f"ExecuTorch {metadata.version('executorch')} lacks them. Its Linux wheels of 1.5.1 and 1.6 have both"
         )
     arguments = [*_FLAGS, f"-I{headers}", f"-I{headers}/executorch/runtime/core/portable_type/c10"]
     # No rpath is needed, since importing the Python bindings has loaded the runtime's library already.
-    arguments += [f"-L{runtime.parent}", "-lexecutorch"]
-    key = hashlib.sha256(repr((_SOURCE.read_bytes(), arguments, version, runtime.stat().st_size)).encode())
+    return [*arguments, f"-L{(_EXECUTORCH / _RUNTIME).parent}", "-lexecutorch"]
+
+
+def built_library() -> Path:
+    arguments, runtime = compiler_arguments(), (metadata.version("executorch"), (_EXECUTORCH / _RUNTIME).stat().st_size)
+    key = hashlib.sha256(repr((_SOURCE.read_bytes(), arguments, *runtime)).encode())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "coreml-rules")
     library = cache / f"simulator-{key.hexdigest()[:16]}.so"
     try:
