@@ -70,7 +70,7 @@ def _with_languages(folder: OpenedFolder, question: Question) -> str:
         languages.set_source(question.source_language)
     if question.language is None:
         if not (languages.is_saved_in(settings) or text.startswith(tuple(languages.tokens.values()))):
-            languages.require_none()
+            folder.notes += languages.without_a_target()
         return text
     token = languages.token(question.language)
     if not languages.in_the_answer:

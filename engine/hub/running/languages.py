@@ -68,10 +68,12 @@ class TranslatorLanguages:
             raise EngineError("this model is not told the language of its source, so leave out --source-language")
         self._tokenizer.src_lang = self.token(code).strip("_")
 
-    def require_none(self) -> None:
-        """Called when neither the user nor the checkpoint names a target, which would leave it to chance."""
-        if len(self.tokens) > 1:
-            raise EngineError(f"the model translates into several languages, so give --language; {_codes(self.tokens)}")
+    def without_a_target(self) -> list[str]:
+        """Notes for when neither the user nor the checkpoint names one. Many Marian models have a main language."""
+        problem = f"model translates into several languages, so give --language; {_codes(self.tokens)}"
+        if len(self.tokens) > 1 and self.in_the_answer:
+            raise EngineError(f"the {problem}")
+        return [f"The {problem}."] * (len(self.tokens) > 1)
 
 
 def _chosen(known: dict[str, Any], code: str) -> Any:
