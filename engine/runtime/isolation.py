@@ -56,7 +56,7 @@ def streamed_from_child(work: _Work[_Result], listener: Callable[[str], None], s
                 break
             listener(message)
         result, error = message
-    except EOFError:
+    except (EOFError, ConnectionResetError):
         child.join()
         code = child.exitcode or 0
         raise ChildCrashed(signal.strsignal(-code) if code < 0 else f"exit status {code}") from None

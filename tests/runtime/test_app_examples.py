@@ -14,9 +14,9 @@ from tests.runtime.support import pte
 
 CALLERS = """
 #include <algorithm>
-static int copied(const std::vector<float>& values, float* out) { return std::copy(values.begin(), values.end(), out) - out; }
-extern "C" int call_classify(const char* path, float* pixels, float* out) { return copied(classify(path, pixels), out); }
-extern "C" int call_decoder(const char* path, float* out) { return copied(logits_after(path, {5, 6, 7}, 8), out); }
+static int copied(std::vector<float> all, float* out) { return std::copy(all.begin(), all.end(), out) - out; }
+extern "C" int call_classify(char* path, float* pixels, float* out) { return copied(classify(path, pixels), out); }
+extern "C" int call_decoder(char* path, float* out) { return copied(logits_after(path, {5, 6, 7}, 8), out); }
 """
 
 
