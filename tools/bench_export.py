@@ -56,7 +56,7 @@ def spoken(folder: Path) -> Path:
 
 def photographs(folder: Path) -> list[str]:
     """One of 640 by 427 pixels, and one that is cut to 320 by 427."""
-    import sklearn.datasets  # ExecuTorch depends on it, and it has two photographs.
+    import sklearn.datasets
     from PIL import Image
 
     wide, flower = sklearn.datasets.load_sample_images().filenames
