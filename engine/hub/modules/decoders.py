@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache
 
 from engine.hub.modules.cache import CacheBuffers
+from engine.hub.modules.masks import unstored_attention_masks
 from engine.hub.modules.padding import PaddingOutsideCoreML
 
 
@@ -58,7 +59,8 @@ class TextEncoder(torch.nn.Module):
         tokens = self.padding_outside_coreml(tokens)
         mask = tokens != self.padding_outside_coreml.value
         tokens = tokens.clamp(min=0) if self.pad_id is None else tokens
-        return self.encoder(input_ids=tokens, attention_mask=mask.long())[0] * mask[..., None]
+        with unstored_attention_masks(self.encoder, mask):
+            return self.encoder(input_ids=tokens, attention_mask=mask.long())[0] * mask[..., None]
 
 
 class TextDecoder(torch.nn.Module):

@@ -25,7 +25,7 @@ class FrameClassifier(torch.nn.Module):
             masks.append(masks[-1][:, kernel - 1 :: stride])  # A frame is real if the last value that it reads is.
         frames = masks[-1] > 0
         with contextlib.ExitStack() as changes:
-            changes.enter_context(unstored_attention_masks())
+            changes.enter_context(unstored_attention_masks(base, attention_mask))
             changes.enter_context(
                 padding_kept_at_zero(base.encoder, lambda x: masks[-1] if x.shape[-1] == frames.shape[-1] else None)
             )

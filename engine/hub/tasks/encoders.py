@@ -39,7 +39,7 @@ class _TextModel(torch.nn.Module):
             return last_token(given[0], attention_mask[..., None].to(given[0].dtype))[:, None].expand_as(given[0])
 
         keywords = accepted(self.model, token_type_ids=token_type_ids, use_cache=False)
-        with unstored_attention_masks(), contextlib.ExitStack() as hooks:
+        with unstored_attention_masks(self.model, attention_mask), contextlib.ExitStack() as hooks:
             if self._takes_last_slot:
                 hooks.enter_context(self.model.score.register_forward_pre_hook(last_token_in_every_slot))
             result = self.model(input_ids=input_ids, attention_mask=attention_mask, **keywords)

@@ -37,7 +37,7 @@ class _PictureModel(torch.nn.Module):
             return mask if mask.shape[2:] == values.shape[2:] else None
 
         given = {"pixel_values": pixel_values} | ({} if pixel_mask is None else {"pixel_mask": pixel_mask})
-        with unstored_attention_masks(), padding_kept_at_zero(self.model, mask_for):
+        with unstored_attention_masks(self.model, None), padding_kept_at_zero(self.model, mask_for):
             return self._outputs(**given)
 
 
