@@ -135,11 +135,12 @@ def ctc_model(folder, family="wav2vec2", **settings):
     return saved(folder, transformers.AutoModelForCTC, config, letters, extractor)
 
 
-def detector(folder):
+def detector(folder, family="detr"):
     """Its processor keeps a picture's proportions, as DETR's does."""
     backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], layer_type="basic")
     sizes = {key: value for key, value in PAIRED.items() if key.startswith(("d_", "encoder_", "decoder_"))}
-    config = transformers.DetrConfig(backbone_config=backbone, num_queries=4, num_labels=3, init_std=0.2, **sizes)
+    sizes |= {"num_queries": 4, "num_labels": 3, "init_std": 0.2}
+    config = transformers.AutoConfig.for_model(family, backbone_config=backbone, **sizes)
     processor = transformers.DetrImageProcessorPil(size={"shortest_edge": 37, "longest_edge": 60})
     model = saved(folder, transformers.AutoModelForObjectDetection, config, processor)
     for name, shift in model.named_buffers():  # Without these shifts, the padding would stay zero by itself.

@@ -121,8 +121,9 @@ def test_image_embeddings(tmp_path, kind, config, width):
         task_in(tmp_path)
 
 
-def test_padding_changes_no_box(tmp_path):
-    checkpoints.detector(tmp_path)
+@pytest.mark.parametrize("family", ["detr", "table-transformer"])
+def test_padding_changes_no_box(tmp_path, family):
+    checkpoints.detector(tmp_path, family)
     task = rehearsed(tmp_path)
     assert (task.size, task.manifest.inputs) == ([64, 64], ["pixel_values", "pixel_mask"])
     task.methods["forward"].module._is_padded = False  # The model's own mask is not enough.
@@ -136,6 +137,7 @@ def test_padding_changes_no_box(tmp_path):
         ("wav2vec2", {}),
         ("hubert", {"feat_extract_norm": "layer", "do_stable_layer_norm": True}),
         ("data2vec-audio", {}),
+        ("wavlm", {}),
     ],
 )
 def test_padding_changes_no_frame(tmp_path, family, settings):

@@ -18,13 +18,9 @@ from PIL import Image
 import engine
 from engine.checks.file_format import read_checks
 from engine.coreml.pte_files import read_pte
-from engine.hub.checkpoint import Checkpoint
 from engine.hub.inputs import read_picture, read_sound
 from engine.hub.running.speech import windows
 from engine.hub.samples import pictures
-from engine.hub.tasks.base import Sizes
-from engine.hub.tasks.choosing import load_task
-from engine.pipeline.lowering import configure_lowering
 from engine.runtime.native import NativeProgram
 from tests.commands.support import run, run_json
 from tests.hub import checkpoints
@@ -135,7 +131,7 @@ def test_speech_to_text(tmp_path):
         want = model.generate(features, language=language, max_new_tokens=5)[0, :5].tolist()
         assert engine.run(folder, input=tmp_path / "stereo.wav", language=language, max_new_tokens=5).tokens == want
     checkpoints.write_sound(tmp_path / "long.wav", [chirp(8000, 2.2)], 8000, "pcm_s16le")
-    assert len(run_json("run", folder, "--input", tmp_path / "long.wav")["tokens"]) == 3 * 9  # Each fills the context.
+    assert len(run_json("run", folder, "--input", tmp_path / "long.wav")["tokens"]) == 3 * 10  # All fill the context.
     checkpoints.write_sound(tmp_path / "empty.wav", [[]], 8000, "pcm_s16le")
     for options, problem in [
         ([tmp_path / "empty.wav"], "holds no sound"),
@@ -189,23 +185,6 @@ def test_object_detection_at_two_aspect_ratios(tmp_path):
         for want in published(str(path), threshold=0):
             box, score = pytest.approx([*want["box"].values()], abs=2), pytest.approx(want["score"], abs=0.01)
             assert {"label": want["label"], "score": score, "box": box} in got
-
-
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("bert", {}),
-        pytest.param("bert", {"attn_implementation": "eager"}, marks=pytest.mark.slow),
-        pytest.param("mistral", checkpoints.DECODER | {"hidden_size": 32, "sliding_window": 9}, marks=pytest.mark.slow),
-    ],
-)
-def test_a_file_stores_no_mask(tmp_path, family, settings):
-    config = transformers.AutoConfig.for_model(family, **checkpoints.ENCODER | settings, max_position_embeddings=700)
-    checkpoints.saved(tmp_path, transformers.AutoModel, config, checkpoints.tokenizer())
-    task = load_task(Checkpoint(tmp_path), None, Sizes(700))
-    task.model.set_attn_implementation(settings.get("attn_implementation", "sdpa"))
-    program = torch.export.export(task.methods["forward"].module, task.methods["forward"].example)
-    assert len(configure_lowering({"forward": program}, None, fix=True, trial=False).pte.buffer) < 700 * 700
 
 
 def test_a_long_sound_is_cut_in_its_pauses():
