@@ -29,7 +29,7 @@ groups:
   # These read only their operand's shape.
   SHAPE_READERS: [aten.sym_size, aten.sym_numel, aten._assert_tensor_metadata, aten.ones_like, aten.zeros_like,
     aten.full_like]
-  # An output of one of these is treated as logits.
+  # An output of one of these may be logits.
   SCORE_MAKERS: [aten.linear, aten.addmm, aten.matmul, aten.mm, aten.softmax, aten._softmax, aten.log_softmax,
     aten._log_softmax]
   # A mask's huge value passes through these.

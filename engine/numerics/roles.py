@@ -34,7 +34,7 @@ def roles_of(program: Any) -> list[InputRole]:
     return [_role(node) for node in user_inputs(program)]
 
 
-def looks_like_logits(node: Any) -> bool:
+def _looks_like_logits(node: Any) -> bool:
     """Whether the node is the result of a product or a softmax, possibly scaled or reshaped afterwards."""
     for _ in range(_STEPS_BEHIND_LOGITS):
         if not isinstance(node, torch.fx.Node) or not (_keeps_values(node) or _is_pointwise(node)):
@@ -47,7 +47,7 @@ def predicts_tokens(program: Any, node: Any) -> bool:
     """Whether this output is a language model's logits: it has an entry for each row of an input's embedding."""
     shape = list(getattr(getattr(node, "meta", {}).get("val"), "shape", ()))
     vocabularies = [role.vocabulary for role in roles_of(program)]
-    return bool(shape) and type(shape[-1]) is int and shape[-1] in vocabularies and looks_like_logits(node)
+    return bool(shape) and type(shape[-1]) is int and shape[-1] in vocabularies and _looks_like_logits(node)
 
 
 def _role(node: Any) -> InputRole:

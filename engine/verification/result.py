@@ -33,6 +33,7 @@ class OutputCheck:
     top1: float | None = None
     # "input" and "buffer" are values that the model mutates. `output` is then a position among the inputs or buffers.
     kind: Literal["output", "input", "buffer"] = "output"
+    # None for an output that the model does not name.
     name: str | None = None
     # With the Neural Engine's simulated sums. None if no product is predicted there, or if it is not a finite number.
     neural_engine_snr_db: float | None = None
@@ -203,7 +204,7 @@ def _describe_ties(ties: list[Tie]) -> list[str]:
         lines.append(f"tie: {tie.call}, at {tie.node} ({tie.op}): {flips}")
         lines += [f"  --> {tie.source}"] * bool(tie.source)
     if more := ties[_LISTED_TIES:]:
-        lines.append(f"tie: {counted(sum(tie.flips for tie in more), 'more flip')}, which --json lists")
+        lines.append(f"tie: {counted(sum(tie.flips for tie in more), 'more flip')}, which --format json lists")
     return lines + ["  Either side of a tie is right, so eager took the lowered program's from there on."] * bool(ties)
 
 
@@ -221,7 +222,7 @@ def _row(check: OutputCheck) -> list[str]:
     ties = f": {check.near_ties:,} differ, where eager is within rounding of a threshold or a tie"
     return [
         check.call,
-        plain(f"{check.kind} {check.name}") if check.name else str(check.output),
+        plain(f"{check.kind} " * (check.kind != "output") + check.name) if check.name else str(check.output),
         "-" if check.error is None else f"{check.error:.3g}",
         f"{check.allowed:.3g}",
         "-" if check.snr_db is None else f"{check.snr_db:.1f}",

@@ -12,13 +12,13 @@ import torch
 
 from engine.errors import EngineError, first_line
 from engine.executorch.samples import Sample, read_samples
-from engine.facts.program import returned_nodes, user_inputs
+from engine.facts.program import user_inputs
 from engine.interpreter.execution import InvalidProgram, NotChecked, all_of, is_compressed
 from engine.numerics import thresholds
 from engine.numerics.comparison import Comparison, is_all_nan
 from engine.numerics.eager import identical
 from engine.numerics.perturbation import NARROW
-from engine.numerics.roles import looks_like_logits, ops_in_group
+from engine.numerics.roles import ops_in_group
 from engine.numerics.statistics import top1_agreement
 from engine.numerics.steps import FollowingSteps, StepRecorder
 from engine.numerics.tolerance import Difference, Tolerance, relative_error
@@ -34,6 +34,7 @@ from engine.verification.compression.limits import LossOptions
 from engine.verification.compression.loss import LossMeter
 from engine.verification.compression.matching import match_weights
 from engine.verification.diagnosis.culprit import float16_culprit, semantic_culprit, stale_state
+from engine.verification.outputs import are_logits, output_names
 from engine.verification.reruns import ProgramReruns, Values, keyed_values, run_lowered
 from engine.verification.result import Culprit, OutputCheck, Verification
 from engine.verification.sums import SimulatedSums, SumsVerdict
@@ -293,6 +294,7 @@ class Verifier:
     ) -> list[OutputCheck]:
         """Returns the report's rows. Only the worst buffer is listed, since a language model has dozens."""
         program, rows, buffers = self.programs[call.method], [], []
+        names = output_names(program)
         for place, difference in differences.items():
             row = OutputCheck(call.label, place.key, **vars(difference), kind=place.kind)
             if verdict := with_sums.get(place):
@@ -304,9 +306,9 @@ class Verifier:
             elif place.kind == "input":
                 rows.append(dataclasses.replace(row, name=user_inputs(program)[place.key].name))
             else:
-                got, want = found[place], call.wanted.values[place]
-                scores = _are_scores(got, want) and looks_like_logits(returned_nodes(program)[place.key])
-                rows.append(dataclasses.replace(row, top1=top1_agreement(got, want) if scores else None))
+                got, want, name = found[place], call.wanted.values[place], names[place.key]
+                scores = _are_scores(got, want) and are_logits(program, place.key, name)
+                rows.append(dataclasses.replace(row, name=name, top1=top1_agreement(got, want) if scores else None))
         return rows + sorted(buffers, key=lambda row: (row.passed, not row.error, row.snr_db or 0))[:1]
 
     def _add_notes(self, call: MethodCall, found: Values, excused: bool) -> None:

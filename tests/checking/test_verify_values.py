@@ -1,5 +1,6 @@
 """What verify must fail and must pass. The stock partitioner's sign flip of b - x @ w stands for any fault."""
 
+import collections
 import copy
 
 import pytest
@@ -16,6 +17,7 @@ from tests.models import export, lower, values
 from tools import plant_faults
 
 X = values(1, 2, 2, 3)
+Pair = collections.namedtuple("Pair", "key value")
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +60,27 @@ def test_decibels_and_top1_are_given_for_logits():
     logits, features = report.outputs[:2]
     assert report.passed and 25 < logits.snr_db < 50 < features.snr_db
     assert (logits.top1, features.top1) == (1.0, None) and "top-1" in str(report) and "100%" in str(report)
+
+
+def test_outputs_have_the_models_names_and_only_logits_have_top1():
+    def named(s, x):
+        hidden = s.head(x)
+        return {"embedding": hidden[0], "logits": hidden[1] * 2, "layers": (x.tanh(), Pair(hidden + 1, x.relu()))}
+
+    report = verify(named, values(2, 6, 8), members={"head": nn.Linear(8, 20)})
+    assert [(output.name, output.top1) for output in report.outputs if output.call == "example"] == [
+        ("embedding", None),
+        ("logits", 1.0),
+        ("layers[0]", None),
+        ("layers[1].key", None),
+        ("layers[1].value", None),
+    ]
+    assert "example   layers[1].key" in str(report)
+
+
+def test_a_sequence_of_features_has_no_top1():
+    report = verify(lambda s, x: s.head(x), values(2, 6, 8), members={"head": nn.Linear(8, 20)})
+    assert report.passed and "top-1" not in str(report)
 
 
 def test_a_written_input_is_compared():
