@@ -8,6 +8,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from engine.process import logging_disabled
+
 if TYPE_CHECKING:
     from engine.api import (
         explain,
@@ -78,4 +80,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'engine' has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULE_OF[name]), name)
+    with logging_disabled():  # The libraries log a dozen notices as they are imported.
+        return getattr(importlib.import_module(_MODULE_OF[name]), name)

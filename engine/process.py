@@ -12,14 +12,19 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def silence() -> Iterator[None]:
+def logging_disabled() -> Iterator[None]:
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
+        yield
     finally:
         logging.disable(level)
+
+
+@contextlib.contextmanager
+def silence() -> Iterator[None]:
+    with logging_disabled(), warnings.catch_warnings(action="ignore"):
+        yield
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import os
 import sys
 import tempfile
@@ -25,6 +26,8 @@ CHECK_FAILED, BAD_INPUT = 1, 2
 @contextlib.contextmanager
 def working(verbose: bool = False) -> Iterator[Callable[[str], None]]:
     """Runs a command's work, and yields a function that names the current step. An empty name hides the display."""
+    # A level of its own makes coremltools' output show.
+    logging.getLogger("coremltools").setLevel(logging.WARNING if verbose else logging.NOTSET)
     try:
         with _scratch_folder(), _library_output_redirected(verbose) as terminal, _progress(terminal) as step:
             yield step

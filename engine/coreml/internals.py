@@ -6,7 +6,9 @@ import contextlib
 import contextvars
 import functools
 import gc
+import logging
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from types import SimpleNamespace
@@ -36,7 +38,7 @@ with private_names():
     from coremltools.converters.mil.mil.block import is_current_opset_version_compatible_with
     from coremltools.converters.mil.mil.input_type import InternalInputType
     from coremltools.converters.mil.mil.passes.graph_pass import AbstractGraphPass
-    from coremltools.converters.mil.mil.passes.pass_pipeline import PassPipelineManager
+    from coremltools.converters.mil.mil.passes.pass_pipeline import PassPipelineManager, tqdm
     from coremltools.converters.mil.mil.passes.pass_registry import PASS_REGISTRY, register_pass
     from coremltools.converters.mil.mil.scope import ScopeInfo, ScopeSource
     from coremltools.converters.mil.mil.types.symbolic import k_used_symbols
@@ -48,6 +50,7 @@ with private_names():
     _stock_converter = _TORCH_OPS_REGISTRY.get_func
     _stock_pipeline = PassPipelineManager.apply_pipeline
     _stock_conversion = CoreMLBackend._convert_to_mlmodel
+    _stock_preprocess, _stock_preprocess_methods = CoreMLBackend.preprocess, CoreMLBackend.preprocess_multimethod
 
 __all__ = ["AbstractGraphPass", "deserialize_pte_binary", "load_mil", "register_pass"]
 
@@ -64,6 +67,23 @@ EXECUTORCH = metadata.version("executorch")
 
 def environment(ios: int, precision: str) -> Environment:
     return Environment(ios, precision, ct.__version__, EXECUTORCH)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hides the progress bars and notices of a conversion, unless the logger `coremltools` has been given a level."""
+    loggers = [logging.getLogger(name) for name in ("coremltools", _stock_preprocess.__module__)]
+    if loggers[0].level:
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(hooks.patched(tqdm, "tqdm.__init__", functools.partialmethod(tqdm.__init__, disable=True)))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module="coremltools")
+        for logger in loggers:
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
 
 
 def has_converter(target: Any) -> bool:
@@ -87,6 +107,19 @@ def hook_converter() -> None:
     hooks.patch(_TORCH_OPS_REGISTRY, "TorchOpsRegistry.get_func", _converter_for)
     hooks.patch(CoreMLBackend, "CoreMLBackend._convert_to_mlmodel", staticmethod(_marked_delegate))
     hooks.patch(PassPipelineManager, "PassPipelineManager.apply_pipeline", staticmethod(_apply_pipeline))
+    hooks.patch(CoreMLBackend, "CoreMLBackend.preprocess", staticmethod(_preprocess))
+    hooks.patch(CoreMLBackend, "CoreMLBackend.preprocess_multimethod", staticmethod(_preprocess_methods))
+
+
+def _preprocess(edge_program: Any, compile_specs: list[Any]) -> Any:
+    with quietly() if delegate_of(edge_program) else contextlib.nullcontext():
+        return _stock_preprocess(edge_program, compile_specs)
+
+
+def _preprocess_methods(edge_programs: dict[str, list[Any]], compile_specs: dict[str, Any]) -> Any:
+    is_marked = any(delegate_of(program) for programs in edge_programs.values() for program in programs)
+    with quietly() if is_marked else contextlib.nullcontext():
+        return _stock_preprocess_methods(edge_programs, compile_specs)
 
 
 def _converter_for(kind: str) -> Any:
@@ -109,6 +142,7 @@ def _apply_pipeline(prog: Any, pass_pipeline: Any) -> None:
     _pipeline_runner.get(_stock_pipeline)(prog, pass_pipeline)
 
 
+@quietly()
 def convert(
     program: Any,
     specs: list[Any],
@@ -213,6 +247,7 @@ def _run_marked(context: Any, node: Any) -> None:
         context.add(result, torch_name=node.name)
 
 
+@quietly()
 def run_stock_converter(target: Any, args: Any, kwargs: Any, name: str) -> Any:
     """Runs coremltools' converter on one call, whose tensors are given as MIL variables."""
     graph, context = torch.fx.Graph(), TranscriptionContext(frontend=TorchFrontend.EXECUTORCH)
@@ -309,10 +344,12 @@ def pass_names() -> list[str]:
     return list(PASS_REGISTRY.passes)
 
 
+@quietly()
 def run_passes(program: Any, names: list[str]) -> None:
     PassPipelineManager.apply_pipeline(program, ct.PassPipeline(list(names)))
 
 
+@quietly()
 def run_frontend(program: Any, ios: int) -> tuple[Any, Callable[[str], Any]]:
     """Converts a delegate to MIL without running passes. Also returns a lookup from node name to variable."""
     converter = TorchConverter(program, [], opset_version=opset(ios))

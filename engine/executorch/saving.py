@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -36,7 +37,10 @@ def to_executorch(edge: Any, config: Any = None) -> Any:
         config.passes = [*config.passes, _InitializeUsedBuffers(nonzero)]
     if written and len(programs) > 1:
         config.memory_planning_pass = _with_buffer_arena(config.memory_planning_pass, programs)
-    return edge.to_executorch(config)
+    with warnings.catch_warnings():
+        # It says that initial values are dropped, which the pass above prevents.
+        warnings.filterwarnings("ignore", "Mutation on a buffer")
+        return edge.to_executorch(config)
 
 
 class _InitializeUsedBuffers(InitializedMutableBufferPass):
