@@ -45,6 +45,16 @@ class MethodAnswers:
     def to_dict(self) -> dict[str, Any]:
         return self.plan.to_dict() | {"neural_engine_summary": self.outlook and self.outlook.to_dict()}
 
+    def fired(self) -> dict[str | None, set[str]]:
+        """By node, the rules with a finding on it or on its MIL ops."""
+        found: dict[str | None, set[str]] = {node.name: {f.rule for f in node.findings} for node in self.plan.nodes}
+        for op in self.eligibility.ops if self.eligibility else ():
+            found.setdefault(op.node, set()).update(finding.rule for finding in op.findings)
+        return found
+
+    def checked(self) -> dict[str | None, set[str]]:
+        return {name: {rule.rule for rule in rules} for name, rules in self.quiet.items()}
+
     def explain(self, nodes: list[NodePlan]) -> list[NodeExplanation]:
         explainer = Explainer(self.plan, self.eligibility)
         return [explainer(node, self.quiet.get(node.name)) for node in nodes]
@@ -83,9 +93,22 @@ class SavedPlan:
         raise EngineError(f"the plan of {self.model} holds no Neural Engine findings; save it with --plan")
 
     def explain(self, query: str) -> list[NodeExplanation]:
-        selected = zip(self.methods, select_nodes(self.plans, query), strict=True)
+        selected = zip(self.methods, self._selected(query), strict=True)
         found = [explanation for method, nodes in selected for explanation in method.explain(nodes)]
         return [dataclasses.replace(each, notes=each.notes + self.notes) for each in found]
+
+    def _selected(self, query: str) -> list[list[NodePlan]]:
+        """A rule's id selects the nodes that it fired on or, if there are none, those that it was checked on."""
+        for rules_of in (MethodAnswers.fired, MethodAnswers.checked):
+            by_node = [(method.plan, rules_of(method)) for method in self.methods]
+            if any(found := [[n for n in plan.nodes if query in rules.get(n.name, ())] for plan, rules in by_node]):
+                return found
+        return select_nodes(self.plans, query, self.rule_ids())
+
+    def rule_ids(self) -> set[str]:
+        """The rules that fired or were checked anywhere."""
+        by_node = [rules for method in self.methods for rules in (method.fired(), method.checked())]
+        return {rule for rules in by_node for own in rules.values() for rule in own}
 
     @property
     def notes(self) -> list[str]:

@@ -17,6 +17,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def first_few(names: Sequence[str], most: int) -> str:
+    left = len(names) - most
+    return ", ".join(names) if left < 2 else f"{', '.join(names[:most])} and {left:,} more"
+
+
 def share(part: float, whole: float) -> str:
     """Rounded down, so that 100% means all."""
     return f"{int(1000 * part / whole) / 10:g}%" if whole else "0%"

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import itertools
+from typing import NamedTuple
 
 from engine.ane.eligibility import Basis, DelegateEligibility, MilOpPlan
 from engine.ane.predicting import path_without
 from engine.text import counted
 
 
-def reasons_for_staying(delegate: DelegateEligibility) -> dict[str, str]:
+class Staying(NamedTuple):
+    reason: str
+    # The ops that it names, which a rule keeps off the Neural Engine.
+    cited: list[str]
+
+
+def reasons_for_staying(delegate: DelegateEligibility) -> dict[str, Staying]:
     """Returns a reason for each such op, by name. An op that a rule keeps off the Neural Engine has its finding."""
     if (basis := delegate.basis) is None:
         return {}
@@ -20,14 +27,15 @@ def reasons_for_staying(delegate: DelegateEligibility) -> dict[str, str]:
         op.microseconds[backend] - op.microseconds.get("ane", op.microseconds[backend])
         for op, backend in zip(basis.ops, backends, strict=True)
     ]
-    reasons: dict[str, str] = {}
+    reasons: dict[str, Staying] = {}
     for stays, run in itertools.groupby(range(len(ops)), lambda n: ops[n].device == "cpu" and not ops[n].exclusions):
         if stays:
             positions = list(run)
             first, last = positions[0], positions[-1]
             before, after = ops[first - 1] if first else None, ops[last + 1] if last + 1 < len(ops) else None
             reason = _reason(basis, last + 1 - first, sum(savings[first : last + 1]), before, after)
-            reasons |= {op.name: reason for op in ops[first : last + 1]}
+            staying = Staying(reason, [op.name for op in (before, after) if op and op.exclusions])
+            reasons |= {op.name: staying for op in ops[first : last + 1]}
     return reasons
 
 

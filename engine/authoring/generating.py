@@ -6,7 +6,8 @@ from pathlib import Path
 
 from engine.authoring.pages import is_for_other_libraries, reference_pages
 from engine.authoring.schemas import schema_files
-from engine.coreml.language import check_rules
+from engine.coreml.early_check import MIL_NAMES
+from engine.coreml.language import check_rules, mil_names
 from engine.errors import EngineError
 from engine.rules.ruleset import RuleSet
 
@@ -14,7 +15,7 @@ from engine.rules.ruleset import RuleSet
 def update_files(rules: RuleSet, folder: Path, write: bool) -> dict[str, str]:
     """Checks the generated files, or with `write` updates them. Returns the status of each."""
     statuses = {}
-    for name, fresh in (reference_pages(check_rules(rules)) | schema_files()).items():
+    for name, fresh in (reference_pages(check_rules(rules)) | schema_files() | {MIL_NAMES: mil_names()}).items():
         path = folder / name
         try:
             saved = path.read_text(encoding="utf-8") if path.exists() else ""

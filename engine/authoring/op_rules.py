@@ -15,7 +15,7 @@ from engine.facts import ops
 from engine.rules.devices import Device
 from engine.rules.files import Rule
 from engine.rules.ruleset import RuleSet
-from engine.rules.text import describe_rule, rule_to_dict
+from engine.rules.text import describe_rule, list_rules, rule_to_dict
 from engine.text import plain
 
 
@@ -32,14 +32,15 @@ class OpRules:
         rules = {"rules": [rule_to_dict(rule) for rule in self.named], "general": [rule.id for rule in self.general]}
         return {"op": self.op, "target": self.target, "support": self.support, **rules}
 
-    def describe(self) -> str:
+    def describe(self, unfolded: bool) -> str:
         head = "\n".join([f"{self.op} at {self.target}", *(f"  {op}: {text}" for op, text in self.support.items())])
-        general = f"Rules that see every op: {', '.join(rule.id for rule in self.general)}"
-        return plain(
-            "\n\n".join(
-                [head, *(map(describe_rule, self.named) if self.named else ["No rule names this op."]), general]
-            )
-        )
+        if unfolded:
+            named = list(map(describe_rule, self.named))
+            ending = f"Rules that see every op: {', '.join(rule.id for rule in self.general)}"
+        else:
+            named = [list_rules(self.named)] * bool(self.named)
+            ending = f"{len(self.general)} other rules see every op. `engine rule ID` shows a rule, and --all each."
+        return plain("\n\n".join([head, *(named or ["No rule names this op."]), ending]))
 
 
 def rules_of_op(op: str, rules: RuleSet, precision: str, ignore: Collection[str], device: Device) -> OpRules:

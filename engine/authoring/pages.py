@@ -15,11 +15,12 @@ from engine.coreml.conversion.expressions import STOCK_FUNCTIONS
 from engine.coreml.conversion.helpers import HELPERS
 from engine.coreml.facts import WholeProgram
 from engine.coreml.internals import environment
-from engine.coreml.language import GRAPH_OBJECTS, LANGUAGE, MIL_OBJECTS, SUBJECT_NAMES, for_installed_libraries
+from engine.coreml.language import LANGUAGE, MIL_OBJECTS, for_installed_libraries
 from engine.coreml.passes.splitting import SPANS, SPLITTING
 from engine.executorch import internals
 from engine.facts import ops, torch_internals
 from engine.facts.functions import CALL_FUNCTIONS, GRAPH_FUNCTIONS
+from engine.facts.language import GRAPH_OBJECTS, SUBJECT_NAMES
 from engine.facts.nodes import CALL_NAMES, GRAPH_NAMES, TARGET_NAMES
 from engine.rewriting.building.functions import REPLACE_FUNCTIONS
 from engine.rules.compiled import CompiledRule

@@ -37,11 +37,11 @@ class SavedMethod(About, MethodExtras, Plan):
 
 def plan_schema() -> dict[str, Any]:
     schema: dict[str, Any] = _DIALECT | TypeAdapter(SavedMethod).json_schema() | {"title": "coreml-rules plan"}
-    outlook = TypeAdapter(Outlook | None).json_schema()
-    schema["$defs"] |= outlook.pop("$defs")
+    outlook, cause = TypeAdapter(Outlook | None).json_schema(), TypeAdapter(Cause).json_schema()
+    schema["$defs"] |= outlook.pop("$defs") | cause.pop("$defs")
     schema["properties"] |= {
         "summary": TypeAdapter(Summary).json_schema(),
-        "causes": {"type": "array", "items": TypeAdapter(Cause).json_schema()},
+        "causes": {"type": "array", "items": cause},
         "neural_engine_summary": outlook,
     }
     return schema

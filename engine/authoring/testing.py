@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine.authoring.coverage import Coverage, can_be_missed
 from engine.authoring.export_cache import many_small_programs
@@ -18,7 +18,7 @@ from engine.coreml.language import check_rules
 from engine.errors import EngineError, first_line
 from engine.process import silence
 from engine.rules.files import Rule
-from engine.rules.ruleset import RuleSet, check_ids
+from engine.rules.ruleset import RuleSet
 from engine.rules.versions import TARGETS
 
 # How many times as many programs are tried on a user's own rule, which no long run has seen, and in a long run.
@@ -44,13 +44,11 @@ def run_rule_sets(
     step: Callable[[str], None],
     generation: Generation | None = None,
 ) -> list[RuleTestResult]:
-    """Bundled rules that a user's file only includes are not tested again."""
     work = []
     for rules in map(check_rules, loaded):
         check_against_schema(rules.files)
         tester = RuleTester(rules, generation or Generation())
-        work += [(rule, tester) for rule in [rule for rule in rules if not rule.bundled] or rules]
-    check_ids("--rule", only, [rule.id for rule, _ in work])
+        work += [(rule, tester) for rule in rules.own_or_all]
     work = [(rule, tester) for rule, tester in work if not only or rule.id in only]
     results: list[RuleTestResult] = []
     with many_small_programs(), silence():
@@ -65,6 +63,7 @@ def run_rule_sets(
                 place = traceback.extract_tb(error.__traceback__)[-1]
                 crash = f"its test crashed in {place.name} ({first_line(error)})"
                 results.append(RuleTestResult(rule.id, rule.place, "failed", crash))
+                results += [RuleTestResult(rule.id, rule.place, "skipped", "the test crashed", audit=True)] * audit
     return results
 
 
@@ -118,10 +117,20 @@ class RuleTester:
 
     def audit(self, rule: Rule) -> Iterator[RuleTestResult]:
         """With the rule off, a firing example should still crash or give wrong values."""
-        if not any(evidence.grade == "reproduced" for evidence in rule.spec.evidence):
-            return
-        firing = (n for n, example in enumerate(rule.spec.examples) if example.fires)
-        results = (_audit(run) for n in firing if (run := ExampleRun(rule, self._rules, n)).applies)
+        firing = [ExampleRun(rule, self._rules, n) for n, example in enumerate(rule.spec.examples) if example.fires]
+        runs = [run for run in firing if run.applies and not run.example.missing_library]
+        obstacles = {
+            "no evidence is graded `reproduced`": all(each.grade != "reproduced" for each in rule.spec.evidence),
+            "no example fires": not firing,
+            "the installed libraries cannot run the examples": not runs,
+        }
+        if why := next((why for why, holds in obstacles.items() if holds), None):
+            yield RuleTestResult(rule.id, rule.place, "skipped", why, audit=True)
+        else:
+            yield from (replace(result, audit=True) for result in self._audit_examples(rule, runs))
+
+    def _audit_examples(self, rule: Rule, runs: list[ExampleRun]) -> Iterator[RuleTestResult]:
+        results = map(_audit, runs)
         without_fault: list[RuleTestResult] = []
         for result in results:
             if result.status != "note":

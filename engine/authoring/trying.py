@@ -36,10 +36,12 @@ _OUR_CODE = str(Path(__file__).parents[1])
 class RuleTestResult:
     rule: str
     place: str
-    status: Literal["passed", "failed", "stale", "note"]
+    status: Literal["passed", "failed", "stale", "note", "skipped"]
     detail: str = ""
     # For a failure on a generated program: that program as an entry for `examples`.
     example: str | None = None
+    # Whether it comes from the audit. Only the audit of a rule is ever skipped, and its detail then says why.
+    audit: bool = False
 
 
 class Inconclusive(Exception):

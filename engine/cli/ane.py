@@ -16,6 +16,7 @@ from engine.cli import console
 from engine.cli.lowering_options import LoweringOptions, Step, flag_of, is_saved_plan, with_choices
 from engine.cli.options import (
     MODEL_OR_PLAN_HELP,
+    Allow,
     FailOn,
     Format,
     OutputFormat,
@@ -50,12 +51,14 @@ def ane(
         typer.Option("--plan", metavar="FILE.json", help="The saved plan of a .pte, for its source lines."),
     ] = None,
     fail_on: FailOn = None,
+    allow: Allow = None,
     every_op: Annotated[bool, typer.Option("--all", help="List every MIL op.")] = False,
     output_format: Format = OutputFormat.text,
     verbose: Verbose = False,
 ) -> None:
     """Predict which ops are eligible for the Neural Engine, and which of them Core ML will send there."""
     with console.working(verbose) as step:
+        allowed = choices.allowed(model, allow, fail_on)
         device, reports = choices.device, [read_report(path) for path in measured or ()]
         if draft_rules:
             if not reports:
@@ -68,7 +71,7 @@ def ane(
     ending = plain(f"\n\n{wrote}") if draft_rules else ""
     console.show(output_format, lambda: found.describe(every_op, not draft_rules) + ending, found.to_dict)
     failed = {(f.verdict, f.rule) for op in found.prediction.ops for f in op.findings if f.verdict in (fail_on or ())}
-    console.finish([f"{verdict} by {rule}" for verdict, rule in sorted(failed)])
+    console.finish([f"{verdict} by {rule}" for verdict, rule in sorted(failed) if rule not in allowed])
 
 
 def _judge(model: str, choices: LoweringOptions, plan_file: Path | None, step: Step) -> Eligibility:
@@ -91,6 +94,9 @@ def _judge_file(model: str, choices: LoweringOptions, step: Step) -> Eligibility
     units = given.pop("compute_units", None) if Path(model).suffix == ".mlpackage" else None
     if too_late := [name for name in given if name not in _OPTIONS_FOR_CONVERTED_FILES]:
         raise EngineError(f"{model} is already converted; use {flag_of(too_late[0])} when lowering it")
+    if not Path(model).exists():
+        raise EngineError(f"{model}: no such file")
+    choices.validate()
     step("reading the converted program")
     from engine.ane.judging import judge_file
     from engine.executorch.settings import Settings

@@ -11,6 +11,7 @@ from engine.ane.outlook import MAY_USE_GPU
 from engine.cli import console
 from engine.cli.lowering_options import LoweringOptions, Step, is_saved_plan, with_choices
 from engine.cli.options import (
+    Allow,
     FailOn,
     Format,
     ModelOrPlan,
@@ -34,6 +35,7 @@ def check(
     model: ModelOrPlan,
     choices: LoweringOptions,
     fail_on: FailOn = None,
+    allow: Allow = None,
     max_delegates: Annotated[int | None, typer.Option(min=0, help="Exit 1 if there are more delegates.")] = None,
     baseline: Annotated[
         Path | None, typer.Option(help="An earlier --plan or --format json. Exit 1 if anything got worse.")
@@ -49,6 +51,7 @@ def check(
 ) -> None:
     """Show what would run where, and why, without writing a model. Several packs are shown side by side."""
     with console.working(verbose) as step:
+        allowed = choices.allowed(model, allow, fail_on)
         before = read_saved_plan(baseline).plans if baseline else None
         console.check_all_writable([draft_rules, plan_file], model)
         if draft_rules:
@@ -70,7 +73,7 @@ def check(
     )
     extra: dict[str, Any] = {}
     problems = [f"the model does not lower: {saved.failure}" for saved in by_pack.values() if saved.failure]
-    problems += [problem for plan in plans for problem in failed_gates(plan, fail_on or [], max_delegates)]
+    problems += [problem for plan in plans for problem in failed_gates(plan, fail_on or [], allowed, max_delegates)]
     if before:
         changes = compare_plans(before, plans)
         listed = [f"{kind}: {change}" for kind, found in vars(changes).items() for change in found]

@@ -13,9 +13,14 @@ from typing import Any
 
 from engine.cli import options
 from engine.errors import EngineError, first_line
+from engine.pipeline.user_code import call_function, locate_function, names_a_function, require_model
+from engine.planning.records import BUILT_IN
+from engine.planning.rule_ids import check_rule_ids
 from engine.rules.devices import Device
-from engine.rules.loading import read_rules
-from engine.rules.ruleset import RuleSet
+from engine.rules.loading import read_rules, split_by_target, with_bundled
+from engine.rules.ruleset import RuleSet, check_ids
+from engine.rules.versions import TARGETS
+from engine.rules.weight_formats import parse_compression, parse_size, require_target
 from engine.saved_plan import SavedPlan, read_saved_plan
 
 Step = Callable[[str], None]
@@ -50,10 +55,7 @@ class LoweringOptions:
         if self.samples is None:
             return None
         from engine.executorch.samples import listed
-        from engine.pipeline.user_code import call_function, names_a_function
 
-        if not names_a_function(self.samples):
-            raise EngineError(f"--samples is written file.py:function or package.module:function, not {self.samples!r}")
         if (made := call_function(self.samples)) is None:
             raise EngineError(f"--samples: {self.samples} returns nothing; it must return a list of calls")
         try:
@@ -67,20 +69,62 @@ class LoweringOptions:
         values = vars(self) | vars(self.device)  # A chip has many names.
         return {f.name: values[f.name] for f in fields(self) if values[f.name] not in (f.default, [])}
 
+    def validate(self) -> None:
+        """Raises for a mistake in the options, before torch is imported, and then for one in the user's rules."""
+        self._validated  # noqa: B018
+
+    @functools.cached_property
+    def _validated(self) -> None:
+        self._shapes(), self.device
+        named, max_size = parse_compression(self.weights, self.max_size)
+        if self.max_delegate_size is not None:
+            parse_size(self.max_delegate_size, "max_delegate_size")
+        if self.samples is not None:
+            if not names_a_function(self.samples):
+                problem = f"--samples is written file.py:function or package.module:function, not {self.samples!r}"
+                raise EngineError(problem)
+            locate_function(self.samples)
+        variants = split_by_target(self.rules or []).values()
+        for given in variants:
+            known = with_bundled(given, given.target or TARGETS[0])
+            check_rule_ids(known, options.ids(self.ignore), options.ids(self.fix_rule))
+            require_target(filter(None, [named]), max_size, given.target or TARGETS[-1])
+        for given in variants:
+            if own := [rule for rule in given if not rule.bundled]:
+                from engine.coreml.early_check import check_early
+
+                check_early(given, own)
+
+    def rule_ids(self, model: str, flag: str, given: list[str] | None) -> list[str]:
+        """Returns the ids that an option lists, each of which must be a rule's or that of a finding of the engine."""
+        if named := options.ids(given):
+            variants = [RuleSet()] if is_saved_plan(model) else split_by_target(self.rules or []).values()
+            known = [rule.id for each in variants for rule in with_bundled(each, each.target or TARGETS[0])]
+            saved = read_saved_plan(Path(model)).rule_ids() if is_saved_plan(model) else ()
+            check_ids(flag, named, [*known, *saved, *BUILT_IN])
+        return named
+
+    def allowed(self, model: str, allow: list[str] | None, fail_on: object) -> list[str]:
+        if allow and not fail_on:
+            raise EngineError("--allow lets a rule's findings pass --fail-on, which is not given")
+        return self.rule_ids(model, "--allow", allow)
+
     def load(self, model: str, step: Step) -> dict[str, Any]:
         if is_saved_plan(model):
             raise EngineError(f"{model} is a saved plan, which holds no model; name the model itself")
-        shapes, _ = self._shapes(), self.device  # Both are checked before the model's code runs.
+        require_model(model)
+        self.validate()
         step(f"loading {model}")
         from engine.executorch.samples import read_samples
         from engine.pipeline.models import load_model
 
-        programs = load_model(model, shapes)
+        programs = load_model(model, self._shapes())
         read_samples(self.calls or [], programs)  # Report bad samples before the slow lowering starts.
         return programs
 
     def keywords(self) -> dict[str, Any]:
         """The options as `configure_lowering` takes them."""
+        self.validate()
         return {
             "precision": self.precision.value,
             "compute_units": self.compute_units.value,

@@ -93,6 +93,9 @@ TrustRemoteCode = Annotated[
 FailOn = Annotated[
     list[FailingVerdict] | None, typer.Option(help="Exit 1 if a finding has this verdict. May be repeated.")
 ]
+Allow = Annotated[
+    list[str] | None, typer.Option(metavar="ID", help="Let this rule's findings pass --fail-on. May be repeated.")
+]
 Atol = Annotated[float | None, typer.Option(min=0, help="Allowed absolute error.")]
 Rtol = Annotated[float | None, typer.Option(min=0, help="Allowed error relative to eager's value.")]
 

@@ -5,22 +5,24 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from engine.cli import console
 from engine.cli.lowering_options import LoweringOptions
 from engine.cli.options import Format, OutputFormat, Rules, Verbose, ids
+from engine.errors import EngineError
 from engine.rules.loading import read_rules, with_bundled
-from engine.rules.ruleset import RuleSet
+from engine.rules.ruleset import RuleSet, check_ids
 from engine.rules.text import describe_rule, list_rules, rule_to_dict
 from engine.rules.versions import in_range
-from engine.text import plain
+from engine.text import counted, first_few, plain
 
 _TEXT = OutputFormat.text
 # The bundled packs hold the same rules, so any of them serves where no target is given.
 _DEFAULT_TARGET = 18
+_LISTED_RULES = 5
 
 
 def _with_pack(given: RuleSet) -> RuleSet:
@@ -44,14 +46,17 @@ def rule(
     console.show(output_format, lambda: describe_rule(found), lambda: rule_to_dict(found))
 
 
-def explain_op(op: str, choices: LoweringOptions, output_format: str, verbose: bool) -> None:
+def explain_op(op: str, choices: LoweringOptions, unfolded: bool, output_format: str, verbose: bool) -> None:
     with console.working(verbose) as step:
+        choices.validate()
         given, device = _with_pack(read_rules(choices.rules)), choices.device
+        if op in given:
+            raise EngineError(f"{op} is a rule: `engine rule {op}` shows it, and with --model this says where it fires")
         step("reading the op's schema")
         from engine.authoring.op_rules import rules_of_op
 
         found = rules_of_op(op, given, choices.precision.value, ids(choices.ignore), device)
-    console.show(output_format, found.describe, found.to_dict)
+    console.show(output_format, lambda: found.describe(unfolded), found.to_dict)
 
 
 def test(
@@ -74,7 +79,12 @@ def test(
     """Validate rule files, run their examples, and try each repair on generated programs."""
     with console.working(verbose) as step:
         loaded = [read_rules(file) for file in files or [f"ios{_DEFAULT_TARGET}"]]
+        check_ids("--rule", only or [], [rule.id for rules in loaded for rule in rules.own_or_all])
         step("loading torch")
+        from engine.coreml.early_check import check_early
+
+        for each in loaded:
+            check_early(each, each.own_or_all)
         from engine.authoring.testing import Generation, run_rule_sets
 
         outcomes = run_rule_sets(loaded, only or [], audit, step, Generation(seed, long))
@@ -82,12 +92,24 @@ def test(
     lines = [
         f"{o.status}: {o.rule} ({o.place}): {o.detail}" + f"\n  {o.example}" * bool(o.example)
         for o in outcomes
-        if o.detail
+        if o.detail and o.status != "skipped"
     ]
-    lines.append(f"{counts['passed']} passed, {counts['failed']} failed" + f", {counts['stale']} stale" * audit)
+    lines.append(f"{counts['passed']} passed, {counts['failed']} failed")
+    lines += _describe_audit(outcomes) if audit else []
     console.show(output_format, lambda: plain("\n".join(lines)), lambda: [vars(outcome) for outcome in outcomes])
     if counts["failed"] or counts["stale"]:
         raise typer.Exit(console.CHECK_FAILED)
+
+
+def _describe_audit(outcomes: list[Any]) -> list[str]:
+    skipped = {(o.rule, o.detail) for o in outcomes if o.status == "skipped"}
+    audited = {o.rule for o in outcomes if o.audit} - {rule for rule, _ in skipped}
+    stale = f": {sum(o.status == 'stale' for o in outcomes)} stale" * bool(audited)
+    lines = [f"audited {len(audited)} of {counted(len(audited) + len(skipped), 'rule')}{stale}"]
+    for why in sorted({why for _, why in skipped}):
+        names = sorted(rule for rule, own in skipped if own == why)
+        lines.append(f"  {len(names)} skipped, since {why}: {first_few(names, _LISTED_RULES)}")
+    return lines
 
 
 def docs(
@@ -100,6 +122,7 @@ def docs(
     """Write the reference pages and the schemas from the rules."""
     with console.working(verbose) as step:
         loaded = _with_pack(read_rules(sources))
+        LoweringOptions(sources).validate()
         step("reading the ops")
         from engine.authoring.generating import update_files
 

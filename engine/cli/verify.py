@@ -18,7 +18,10 @@ from engine.cli.options import (
     Verbose,
 )
 from engine.errors import EngineError
+from engine.pipeline.user_code import require_model
 from engine.rules.loading import read_rules
+
+_NOT_OF_STOCK = ("weights", "max_size", "max_delegate_size")
 
 
 @with_choices
@@ -45,6 +48,10 @@ def verify(
     with console.working(verbose) as step:
         if lowered:
             _require_only_a_file(lowered, choices, stock)
+        if stock and (ours := [name for name in _NOT_OF_STOCK if name in choices.given()]):
+            raise EngineError(f"ExecuTorch's own partitioner has no {flag_of(ours[0])}; leave out that or --stock")
+        if original:
+            require_model(original)
         rules, programs = read_rules(choices.rules), choices.load(model, step)
         from engine.numerics.tolerance import Tolerance
         from engine.pipeline.models import original_methods

@@ -15,7 +15,13 @@ from engine.executorch.samples import Sample
 from engine.facts.program import weights_of
 from engine.rules.compiled import module_matches
 from engine.rules.files import Rule
-from engine.rules.weight_formats import BLOCKWISE_TARGET, COMPRESSION_TARGET, FLOAT16, FORMATS, WeightFormat
+from engine.rules.weight_formats import (
+    BLOCKWISE_TARGET,
+    FLOAT16,
+    FORMATS,
+    WeightFormat,
+    require_target,
+)
 from engine.text import size_in_bytes
 
 # Each trial lowering measures the file's size for one choice of formats.
@@ -49,10 +55,7 @@ class CompressionRequest:
         return max((each.ios for each in self._named), default=0)
 
     def require_target(self, ios: int) -> None:
-        needs = [(f"the weight format {each.name}", each.ios) for each in self._named]
-        for what, least in needs + [("max_size", COMPRESSION_TARGET)] * bool(self.max_size):
-            if ios < least:
-                raise EngineError(f"{what} needs iOS {least}, and the target is iOS {ios}; use the ios{least} pack")
+        require_target(self._named, self.max_size, ios)
 
 
 @dataclass

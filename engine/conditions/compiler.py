@@ -33,8 +33,8 @@ class Expression:
     kind: str
     # The functions that it calls, directly or through a `let`.
     calls: frozenset[str]
-    # Compiles the operands of its outermost `and`, or else the whole of it. Only tests of rules need them.
-    clauses: Callable[[], list[Run]] = list
+    # Compiles the operands of its outermost `and`, or else the whole of it, by their text. A lowering needs none.
+    clauses: Callable[[], list[tuple[str, Run]]] = list
 
     def __call__(self, frame: Frame) -> Any:
         try:
@@ -47,7 +47,8 @@ def compile_expression(source: Source, vocabulary: Vocabulary, lets: Mapping[str
     compiler = _Compiler(source, vocabulary, lets)
     run, kind = compiler.visit(tree := syntax.parse(source))
     parts = tree.values if isinstance(tree, ast.BoolOp) and isinstance(tree.op, ast.And) else [tree]
-    return Expression(source, run, kind, frozenset(compiler.calls), lambda: [compiler.visit(p).run for p in parts])
+    clauses = functools.cache(lambda: [(ast.unparse(part), compiler.visit(part).run) for part in parts])
+    return Expression(source, run, kind, frozenset(compiler.calls), clauses)
 
 
 def compile_condition(source: Source, vocabulary: Vocabulary, lets: Mapping[str, Expression]) -> Expression:
@@ -155,7 +156,7 @@ class _Compiler:
         objects, wrap_number = self.vocabulary.objects, self.vocabulary.wrap_number
         tables = list(objects.values()) if owner_kind == "any" else [objects.get(owner_kind, {})]
         kinds = [table[name].kind for table in tables if name in table]
-        if not kinds:
+        if not kinds and not self.vocabulary.lacks_facts:
             choices = near_matches(name, [fact for table in tables for fact in table])
             self.fail(
                 node, f"unknown fact {name!r}{'' if owner_kind == 'any' else f' of a {owner_kind}'}{choices}", True
@@ -334,6 +335,8 @@ class _Compiler:
         for keyword in node.keywords:
             if keyword.arg is None:
                 self.fail(keyword, "** is not part of the rule language")
+        if self.vocabulary.lacks_calls and ast.unparse(node.func).partition(".")[0] not in self.vocabulary.namespaces:
+            return Typed(self._arguments(node), "any")
         if not isinstance(node.func, ast.Name):
             return self._op_call(node)
         name, functions = node.func.id, self.vocabulary.functions

@@ -71,6 +71,9 @@ class Vocabulary:
     check_op: Callable[[str], str | None] = lambda name: None
     # Lets a plain number answer the facts of a tensor, since export passes numbers for tensors.
     wrap_number: Callable[[Any], Facts] | None = None
+    # For a check that runs before the libraries load: whether calls, and facts, beyond those above may exist.
+    lacks_calls: bool = False
+    lacks_facts: bool = False
 
 
 def item_kind(kind: str) -> str:

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import json
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from engine.conditions.functions import FUNCTIONS
-from engine.conditions.vocabulary import Entry, Namespace, Vocabulary, common_kind
+from engine.conditions.vocabulary import Entry, Namespace, Vocabulary
 from engine.coreml import facts as mil
 from engine.coreml import internals
 from engine.coreml.conversion import tensors
 from engine.coreml.conversion.expressions import STOCK_FUNCTIONS
 from engine.coreml.conversion.helpers import HELPERS
+from engine.coreml.early_check import MIL_OPERATORS, STOCK_PASSES
 from engine.coreml.passes import custom  # noqa: F401 (it registers our passes)
 from engine.coreml.passes.replacing import STOCK_OP
 from engine.coreml.passes.splitting import SPANS, SPLITTING
 from engine.facts import ops
-from engine.facts.edges import Buffer, Crossing, Partition
-from engine.facts.functions import CALL_FUNCTIONS, GRAPH_FUNCTIONS
-from engine.facts.nodes import CALL_NAMES, GRAPH_NAMES, TARGET_NAMES, Call, Value
-from engine.facts.tensors import Number
+from engine.facts.functions import GRAPH_FUNCTIONS
+from engine.facts.language import SUBJECT_NAMES, graph_dialect, graph_vocabulary
+from engine.facts.nodes import CALL_NAMES, TARGET_NAMES
 from engine.patterns.syntax import Dialect
 from engine.rewriting.building.functions import NAMESPACES, REPLACE_FUNCTIONS
 from engine.rules.compiling import compile_entry, compile_rule, compile_time
@@ -29,18 +29,12 @@ from engine.rules.format import Scope
 from engine.rules.ruleset import RuleSet
 from engine.rules.versions import TARGETS
 
-SUBJECT_NAMES = {"boundary": Crossing.facts, "partition": Partition.facts, "state": Buffer.facts}
-GRAPH_OBJECTS = {"value": Value.facts, "node": Call.facts}
 MIL_OBJECTS = {"mil value": mil.MilValue.facts, "mil op": mil.MilOp.facts}
 MIL_NAMESPACE = Namespace(
     lambda: mil.mil_ops().keys(),
     lambda frame, op, _, kwargs: tensors.call(op, **kwargs),
     lambda op: mil.mil_ops()[op].keys(),
 )
-_ATEN_OPERATORS = {"+": ["aten.add"], "-": ["aten.sub"], "*": ["aten.mul"], "**": ["aten.pow"]} | {
-    "/": ["aten.div.Tensor", "aten.div.Scalar", "aten.true_divide"]
-}
-_MIL_OPERATORS = {"+": ["mil.add"], "-": ["mil.sub"], "*": ["mil.mul"], "/": ["mil.real_div"], "**": ["mil.pow"]}
 _MIL_KINDS = {"node": "mil op", "value": "mil value", "list[value]": "list[mil value]"}
 
 
@@ -56,22 +50,15 @@ class InstalledLanguage:
 
     def dialect(self, scope: Scope) -> Dialect:
         if scope == "mil":
-            return Dialect(self.resolve, lambda op: list(mil.mil_ops()[op.removeprefix("mil.")]), _MIL_OPERATORS, True)
-        return Dialect(self.resolve, lambda op: [parameter.name for parameter in ops.parameters(op)], _ATEN_OPERATORS)
+            return Dialect(self.resolve, lambda op: list(mil.mil_ops()[op.removeprefix("mil.")]), MIL_OPERATORS, True)
+        return graph_dialect(self.resolve)
 
     def conditions(self, scope: Scope, op_names: Collection[str]) -> Vocabulary:
         if scope == "mil":
             names = {name: Entry("any") for op in op_names for name in mil.mil_ops()[op.removeprefix("mil.")]}
             names |= {name: Entry(_MIL_KINDS.get(entry.kind, entry.kind)) for name, entry in CALL_NAMES.items()}
             return self._on_mil(names)
-        if scope == "node":
-            names, functions = (
-                _arguments(op_names) | CALL_NAMES | GRAPH_NAMES,
-                FUNCTIONS | CALL_FUNCTIONS | GRAPH_FUNCTIONS,
-            )
-        else:
-            names, functions = SUBJECT_NAMES[scope], FUNCTIONS | GRAPH_FUNCTIONS
-        return Vocabulary(names | TARGET_NAMES, functions, GRAPH_OBJECTS, check_op=self._check_op, wrap_number=Number)
+        return graph_vocabulary(scope, op_names, self._check_op)
 
     def conversions(self, scope: Scope, op_names: Collection[str]) -> Vocabulary:
         vocabulary = self.conditions("node", op_names)
@@ -109,13 +96,15 @@ class InstalledLanguage:
 LANGUAGE = InstalledLanguage()
 
 
-def _arguments(op_names: Collection[str]) -> dict[str, Entry]:
-    """An argument that only some of a rule's ops have is None for the others."""
-    kinds = defaultdict(list)
-    for op in op_names:
-        for parameter in ops.parameters(op):
-            kinds[parameter.name].append(parameter.kind)
-    return {name: Entry(common_kind(found)) for name, found in kinds.items()}
+def mil_names() -> str:
+    """The names that the early check needs of coremltools, as JSON."""
+    names = {
+        "coremltools": internals.environment(TARGETS[0], "fp16").coremltools,
+        "ops": {op: " ".join(parameters) for op, parameters in sorted(mil.mil_ops().items())},
+        "passes": sorted(name for name in internals.pass_names() if name.startswith(STOCK_PASSES)),
+        "selective_passes": internals.SELECTIVE_PASSES,
+    }
+    return json.dumps(names, indent=1) + "\n"
 
 
 def for_installed_libraries(rules: RuleSet) -> list[Rule]:

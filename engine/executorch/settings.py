@@ -12,14 +12,14 @@ from engine.coreml import internals, specs
 from engine.coreml.language import LANGUAGE, check_rules
 from engine.errors import EngineError
 from engine.facts import ops
-from engine.planning.records import DELEGATE_SIZE, FLOAT32_WORK, MEASURED, MODEL_TOO_LARGE, NO_KERNEL
+from engine.planning.rule_ids import check_rule_ids
 from engine.process import collector_paused
 from engine.rules.devices import OLDEST, Device
 from engine.rules.document import Document
 from engine.rules.files import RuleFile
 from engine.rules.loading import Rules, read_rules, with_bundled, with_times
 from engine.rules.rulebook import Rulebook
-from engine.rules.ruleset import RuleSet, check_ids
+from engine.rules.ruleset import RuleSet
 from engine.rules.versions import TARGETS
 
 OLDEST_TARGET = TARGETS[0]
@@ -51,14 +51,7 @@ class Settings:
         self._rulebooks: dict[int, Rulebook] = {}
 
         known = check_rules(self.rules_at(self.target or OLDEST_TARGET))
-        built_in = [NO_KERNEL, DELEGATE_SIZE, MODEL_TOO_LARGE, FLOAT32_WORK, *MEASURED]
-        check_ids("ignore", self.ignore, [*known.rules, *built_in])
-        for rule in (rule for rule in known if rule.spec.overrules):
-            check_ids(f"{rule.place}: overrules", rule.spec.overrules, known.rules)
-        for rule_id in [] if isinstance(self.fix, bool) else self.fix:
-            check_ids("fix", [rule_id], [*known.rules, *MEASURED])
-            if rule_id in known and not known[rule_id].spec.has_fix and known[rule_id].spec.verdict != "repair":
-                raise EngineError(f"fix: rule {rule_id!r} has no optional conversion")
+        check_rule_ids(known, self.ignore, [] if isinstance(self.fix, bool) else self.fix)
 
     def ignoring(self, rule_id: str) -> Settings:
         changed = copy.copy(self)

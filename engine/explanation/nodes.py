@@ -11,7 +11,7 @@ from engine.ane.eligibility import Eligibility, MilOpPlan
 from engine.ane.staying import reasons_for_staying
 from engine.errors import EngineError, near_matches
 from engine.planning.plan import Plan
-from engine.planning.records import NodePlan, QuietRule, StatePlan
+from engine.planning.records import Finding, NodePlan, QuietRule, StatePlan
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,20 @@ class NodeExplanation:
     staying: dict[str, str] = field(default_factory=dict)
     # Whether it is in a delegate, but the converted program has no op that was made from it.
     merged_away: bool = False
+    # The nodes whose scales it follows, each with the reason for its scale.
+    peaks: list[Link] = field(default_factory=list)
+    # The casts of the delegate's inputs and outputs that `staying` cites.
+    edge_casts: list[MilOpPlan] = field(default_factory=list)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Those on the node, and those on its MIL ops."""
+        return [*self.node.findings, *(finding for op in self.neural_engine for finding in op.findings)]
+
+    @property
+    def rules(self) -> set[str]:
+        """The rules that fired on it, and those that were checked and did not."""
+        return {finding.rule for finding in self.findings} | {rule.rule for rule in self.checked}
 
     def to_dict(self) -> dict[str, Any]:
         whole = dataclasses.asdict(self)
@@ -48,13 +62,17 @@ class Explainer:
         self.plan, self.nodes = plan, {node.name: node for node in plan.nodes}
         self.mil_ops: dict[str | None, list[MilOpPlan]] = {}
         self.staying: dict[str | None, dict[str, str]] = {}
+        self.edge_casts: dict[str | None, dict[str, MilOpPlan]] = {}
         self.is_converted = eligibility is not None
         for delegate in eligibility.delegates if eligibility else ():
             reasons = reasons_for_staying(delegate)
+            casts = {op.name: op for op in delegate.edge_casts}
             for op in delegate.ops:
                 self.mil_ops.setdefault(op.node, []).append(op)
                 if op.name in reasons:
-                    self.staying.setdefault(op.node, {})[op.name] = reasons[op.name]
+                    self.staying.setdefault(op.node, {})[op.name] = reasons[op.name].reason
+                    cited = {name: casts[name] for name in reasons[op.name].cited if name in casts}
+                    self.edge_casts.setdefault(op.node, {}).update(cited)
         self.state: dict[str, list[StatePlan]] = {}
         for state in plan.state:
             for name in dict.fromkeys(use.node for use in state.uses):
@@ -84,7 +102,15 @@ class Explainer:
             self.plan.method,
             self.staying.get(node.name, {}),
             self.is_converted and node.placement == "coreml" and not ops,
+            [link for finding in node.findings if finding.follows_rescale for link in self._peak_of(finding)],
+            list(self.edge_casts.get(node.name, {}).values()),
         )
+
+    def _peak_of(self, follower: Finding) -> list[Link]:
+        if (peak := self.nodes.get(follower.cause or "")) is None:
+            return []
+        own = (f for f in peak.findings if f.rule == follower.rule and f.rescales and not f.follows_rescale)
+        return [Link(peak.name, follower.rule, next(own, follower).reason, peak.source)]
 
 
 def _op_spellings(node: NodePlan) -> set[str]:
@@ -95,8 +121,11 @@ def _op_spellings(node: NodePlan) -> set[str]:
     return found - {""}
 
 
-def select_nodes(plans: list[Plan], query: str) -> list[list[NodePlan]]:
-    """Returns, for each plan, the nodes that match a name, an op, a module path or file:line."""
+def select_nodes(plans: list[Plan], query: str, rules: set[str]) -> list[list[NodePlan]]:
+    """Returns, for each plan, the nodes that match a name, an op, a module path or file:line.
+
+    `rules` are offered for a mistyped query too.
+    """
     wanted = query.removeprefix("torch.ops.").removeprefix("./").replace("::", ".")
 
     def matches(node: NodePlan) -> bool:
@@ -109,5 +138,5 @@ def select_nodes(plans: list[Plan], query: str) -> list[list[NodePlan]]:
         return found
     names = {name for plan in plans for node in plan.nodes for name in (node.name, node.module, *_op_spellings(node))}
     lines = {node.source.rpartition("/")[2] for plan in plans for node in plan.nodes if node.source}
-    hint = near_matches(wanted.rpartition("/")[2], (names | lines) - {""}) or "; `engine report` lists them all"
-    raise EngineError(f"no node, op, module or line matches {query!r}{hint}")
+    hint = near_matches(wanted.rpartition("/")[2], (names | lines | rules) - {""}) or "; `engine report` lists them all"
+    raise EngineError(f"no node, op, module, line or rule matches {query!r}{hint}")

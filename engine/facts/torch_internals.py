@@ -1,4 +1,8 @@
-"""The private torch APIs that we depend on, and the ExecuTorch ones that facts need."""
+"""The private torch APIs that we depend on, and the ExecuTorch ones that facts need.
+
+ExecuTorch, sympy and torch's compiler take seconds to import, and a rule file is checked before that. So they are
+imported where they are used.
+"""
 
 from __future__ import annotations
 
@@ -8,33 +12,36 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import sympy
 import torch
 
 from engine.conditions.values import UNKNOWN, Size
 from engine.errors import private_names
 
 with private_names():
-    from executorch.exir.dialects.edge._ops import EdgeOpOverload
-    from executorch.exir.passes.dim_order_ops_registry import DimOrderOpsMap
     from torch._dispatch.python import enable_python_dispatcher
-    from torch._dynamo.source import LocalSource
     from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket, _higher_order_ops
     from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
-    from torch.fx.experimental.symbolic_shapes import (
-        DimDynamic,
-        ShapeEnv,
-        StatelessSymbolicContext,
-        has_free_unbacked_symbols,
-    )
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["FakeTensorMode", "TorchDispatchMode", "has_free_unbacked_symbols", "is_fake", "tree_leaves", "tree_map"]
+__all__ = ["FakeTensorMode", "TorchDispatchMode", "is_fake", "tree_leaves", "tree_map"]
+
+
+@functools.cache
+def _shapes() -> Any:
+    with private_names():
+        from torch.fx.experimental import symbolic_shapes
+    return symbolic_shapes
+
+
+def has_free_unbacked_symbols(value: Any) -> bool:
+    return _shapes().has_free_unbacked_symbols(value)
 
 
 def overload_of(target: Any) -> Any:
-    return target._op if isinstance(target, EdgeOpOverload) else target if isinstance(target, OpOverload) else None
+    """An edge op of ExecuTorch holds torch's as `_op`."""
+    overload = target if isinstance(target, OpOverload) else getattr(target, "_op", None)
+    return overload if isinstance(overload, OpOverload) else None
 
 
 def schema(overload: Any) -> Any:
@@ -71,10 +78,18 @@ def overloads(namespace: str, name: str) -> list[Any]:
     return [op for op in found if torch._C._dispatch_has_kernel(op.name())] or found
 
 
+def takes_memory_format(overload: Any) -> bool:
+    return any(argument.name == "memory_format" for argument in overload._schema.arguments)
+
+
 def edge_forms(overload: Any) -> list[Any]:
     """What ExecuTorch renames an op to: a view becomes a copy, and a memory format a dim order."""
     namespace, name, variant = str(overload).split(".")
     copies = [op for op in overloads(namespace, f"{name}_copy") if overload.is_view and str(op).endswith(f".{variant}")]
+    if not takes_memory_format(overload):
+        return copies
+    with private_names():
+        from executorch.exir.passes.dim_order_ops_registry import DimOrderOpsMap
     return copies + [new._op for old, new in DimOrderOpsMap.items() if old._op is overload]
 
 
@@ -110,6 +125,8 @@ def has_unbounded_data_size(meta: Any) -> bool:
 
 def shape_where(example: Any, sizes: dict[str, int]) -> list[int]:
     """A fake tensor's shape when the sizes that are written this way, such as `s0` or `2*s1`, have these values."""
+    import sympy
+
     equations = [sympy.sympify(text) - size for text, size in sizes.items() if not text.isdigit()]
     known = {str(symbol): size for symbol, size in sympy.solve(equations, dict=True)[0].items()}
     exprs = [size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size) for size in example.shape]
@@ -149,13 +166,16 @@ def guards_allow(number: Any, symbols: Mapping[Any, int]) -> bool:
 
 
 def fake_mode(dynamic: bool) -> Any:
-    return FakeTensorMode(shape_env=ShapeEnv() if dynamic else None)
+    return FakeTensorMode(shape_env=_shapes().ShapeEnv() if dynamic else None)
 
 
 def fake_like(mode: Any, name: str, tensor: Any, dynamic: Mapping[int, tuple[int, int | None]]) -> Any:
     """`dynamic` has the bounds of each dynamic dim. Dynamic sizes that are equal share a symbol."""
     if not dynamic:
         return mode.from_tensor(tensor, static_shapes=True)
+    with private_names():
+        from torch._dynamo.source import LocalSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
     kinds = [DimDynamic.DUCK if dim in dynamic else DimDynamic.STATIC for dim in range(tensor.dim())]
     context = StatelessSymbolicContext(dynamic_sizes=kinds)
     fake = mode.from_tensor(tensor, static_shapes=False, source=LocalSource(name), symbolic_context=context)

@@ -20,7 +20,7 @@ def node_at(place: OpLocation, finder: NodeFinder) -> str | None:
     return finder.find(place.name, [place.handle])
 
 
-def with_conversion_log(plan: Plan, number: int, log: ConversionLog, finder: NodeFinder) -> Plan:
+def with_conversion_log(plan: Plan, number: int, log: ConversionLog, finder: NodeFinder, shares_weights: bool) -> Plan:
     """Adds a conversion's log to the plan.
 
     A finding that cannot be traced to a node goes on the delegate's last node.
@@ -31,8 +31,11 @@ def with_conversion_log(plan: Plan, number: int, log: ConversionLog, finder: Nod
         # A pass may run several times, and a node may become several ops.
         key = finding.rule, finding.case, finding.verdict, finding.draft and finding.draft.get("id")
         pieces = finder.all_of(place.handle) if finding.verdict == "float32" else []
+        cause = node_at(log.causes[finding.cause], finder) or partition.nodes[-1] if finding.cause else None
         for name in pieces or [node_at(place, finder) or partition.nodes[-1]]:
-            found[name].setdefault(key, finding)
+            # A node may follow two scales. The one that is its own is told by the finding at the peak.
+            if cause != name:
+                found[name].setdefault((*key, cause), replace(finding, cause=cause))
     for node in (node for node in plan.nodes if node.name in found):
         found[node.name] = {key: _with_complete_draft(finding, node) for key, finding in found[node.name].items()}
     partition = replace(
@@ -43,11 +46,16 @@ def with_conversion_log(plan: Plan, number: int, log: ConversionLog, finder: Nod
         float16_accuracy=log.accuracy,
     )
     modules = {node.name: node.module for node in plan.nodes}
-    readers = ((node_at(place, finder), weight) for place, weight in log.weights)
+    weights = []
+    for places, weight in log.weights:
+        first, *others = (node_at(place, finder) for place in places)
+        weight = replace(weight, node=first, module=modules.get(first or "", ""))
+        readers = dict.fromkeys(modules.get(name) or name for name in others if name)
+        also = [reader for reader in readers if reader != (weight.module or first)]
+        weights.append(replace(weight, also_read_by=also, shared_in=number if shares_weights else None))
     return replace(
         plan,
-        weights=plan.weights
-        + [replace(weight, node=node, module=modules.get(node or "", "")) for node, weight in readers],
+        weights=plan.weights + weights,
         nodes=[
             replace(n, findings=[*n.findings, *found[n.name].values()]) if n.name in found else n for n in plan.nodes
         ],

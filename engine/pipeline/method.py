@@ -158,7 +158,8 @@ class MethodStages:
 
         def report(log: ConversionLog) -> None:
             assert self.plan is not None
-            self.plan = with_conversion_log(self.plan, number, log, finder)
+            shares = overrides.shares_weights and specs.sharing_asked(self.delegate_specs[number]) is not False
+            self.plan = with_conversion_log(self.plan, number, log, finder, shares)
             specs.remove_compute_units(self.delegate_specs[number], log.avoided)
             if specs.allows_neural_engine(self.delegate_specs[number]) and FLOAT32_WORK not in self._rulebook.ignore:
                 self.plan = with_float32_warning(self.plan)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import traceback
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,23 +14,17 @@ from engine.errors import EngineError, first_line
 from engine.facts import torch_internals
 from engine.facts.program import user_inputs
 from engine.pipeline.shapes import Shapes, dynamic_shapes_for
-from engine.pipeline.user_code import call_function, names_a_function
+from engine.pipeline.user_code import call_function, names_a_function, require_model
 from engine.planning.recording import source_line
 
 _RESULTS = "an ExportedProgram, (module, example_inputs), (module, args, kwargs), or a dict of methods"
-_FORMS = "a .pt2 file, file.py:function or package.module:function"
 
 
 def load_model(model: str | os.PathLike[str], shapes: Shapes | None = None) -> dict[str, Any]:
     written, path = os.fspath(model), Path(model)
+    require_model(written)
     if names_a_function(written):
         return as_methods(call_function(written), written, shapes)
-    if not path.is_file():
-        raise EngineError(f"{path}: {'is a folder' if path.is_dir() else 'no such file'}; MODEL is {_FORMS}")
-    if path.suffix != ".pt2":
-        raise EngineError(f"{path}: MODEL is {_FORMS}")
-    if not zipfile.is_zipfile(path):
-        raise EngineError(f"{path} is cut short, or was not written by torch.export.save")
     try:
         return {"forward": torch.export.load(path)}
     except Exception as error:

@@ -12,7 +12,7 @@ from engine.errors import EngineError
 from engine.executorch.settings import Settings
 from engine.planning.planner import Options
 from engine.rules.versions import TARGETS
-from engine.rules.weight_formats import FORMATS, known_format, parse_size
+from engine.rules.weight_formats import parse_compression
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,8 @@ class Request:
 def compression_request(
     weights: str | None, max_size: int | str | None, settings: Settings, compile_specs: list[Any]
 ) -> CompressionRequest:
-    if weights is not None and max_size is not None:
-        raise EngineError("give weights (--weights) or max_size (--max-size), not both; a rule can fix some formats")
-    try:
-        named = None if weights is None else FORMATS[known_format(weights)]
-    except (ValueError, TypeError) as error:
-        raise EngineError(f"weights: {error}") from None
     request = CompressionRequest(
-        named,
-        None if max_size is None else parse_size(max_size),
+        *parse_compression(weights, max_size),
         settings.book(settings.target or TARGETS[-1]).weight_rules
         if any(r.spec.weights for r in settings.given)
         else (),

@@ -1,4 +1,4 @@
-"""Calls the function that `file.py:function` or `package.module:function` names."""
+"""Calls the function that `file.py:function` or `package.module:function` names. Imports no torch."""
 
 from __future__ import annotations
 
@@ -7,12 +7,16 @@ import importlib
 import importlib.util
 import sys
 import traceback
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from engine.errors import EngineError, first_line, near_matches
+from engine.files import require_file
+
+_FORMS = "a .pt2 file, file.py:function or package.module:function"
 
 
 def names_a_function(written: str) -> bool:
@@ -24,11 +28,30 @@ def _is_dotted(text: str) -> bool:
     return len(text) > 1 and all(part.isidentifier() for part in text.split("."))  # One letter is a drive.
 
 
-def call_function(written: str) -> Any:
+def require_model(written: str) -> None:
+    """Raises for what is wrong with a MODEL by its name and its file alone."""
+    path = Path(written)
+    if names_a_function(written):
+        locate_function(written)
+    elif not path.is_file():
+        raise EngineError(f"{path}: {'is a folder' if path.is_dir() else 'no such file'}; MODEL is {_FORMS}")
+    elif path.suffix != ".pt2":
+        raise EngineError(f"{path}: MODEL is {_FORMS}")
+    elif not zipfile.is_zipfile(path):
+        raise EngineError(f"{path} is cut short, or was not written by torch.export.save")
+
+
+def locate_function(written: str) -> tuple[str, Path | None, str]:
+    """Returns the file or the module as it is written, the file's path, and the function's name."""
     where, _, function = (written, "", "") if written.endswith(".py") else written.rpartition(":")
     path = Path(where) if where.endswith(".py") else None
-    if path and not path.is_file():
-        raise EngineError(f"{path}: {'is a folder' if path.is_dir() else 'no such file'}")
+    if path:
+        require_file(path)
+    return where, path, function
+
+
+def call_function(written: str) -> Any:
+    where, path, function = locate_function(written)
     try:
         with _as_if_run_alone(where):
             module = _import_file(path.resolve()) if path else _import_module(where)

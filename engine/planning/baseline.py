@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -13,6 +13,8 @@ from engine.planning.plan import Plan
 class Changes:
     better: list[str] = field(default_factory=list)
     worse: list[str] = field(default_factory=list)
+    # Repairs that have come, or that have gone along with their lines of the model.
+    changed: list[str] = field(default_factory=list)
 
 
 def _counts(plan: Plan) -> Counter[str]:
@@ -38,4 +40,25 @@ def compare_plans(before: Sequence[Plan], now: Sequence[Plan]) -> Changes:
             from_or_to_none = measure == "delegates" and 0 in (old[measure], new[measure])
             improved = (new[measure] < old[measure]) != from_or_to_none
             (changes.better if improved else changes.worse).append(f"{measure}: {old[measure]} -> {new[measure]}")
+    _compare_repairs(before, now, changes)
     return changes
+
+
+def _compare_repairs(before: Sequence[Plan], now: Sequence[Plan], changes: Changes) -> None:
+    """A repair that has gone from a line which the model still has may have left that line wrong."""
+    old, new = _repairs(before), _repairs(now)
+    lines = {(node.module, node.code) for plan in now for node in plan.nodes}
+    for rule in sorted({*old, *new}):
+        if gone := old[rule].total() - new[rule].total():
+            is_worse = gone > 0 and not lines.isdisjoint(old[rule] - new[rule])
+            text = f"repair by {rule}: {old[rule].total()} -> {new[rule].total()}"
+            (changes.worse if is_worse else changes.changed).append(text)
+
+
+def _repairs(plans: Sequence[Plan]) -> dict[str, Counter[tuple[str, str | None]]]:
+    """By rule, the repaired nodes of each module and line. A line is known by its text, since its number moves."""
+    found = defaultdict[str, Counter[tuple[str, str | None]]](Counter)
+    for node in (node for plan in plans for node in plan.nodes):
+        for rule in {finding.rule for finding in node.findings if finding.verdict == "repair"}:
+            found[rule][node.module, node.code] += 1
+    return found

@@ -18,15 +18,27 @@ from engine.planning.records import (
 )
 from engine.rules.format import Verdict
 
-_SEVERITY = ("cpu", "warn", "not_ane", "float32", "decompose", "repair")
-_NEVER_ROUTINE = (*MEASURED, TRIAL, PASS_CRASH, PASS_CHANGES_VALUES, DELEGATE_SIZE)
+SEVERITY = ("cpu", "warn", "not_ane", "float32", "decompose", "repair")
+_FOUND_BY_TRYING = (TRIAL, PASS_CRASH, PASS_CHANGES_VALUES)
+_NEVER_ROUTINE = (*MEASURED, *_FOUND_BY_TRYING, DELEGATE_SIZE)
+
+
+@dataclass
+class Variant:
+    """The nodes of a cause that have one reason: one case of a rule, or one scale."""
+
+    reason: str
+    help: str | None
+    # The node that the reason speaks of: for a rescale, the one with the peak.
+    node: str
+    nodes: list[str]
 
 
 @dataclass
 class Cause:
     rule: str
     verdict: Verdict
-    # The reason and the help of its first finding or, for a rescale, of the finding at the peak.
+    # The reason and the help of its first variant.
     reason: str
     help: str | None
     nodes: list[str]
@@ -35,6 +47,8 @@ class Cause:
     delegates_saved: int
     # Whether it is a rule's repair that holds for any input, and so needs no attention.
     routine: bool
+    # The one with the most nodes comes first.
+    variants: list[Variant]
 
 
 def root_refusals(plan: PlanRecord) -> dict[str, list[Finding]]:
@@ -81,16 +95,35 @@ def causes(plan: PlanRecord) -> list[Cause]:
 
     found = []
     for (rule, verdict), members in groups.items():
-        first = min((finding for _, finding in members), key=lambda finding: finding.follows_rescale)
+        variants = _variants(members)
         flops = {node.name: node.flops for node, _ in members}
         delegates = saved(rule) if verdict == "cpu" else 0
-        routine = verdict != "cpu" and all(_is_routine(node, finding) for node, finding in members)
-        found.append(
-            Cause(rule, verdict, first.reason, first.help, list(flops), sum(flops.values()), delegates, routine)
-        )
-    return sorted(found, key=lambda c: (-c.delegates_saved, c.routine, _SEVERITY.index(c.verdict), -c.flops, c.rule))
+        routine = verdict != "cpu" and all(is_routine(node, finding) for node, finding in members)
+        first, total = variants[0], sum(flops.values())
+        found.append(Cause(rule, verdict, first.reason, first.help, list(flops), total, delegates, routine, variants))
+    return sorted(found, key=lambda c: (-c.delegates_saved, c.routine, SEVERITY.index(c.verdict), -c.flops, c.rule))
 
 
-def _is_routine(node: NodePlan, finding: Finding) -> bool:
+def _variants(members: list[tuple[NodePlan, Finding]]) -> list[Variant]:
+    groups: dict[object, list[tuple[NodePlan, Finding]]] = defaultdict(list)
+    for node, finding in members:
+        groups[variant_key(node, finding)].append((node, finding))
+    by_reason: dict[str, Variant] = {}
+    for group in groups.values():
+        node, finding = min(group, key=lambda pair: pair[1].follows_rescale or pair[1] not in pair[0].findings)
+        variant = by_reason.setdefault(finding.reason, Variant(finding.reason, finding.help, node.name, []))
+        variant.nodes = list(dict.fromkeys(variant.nodes + [member.name for member, _ in group]))
+    return sorted(by_reason.values(), key=lambda variant: -len(variant.nodes))
+
+
+def variant_key(node: NodePlan, finding: Finding) -> object:
+    """Findings of one rule with equal keys differ at most in the sizes and the names that they quote."""
+    if finding.rescales:
+        # The plans of earlier releases do not name the peak.
+        return (finding.cause or finding.reason) if finding.follows_rescale else node.name
+    return finding.reason if finding.rule in _FOUND_BY_TRYING else (finding.case, finding.scale)
+
+
+def is_routine(node: NodePlan, finding: Finding) -> bool:
     is_repair = finding.verdict == "repair" or (finding.verdict == "decompose" and node.placement == "coreml")
     return is_repair and finding.rule not in _NEVER_ROUTINE and not finding.rescales

@@ -23,6 +23,8 @@ FLOAT32_WORK = "float32-share"
 NO_KERNEL = "no-portable-kernel"
 DELEGATE_SIZE = "delegate-size"
 MODEL_TOO_LARGE = "ane-model-size"
+IGNORABLE = (NO_KERNEL, DELEGATE_SIZE, MODEL_TOO_LARGE, FLOAT32_WORK, *MEASURED)
+BUILT_IN = (*IGNORABLE, TRIAL, PASS_CRASH, PASS_CHANGES_VALUES)
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Finding:
     values: dict[str, str] = field(default_factory=dict)
     # The rule's file and line.
     place: str | None = None
-    # The node whose place outside Core ML led to this finding.
+    # The node that led to this finding, by its place outside Core ML or by its rescale.
     cause: str | None = None
     # The op that the finding was made for, if the node is one of its pieces.
     decomposed_from: str | None = None
@@ -52,6 +54,8 @@ class Finding:
     # For a rule's repair that only float16 needs: what it does.
     for_float16: Literal["rewritten", "rescaled"] | None = None
     kind: Kind = "fired"
+    # For a repair that scales a value: the factor.
+    scale: float | None = None
 
     @property
     def rescales(self) -> bool:
@@ -68,6 +72,8 @@ class QuietRule:
     rule: str
     condition: str
     values: dict[str, str]
+    # If it nearly fired: its last clause, which alone was false, or the part of its pattern that was missing.
+    lacks: str | None = None
 
 
 @dataclass
@@ -147,6 +153,12 @@ class StoredWeight:
     bytes: int
     # What the format is expected to do to the Neural Engine.
     neural_engine: str
+    # The modules, or else the nodes, that read the same stored copy.
+    also_read_by: list[str] = field(default_factory=list)
+    # Of its stored bytes, so that two listings of one weight can be told from two weights.
+    checksum: int | None = None
+    # If the methods share weights: its delegate's number. Those of one number hold equal weights only once.
+    shared_in: int | None = None
 
 
 @dataclass

@@ -7,12 +7,12 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from engine.planning.causes import Cause, causes
+from engine.planning.causes import Cause, Variant, causes
 from engine.planning.records import NodePlan, PlanRecord, StatePlan
 from engine.planning.weights import describe_weights
 from engine.text import counted, plain, share, table
 
-_LISTED_NODES = 3
+_LISTED_NODES = _LISTED_VARIANTS = 3
 _WIDTH = 120
 
 
@@ -36,11 +36,12 @@ def describe_plan(
     if brief:
         # A single repair takes one line either way, and its own says more.
         listed, folded = (found, []) if len(folded) == 1 else (listed, folded)
-        rows = [_cause_row(plan, cause) for cause in listed]
+        rows = [row for cause in listed for row in _cause_rows(plan, cause, unfolded)]
         body = [table(rows, "  ")] * bool(rows) + [f"  {line}" for line in _describe_routine(folded)]
         return plain("\n".join([*head, *body, *neural_engine, *plan.notes]))
     blocks = [_describe_cause(plan, cause, unfolded) for cause in listed] + _describe_routine(folded)
-    return plain("\n\n".join(["\n".join([*head, *neural_engine]), *blocks, *_describe_states(plan.state), *plan.notes]))
+    blocks += [describe_state(*each) for each in alike_states(plan.state)]
+    return plain("\n\n".join(["\n".join([*head, *neural_engine]), *blocks, *plan.notes]))
 
 
 def _describe_headroom(plan: PlanRecord) -> list[str]:
@@ -69,26 +70,38 @@ def _describe_routine(folded: list[Cause]) -> list[str]:
     return [f"routine repairs of {counted(_count_nodes(folded), 'op')}: {rules}"] * bool(folded)
 
 
-def _count_nodes(found: Sequence[Cause]) -> int:
+def _count_nodes(found: Sequence[Cause | Variant]) -> int:
     return len({name for cause in found for name in cause.nodes})
 
 
-def _nodes_of(plan: PlanRecord, cause: Cause) -> list[NodePlan]:
-    names = set(cause.nodes)
+def _nodes_of(plan: PlanRecord, part: Cause | Variant) -> list[NodePlan]:
+    names = set(part.nodes)
     return [node for node in plan.nodes if node.name in names]
 
 
 def _is_rescale(cause: Cause, nodes: list[NodePlan]) -> bool:
-    return cause.verdict == "repair" and any(f.rescales for f in nodes[0].findings if f.rule == cause.rule)
+    """Whether one scale touches these nodes together."""
+    is_repair = cause.verdict == "repair" and len(nodes) > 1
+    return is_repair and any(f.rescales for f in nodes[0].findings if f.rule == cause.rule)
 
 
-def _cause_row(plan: PlanRecord, cause: Cause) -> list[str]:
-    nodes, reason = _nodes_of(plan, cause), cause.reason
-    if len(nodes) > 1 and _is_rescale(cause, nodes):
-        # An op is written as namespace.name.overload.
-        kinds = Counter(node.op.split(".")[:2][-1] for node in nodes)
-        reason += f" ({', '.join(f'{count:,} {kind}' for kind, count in kinds.items())})"
-    return [cause.verdict, cause.rule, counted(len(nodes), "op"), reason]
+def _listed_variants(cause: Cause, unfolded: bool) -> tuple[list[Variant], list[Variant]]:
+    """Returns those to show, and the rest. One alone is not worth leaving out."""
+    count = len(cause.variants) if unfolded or len(cause.variants) == _LISTED_VARIANTS + 1 else _LISTED_VARIANTS
+    return cause.variants[:count], cause.variants[count:]
+
+
+def _cause_rows(plan: PlanRecord, cause: Cause, unfolded: bool) -> list[list[str]]:
+    (listed, rest), rows = _listed_variants(cause, unfolded), []
+    for variant in listed:
+        nodes, reason = _nodes_of(plan, variant), variant.reason
+        if _is_rescale(cause, nodes):
+            # An op is written as namespace.name.overload.
+            kinds = Counter(node.op.split(".")[:2][-1] for node in nodes)
+            reason += f" ({', '.join(f'{count:,} {kind}' for kind, count in kinds.items())})"
+        rows.append([counted(len(nodes), "op"), reason])
+    rows += [[counted(_count_nodes(rest), "op"), f"for {len(rest)} other reasons, which --all lists"]] * bool(rest)
+    return [[cause.verdict, cause.rule, *row] for row in rows]
 
 
 def _describe_cause(plan: PlanRecord, cause: Cause, unfolded: bool) -> str:
@@ -96,44 +109,45 @@ def _describe_cause(plan: PlanRecord, cause: Cause, unfolded: bool) -> str:
     grades = [e.grade for node in nodes for f in node.findings if f.rule == cause.rule for e in f.evidence]
     saving = f"; without it, {cause.delegates_saved} fewer of the delegates" if cause.delegates_saved else ""
     lines = [f"{cause.verdict}: {cause.rule}{f' [{grades[0]}]' if grades else ''}, {counted(len(nodes), 'op')}{saving}"]
-    limit = None if unfolded else _LISTED_NODES
-    if len(nodes) > 1 and _is_rescale(cause, nodes):
-        lines += _describe_rescale(cause, nodes, limit)
-    else:
-        lines += [f"  {cause.reason}", _list_nodes(nodes[:limit])]
-        lines += [f"    and {left:,} more"] if (left := len(nodes) - len(nodes[:limit])) else []
-    return "\n".join(lines + [f"  help: {cause.help}"] * bool(cause.help))
+    limit, (listed, rest) = None if unfolded else _LISTED_NODES, _listed_variants(cause, unfolded)
+    for variant in listed:
+        nodes = _nodes_of(plan, variant)
+        lines.append(f"  {variant.reason}")
+        if _is_rescale(cause, nodes):
+            lines += _describe_rescale(variant, nodes)
+        else:
+            lines.append(_list_nodes(nodes[:limit]))
+            lines += [f"    and {left:,} more"] if (left := len(nodes) - len(nodes[:limit])) else []
+    lines += [f"  and {counted(_count_nodes(rest), 'op')} for {len(rest)} other reasons"] * bool(rest)
+    return "\n".join(lines + [f"  help: {text}" for text in dict.fromkeys(each.help for each in listed) if text])
 
 
 def _list_nodes(nodes: list[NodePlan]) -> str:
     return table([[node.name, node.source or node.module] for node in nodes], "    ")
 
 
-def _describe_rescale(cause: Cause, nodes: list[NodePlan], limit: int | None) -> list[str]:
-    """Gives the peaks that called for a scale, and then every op that is touched, by source line."""
-    own = [(node, f) for node in nodes for f in node.findings if f.rule == cause.rule and f.rescales]
-    peaks = [(node, finding) for node, finding in own if not finding.follows_rescale] or own[:1]
-    lines = [line for node, finding in peaks[:limit] for line in (f"  {finding.reason}", _list_nodes([node]))]
-    lines += [f"  and {counted(left, 'more peak')}"] if (left := len(peaks) - len(peaks[:limit])) else []
-    lines.append("  the ops that are rescaled:")
+def _describe_rescale(variant: Variant, nodes: list[NodePlan]) -> list[str]:
+    """Gives the peak that called for a scale, and then every op that it touches, by source line."""
+    lines = [_list_nodes([node for node in nodes if node.name == variant.node])]
+    lines.append(f"    the {len(nodes):,} ops with this scale:")
     by_line = defaultdict(list)
     for node in nodes:
         by_line[node.source or node.module].append(node.name)
     for place, names in by_line.items():
         text = f"{place}: " * bool(place) + ", ".join(names)
-        lines += textwrap.wrap(text, _WIDTH, initial_indent=" " * 4, subsequent_indent=" " * 6, break_long_words=False)
+        lines += textwrap.wrap(text, _WIDTH, initial_indent=" " * 6, subsequent_indent=" " * 8, break_long_words=False)
     return lines
 
 
-def _describe_states(states: list[StatePlan]) -> list[str]:
-    """Describes buffers with the same placement and reason, such as the caches of all layers, only once."""
+def alike_states(states: list[StatePlan]) -> list[tuple[StatePlan, int]]:
+    """Returns one of the buffers with the same placement and reason, such as all layers' caches, and how many more."""
     groups: dict[object, list[StatePlan]] = {}
     for state in states:
         uses = [(use.op, use.role, use.placement) for use in state.uses if state.placement == "cpu"]
         # A rule's reason may name the buffer, so the rule stands for it.
         cause = tuple((f.rule, f.case) for f in state.findings if f.verdict == "cpu") or state.reason
         groups.setdefault((state.partition, cause, *uses), []).append(state)
-    return [describe_state(group[0], len(group) - 1) for group in groups.values()]
+    return [(group[0], len(group) - 1) for group in groups.values()]
 
 
 def describe_state(state: StatePlan, alike: int = 0) -> str:

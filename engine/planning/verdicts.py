@@ -34,7 +34,7 @@ def finding_of(firing: Firing, cause: str | None = None) -> Finding:
     )
     rewrites = rule.spec.verdict == "repair" and rule.spec.scope == "node" and rule.spec.applies.precision == "fp16"
     if firing.applied and (rule.spec.scale or rewrites):
-        return replace(finding, for_float16="rescaled" if rule.spec.scale else "rewritten")
+        return replace(finding, for_float16="rescaled" if rule.spec.scale else "rewritten", scale=rule.spec.scale)
     return finding
 
 

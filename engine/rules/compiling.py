@@ -45,12 +45,13 @@ def compile_rule(rule: Rule, rules: RuleSet, language: Language) -> list[Compile
     """Compiles the rule and, if it has a `converted:` part, a second one of scope mil. `rules` has the definitions."""
     definitions = rules.definitions_for(rule.bundled)
     if definitions.visible not in rule.compiled:
-        compiler = _RuleCompiler(rule, language, definitions)
-        rule.compiled[definitions.visible] = [
-            compiler.compile(),
-            *([compiler.converted()] if rule.spec.converted else []),
-        ]
+        rule.compiled[definitions.visible] = compile_uncached(rule, definitions, language)
     return rule.compiled[definitions.visible]
+
+
+def compile_uncached(rule: Rule, definitions: Definitions, language: Language) -> list[CompiledRule]:
+    compiler = _RuleCompiler(rule, language, definitions)
+    return [compiler.compile(), *([compiler.converted()] if rule.spec.converted else [])]
 
 
 def compile_entry(entry: Cost | LookThroughEntry, rules: RuleSet, language: Language) -> ForOps:
@@ -209,7 +210,7 @@ class _RuleCompiler:
         return replace(branch, repaired=fixed or (lambda frame: reason(frame) + ending))
 
     def _check_passes(self, part: Case | RuleSpec, path: tuple[str, ...]) -> None:
-        known = self.language.passes()
+        known = self.language.passes() if part.passes or part.before else ()
         listed = {("passes", key): names for key, names in part.passes or ()} | {("before",): part.before}
         for keys, names in listed.items():
             allowed = [*known, PARTITIONING, SAVING] if keys == ("before",) else known

@@ -24,6 +24,8 @@ from engine.rules.versions import Environment
 # What a finding reports: what its rule is for, an error in the rule, or a repair left out for its wrong values.
 Kind = Literal["fired", "rule_failed", "repair_rejected"]
 _NO_MATCH = Match()
+# Many patterns end in the same op or two, such as a product with a constant.
+_OPS_OF_A_NEAR_MATCH = 3
 
 
 class Firing(NamedTuple):
@@ -109,26 +111,48 @@ class Rulebook:
 
     def why_not_fired(
         self, rule: CompiledRule, subject: Any, op: str, point: str | None = None
-    ) -> tuple[str, dict[str, str]]:
-        """For a rule that did not fire: the condition that was false, and the values that it read."""
+    ) -> tuple[str, dict[str, str], str | None]:
+        """For a rule that did not fire: the condition that was false, the values that it read, and the one thing that
+        it lacks if it nearly fired."""
         branches = _branches(rule, op, point)
         matcher = self._matcher(rule, subject)
         found = [(b, match) for b in branches for match in itertools.islice(_matches(matcher, b, subject), 1)]
         if not found:
             forms = dict.fromkeys(form.text for branch in branches for form in branch.match)
             ended = matcher.nearest_miss()
-            return f"it matches {' or '.join(forms)}" if ended else "", ended
+            is_near = matcher.nearest is not None and len(matcher.nearest[0].nodes) >= _OPS_OF_A_NEAR_MATCH
+            lacks = f"{ended['then wanted']}, where it found {ended['but found']}" if is_near else None
+            return f"it matches {' or '.join(forms)}" if ended else "", ended, lacks
         tests, values = [], dict[str, str]()
+        lacks = next(filter(None, (self._last_false_clause(rule, b, subject, match) for b, match in found)), None)
         for branch, match in found:
             frame = Frame(_subject(rule, subject, match), record=True, rules=self)
             with contextlib.suppress(Exception):  # The error is already reported as a finding.
                 if rule.when and truth(rule.when(frame)) is False:
-                    return rule.when.source.text, match.shown() | frame.values()
+                    return rule.when.source.text, match.shown() | frame.values(), lacks
                 if branch.when:
                     tests.append(f"({branch.when.source.text})")
                     branch.when(frame)
             values |= match.shown() | frame.values()
-        return " or ".join(tests), values
+        return " or ".join(tests), values, lacks
+
+    def _last_false_clause(self, rule: CompiledRule, branch: Branch, subject: Any, match: Match) -> str | None:
+        """Returns the last clause, with its values, if that alone keeps a rule for this very op from firing.
+
+        A bundled rule must have passed some test before it, or every call would be near to dozens. Its guards without
+        a pattern look at every product or gather, and are near to none in particular.
+        """
+        clauses, has_matched = _clauses(rule, branch), len(match.nodes) > 1
+        is_selective = has_matched or (len(clauses) > 1 and not rule.points)
+        if not (clauses and (rule.ops or rule.rule.spec.modules)) or (rule.rule.bundled and not is_selective):
+            return None
+        with contextlib.suppress(Exception):  # The error is already reported as a finding.
+            for position, (text, clause) in enumerate(clauses, start=1):
+                frame = Frame(_subject(rule, subject, match), record=True, rules=self)
+                if not _fires(branch, truth(clause(frame))):
+                    read = "; ".join(f"{name} = {value}" for name, value in frame.values().items())
+                    return text + f", but {read}" * bool(read) if position == len(clauses) else None
+        return None
 
     def flops(self, subject: Any, op: str, elements: Any) -> int:
         """Estimates the op's FLOPs at the example's sizes."""
@@ -172,7 +196,7 @@ class Rulebook:
         counts = []
         for match in _matches(self._matcher(rule, subject), branch, subject):
             frame, count = Frame(_subject(rule, subject, match), rules=self), 0
-            for clause in (clause for when in (rule.when, branch.when) if when for clause in when.clauses()):
+            for _, clause in _clauses(rule, branch):
                 with contextlib.suppress(Exception):  # A clause may count on those before it.
                     count += not _fires(branch, truth(clause(frame)))
             counts.append(count)
@@ -247,6 +271,10 @@ def _with_cases_in_force(rule: CompiledRule, environment: Environment) -> Compil
 def _fires(branch: Branch, holds: Truth) -> bool:
     """An unknown condition counts as true, except for rewrites."""
     return holds is True or (holds is UNKNOWN and not branch.replace)
+
+
+def _clauses(rule: CompiledRule, branch: Branch) -> list[tuple[str, Callable[[Frame], Any]]]:
+    return [clause for when in (rule.when, branch.when) if when for clause in when.clauses()]
 
 
 def _branches(rule: CompiledRule, op: str, point: str | None) -> list[Branch]:

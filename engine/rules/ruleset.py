@@ -28,6 +28,11 @@ class RuleSet:
     def times(self) -> list[Time]:
         return [time for file in self.files for time in file.times]
 
+    @property
+    def own_or_all(self) -> list[Rule]:
+        """The rules to test: the user's, without the bundled ones that their file only includes."""
+        return [rule for rule in self if not rule.bundled] or list(self)
+
     def definitions_for(self, bundled: bool) -> Definitions:
         """Returns the definitions that a bundled rule, or a user's rule, can refer to."""
         return _visible(self.definitions, bundled)

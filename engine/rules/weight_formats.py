@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal
@@ -53,6 +54,24 @@ def known_format(name: str) -> str:
         hint = near_matches(str(name), FORMATS) or f"; the formats are {', '.join(FORMATS)}"
         raise ValueError(f"there is no weight format {name!r}{hint}")
     return name
+
+
+def parse_compression(weights: str | None, max_size: int | str | None) -> tuple[WeightFormat | None, int | None]:
+    """Returns the format and the bytes that these two options ask for."""
+    if weights is not None and max_size is not None:
+        raise EngineError("give weights (--weights) or max_size (--max-size), not both; a rule can fix some formats")
+    try:
+        named = None if weights is None else FORMATS[known_format(weights)]
+    except (ValueError, TypeError) as error:
+        raise EngineError(f"weights: {error}") from None
+    return named, None if max_size is None else parse_size(max_size)
+
+
+def require_target(formats: Iterable[WeightFormat], max_size: int | None, ios: int) -> None:
+    needs = [(f"the weight format {each.name}", each.ios) for each in formats]
+    for what, least in needs + [("max_size", COMPRESSION_TARGET)] * bool(max_size):
+        if ios < least:
+            raise EngineError(f"{what} needs iOS {least}, and the target is iOS {ios}; use the ios{least} pack")
 
 
 def parse_size(size: int | float | str, option: str = "max_size") -> int:

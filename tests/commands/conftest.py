@@ -1,11 +1,21 @@
 import pytest
 
-from tests.commands.support import ROOT
+from tests.commands.support import POLICY, ROOT, run
 
 
 @pytest.fixture(autouse=True)
 def _in_the_checkout(monkeypatch):
     monkeypatch.chdir(ROOT)
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """The camera policy's plan at iOS 18, for every test that asks about it and is not about the lowering."""
+    path = tmp_path_factory.mktemp("plans") / "plan.json"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(ROOT)
+        run("lower", POLICY, "-o", path.with_suffix(".pte"), "--rules", "ios18", "--plan", path)
+    return path
 
 
 @pytest.fixture

@@ -51,14 +51,16 @@ def test_what_needs_attention_never_folds(plan, finding):
     assert "see this" in str(plan) and "see this" in describe_plan(plan, brief=True)
 
 
-def test_a_rescale_gives_its_peak_and_lists_every_op(plan):
-    inside = [node for node in plan.nodes if node.placement == "coreml"]
-    for node in inside:
-        node.findings.append(Finding(FLOAT16_RANGE, None, "repair", "it follows"))
-    inside[-1].findings.append(Finding(FLOAT16_RANGE, None, "repair", "it peaks", draft={"scale": 0.5}))
+def test_each_scale_gives_its_own_peak_and_lists_every_op(plan):
+    small, *followers, peak = (node for node in plan.nodes if node.placement == "coreml")
+    for node in followers:
+        node.findings.append(Finding(FLOAT16_RANGE, None, "repair", "it follows", cause=peak.name))
+    for node, reason in (small, "it is a little large"), (peak, "it peaks"):
+        node.findings.append(Finding(FLOAT16_RANGE, None, "repair", reason, draft={"scale": 0.5}))
     (block,) = (block for block in str(plan).split("\n\n") if FLOAT16_RANGE in block)
-    head, reason, peak, *listed = block.splitlines()
-    assert (head, reason, peak.split()[0]) == (f"repair: {FLOAT16_RANGE}, 10 ops", "  it peaks", inside[-1].name)
-    assert {node.name for node in inside} <= set(" ".join(listed).replace(",", "").split())
-    (row,) = (line for line in describe_plan(plan, brief=True).splitlines() if FLOAT16_RANGE in line)
-    assert "10 ops  it peaks (" in row and "1 conv2d" in row
+    head, reason, place, *listed, other_reason, other_place = block.splitlines()
+    assert (head, reason, place.split()[0]) == (f"repair: {FLOAT16_RANGE}, 10 ops", "  it peaks", peak.name)
+    assert (other_reason, other_place.split()[0]) == ("  it is a little large", small.name)
+    assert {node.name for node in followers} <= set(" ".join(listed).replace(",", "").split())
+    first, second = (line for line in describe_plan(plan, brief=True).splitlines() if FLOAT16_RANGE in line)
+    assert "9 ops  it peaks (" in first and "1 conv2d" in first and second.endswith("1 op   it is a little large")

@@ -128,6 +128,7 @@ def test_ctrl_c_leaves_nothing_behind(returning, tmp_path):
     with subprocess.Popen(
         command,
         cwd=ROOT,
+        stderr=subprocess.PIPE,
         env=os.environ | {"TMPDIR": str(tmp_path / "tmp")},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as child:
@@ -135,5 +136,6 @@ def test_ctrl_c_leaves_nothing_behind(returning, tmp_path):
             time.sleep(0.1)
         assert list((tmp_path / "tmp").iterdir())
         child.send_signal(signal.SIGINT)
+        assert child.stderr.read() == b""  # Nor does any notice of the libraries get through.
     assert child.returncode == 130
     assert [*(tmp_path / "tmp").iterdir(), *(tmp_path / "out").iterdir()] == []

@@ -59,7 +59,19 @@ def test_engine_test_judges_a_users_file(rule_file, old, new, status, words):
 
 
 def test_the_audit_reports_a_rule_whose_fault_is_gone(rule_file):
-    assert "stale: mine" in run("test", "--audit", rule_file(RULE), status=1).stdout
+    others = """
+  - {id: heard-of, summary: s, ops: [aten.sin], verdict: warn, evidence: [{grade: reported}]}
+  - {id: no-example, summary: s, ops: [aten.tan], verdict: warn, evidence: [{grade: reproduced}]}
+"""
+    path = rule_file(REFUSING % ("cos", "aten.cos(x)") + others)
+    text = run("test", "--audit", path, status=1).stdout
+    assert "stale: mine" in text and text.splitlines()[-3:] == [
+        "audited 1 of 3 rules: 1 stale",
+        "  1 skipped, since no evidence is graded `reproduced`: heard-of",
+        "  1 skipped, since no example fires: no-example",
+    ]
+    text = run("test", "--audit", path, "--rule", "heard-of").stdout
+    assert "audited 0 of 1 rule\n" in text and "stale" not in text
 
 
 def test_the_guides_rules_are_bundled():

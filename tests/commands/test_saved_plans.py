@@ -8,16 +8,6 @@ import pytest
 
 from tests.commands.support import POLICY, ROOT, run, run_json
 
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    path = tmp_path_factory.mktemp("plans") / "plan.json"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(ROOT)
-        run("lower", POLICY, "-o", path.with_suffix(".pte"), "--rules", "ios18", "--plan", path)
-    return path
-
-
 QUESTIONS = [["check"], ["ane", "--all"], ["explain", "camera_policy.py:18", "--model"]]
 
 

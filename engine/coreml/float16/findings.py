@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from engine.coreml import internals
@@ -41,20 +42,24 @@ class Float16Findings:
     def scale(self, chosen: ChosenScale) -> None:
         reason = f"{chosen.reason}, so it and its summands are scaled by {_written(chosen.scale)}"
         draft = {"verdict": "repair", "scale": chosen.scale}
-        place = OpLocation(chosen.variable.name, internals.debug_handle(chosen.variable.op))
-        self._log.findings.append((place, Finding(FLOAT16_RANGE, None, "repair", reason, None, _EVIDENCE, draft=draft)))
+        finding = Finding(FLOAT16_RANGE, None, "repair", reason, None, _EVIDENCE, draft=draft, scale=chosen.scale)
+        self._log.findings.append((_maker_of(chosen.variable), finding))
 
-    def touched_by_scale(self, op: Any, scale: float, rule: str = FLOAT16_RANGE) -> None:
+    def touched_by_scale(self, op: Any, cause: Any, scale: float, rule: str = FLOAT16_RANGE) -> None:
+        """`cause` is the value that the scale was chosen for."""
         reason = f"it makes or reads a value that is scaled by {_written(scale)}, to keep it in float16's range"
         if internals.debug_handle(op) is not None:
-            self._add(op, Finding(rule, None, "repair", reason, None, _EVIDENCE, for_float16="rescaled"))
+            self._log.causes[cause.name] = _maker_of(cause)
+            finding = Finding(rule, None, "repair", reason, None, _EVIDENCE, cause=cause.name, scale=scale)
+            self._add(op, replace(finding, for_float16="rescaled"))
 
     def sum_scale(self, chosen: SumScale) -> None:
         scale = chosen.inner.scale
         reason = f"{chosen.reason}, so an operand is scaled by {_written(scale)} and the result scaled back"
         # A rule's `scale` also brings a sum down. It could not bring one up without the values that it is added to.
         draft = {"verdict": "repair", "scale": scale} if scale < 1 else None
-        self._add(chosen.inner.op, Finding(ANE_SUMS, None, "repair", reason, None, _SIMULATED, draft=draft))
+        finding = Finding(ANE_SUMS, None, "repair", reason, None, _SIMULATED, draft=draft, scale=scale)
+        self._add(chosen.inner.op, finding)
 
     def warn_of_sums(self, op: Any, accuracy: Float16Accuracy) -> None:
         reason = (
@@ -93,6 +98,10 @@ class Float16Findings:
 
     def _add(self, op: Any, finding: Finding) -> None:
         self._log.findings.append((OpLocation.of(op), finding))
+
+
+def _maker_of(variable: Any) -> OpLocation:
+    return OpLocation(variable.name, internals.debug_handle(variable.op))
 
 
 def _written(scale: float) -> str:

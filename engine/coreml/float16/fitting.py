@@ -176,7 +176,7 @@ class Float16Fitter(Float16Hook):
         touched, _ = self._rescale({result: each.scale for result, each in rules.items()})
         for op, cause in touched.items():
             if internals.debug_handle(op) not in given:
-                self._findings.touched_by_scale(op, rules[cause].scale, rules[cause].rule)
+                self._findings.touched_by_scale(op, cause, rules[cause].scale, rules[cause].rule)
 
     def _rescale(self, scales: Mapping[Any, float]) -> tuple[dict[Any, Any], ScaledValues]:
         if not scales:
@@ -265,7 +265,7 @@ class Float16Fitter(Float16Hook):
         scales = {each.variable: each.scale for each in chosen}
         touched, scaled = self._rescale(scales)
         for op, cause in touched.items():
-            self._findings.touched_by_scale(op, scales[cause])
+            self._findings.touched_by_scale(op, cause, scales[cause])
         if chosen:
             self._follow(scaled)
             self._bounds = WeightBounds(

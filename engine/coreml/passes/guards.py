@@ -41,6 +41,8 @@ class ConversionLog:
     """What happened while a delegate was converted."""
 
     findings: list[tuple[OpLocation, Finding]] = field(default_factory=list)
+    # The values that those findings name as their `cause`.
+    causes: dict[str, OpLocation] = field(default_factory=dict)
     quiet: list[tuple[OpLocation, QuietRule]] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     added: list[str] = field(default_factory=list)
@@ -49,8 +51,8 @@ class ConversionLog:
     notes: list[str] = field(default_factory=list)
     # The debug handle of each op of the finished program, by the name of its first result.
     handles: dict[str, int | None] = field(default_factory=dict)
-    # Each with the op that reads it.
-    weights: list[tuple[OpLocation, StoredWeight]] = field(default_factory=list)
+    # Each with the ops that read it.
+    weights: list[tuple[list[OpLocation], StoredWeight]] = field(default_factory=list)
     headroom: tuple[OpLocation, Float16Room] | None = None
     accuracy: Float16Accuracy | None = None
 
@@ -121,7 +123,7 @@ class GuardedPasses:
             ops = (op for op in program.functions["main"].operations if op.outputs and op.op_type != "const")
             self.outcome.handles = {op.outputs[0].name: internals.debug_handle(op) for op in ops}
             weights = stored_weights(program.functions["main"])
-            self.outcome.weights = [(OpLocation.of(reader), weight) for reader, weight in weights]
+            self.outcome.weights = [(list(map(OpLocation.of, readers)), weight) for readers, weight in weights]
             self._program = None
 
     def apply_guards(self, program: Any, point: str) -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import zlib
 from typing import Any
 
+import numpy as np
 from coremltools.converters.mil.mil import types
 
 from engine.interpreter.execution import is_compressed
@@ -22,14 +23,19 @@ _LOOKED_UP = "Only lookups read it, so its scales by block keep no product off t
 _FLOAT32 = "The op that reads it is float32, and so leaves the Neural Engine."
 
 
-def stored_weights(function: Any) -> Iterator[tuple[Any, StoredWeight]]:
-    """Yields each large constant with the op that reads it. The weight's node and module are left empty."""
+def stored_weights(function: Any) -> list[tuple[list[Any], StoredWeight]]:
+    """Lists each large constant with the ops that read it. The weight's node and module are left empty."""
+    found: dict[tuple[Any, ...], tuple[list[Any], StoredWeight]] = {}
     for op in function.operations:
         if op.op_type == "const" or is_compressed(op):
             weight = op.outputs[-1]
             readers = [reader for reader in weight.child_ops if not is_compressed(reader)]
             if readers and _is_large_float(weight):
-                yield readers[0], _described(op, weight)
+                # Several ops may expand the same stored codes.
+                described = _described(op, weight)
+                found.setdefault((*_parts(op).values(), described.neural_engine), ([], described))[0].extend(readers)
+    order = {op: position for position, op in enumerate(function.operations)}
+    return [(sorted(readers, key=lambda op: order.get(op, 0)), weight) for readers, weight in found.values()]
 
 
 def stored_bytes(block: Any) -> int:
@@ -89,4 +95,7 @@ def _described(op: Any, weight: Any) -> StoredWeight:
         words, effect = "sparse" if is_compressed(op) else f"float{bits}", _SUITS
     size = sum(-(-_bits(part) // 8) for part in parts.values())
     effect = _FLOAT32 if weight.dtype == types.fp32 else effect
-    return StoredWeight("", None, list(map(int, weight.shape)), words, bits, int(size), effect)
+    checksum = 0
+    for part in parts.values():
+        checksum = zlib.crc32(np.ascontiguousarray(part.val).data, checksum)
+    return StoredWeight("", None, list(map(int, weight.shape)), words, bits, int(size), effect, checksum=checksum)
