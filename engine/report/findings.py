@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from engine.ane.eligibility import Eligibility
-from engine.planning.causes import causes
+from engine.planning.causes import SEVERITY, causes
 from engine.planning.plan import Plan
-from engine.planning.records import Finding
-from engine.report.rows import Row, Tag, objections
+from engine.planning.records import MEASURED, Finding
+from engine.report.rows import EDGE, Row, Tag, objections
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,17 @@ class MethodPart:
     microseconds: float = 0.0
 
 
+@dataclass
+class VariantEntry:
+    """The rows of a finding that have one reason, such as one scale."""
+
+    reason: str
+    help: str | None
+    # The name of the row that the reason speaks of.
+    row: str
+    rows: list[str]
+
+
 @dataclass(frozen=True)
 class FindingEntry:
     tag: Tag
@@ -32,6 +43,8 @@ class FindingEntry:
     parts: list[MethodPart]
     # The number of MIL ops that cannot be traced to a node, and so have no row.
     untraced: int = 0
+    # Empty if one reason holds for all its rows.
+    variants: list[VariantEntry] = field(default_factory=list)
 
     @property
     def nodes(self) -> int:
@@ -49,27 +62,42 @@ def _rows_by_tag(rows: list[Row]) -> dict[Tag, list[Row]]:
 def plan_entries(plans: list[Plan], rows: list[Row]) -> list[FindingEntry]:
     """Returns the plan's findings, merged over all methods, costliest first."""
     parts, tagged, routine = defaultdict(list), _rows_by_tag(rows), {}
+    variants, names = defaultdict[Tag, dict[str, VariantEntry]](dict), {(r.method, r.node.name): r.name for r in rows}
     for plan in plans:
         for cause in causes(plan):
             tag = Tag(cause.verdict, cause.rule)
             nodes = sum(row.method == plan.method for row in tagged[tag])
             parts[tag].append(MethodPart(plan.method, nodes, cause.delegates_saved))
             routine[tag] = cause.routine
+            for each in cause.variants:
+                # Methods quote other sizes in one reason, but each has its own scales.
+                key = each.reason if len(cause.variants) > 1 or cause.rule in MEASURED else ""
+                entry = VariantEntry(each.reason, each.help, names[plan.method, each.node], [])
+                variants[tag].setdefault(key, entry).rows += [names[plan.method, name] for name in each.nodes]
+
+    def rank(tag: Tag) -> tuple[int, bool, int]:
+        return -max(part.delegates_saved for part in parts[tag]), routine[tag], SEVERITY.index(tag.verdict)
+
     entries = []
-    for tag in sorted(parts, key=lambda tag: (-max(part.delegates_saved for part in parts[tag]), routine[tag])):
-        row = min(tagged[tag], key=lambda row: tag in row.inherited)
-        entries.append(FindingEntry(tag, row.findings[tag], row.name, parts[tag]))
+    for tag in sorted(parts, key=rank):
+        listed = sorted(variants[tag].values(), key=lambda variant: -len(variant.rows))
+        row = next(row for row in tagged[tag] if row.name == listed[0].row)
+        entries.append(FindingEntry(tag, row.findings[tag], row.name, parts[tag], 0, listed if listed[1:] else []))
     return entries
 
 
 def neural_engine_entries(eligibility: Eligibility, rows: list[Row]) -> list[FindingEntry]:
-    """Returns the Neural Engine findings: ineligible ops before warnings, then by added time and by FLOPs."""
+    """Returns the Neural Engine findings: ineligible ops before warnings, then by added time and by FLOPs.
+
+    Last come the casts at a delegate's edge that some row's explanation cites.
+    """
     first, flops, untraced, tagged = dict[Tag, Finding](), Counter[Tag](), Counter[Tag](), _rows_by_tag(rows)
     for op in eligibility.ops:
         for tag, finding in objections(op).items():
             first.setdefault(tag, finding)
             flops[tag] += op.flops
             untraced[tag] += op.node is None
+    first |= {tag: own[0].findings[tag] for tag, own in tagged.items() if tag.verdict == EDGE}
     time, costliest = defaultdict[tuple[Tag, str], float](float), dict[Tag, tuple[str, str | None]]()
     for blocker in eligibility.costliest:
         for tag in (Tag("not_ane", rule) for rule in blocker.rules):
@@ -85,8 +113,14 @@ def neural_engine_entries(eligibility: Eligibility, rows: list[Row]) -> list[Fin
             FindingEntry(tag, row.findings[tag] if row else finding, row.name if row else "", parts, untraced[tag])
         )
 
-    def rank(entry: FindingEntry) -> tuple[bool, float, int]:
+    def rank(entry: FindingEntry) -> tuple[int, float, int]:
         added = max((part.microseconds for part in entry.parts), default=0)
-        return entry.tag.verdict != "not_ane", -added, -flops[entry.tag]
+        return ("not_ane", "warn", EDGE).index(entry.tag.verdict), -added, -flops[entry.tag]
 
     return sorted(entries, key=rank)
+
+
+def urgent_entries(of_plan: list[FindingEntry], of_neural_engine: list[FindingEntry]) -> list[FindingEntry]:
+    """Returns the plan's costliest cause, or else the Neural Engine's, and then each of the plan's warnings."""
+    costly = [entry for entry in (*of_plan, *of_neural_engine) if entry.tag.verdict in ("cpu", "not_ane", "float32")]
+    return costly[:1] + [entry for entry in of_plan if entry.tag.verdict == "warn"]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from engine.ane.eligibility import Eligibility, MilOpPlan
 from engine.report.rows import Row
 
 
@@ -22,6 +24,13 @@ class Span(NamedTuple):
     last: str
 
 
+class Piece(NamedTuple):
+    row: Row
+    flops: int
+    # Empty for a node with no op of its own.
+    device: str
+
+
 @dataclass(frozen=True)
 class Block:
     """A delegate, or the ops on the CPU between two delegates."""
@@ -29,6 +38,8 @@ class Block:
     # Its index among the blocks of all methods.
     number: int
     rows: list[Row]
+    # Its MIL ops that cannot be traced to a node.
+    untraced: list[MilOpPlan]
 
     @property
     def on_cpu(self) -> bool:
@@ -50,24 +61,30 @@ class Block:
         )
         return [rule for rule, _ in Counter(causes).most_common()]
 
-    @property
-    def float16(self) -> list[Span]:
-        return self._spans([next(iter(row.float16), "") for row in self.rows])
+    @functools.cached_property
+    def pieces(self) -> list[Piece]:
+        """What the strips share out. In a converted delegate these are its MIL ops, as in the headline figure."""
+        if not any(row.mil_ops for row in self.rows):
+            return [Piece(row, row.node.flops, "outside" if self.on_cpu else "") for row in self.rows]
+        pieces = []
+        for row in self.rows:
+            pieces += [Piece(row, op.flops, op.device or "") for op in row.mil_ops] or [Piece(row, 0, "")]
+        return pieces + [Piece(self.rows[-1], op.flops, op.device or "") for op in self.untraced]
+
+    def marked(self, mark: str) -> list[Span]:
+        return self._spans([(piece, mark * (mark in piece.row.float16)) for piece in self.pieces])
 
     @property
     def devices(self) -> list[Span]:
-        """The spans by device. A node that was fused or folded away takes the device of the node before it."""
-        own = [row.device if row.mil_ops else "" for row in self.rows]
-        first = next(filter(None, own), "")
-        return self._spans(list(itertools.accumulate(own, lambda before, device: device or before, initial=first))[1:])
+        return self._spans([(piece, piece.device) for piece in self.pieces if piece.device])
 
-    def _spans(self, kinds: list[str]) -> list[Span]:
-        """Merges rows of one kind into spans. `kinds` has an entry for each row, empty if nothing is to be drawn."""
-        spans, start, flops = [], 0.0, self.flops
-        for kind, run in itertools.groupby(zip(kinds, self.rows, strict=True), lambda pair: pair[0]):
-            rows = [row for _, row in run]
-            width = sum(row.node.flops / flops if flops else 1 / len(self.rows) for row in rows)
-            spans += [Span(kind, start, width, rows[0].name, rows[-1].name)] * bool(kind)
+    def _spans(self, kinds: list[tuple[Piece, str]]) -> list[Span]:
+        """Merges pieces of one kind into spans. An empty kind is not drawn."""
+        spans, start, flops = [], 0.0, sum(piece.flops for piece, _ in kinds)
+        for kind, run in itertools.groupby(kinds, lambda pair: pair[1]):
+            pieces = [piece for piece, _ in run]
+            width = sum(piece.flops / flops if flops else 1 / len(kinds) for piece in pieces)
+            spans += [Span(kind, start, width, pieces[0].row.name, pieces[-1].row.name)] * bool(kind)
             start += width
         return spans
 
@@ -82,7 +99,7 @@ class Run:
         return sum(block.flops for block in self.blocks)
 
 
-def run_of(method: str, rows: list[Row], numbers: Iterator[int]) -> Run:
+def run_of(method: str, rows: list[Row], eligibility: Eligibility | None, numbers: Iterator[int]) -> Run:
     """Groups rows into blocks in execution order. A CPU op is drawn just after the last delegate that it depends on."""
     turns: dict[str, int] = {}
     for node in (row.node for row in rows):
@@ -93,4 +110,6 @@ def run_of(method: str, rows: list[Row], numbers: Iterator[int]) -> Run:
         return turns[row.node.name]
 
     groups = itertools.groupby(sorted(rows, key=turn), turn)
-    return Run(method, [Block(next(numbers), list(group)) for _, group in groups])
+    delegates = eligibility.delegates if eligibility else []
+    untraced = {2 * each.delegate + 1: [op for op in each.ops if op.node is None] for each in delegates}
+    return Run(method, [Block(next(numbers), list(group), untraced.get(key, [])) for key, group in groups])

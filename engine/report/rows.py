@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from engine.ane.eligibility import MilOpPlan
-from engine.explanation.text import describe_node
+from engine.explanation.text import describe_node, describe_quiet_rule
 from engine.planning.causes import root_refusals
 from engine.planning.records import MEASURED, Finding, NodePlan
 from engine.saved_plan import MethodAnswers
+from engine.text import plain
 
 # The estimate does not tell Core ML's other devices apart. The last two are for nodes without a MIL op.
 DEVICES = {"ane": "Neural Engine", "cpu": "CPU or GPU", "outside": "outside Core ML", "merged": "no op of its own"}
@@ -22,6 +23,8 @@ FLOAT16_MARKS = {
     "rescaled": "rescaled",
     "rewritten": "rewritten for float16",
 }
+# In place of a verdict: the rule is about a cast at the delegate's edge, beside which the node stays on the CPU.
+EDGE = "edge"
 
 
 class Tag(NamedTuple):
@@ -41,8 +44,10 @@ class Row:
     # The tags that are only a side effect of another node: of its place outside Core ML, or of its rescale.
     inherited: set[Tag]
     explanation: str
-    # Whether it has a MIL op that the Neural Engine could run, but that is expected on the CPU.
-    stays: bool
+    # Why each of the other rules did not fire.
+    quiet: list[str]
+    # Why its MIL ops that the Neural Engine could run are expected on the CPU.
+    staying: list[str]
 
     @property
     def eligibility(self) -> str:
@@ -51,14 +56,14 @@ class Row:
         return next((status for status in ("not eligible", "no evidence", "eligible") if status in statuses), "")
 
     @property
-    def device(self) -> str:
-        """The device expected to run most of its FLOPs. Empty for a plan from an earlier release."""
+    def devices(self) -> list[str]:
+        """The devices expected to run it, by their share of its FLOPs. A plan from an earlier release names none."""
         if not self.mil_ops:
-            return "outside" if self.node.partition is None else "merged"
+            return ["outside" if self.node.partition is None else "merged"]
         work = Counter[str]()
         for op in self.mil_ops:
             work[op.device or ""] += op.flops
-        return max(work, key=work.__getitem__)
+        return [device for device, _ in work.most_common()]
 
     @property
     def float16(self) -> list[str]:
@@ -89,14 +94,16 @@ def rows_of(method: MethodAnswers, among_others: bool) -> Iterator[Row]:
         own = {Tag("cpu" if f in node.refusals else f.verdict, f.rule): f for f in ordered}
         converted = {tag: finding for op in mil_ops[node.name] for tag, finding in objections(op).items()}
         causes = {Tag("cpu", finding.rule): finding for finding in roots[node.name]}
+        edges = {Tag(EDGE, finding.rule): finding for op in explanation.edge_casts for finding in op.exclusions}
         yield Row(
             plan.method,
             node,
             f"{plan.method}/{node.name}" if among_others else node.name,
             mil_ops[node.name],
-            causes | converted | own,
+            causes | converted | own | edges,
             {tag for tag in causes if tag not in own or own[tag].cause}
             | {tag for tag, finding in own.items() if finding.follows_rescale},
             describe_node(explanation),
-            bool(explanation.staying),
+            [plain("\n".join(describe_quiet_rule(rule))) for rule in explanation.checked],
+            list(dict.fromkeys(explanation.staying.values())),
         )

@@ -6,6 +6,7 @@ import re
 import shutil
 
 import pytest
+import torch
 from playwright.sync_api import sync_playwright
 
 from engine import RulesPartitioner
@@ -14,7 +15,7 @@ from engine.planning.records import FLOAT16_RANGE, Evidence, Finding
 from engine.report.page import render_page
 from engine.saved_plan import MethodAnswers, SavedPlan, read_saved_plan
 from examples import decoder
-from tests.commands.support import POLICY, ROOT, run, run_json
+from tests.commands.support import ROOT, run, run_json
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs chromium on PATH")
@@ -62,6 +63,26 @@ def build():
     layers = [torch.nn.Conv2d(64, 64, kernel) for kernel in (3, 3, (1, 16), 3, 3)]
     return torch.nn.Sequential(*layers), (torch.randn(1, 64, 64, 64),)
 """
+# Two residual streams that outgrow float16 by different factors, and a head that is tied to the first layer. The
+# middle layer's weight has scales by block, and the others' by channel.
+COMPRESSED = """
+import torch
+class Streams(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.a_layer_with_a_long_name_of_many_words, self.third, self.head = (
+            torch.nn.Linear(*sizes, bias=False) for sizes in [(512, 512), (512, 256), (256, 512), (512, 512)]
+        )
+        self.head.weight = self.first.weight
+    def forward(self, x):
+        x = torch.nn.functional.layer_norm(self.first(x).tanh() * 9e3 + x * 2e3, [512])
+        x = self.third(self.a_layer_with_a_long_name_of_many_words(x)).tanh()
+        return self.head(torch.nn.functional.layer_norm(x * 5e4 + x.relu() * 6e4, [512]))
+def build():
+    torch.manual_seed(0)
+    return Streams(), (torch.randn(256, 512),)
+"""
+BLOCKS = "rules: [{id: blocks, summary: s, modules: [a_layer_*], verdict: repair, weights: int4}]"
 PHONE = {"width": 360, "height": 640}
 
 
@@ -103,6 +124,16 @@ def two_methods(tmp_path_factory):
     rules.write_text("rules: [{id: attention-warning, summary: s, ops: [scaled_dot_product_attention], verdict: warn}]")
     saved = Lowering(programs, RulesPartitioner(["ios18", rules], trial=False)).answers("decoder", {})
     (folder / "page.html").write_text(render_page(saved))
+    return folder / "page.html"
+
+
+@pytest.fixture(scope="module")
+def compressed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compressed")
+    (folder / "model.py").write_text(COMPRESSED)
+    (folder / "rules.yaml").write_text(BLOCKS)
+    flags = ["--rules", folder / "rules.yaml", "--weights", "int4-by-channel", "--no-trial", "--ignore", "ane-sums"]
+    run("report", f"{folder}/model.py:build", "--rules", "ios18", *flags, "-o", folder / "page.html")
     return folder / "page.html"
 
 
@@ -154,8 +185,8 @@ def names(page):
     return page.locator("#nodes tbody td:first-child").all_text_contents()
 
 
-def test_search_filters_and_explanations(open_page, tmp_path):
-    run("report", POLICY, "--rules", "ios18", "-o", tmp_path / "report.html")
+def test_search_filters_and_explanations(open_page, saved, tmp_path):
+    run("report", saved, "-o", tmp_path / "report.html")
     page = open_page(tmp_path / "report.html")
     assert page.locator("#run b").all_text_contents() == ["CPU", "Core ML 0", "CPU", "Core ML 1"]
     assert page.locator("#run code").all_text_contents() == ["8-bit-input", "index-put-beside-slice"]
@@ -169,9 +200,9 @@ def test_search_filters_and_explanations(open_page, tmp_path):
         page.click("text=Clear")
     page.fill("#search", "GELU")
     page.click("#nodes tbody tr")
-    assert page.text_content("#explanation") == run(
-        "explain", "gelu", "--model", POLICY, "--rules", "ios18"
-    ).stdout.rstrip("\n")
+    assert page.text_content("#explanation") == run("explain", "gelu", "--model", saved).stdout.rstrip("\n")
+    page.click("#quiet summary")
+    page.wait_for_selector("#quiet :text('complex-operand: false that')")
     page.click("#run button >> nth=2")
     assert names(page) == ["aten_index_put_default"]
     backgrounds = set()
@@ -207,7 +238,7 @@ def test_the_list_is_one_tab_stop_and_the_arrow_keys_move_in_it(page_of):
 
 def test_the_picture_is_worked_from_the_keyboard(page_of):
     page = page_of(policy_plan())
-    for key in ("Tab", "ArrowRight", "ArrowRight", "ArrowRight", "Enter", "ArrowDown"):
+    for key in ("Tab", "Tab", "ArrowRight", "ArrowRight", "ArrowRight", "Enter", "ArrowDown"):
         page.keyboard.press(key)
     assert names(page) == ["aten_mean_dim", "aten_linear_default"] and explained(page) == "aten_linear_default"
 
@@ -267,7 +298,7 @@ def test_a_link_opens_the_cause_and_not_its_side_effect(page_of):
     cause.findings = [Finding("the-cause", None, "cpu", "at fault")]
     effect.findings = [Finding("follows", None, "cpu", "its reader is outside", cause=cause.name)]
     page = page_of(plan)
-    for link in ("[data-rule=the-cause]", "#run button >> nth=0"):
+    for link in ("#causes [data-rule=the-cause]", "#run button >> nth=0"):
         page.click(link)
         assert names(page) == [effect.name, cause.name] and explained(page) == cause.name
 
@@ -285,11 +316,16 @@ def test_neural_engine_findings_have_help_links_and_a_filter(open_page, layers):
 
 def test_every_count_is_that_of_the_rows_behind_its_link(open_page, layers):
     page = open_page(layers)
-    links = page.locator(".link").all()
-    assert len(links) > 20
-    for link in links:
-        beside = link.evaluate("link => (link.click(), (link.closest('.head') ?? link).textContent)")
-        assert re.search(r"(\d+) ops?\b", beside)[1] == str(len(names(page))), beside
+    clicked = page.eval_on_selector_all(
+        ".link:not(#weights *, #details *)",
+        """all => all.map(link => {
+            link.click();
+            return [(link.closest('.head') ?? link).textContent, nodes.tBodies[0].rows.length];
+        })""",
+    )
+    assert len(clicked) > 20
+    for beside, count in clicked:
+        assert re.search(r"(\d+) ops?\b", beside)[1] == str(count), beside
 
 
 def test_float16_fixes_are_marked_where_they_are(open_page, layers):
@@ -324,7 +360,7 @@ def test_a_phone(open_page, layers):
     assert not is_in_view(page, "#nodes")
     page.click("#run button >> nth=0")
     assert is_in_view(page, "#nodes .chosen")
-    assert min(widths(page, "#nodes td:first-child, .entries p")) > 0.75 * PHONE["width"]
+    assert min(widths(page, "#nodes td:first-child, .entries p:not(details *)")) > 0.75 * PHONE["width"]
     assert page.eval_on_selector_all(".scroll", "all => all.every(box => box.scrollWidth <= box.clientWidth)")
     page.click("#nodes .chosen")
     assert is_in_view(page, "#explanation")
@@ -332,7 +368,7 @@ def test_a_phone(open_page, layers):
 
 def test_a_finding_opens_that_rule_on_the_node_that_it_describes(open_page, two_methods):
     page = open_page(two_methods)
-    entries = page.locator(".entries li:has(.head .link)").all()
+    entries = page.locator(".columns li:has(.head .link):not(:has(.edge, .variant))").all()
     assert len(entries) >= 8
     for entry in entries:
         verdict, rule, reason = entry.evaluate(
@@ -360,7 +396,7 @@ def rescaled_plan():
         reason = "it peaks" if draft else "it follows"
         node.findings += [
             Finding("other", None, "repair", "not this"),
-            Finding(FLOAT16_RANGE, None, "repair", reason, draft=draft),
+            Finding(FLOAT16_RANGE, None, "repair", reason, draft=draft, cause=None if draft else peak.name),
         ]
     return plan, [before.name, peak.name, after.name]
 
@@ -429,7 +465,7 @@ def test_each_method_has_its_own_figures_and_a_filter(open_page, two_methods):
 
 def test_a_later_delegate_keeps_the_findings_of_its_guards(open_page, two_methods):
     page = open_page(two_methods)
-    page.click("[data-rule=fused-attention]")
+    page.click("#causes [data-rule=fused-attention]")
     assert names(page) == [f"{method}/aten_scaled_dot_product_attention_default" for method in ("prefill", "decode")]
 
 
@@ -494,12 +530,148 @@ def test_on_a_phone_a_tapped_split_shows_its_explanation(open_page, layers):
         page.evaluate("scrollTo(0, 0)")
 
 
-def test_each_stored_weight_is_listed_under_its_format(open_page, layers):
+def weight_rows(page):
+    cells = "rows => rows.map(row => [...row.cells].map(cell => cell.textContent.trim().replace(/\\s+/g, ' ')))"
+    return page.eval_on_selector_all("#weights tbody tr", cells)
+
+
+def test_weights_are_sorted_by_any_column_and_open_their_nodes(open_page, layers):
     page = open_page(layers)
-    assert page.text_content("#weights summary").startswith("float16: 7 weights, 4.2 MB. This format suits")
+    assert page.text_content("#weights .format").startswith("float16: 7 weights, 4.2 MB.")
     page.click("#weights summary")
-    rows = [row.locator("td").all_inner_texts() for row in page.locator("#weights tr:has(td)").all()]
-    assert len(rows) == 7 and ["layers.6", "1024 \N{MULTIPLICATION SIGN} 512", "1,048,576"] in rows
+    largest = ["layers.6", "float16 1024 \N{MULTIPLICATION SIGN} 512", "1,048,576"]
+    assert len(weight_rows(page)) == 7 and weight_rows(page)[0] == largest
+    page.click("[data-sort=bytes]")
+    assert weight_rows(page)[-1] == largest
+    for order in (range(7), reversed(range(7))):
+        page.click("[data-sort=name]")
+        assert [row[0] for row in weight_rows(page)] == [f"layers.{n}" for n in order]
+    assert page.eval_on_selector("#weights td:last-child", "cell => getComputedStyle(cell).cursor") == "auto"
+    page.click("#weights td .link")
+    assert explained(page) == "aten_linear_default_6" and is_in_view(page, "#nodes .chosen")
+
+
+def test_a_shared_weight_is_listed_once_and_a_repeated_one_says_so(open_page, page_of, compressed, two_methods):
+    assert [row[0] for row in weight_rows(open_page(compressed))][:1] == ["first stored once, shared with head"]
+    # These methods have different numbers of delegates, and so share nothing.
+    rows = weight_rows(open_page(two_methods))
+    assert rows and all(re.search("in (prefill|decode) the file holds these values 2 times", row[0]) for row in rows)
+    model = torch.nn.Linear(64, 64)
+    programs = {name: torch.export.export(model, (torch.ones(n, 64),)) for name, n in (("one", 1), ("many", 8))}
+    page = page_of(*Lowering(programs, RulesPartitioner("ios18", trial=False)).answers("", {}).plans)
+    assert [row[0] for row in weight_rows(page)] == ["aten_linear_default stored once, shared by one, many"]
+    assert page.text_content("#weights .format").startswith("float16: 1 weight, 8.2 KB.")
+
+
+def test_a_format_says_nothing_of_where_the_model_runs(open_page, two_methods):
+    page = open_page(two_methods)
+    assert page.text_content(".figures div:nth-of-type(4) b") == "0%"
+    assert page.text_content("#weights .format").endswith(". This format suits the Neural Engine.")
+
+
+def test_each_scale_has_its_own_cause_and_each_op_links_to_it(open_page, compressed):
+    page = open_page(compressed)
+    variants = page.locator(f"#causes li:has([data-rule={FLOAT16_RANGE}]) .variant").all()
+    scales = [re.search(r"it peaks at [\d,]+.* scaled by (1/\d+)", variant.text_content()) for variant in variants]
+    assert len({scale[1] for scale in scales}) == len(variants) == 2
+    for variant, scale in zip(variants, scales, strict=True):
+        variant.locator("button").click()
+        peak, listed = explained(page), names(page)
+        assert variant.text_content().startswith(f"{len(listed)} ops, as in {peak}") and len(listed) > 2
+        for position in (n for n, name in enumerate(listed) if name != peak):
+            page.locator("#nodes tbody tr").nth(position).dispatch_event("click")
+            assert f"a value that is scaled by {scale[1]}," in page.text_content("#explanation")
+            page.locator("#explanation button").dispatch_event("click")
+            assert (explained(page), names(page)) == (peak, listed) and scale[0] in page.text_content("#explanation")
+
+
+def test_a_compressed_layer_has_its_own_device_and_the_strip_agrees_with_the_headline(open_page, compressed):
+    page = open_page(compressed)
+    page.set_viewport_size({"width": 4000, "height": 720})
+    headline, (whole,) = float(page.text_content("#estimate").rstrip("%")), widths(page, "#run .devices")
+    assert 10 < headline < 90 and 100 * sum(widths(page, "#run i.ane")) / whole == pytest.approx(headline, abs=0.12)
+    page.click("#neural-engine [data-rule=ane-blockwise-linear]")
+    assert names(page) == ["aten_linear_default_1"]
+    page.click("[data-device=merged]")
+    assert len([name for name in names(page) if "dequantize" in name]) >= 3 and "aten_linear" not in "".join(
+        names(page)
+    )
+
+
+@pytest.mark.parametrize("window", [{"width": 1280, "height": 720}, PHONE])
+def test_the_costliest_cause_and_the_warnings_are_on_the_first_screen(page_of, window):
+    plan = policy_plan()
+    plan.nodes[-2].findings += [Finding(f"repair-{n}", None, "repair", "as usual") for n in range(20)]
+    plan.nodes[-1].findings += [Finding(f"warning-{n}", None, "warn", "it may be wrong") for n in range(2)]
+    page = page_of(plan, dataclasses.replace(plan, method="other"))
+    page.set_viewport_size(window)
+    for rule in ("index-put-beside-slice", "warning-0", "warning-1"):
+        assert is_in_view(page, f"#urgent li:has([data-rule={rule}]) p")
+    in_boxes = "all => all.filter(each => each.closest('.scroll')).length"
+    assert page.locator("#causes li").count() > 20 and page.eval_on_selector_all(".entries li", in_boxes) == 0
+
+
+def test_a_rule_that_why_on_the_cpu_cites_is_listed_and_found(open_page, layers):
+    page = open_page(layers)
+    page.click("#neural-engine [data-verdict=edge][data-rule=ane-float32]")
+    listed = names(page)
+    assert re.match(r" +why on the CPU: .*\(ane-float32\)", page.text_content("#explanation .opened"))
+    for find in (lambda: page.fill("#search", "ane-float32"), lambda: page.select_option("#rule", "ane-float32")):
+        page.click("text=Clear")
+        find()
+        assert set(listed) <= set(names(page)) and "aten_neg_default" not in names(page)
+
+
+def test_back_undoes_each_filter_and_returns_the_focus(page_of):
+    page = page_of(policy_plan())
+    views = []
+    for field, change in [
+        ("#search", lambda: page.keyboard.type("copy")),
+        ("#verdict", lambda: page.select_option("#verdict", "cpu")),
+        ("[type=reset]", lambda: page.keyboard.press("Enter")),
+        ("#causes [data-rule=gelu-tanh]", lambda: page.keyboard.press("Enter")),
+    ]:
+        page.focus(field)
+        views.append((field, names(page), page.input_value("#search")))
+        change()
+        assert names(page) != views[-1][1]
+    for field, listed, typed in reversed(views):
+        page.go_back()
+        assert (names(page), page.input_value("#search")) == (listed, typed)
+        assert page.locator(f"{field}:focus").count() == 1
+
+
+def test_a_legend_shows_the_marks_that_are_drawn_and_no_others(open_page, page_of, layers, compressed):
+    def marks(page, selector):
+        return set(page.eval_on_selector_all(selector, "all => all.map(each => each.className)"))
+
+    plan, _ = rescaled_plan()
+    for node in plan.nodes:
+        node.findings += [Finding("both", None, "repair", "r", for_float16="rewritten")] * (node.flops == 1_000_000)
+    for show in (lambda: open_page(layers), lambda: open_page(compressed), lambda: page_of(plan)):
+        page = show()
+        assert marks(page, "#picture p.key i") == marks(page, "#run .lane i") != set()
+    assert marks(page, "#run .lane i") == {"rescaled", "rewritten"}
+
+
+def test_on_a_phone_no_name_breaks_within_a_word(open_page, compressed):
+    page = open_page(compressed)
+    page.set_viewport_size(PHONE)
+    page.click("#weights summary")
+    page.click("#weights .link:has-text('a_layer')")
+    broken = page.evaluate(
+        """() => {
+            const texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
+            const range = new Range(), found = [];
+            for (let text; (text = texts.nextNode()); )
+                for (const word of text.parentElement.closest('script, a') ? [] : text.data.matchAll(/[a-z]{2,}/gi)) {
+                    range.setStart(text, word.index), range.setEnd(text, word.index + word[0].length);
+                    if (range.getClientRects().length > 1) found.push(word[0]);
+                }
+            return found;
+        }"""
+    )
+    assert broken == [] and page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
 
 def test_ten_thousand_nodes_with_markup_in_their_names(page_of):

@@ -1,5 +1,5 @@
 const byId = (id) => document.getElementById(id);
-const { rows, paragraphs, devices } = JSON.parse(byId("data").textContent);
+const { rows, paragraphs, devices, causes } = JSON.parse(byId("data").textContent);
 const body = document.querySelector("#nodes tbody");
 // The form fields hold all filter state, so every active filter is visible.
 const fields = [...document.querySelectorAll("#filters input, #filters select")];
@@ -8,6 +8,8 @@ const filters = () => Object.fromEntries(fields.map((field) => [field.id, field.
 const BATCH = 200;
 let matching = [];
 let chosen;
+// Whether the latest entry of the history was made by typing, so that more typing changes it and adds none.
+let isTyping = false;
 
 function findingsOf(row, { verdict, rule, float16 }) {
   return row.findings.filter(
@@ -15,6 +17,7 @@ function findingsOf(row, { verdict, rule, float16 }) {
   );
 }
 const namesFinding = (wanted) => Boolean(wanted.verdict || wanted.rule || wanted.float16);
+const causeNamed = (id) => causes.find((cause) => cause.id === id);
 const rowNamed = (name) => rows.find((row) => row.name === name);
 
 function fits(row, wanted) {
@@ -26,12 +29,15 @@ function fits(row, wanted) {
     (!wanted.float16 || findingsOf(row, { float16: wanted.float16 }).length > 0) &&
     (!wanted.module || `${row.module}.`.startsWith(`${wanted.module}.`)) &&
     (!wanted.ane || row.ane === wanted.ane) &&
-    (!wanted.device || row.device === wanted.device)
+    (!wanted.cause || causeNamed(wanted.cause).rows.has(row.name)) &&
+    (!wanted.device || row.devices.includes(wanted.device))
   );
 }
 
 // The row to open: a cause rather than its side effects, and of several causes the costliest.
 function mostTelling(wanted) {
+  const peak = matching.find((row) => row.name === causeNamed(wanted.cause)?.node);
+  if (peak) return peak;
   const isCause = (row, finding) => findingsOf(row, finding).some((each) => !each.inherited);
   const listed = [...document.querySelectorAll("#causes .head [data-rule]")].map((link) => link.dataset);
   const isOfPlan = !(wanted.search || wanted.ane || wanted.device);
@@ -57,18 +63,19 @@ function lineFor(row) {
   const onCpu = row.delegate === null;
   place.append(element("span", onCpu ? "CPU" : `Core ML ${row.delegate}`, onCpu ? "tag on-cpu" : "tag on-coreml"));
   for (const verdict of new Set(row.findings.map((each) => each.verdict))) {
+    if (verdict === "edge") continue;
     verdicts.append(element("span", verdict, `tag ${verdict}`));
     verdicts.lastChild.dataset.verdict = verdict;
   }
   const where = element("td", "");
-  for (const part of row.module.split(/(?=\.)/)) where.append(part, element("wbr", ""));
-  if (!row.module) where.append(...withWholeLineNumbers(row.source.split(/[/\\]/).pop()));
+  where.append(...breakable(row.module || row.source.split(/[/\\]/).pop()));
   const device = element("td", "");
-  if (row.device) device.append(element("i", "", row.device), devices[row.device], " ");
-  if (!row.device || row.ane !== "eligible") device.append(element("small", row.ane));
-  else if (row.device === "cpu" && row.stays) device.append(element("small", "eligible, not worth a switch"));
+  const [main] = row.devices;
+  if (main) device.append(main === "merged" ? "" : element("i", "", main), devices[main], " ");
+  if (!main || row.ane !== "eligible") device.append(element("small", row.ane));
+  else if (main === "cpu" && row.staying.length) device.append(element("small", "eligible, not worth a switch"));
   const name = element("td", "");
-  for (const part of row.name.split(/(?=_[a-z])|(?<=\/)/)) name.append(part, element("wbr", ""));
+  name.append(...breakable(row.name));
   line.append(name, where, place, verdicts, device);
   return line;
 }
@@ -81,8 +88,9 @@ function showUpTo(count) {
 // `asked` picks the finding to open, as the filters do.
 function choose(row, asked = filters()) {
   chosen = row;
-  const finding = row && namesFinding(asked) ? findingsOf(row, asked)[0] : undefined;
-  explain(row ? row.text.map((number) => paragraphs[number]) : ["No node matches the filters."], finding);
+  const finding = row && namesFinding(asked) ? findingsOf(row, asked)[0] : causeNamed(asked.cause);
+  const texts = (numbers) => numbers.map((number) => paragraphs[number]);
+  explain(row ? texts(row.text) : ["No node matches the filters."], texts(row?.quiet ?? []), finding);
   const mark = (line, on) => Object.assign(line, { className: on ? "chosen" : "", ariaSelected: on, tabIndex: on ? 0 : -1 });
   body.querySelectorAll(".chosen").forEach((line) => mark(line, false));
   if (!row) return;
@@ -108,12 +116,11 @@ function refresh(preferred, asked = {}) {
 function address() {
   return `#${new URLSearchParams(Object.entries({ ...filters(), node: chosen?.name }).filter(([, value]) => value))}`;
 }
-const remember = () => history.replaceState(null, "", address());
+const remember = () => history.replaceState(history.state, "", address());
 
-// The browser keeps the page's position with the entry that it leaves, so the new entry must come before the scrolling.
-function goOn(distance) {
-  history.pushState(null, "", address());
-  scrollBy(0, distance);
+function leave(from, distance) {
+  goOn(address(), from, distance);
+  isTyping = false;
 }
 
 function setFilters(wanted) {
@@ -126,52 +133,73 @@ function setFilters(wanted) {
 function restore() {
   const wanted = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
   setFilters(wanted);
+  const wasInList = body.contains(document.activeElement);
   refresh(rowNamed(wanted.node));
+  isTyping = false;
+  restoreFocus(wasInList);
 }
 
 function offer(id, values) {
-  const sorted = [...new Set(values)].filter(Boolean).sort(new Intl.Collator("en", { numeric: true }).compare);
+  const sorted = [...new Set(values)].filter(Boolean).sort(inOrder);
   for (const value of sorted) byId(id).append(new Option(value, value));
 }
 
 for (const row of rows) {
   row.findings = row.findings.map(([verdict, rule, inherited, float16]) => ({ verdict, rule, inherited, float16 }));
   const rules = row.findings.map((each) => each.rule);
-  row.searched = [row.name, row.op, row.module, row.source, paragraphs[row.code], ...rules].join(" ").toLowerCase();
+  const cited = row.staying.flatMap((number) => paragraphs[number].match(/\(.*?\)/g) ?? []);
+  row.searched = [row.name, row.op, row.module, row.source, paragraphs[row.code], ...rules, ...cited].join(" ").toLowerCase();
 }
 offer("verdict", rows.flatMap((row) => row.findings.map((each) => each.verdict)));
 offer("rule", rows.flatMap((row) => row.findings.map((each) => each.rule)));
+for (const cause of causes) cause.rows = new Set(cause.rows);
+offer("cause", causes.map((cause) => cause.id));
 offer("module", rows.flatMap((row) => row.module.split(".").map((_, i, parts) => parts.slice(0, i + 1).join("."))));
 offer("ane", rows.map((row) => row.ane));
 for (const field of fields) field.hidden = field.options?.length === 1;
 
-byId("filters").oninput = () => {
+byId("filters").oninput = ({ target }) => {
   refresh();
-  remember();
+  if (isTyping && target.id === "search") remember();
+  else leave(target);
+  isTyping = target.id === "search";
 };
+byId("search").onblur = () => (isTyping = false);
 byId("filters").onsubmit = (event) => event.preventDefault();
 byId("filters").onreset = (event) => {
   event.preventDefault();
   setFilters({});
   refresh(chosen);
-  remember();
+  if (address() !== location.hash) leave(byId("filters").querySelector("[type=reset]"));
 };
+const focusChosen = () => body.querySelector(".chosen")?.focus({ preventScroll: true });
 for (const link of document.querySelectorAll("#run button, .link")) {
   link.onclick = (event) => {
     const span = event.target.closest(".lane i");
     const isMark = span?.parentElement.matches(".float16");
     const wasOn = !span && link.ariaPressed === "true";
     setFilters(wasOn ? {} : isMark ? { float16: span.className } : link.dataset);
-    const asked = link.dataset.cause && !wasOn ? { verdict: "cpu", rule: link.dataset.cause } : {};
+    const asked = link.dataset.opens && !wasOn ? { verdict: "cpu", rule: link.dataset.opens } : {};
     refresh(span ? rowAt(span, event.clientX) : rowNamed(link.dataset.node), asked);
-    goOn(wasOn ? 0 : distanceToChoice());
+    leave(link, wasOn ? 0 : distanceToChoice());
     // From the keyboard, the next key should act on the list that has just come into view.
-    if (!wasOn && event.detail === 0) body.querySelector(".chosen")?.focus({ preventScroll: true });
+    if (!wasOn && event.detail === 0) focusChosen();
   };
 }
+// An op that follows a scale links to the node that the scale was chosen for.
+byId("explanation").onclick = (event) => {
+  const link = event.target.closest("button");
+  if (!link) return;
+  const peak = rows.find((row) => row.method === chosen.method && row.name.split("/").pop() === link.value);
+  const cause = causes.find((each) => each.node === peak.name && each.rows.has(chosen.name));
+  setFilters(cause ? { cause: cause.id } : { float16: "rescaled" });
+  refresh(peak);
+  leave(body);
+  focusChosen();
+};
 function revealChosen() {
   const distance = distanceTo(byId("details")) && distanceToChoice();
-  if (distance) goOn(distance);
+  if (distance) leave(body, distance);
   else remember();
 }
 body.onclick = (event) => {
