@@ -1,6 +1,34 @@
+import contextlib
+
 import pytest
 
+from engine.cli.lowering_options import LoweringOptions
 from tests.commands.support import POLICY, ROOT, run
+
+_POLICY_LOWERINGS = {}
+
+
+@contextlib.contextmanager
+def _lowering_the_policy_once():
+    """Commands that ask for the same lowering of the camera policy get the one that the first of them made."""
+    make = LoweringOptions.lowering
+
+    def lowering(choices, programs, rules, explains=False):
+        if (key := (repr(choices.given()), rules.target, explains)) not in _POLICY_LOWERINGS:
+            _POLICY_LOWERINGS[key] = make(choices, programs, rules, explains)
+        return _POLICY_LOWERINGS[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(ROOT)
+        patch.setattr(LoweringOptions, "lowering", lowering)
+        yield
+
+
+@pytest.fixture
+def only_the_policy():
+    """For a test that lowers no other model."""
+    with _lowering_the_policy_once():
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -12,8 +40,7 @@ def _in_the_checkout(monkeypatch):
 def saved(tmp_path_factory):
     """The camera policy's plan at iOS 18, for every test that asks about it and is not about the lowering."""
     path = tmp_path_factory.mktemp("plans") / "plan.json"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(ROOT)
+    with _lowering_the_policy_once():
         run("lower", POLICY, "-o", path.with_suffix(".pte"), "--rules", "ios18", "--plan", path)
     return path
 

@@ -32,13 +32,14 @@ engine.verify(*small)
 """
 
 
-def test_the_readme_shows_the_whole_output_of_explain():
+def test_the_readme_shows_the_whole_output_of_explain(only_the_policy):
     assert README_EXAMPLES
     for arguments, shown in README_EXAMPLES:
         assert run(*arguments.split()).stdout == shown
         assert all(words in shown for words in ("index-put-beside-slice", "has 4 entries", "self.memory[:, slots]"))
 
 
+@pytest.mark.slow
 def test_python_is_quiet_unless_it_is_asked_for_the_libraries_output():
     environment = {name: value for name, value in os.environ.items() if name != "TQDM_DISABLE"}
     done = subprocess.run([sys.executable, "-c", QUIET_SCRIPT], capture_output=True, text=True, env=environment)
@@ -68,7 +69,7 @@ def test_a_failed_lowering_leaves_the_output_alone(model_file, tmp_path, express
     assert (tmp_path / "out.pte").read_text() == "old"
 
 
-def test_check_text_and_json(saved):
+def test_check_text_and_json(saved, only_the_policy):
     assert_snapshot("check.txt", run("check", saved).stdout)
     text = run("check", POLICY, "--rules", "ios18", "--format", "json").stdout
     assert_snapshot("check.json", text)
@@ -147,7 +148,7 @@ def test_explain_takes_any_fx_node(to_graph):
     assert gelu.to_dict()["findings"][0]["rule"] == "gelu-tanh"
 
 
-def test_check_gates(saved, tmp_path):
+def test_check_gates(saved, only_the_policy, tmp_path):
     run("check", saved, "--max-delegates", 1, status=1)
     run("check", saved, "--fail-on", "cpu", status=1)
     run("check", saved, "--max-delegates", 2, "--fail-on", "warn")

@@ -105,8 +105,22 @@ def test_shapes_that_cannot_be_had(returning, made, shapes, words):
     assert words in run("check", returning(made), "--shapes", shapes, status=2).stderr
 
 
-def test_check_lists_similar_buffers_once():
-    text = run("check", "examples/decoder.py:decode", "--rules", "ios18").stdout
+CACHES = """
+import torch
+class Caches(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        for layer in range(4):
+            self.register_buffer(f"cache_{layer}", torch.zeros(2, 4))
+    def forward(self, x):
+        for cache in self.buffers():
+            x = cache.add_(x).sin()
+        return x
+"""
+
+
+def test_check_lists_similar_buffers_once(returning):
+    text = run("check", returning("Caches(), (x,)", CACHES), "--rules", "ios18").stdout
     assert text.count("state:") == 1 and "like 3 other buffers" in text
 
 
@@ -116,6 +130,7 @@ def test_an_unwritable_output_is_found_before_the_model_is_loaded(flags):
     assert "cannot write /proc/" in run(*flags, "missing.py:build", status=2).stderr
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_nothing_behind(returning, tmp_path):
     """The model stops the conversion once coremltools has made its folder."""
     stall = (

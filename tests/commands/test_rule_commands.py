@@ -54,7 +54,9 @@ def test_rules_are_listed_for_a_target_and_read_by_id():
         ("f32[2,3]", "f32[99999,99999]", 2, "elements"),
     ],
 )
-def test_engine_test_judges_a_users_file(rule_file, old, new, status, words):
+def test_engine_test_judges_a_users_file(rule_file, monkeypatch, old, new, status, words):
+    # The examples decide these. test_generated_cases.py is about the search, and runs all of it.
+    monkeypatch.setattr("engine.authoring.testing._OWN_RULE", 0.2)
     assert words in run("test", rule_file(RULE.replace(old, new, 1)), status=status).output
 
 

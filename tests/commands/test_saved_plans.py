@@ -12,7 +12,7 @@ QUESTIONS = [["check"], ["ane", "--all"], ["explain", "camera_policy.py:18", "--
 
 
 @pytest.mark.parametrize("question", QUESTIONS)
-def test_a_saved_plan_gives_the_models_answers_without_torch(saved, question):
+def test_a_saved_plan_gives_the_models_answers_without_torch(saved, only_the_policy, question):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "engine", *question, saved],
         capture_output=True,
@@ -23,7 +23,7 @@ def test_a_saved_plan_gives_the_models_answers_without_torch(saved, question):
     assert "engine.saved_plan" in done.stderr and not re.search(r"\| +(torch|coremltools)$", done.stderr, re.MULTILINE)
 
 
-def test_the_report_the_gates_and_the_schema(saved, tmp_path):
+def test_the_report_the_gates_and_the_schema(saved, only_the_policy, tmp_path):
     run("report", saved, "-o", tmp_path / "a.html")
     run("report", POLICY, "-o", tmp_path / "b.html", "--rules", "ios18")
     assert (tmp_path / "a.html").read_text() == (tmp_path / "b.html").read_text()

@@ -141,5 +141,4 @@ def test_a_guards_finding_and_its_near_miss_reach_explain():
     program = export(lambda s, x: s.head(x) + 1.0, values(3, 4), head=nn.Linear(4, 1))
     text = engine.explain(list(program.graph.nodes)[-2], "ios18", program=program)
     assert "repair: scalar-bias-fusion" in text and "rules/passes/products.yaml" in text
-    (quiet,) = (rule for rule in text.to_dict()["checked"] if rule["rule"] == "matmul-bias-fusion")
-    assert quiet["condition"].startswith("it matches") and "but found" in quiet["values"]
+    assert "matmul-bias-fusion: false that it matches" in text and "but found" in text
