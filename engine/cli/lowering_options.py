@@ -69,12 +69,20 @@ class LoweringOptions:
         values = vars(self) | vars(self.device)  # A chip has many names.
         return {f.name: values[f.name] for f in fields(self) if values[f.name] not in (f.default, [])}
 
-    def validate(self) -> None:
-        """Raises for a mistake in the options, before torch is imported, and then for one in the user's rules."""
-        self._validated  # noqa: B018
+    def validate(self, model: str | None = None) -> None:
+        """Raises for a mistake in the options or in MODEL, before torch is imported, and then for one in a rule."""
+        variants = self._checked_variants
+        if model is not None:
+            require_model(model)
+        for given in variants:
+            if own := [rule for rule in given if not rule.bundled]:
+                from engine.coreml.early_check import check_early
+
+                check_early(given, own)
 
     @functools.cached_property
-    def _validated(self) -> None:
+    def _checked_variants(self) -> list[RuleSet]:
+        """The given rules for each target, once every option is known to be right for them."""
         self._shapes(), self.device
         named, max_size = parse_compression(self.weights, self.max_size)
         if self.max_delegate_size is not None:
@@ -84,16 +92,12 @@ class LoweringOptions:
                 problem = f"--samples is written file.py:function or package.module:function, not {self.samples!r}"
                 raise EngineError(problem)
             locate_function(self.samples)
-        variants = split_by_target(self.rules or []).values()
+        variants = list(split_by_target(self.rules or []).values())
         for given in variants:
             known = with_bundled(given, given.target or TARGETS[0])
             check_rule_ids(known, options.ids(self.ignore), options.ids(self.fix_rule))
             require_target(filter(None, [named]), max_size, given.target or TARGETS[-1])
-        for given in variants:
-            if own := [rule for rule in given if not rule.bundled]:
-                from engine.coreml.early_check import check_early
-
-                check_early(given, own)
+        return variants
 
     def rule_ids(self, model: str, flag: str, given: list[str] | None) -> list[str]:
         """Returns the ids that an option lists, each of which must be a rule's or that of a finding of the engine."""
@@ -112,8 +116,7 @@ class LoweringOptions:
     def load(self, model: str, step: Step) -> dict[str, Any]:
         if is_saved_plan(model):
             raise EngineError(f"{model} is a saved plan, which holds no model; name the model itself")
-        require_model(model)
-        self.validate()
+        self.validate(model)
         step(f"loading {model}")
         from engine.executorch.samples import read_samples
         from engine.pipeline.models import load_model
