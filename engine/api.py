@@ -81,11 +81,12 @@ def explain(
     ignore: Collection[str] = (),
     chip: str | None = None,
     os: str | None = None,
+    unfolded: bool = False,
 ) -> Explanation:
     """Why a node of an exported or an edge graph lands where it does.
 
     With `program`, the program is lowered and the answer is exact. Without it, weights and state are unknown, so the
-    answer is a forecast.
+    answer is a forecast. With `unfolded`, the text has every MIL op and every rule that did not fire, as under `--all`.
     """
     if not isinstance(node, torch.fx.Node):
         raise EngineError(f"explain takes a torch.fx.Node, not a {type(node).__name__}")
@@ -104,9 +105,9 @@ def explain(
         text = f"{node.name} ({op}) runs nowhere: it is removed, or becomes part of another op, before partitioning"
         return _explanation(text, {"name": node.name, "op": op, "placement": None, "findings": []})
     if answer.pieces is None:
-        return _explanation(describe_node(answer.explanation), answer.explanation.to_dict())
+        return _explanation(describe_node(answer.explanation, unfolded), answer.explanation.to_dict())
     data = answer.explanation.to_dict() | {"pieces": [piece.to_dict() for piece in answer.pieces]}
-    return _explanation(describe_pieces(answer.explanation, answer.pieces), data)
+    return _explanation(describe_pieces(answer.explanation, answer.pieces, unfolded), data)
 
 
 def verify(

@@ -24,8 +24,8 @@ from engine.rules.versions import Environment
 # What a finding reports: what its rule is for, an error in the rule, or a repair left out for its wrong values.
 Kind = Literal["fired", "rule_failed", "repair_rejected"]
 _NO_MATCH = Match()
-# Many patterns end in the same op or two, such as a product with a constant.
-_OPS_OF_A_NEAR_MATCH = 3
+# How many ops of a pattern make a near match. Many bundled ones end in the same two, such as a scaled product.
+_NEAR_BUNDLED, _NEAR_OWN = 3, 2
 
 
 class Firing(NamedTuple):
@@ -120,7 +120,8 @@ class Rulebook:
         if not found:
             forms = dict.fromkeys(form.text for branch in branches for form in branch.match)
             ended = matcher.nearest_miss()
-            is_near = matcher.nearest is not None and len(matcher.nearest[0].nodes) >= _OPS_OF_A_NEAR_MATCH
+            least = _NEAR_BUNDLED if rule.rule.bundled else _NEAR_OWN
+            is_near = matcher.nearest is not None and len(matcher.nearest[0].nodes) >= least
             lacks = f"{ended['then wanted']}, where it found {ended['but found']}" if is_near else None
             return f"it matches {' or '.join(forms)}" if ended else "", ended, lacks
         tests, values = [], dict[str, str]()

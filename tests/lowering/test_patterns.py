@@ -73,7 +73,7 @@ def test_explain_shows_the_match_and_where_a_near_miss_ended(rule_file):
 
     assert "matched = abs_1, add, div" in last(lambda s, x: x / (x.abs() + 1))
     missed = last(lambda s, x: x / (x.exp() + 1))
-    assert "then wanted = abs(x)" in missed and "but found = aten_exp_default (aten.exp.default)" in missed
+    assert "it needs abs(x), where it found aten_exp_default (aten.exp.default)" in missed
 
 
 def test_engine_test_compares_a_replacement_with_eager(rule_file):
