@@ -26,6 +26,8 @@ groups:
   RANGES: [aten.arange]
   # Like views, these ops pass their operand's values through.
   VALUE_COPIES: [aten.clone, aten.to, aten._to_copy, aten.view_copy, aten.contiguous]
+  # Ids are still ids after one of these.
+  ID_PADS: [aten.pad, aten.constant_pad_nd]
   # These read only their operand's shape.
   SHAPE_READERS: [aten.sym_size, aten.sym_numel, aten._assert_tensor_metadata, aten.ones_like, aten.zeros_like,
     aten.full_like]

@@ -37,7 +37,7 @@ def roles_of(program: Any) -> list[InputRole]:
 def _looks_like_logits(node: Any) -> bool:
     """Whether the node is the result of a product or a softmax, possibly scaled or reshaped afterwards."""
     for _ in range(_STEPS_BEHIND_LOGITS):
-        if not isinstance(node, torch.fx.Node) or not (_keeps_values(node) or _is_pointwise(node)):
+        if not isinstance(node, torch.fx.Node) or not (keeps_values(node) or _is_pointwise(node)):
             break
         node = node.all_input_nodes[0]
     return isinstance(node, torch.fx.Node) and is_in_group(node, "SCORE_MAKERS")
@@ -54,10 +54,10 @@ def _role(node: Any) -> InputRole:
     if not _is_integral(node):
         return InputRole(node.name)
     uses = list(_uses(node, _is_integral))
-    direct = [user for source, user in _uses(node, _keeps_values) if is_in_group(user, "TABLE_LOOKUPS")]
+    direct = [user for source, user in _uses(node, _keeps_ids) if is_in_group(user, "TABLE_LOOKUPS")]
     tables = [(size, user.args[0].name) for user in direct if type(size := user.args[0].meta["val"].shape[0]) is int]
     vocabulary, table = min(tables, default=(None, None))
-    constrained = any(not (_keeps_values(user) or _is_pointwise(user)) for _, user in uses)
+    constrained = any(not (keeps_values(user) or _is_pointwise(user)) for _, user in uses)
     return InputRole(node.name, any(_is_write_position(*use) for use in uses), vocabulary, constrained, table)
 
 
@@ -89,7 +89,7 @@ def _is_write_position(source: Any, user: Any) -> bool:
 
 
 def _origin(node: Any) -> Any:
-    while node.op == "call_function" and (_keeps_values(node) or is_in_group(node, "INDEXED_WRITES")):
+    while node.op == "call_function" and (keeps_values(node) or is_in_group(node, "INDEXED_WRITES")):
         node = node.all_input_nodes[0]
     return node
 
@@ -105,9 +105,13 @@ def _is_integral(node: Any) -> bool:
     return isinstance(value, torch.SymInt)
 
 
-def _keeps_values(node: Any) -> bool:
+def keeps_values(node: Any) -> bool:
     overload = torch_internals.overload_of(node.target)
     return overload is not None and (overload.is_view or is_in_group(node, "VALUE_COPIES"))
+
+
+def _keeps_ids(node: Any) -> bool:
+    return keeps_values(node) or is_in_group(node, "ID_PADS")
 
 
 def _is_pointwise(node: Any) -> bool:

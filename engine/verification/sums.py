@@ -62,11 +62,10 @@ class SimulatedSums:
         except (InvalidProgram, EdgeFault, RuntimeError, IndexError, ValueError) as error:
             self.values, self._failure = {}, str(error)  # A changed value may be an index that is out of range.
 
-    def judge(self, key: Any, ordinary: Any, want: Any, min_snr_db: float | None) -> SumsVerdict:
-        """`ordinary` is the result in ordinary float16, which has passed."""
+    def judge(self, got: Any, ordinary: Any, want: Any, min_snr_db: float | None) -> SumsVerdict:
+        """`got` is the result with the sums, and `ordinary` the one in ordinary float16, which has passed."""
         if self._failure:
             return SumsVerdict(None, f"{_WITH_SUMS}, the call fails: {self._failure}", True)
-        got = self.values.get(key, ordinary)
         if decided := plain_difference(got, want, "eager"):
             return SumsVerdict(None) if decided.passed else SumsVerdict(None, f"{_WITH_SUMS}, {decided.problem}", True)
         errors, before = (ElementErrors(each, want, self._tolerance) for each in (got, ordinary))

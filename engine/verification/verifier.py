@@ -18,7 +18,7 @@ from engine.numerics import thresholds
 from engine.numerics.comparison import Comparison, is_all_nan
 from engine.numerics.eager import identical
 from engine.numerics.perturbation import NARROW
-from engine.numerics.roles import ops_in_group
+from engine.numerics.roles import is_in_group, ops_in_group
 from engine.numerics.statistics import top1_agreement
 from engine.numerics.steps import FollowingSteps, StepRecorder
 from engine.numerics.tolerance import Difference, Tolerance, relative_error
@@ -27,6 +27,7 @@ from engine.runtime.edge import EdgeRunner
 from engine.runtime.loading import runner_for
 from engine.runtime.portable import check_portable
 from engine.runtime.runner import BufferValue, Runner
+from engine.verification.buffers import WrittenRows
 from engine.verification.calls.eager import ValueKey
 from engine.verification.calls.reference import Reference
 from engine.verification.calls.schedule import CallSchedule, MethodCall
@@ -229,8 +230,11 @@ class Verifier:
         return found, followed
 
     def _judge_sums(self, call: MethodCall, found: Values) -> dict[ValueKey, SumsVerdict]:
-        wanted, floor = call.wanted.values, self._min_snr_db(call)
-        return {key: self.sums.judge(key, found[key], wanted[key], floor) for key in found if self.sums.ops}
+        if not self.sums.ops:
+            return {}
+        written, floor = WrittenRows(self.reruns, found, call.wanted.values, self.sums.values), self._min_snr_db(call)
+        found, wanted, summed = map(written, (found, call.wanted.values, self.sums.values))
+        return {key: self.sums.judge(summed.get(key, found[key]), found[key], wanted[key], floor) for key in found}
 
     def _accepts_sums(self, call: MethodCall, verdicts: Collection[SumsVerdict]) -> bool:
         """Names the op behind a loss. Generated inputs say nothing about how large or small real products are."""
@@ -252,8 +256,9 @@ class Verifier:
         """A subclass may keep the calls that pass."""
 
     def _compare(self, call: MethodCall, found: Values) -> Comparison:
-        wanted, floor = call.wanted.values, self._min_snr_db(call)
-        return Comparison(found, wanted, self.tolerance, self.reruns, floor, call.seeded, self._quantized)
+        written, floor = WrittenRows(self.reruns, found, call.wanted.values), self._min_snr_db(call)
+        found, wanted = written(found), written(call.wanted.values)
+        return Comparison(found, wanted, self.tolerance, written, floor, call.seeded, self._quantized)
 
     def _min_snr_db(self, call: MethodCall) -> int | None:
         if self._quantized:
@@ -340,7 +345,18 @@ class Verifier:
 
 
 def _computes_in_16_bits(program: Any) -> bool:
-    return any(getattr(node.meta.get("val"), "dtype", None) in NARROW for node in program.graph.nodes)
+    return any(_dtype(node) in NARROW and not _stores_float16(program, node) for node in program.graph.nodes)
+
+
+def _stores_float16(program: Any, node: Any) -> bool:
+    """Whether it is a float16 buffer, or only moves values, as the ops around such a cache do."""
+    is_buffer = node.name in program.graph_signature.inputs_to_buffers
+    moves = any(is_in_group(node, group) for group in ("VALUE_COPIES", "INDEXED_WRITES", "OVERWRITES"))
+    return _dtype(node) == torch.float16 and (is_buffer or moves)
+
+
+def _dtype(node: Any) -> Any:
+    return getattr(node.meta.get("val"), "dtype", None)
 
 
 def _are_scores(got: Any, want: Any) -> bool:
