@@ -262,6 +262,7 @@ def export(
     task: str | None = None,
     context: int | None = None,
     prefill: str | None = None,
+    chunk: int | None = None,
     min_db: float | None = None,
     max_kl: float | None = None,
     trust_remote_code: bool = False,
@@ -273,7 +274,8 @@ def export(
     """Turns a transformers checkpoint into a verified folder for ExecuTorch's runners, as `engine export` does.
 
     source: a model's name on the Hugging Face hub, or a checkpoint's folder.
-    prefill: how a language model takes its prompt, "token" or "ranged".
+    prefill: how a language model takes its prompt, "chunked" (the default), "token" or "ranged".
+    chunk: the most tokens in one call of a chunked model. The default is 32.
     min_db, max_kl: as for `verify`, on inputs that were not samples.
     samples: texts, the paths of sounds or pictures, or calls. They replace the task's own.
     progress: is called with the name of each step.
@@ -286,6 +288,7 @@ def export(
         task=task,
         context=context,
         prefill=prefill,
+        chunk=chunk,
         min_db=min_db,
         max_kl=max_kl,
         trust_remote_code=trust_remote_code,
@@ -300,6 +303,7 @@ def run(
     folder: PathLike,
     prompt: str | None = None,
     *,
+    messages: list[dict[str, Any]] | None = None,
     input: PathLike | None = None,
     pair: str | None = None,
     max_new_tokens: int | None = None,
@@ -313,10 +317,11 @@ def run(
 ) -> TaskAnswer:
     """Runs a folder that `export` wrote, as `engine run` does: with real Core ML on a Mac, and simulated elsewhere.
 
+    messages: a conversation in place of `prompt`, as transformers takes it: each turn has a role and a content.
     stream: is called with each new piece of the text.
     """
     file = None if input is None else Path(input)
     question = Question(
-        prompt, file, pair, max_new_tokens, temperature, raw or None, language, source_language, threshold
+        prompt, file, pair, max_new_tokens, temperature, raw or None, language, source_language, threshold, messages
     )
     return ask(Path(folder), question, trust_remote_code, stream or (lambda piece: None))

@@ -54,6 +54,12 @@ PATCHES = {
     "export_utils._materialize_cpp_cia_ops": "Scans torch's ops once, and not for each of many small programs.",
     "export_utils._collect_all_valid_cia_ops_for_namespace": "Lists a namespace's composite ops once, until it grows.",
     "exported_program._override_composite_implicit_decomp": "Caches the decomposition set-up across small programs.",
+    # These last for one call of an exported decoder's method, and belong to transformers.
+    "RotaryEmbedding.rope_type": "Fixes rotary frequencies that would change only past the context.",
+    "Model.build_alibi_tensor": "Makes ALiBi's bias relative to each query, so that float16 holds it.",
+    "Experts.forward": "Runs all experts of a mixture on a chunk, so that no weight is copied.",
+    "Config._experts_implementation_internal": "Runs the published experts in their plain loop, on a long text.",
+    "modeling.torch_chunk_gated_delta_rule": "Solves that recurrence in a few products, and keeps padding out of it.",
     # These are used only by tools/apple_op_tests.py.
     "MLModel.predict": "Runs coremltools' own op tests in our interpreter.",
     "MLModel.make_state": "Lets those tests use state without Core ML.",

@@ -103,13 +103,12 @@ def _progress(terminal: TextIO | None) -> Iterator[Callable[[str], None]]:
 
 
 @contextlib.contextmanager
-def standard_output() -> Iterator[TextIO]:
-    """The standard output as a stream that `working` does not silence."""
-    encoding = sys.stdout.encoding
-    if sys.stdout is not sys.__stdout__:
-        yield sys.stdout
+def unsilenced(standard: TextIO) -> Iterator[TextIO]:
+    """The standard output or error as a stream that `working` does not silence."""
+    if standard not in (sys.__stdout__, sys.__stderr__):
+        yield standard
         return
-    with open(os.dup(1), "w", encoding=encoding, errors="backslashreplace") as stream:
+    with open(os.dup(standard.fileno()), "w", encoding=standard.encoding, errors="backslashreplace") as stream:
         yield stream
 
 

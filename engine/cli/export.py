@@ -30,7 +30,10 @@ def export(
     ] = None,
     prefill: Annotated[
         Prefill | None,
-        typer.Option(help="How a language model takes its prompt: one token a call (the default), or all in one call."),
+        typer.Option(help="How a language model takes its prompt: in chunks (the default), by token, or all at once."),
+    ] = None,
+    chunk: Annotated[
+        int | None, typer.Option(metavar="N", help="The most tokens in one call of a chunked model. Default: 32.")
     ] = None,
     min_db: Annotated[float | None, typer.Option(help="Exit 1 if compression leaves a lower signal to noise.")] = None,
     max_kl: Annotated[
@@ -54,6 +57,7 @@ def export(
             task=task,
             context=context,
             prefill=prefill,
+            chunk=chunk,
             min_db=min_db,
             max_kl=max_kl,
             trust_remote_code=trust_remote_code,

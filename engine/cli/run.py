@@ -13,12 +13,14 @@ from typing import Annotated, Any
 import typer
 
 from engine.cli import console
+from engine.cli.chat import run_chat
 from engine.cli.options import Atol, Format, OutputFormat, Rtol, TrustRemoteCode, Verbose
 from engine.errors import EngineError, RuntimeFailure
 from engine.files import require_file, write_whole
 from engine.hub.manifest import MODEL, read_manifest
 from engine.hub.running.answer import Question, printable
 from engine.hub.running.asking import ask
+from engine.hub.running.messages import read_messages
 from engine.runtime.isolation import ChildCrashed, in_child, streamed_from_child
 from engine.text import plain
 
@@ -31,6 +33,11 @@ def run(
         Path, typer.Argument(metavar="FOLDER_OR_FILE", help="A folder that `engine export` wrote, or a .pte.")
     ],
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="The text for a folder's model.")] = None,
+    messages: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.json", help="A conversation to answer: a list of turns, with role and content."),
+    ] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Answer each line that you type, as one conversation.")] = False,
     inputs: Annotated[
         list[Path] | None,
         typer.Option(
@@ -75,21 +82,32 @@ def run(
     question = Question(
         prompt, None, pair, max_new_tokens, temperature, raw or None, language, source_language, threshold
     )
+    if messages:
+        with console.working(verbose):
+            question = dataclasses.replace(question, messages=read_messages(messages))
     if file.is_dir() and not checks:
         for_files = {"--method": method or None, "--output": output, "--atol": atol, "--rtol": rtol}
         unused = [flag for flag, value in for_files.items() if value is not None]
-        _run_folder(file, question, inputs or [], unused, trust_remote_code, output_format, verbose)
+        with console.working(verbose):
+            read_manifest(file)
+            if unused:
+                raise EngineError(f"{unused[0]} is for a .pte, and {file} is a folder; name {file / MODEL}")
+            if len(inputs or ()) > 1:
+                raise EngineError("a folder takes one --input")
+        question = dataclasses.replace(question, input=next(iter(inputs or ()), None))
+        (run_chat if chat else _run_folder)(file, question, trust_remote_code, output_format, verbose)
         return
     with console.working(verbose) as step:
         file = file / MODEL if file.is_dir() else file
-        if question.given() and not file.exists():
+        for_folders = question.given() + ["chat"] * chat
+        if for_folders and not file.exists():
             raise EngineError(f"{file}: no such folder; `engine export` writes one")
         given = [file, *filter(None, [checks]), *(inputs or ())]
         for path in given:
             require_file(path)
             console.check_all_writable([output], str(path))
-        if question.given():
-            flag = question.given()[0].replace("_", "-")
+        if for_folders:
+            flag = for_folders[0].replace("_", "-")
             raise EngineError(f"--{flag} is for a folder that `engine export` wrote, and not for a .pte or --checks")
         if checks and (method or inputs or output):
             raise EngineError("--checks holds its own calls, so leave out --method, --input and --output")
@@ -110,20 +128,13 @@ def run(
 def _run_folder(
     folder: Path,
     question: Question,
-    inputs: list[Path],
-    unused: list[str],
     trust_remote_code: bool,
     output_format: OutputFormat,
     verbose: bool,
 ) -> None:
     """In text, the standard output gets the answer alone, so that it can be piped."""
     streamed = False
-    with console.standard_output() as stream, console.working(verbose) as step:
-        read_manifest(folder)
-        if unused:
-            raise EngineError(f"{unused[0]} is for a .pte, and {folder} is a folder; name {folder / MODEL}")
-        if len(inputs) > 1:
-            raise EngineError("a folder takes one --input")
+    with console.unsilenced(sys.stdout) as stream, console.working(verbose) as step:
 
         def write(piece: str) -> None:
             nonlocal streamed
@@ -132,7 +143,6 @@ def _run_folder(
                 print(printable(piece), end="", file=stream, flush=True)
 
         step(f"running {folder}")
-        question = dataclasses.replace(question, input=next(iter(inputs), None))
         with _reporting_crash(folder):
             answer = streamed_from_child(functools.partial(ask, folder, question, trust_remote_code), write)
     console.show(output_format, lambda: "" if streamed else str(answer), answer.to_dict)

@@ -15,6 +15,7 @@ from torch import Tensor
 from engine.ane.judging import products_on_neural_engine
 from engine.checks.file_format import write_checks
 from engine.checks.recording import verify_and_record
+from engine.coreml import specs
 from engine.coreml.pte_files import PteFile, read_pte
 from engine.errors import EngineError, LoweringError, first_line
 from engine.executorch.samples import read_samples
@@ -22,6 +23,7 @@ from engine.hub import manifest as names
 from engine.hub import published
 from engine.hub.calibration import calibration_for
 from engine.hub.folder import new_folder
+from engine.hub.modules.bookkeeping import POSITION_RULES, WRITE_RULES, mark_bookkeeping
 from engine.hub.modules.cache import CacheBuffers
 from engine.hub.modules.padding import PADDING_RULES
 from engine.hub.rehearsal import rehearse
@@ -29,7 +31,9 @@ from engine.hub.result import Export
 from engine.hub.running.opened import copied_results
 from engine.hub.tasks.base import Caller, Method, Task
 from engine.hub.tasks.encoder_decoder import SpeechToText
+from engine.hub.tasks.text_generation import TextGeneration
 from engine.interpreter.fixed_point import estimated_for
+from engine.numerics.thresholds import SUMS_LOSS_DB
 from engine.pipeline.lowering import configure_lowering
 from engine.planning.weights import describe_weights
 from engine.report.page import render_page
@@ -60,13 +64,16 @@ def export_task(
     step("running the published model")
     published.check_methods(task)
     rehearse(task)
+    _free_copies(task)
     samples, reference = _samples(task, options.get("samples")), published.published_results(task)
 
     step("exporting with torch.export")
-    programs = {name: _traced(method, type(task.model).__name__) for name, method in task.methods.items()}
+    options, family = task.lowering_options(options), type(task.model).__name__
+    programs = {name: _traced(method, family, _is_float16(options)) for name, method in task.methods.items()}
     read_samples(samples, programs)  # Reports a mistake in the samples before the slow lowering.
 
     own = {"samples": samples, "shapes": task.enumerated_shapes, "constants": task.constants, "explains": True}
+    own["writes_in_place"] = WRITE_RULES in task.rule_files
     if options.get("weights") or options.get("max_size") or any(rule.spec.weights for rule in rules):
         step("making inputs to compress the weights on")
         own["calibration"] = calibration_for(task, programs, options.get("samples"))
@@ -78,7 +85,7 @@ def export_task(
     step("verifying the samples")
     file = read_pte(pte, names.MODEL)
     runner = PteRunner(file, modules)
-    verification, checks = verify_and_record(programs, runner, samples)
+    verification, checks = verify_and_record(programs, runner, samples + task.later_calls())
     if not verification.passed:
         raise LoweringError(f"verification did not pass, so {folder} was not written\n{verification}")
     if verification.compression:
@@ -92,11 +99,12 @@ def export_task(
     figures: list[float] = []
     loss = None
     for with_sums in (False, True)[: 1 + bool(verification.simulated_products)]:
-        call = _interpreted(file, with_sums)
-        rows = torch.cat([task.result(call, example) for example in reference.examples])
+        examples = task.for_sums(reference.examples) if with_sums else reference.examples
+        rows = _rows_of(task, _interpreted(file, with_sums), examples)
         what = names.MODEL + " with the Neural Engine's simulated sums" * with_sums
-        parts = zip(task.parts(rows), task.parts(judged.rows), strict=True)
-        figures.append(min(published.require_agreement(what, got, want) for got, want in parts))
+        parts = zip(task.parts(rows), task.parts(judged.rows[: len(rows)]), strict=True)
+        stretches = [stretch for part in parts for stretch in task.stretches(*part)]
+        figures.append(min(published.require_agreement(what + where, got, want) for where, got, want in stretches))
         if verification.compression and not with_sums:
             loss = published.compression_loss(task, rows, reference.rows, verification.compression.layers)
             if exceeded := limits.exceeded(loss):
@@ -119,7 +127,8 @@ def export_task(
         with (new / names.CHECKS).open("wb") as stream:
             write_checks(checks, stream)
     shares = {method.plan.method: _neural_engine_share(method) for method in answers.methods}
-    notes = task.notes + _compression_notes(answers, loss) + _warnings(answers, verification)
+    notes = task.notes + _compression_notes(answers, loss) + _warnings(answers)
+    notes += _warning_of_sums(task, verification, figures)
     return Export(
         folder,
         task.manifest,
@@ -148,14 +157,25 @@ def _samples(task: Task, given: list[Any] | None) -> list[Any]:
     return calls
 
 
-def _traced(method: Method, family: str) -> Any:
-    for module in method.module.modules():
-        if isinstance(module, CacheBuffers):
-            module.clear()
+def _is_float16(options: Mapping[str, Any]) -> bool:
+    return (
+        specs.precision_of(options.get("compile_specs") or specs.specs_for(options.get("precision", "fp16"))) == "fp16"
+    )
+
+
+def _traced(method: Method, family: str, in_float16: bool = False) -> Any:
+    if cache := next((each for each in method.module.children() if isinstance(each, CacheBuffers)), None):
+        cache.clear(in_float16)
     try:
-        return torch.export.export(method.module, method.example, dynamic_shapes=method.dynamic_shapes)
+        program = torch.export.export(method.module, method.example, dynamic_shapes=method.dynamic_shapes)
     except Exception as error:
-        raise LoweringError(f"torch.export cannot trace {family}: {first_line(error)}") from error
+        raise LoweringError(
+            f"{family} is not supported, since torch.export cannot trace it with fixed shapes "
+            f"({first_line(error, 160)}). Write its methods by hand, and use `engine lower`"
+        ) from error
+    if cache:
+        mark_bookkeeping(program)
+    return program
 
 
 def _lowered(
@@ -166,6 +186,8 @@ def _lowered(
         if rules.target and rules.target < 18:
             raise EngineError(f"--shapes needs iOS18 for a model with several inputs, not iOS{rules.target}")
         rules = rules if rules.target else read_rules(["ios18", rules])
+    if POSITION_RULES in task.rule_files and not (rules.target or options.get("compile_specs")):
+        rules = read_rules(["ios18", rules])  # The oldest target would widen the float16 cache on every call.
     lowering = configure_lowering(programs, read_rules([rules, *task.rule_files]), **options)
     if lowering.failure:
         raise LoweringError(lowering.failure)
@@ -185,8 +207,13 @@ def _free_copies(task: Task) -> None:
         gc.collect()
 
 
+def _rows_of(task: Task, call: Caller, examples: list[Any]) -> Tensor:
+    return torch.cat([task.result(call, example) for example in examples])
+
+
 def _interpreted(file: PteFile, with_sums: bool = False) -> Caller:
     program = InterpretedProgram(file)
+    program.runner = program.runner.for_many_calls()
     if with_sums:
         saved = [each.saved for own in program.runner.delegates.values() for each in own.values()]
         program.runner = program.runner.with_arithmetic(estimated_for(products_on_neural_engine(saved)))
@@ -222,8 +249,13 @@ def _compression_notes(answers: SavedPlan, loss: CompressionLoss | None) -> list
     return notes + ["warning: compression loses much; --min-db and --max-kl set a limit"] * loss.is_large
 
 
-def _warnings(answers: SavedPlan, verification: Verification) -> list[str]:
+def _warnings(answers: SavedPlan) -> list[str]:
     findings = (finding for plan in answers.plans for node in plan.nodes for finding in node.findings)
     reasons = {finding.rule: finding.reason for finding in findings if finding.verdict == "warn"}
-    sums = [f"warning: {warning.detail}" for warning in verification.warnings[:1]]
-    return [f"warning: {rule}: {reason}" for rule, reason in reasons.items()] + sums
+    return [f"warning: {rule}: {reason}" for rule, reason in reasons.items()]
+
+
+def _warning_of_sums(task: Task, verification: Verification, figures: list[float]) -> list[str]:
+    """One token's figure moves by several dB with any change of rounding, so a language model's whole text decides."""
+    costs_little = isinstance(task, TextGeneration) and figures[-1] >= figures[0] - SUMS_LOSS_DB
+    return [f"warning: {each.detail}" for each in verification.warnings[:1] if each.certain or not costs_little]

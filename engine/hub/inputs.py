@@ -42,12 +42,6 @@ def check_text(text: str, context: int) -> None:
         raise EngineError("the prompt is not valid UTF-8") from None
 
 
-def chat_prompt(tokenizer: Any, text: str) -> str:
-    """The text as a user's turn, which already has all the special tokens that the model expects."""
-    turn = {"role": "user", "content": text}
-    return tokenizer.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
-
-
 def encoded(tokenizer: Any, manifest: Manifest, text: str, pair: str | None = None, **options: Any) -> Any:
     """An encoder's inputs by name, not yet padded."""
     text = manifest.prefix + text

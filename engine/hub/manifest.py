@@ -59,6 +59,7 @@ def task_named(name: str) -> TaskName:
 class Prefill(StrEnum):
     """How a language model takes its prompt."""
 
+    chunked = "chunked"
     token = "token"
     ranged = "ranged"
 
@@ -93,6 +94,15 @@ class Manifest(BaseModel):
     # The most tokens that the file takes. None for pictures, and for a CTC model.
     context: PositiveInt | None = None
     prefill: Prefill | None = None
+    # For a language model: the most tokens in one call, and whether it has state that only position 0 can take back.
+    chunk: PositiveInt | None = None
+    recurrent: bool = False
+    # The number of tokens that it has an embedding for, and those that end its answer.
+    vocab_size: PositiveInt | None = None
+    eos_ids: list[int] = []
+    # The `num_bos` that the LLM runner needs for a plain prompt, and why it cannot use the tokenizer, if it cannot.
+    bos_count: int = 0
+    tokenizer_problem: str | None = None
     # For a model with one `forward`: its inputs in order, and the lengths that it pads them to, and with what.
     inputs: list[str] = []
     lengths: list[PositiveInt] = []

@@ -55,6 +55,13 @@ def check_methods(task: Task) -> None:
         )
 
 
+def fits_in_torch(task: Task, example: Any) -> bool:
+    try:
+        return decibels(task.result(task.in_torch, example), task.published_result(example)) >= SAME_IN_TORCH_DB
+    except Exception:
+        return False
+
+
 def published_results(task: Task) -> PublishedResults:
     examples = task.own_examples()[1:]
     return PublishedResults(examples, torch.cat([task.published_result(example) for example in examples]))

@@ -141,6 +141,27 @@ def _written(model: Any, tokens: torch.Tensor) -> dict[str, Any]:
     return {"tokens": list(itertools.takewhile(lambda token: token not in ends, tokens.tolist()))}
 
 
+def text_generator(source: str, loading: dict[str, Any], overridden: dict[str, Any]) -> Publisher:
+    """`overridden` turns off the generation settings that `engine run` names as not followed."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, **loading)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, **loading, **_IN_FLOAT32)
+    for name, value in overridden.items():
+        setattr(model.generation_config, name, value or None)
+
+    def answer(question: Question) -> dict[str, Any]:
+        if tokenizer.chat_template and not question.raw:
+            turn = {"role": "user", "content": question.prompt}
+            given = tokenizer.apply_chat_template([turn], add_generation_prompt=True, return_tensors="pt").input_ids
+        else:
+            given = tokenizer(question.prompt, return_tensors="pt").input_ids
+        tokens = model.generate(given, attention_mask=torch.ones_like(given), **_greedily(question))[0, len(given[0]) :]
+        if tokenizer.chat_template or model.generation_config.eos_token_id is None:
+            tokens = tokens[(tokens == tokenizer.eos_token_id).cumsum(0) == 0] if tokenizer.eos_token else tokens
+        return _written(model, tokens)
+
+    return answer
+
+
 def transcriber(source: str, loading: dict[str, Any]) -> Publisher:
     extractor = transformers.AutoFeatureExtractor.from_pretrained(source, **loading)
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(source, **loading, **_IN_FLOAT32)

@@ -6,6 +6,8 @@ the answers must be the same: rounding can neither hide a fault nor flip a label
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 import tempfile
 import wave
@@ -24,8 +26,10 @@ from engine.hub.manifest import TaskName
 from engine.hub.published import SAME_IN_TORCH_DB, decibels
 from engine.hub.running.answer import Question, TaskAnswer
 from engine.hub.running.asking import answer_from
+from engine.hub.running.conversation import Conversation
 from engine.hub.running.languages import TranslatorLanguages
 from engine.hub.running.opened import OpenedFolder
+from engine.hub.sampling import NOT_FOLLOWED
 
 _NEW_TOKENS = 8
 _SCORE_TOLERANCE = 1e-3
@@ -75,7 +79,7 @@ def rehearse(task: Any) -> None:
         return
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         folder = FolderInTorch(task, Path(scratch))
-        if not (questions := _questions(task, Path(scratch))):
+        if not (questions := _questions(task, folder)):
             task.notes.append("warning: no text fits this model and context, so no whole answer was compared")
             return
         try:
@@ -96,13 +100,18 @@ def rehearse(task: Any) -> None:
 def _publisher_for(task: Any) -> Any:
     if task.manifest.is_ctc:
         return publisher.ctc_transcriber
+    if task.name == TaskName.text_generation:
+        return functools.partial(publisher.text_generator, overridden=NOT_FOLLOWED)
     is_cross_encoder = task.name == TaskName.text_classification and task.reads_pairs
     if is_cross_encoder or task.name == TaskName.sentence_embeddings:
         require_extra("sentence_transformers")
     return publisher.cross_encoder if is_cross_encoder else _PUBLISHERS.get(task.name)
 
 
-def _questions(task: Any, scratch: Path) -> list[Question]:
+def _questions(task: Any, folder: FolderInTorch) -> list[Question]:
+    scratch = folder.path
+    if task.name == TaskName.text_generation:
+        return _prompts(task, Conversation(folder))
     if "pixel_values" in task.manifest.inputs:
         paths = [scratch / f"{shape} picture.png" for shape in ("wide", "tall")]
         for picture, path in zip(task.own_examples()[1:], paths, strict=True):
@@ -126,6 +135,15 @@ def _questions(task: Any, scratch: Path) -> list[Question]:
     elif task.name != TaskName.text_classification:
         pairs = []
     return [question for texts in (*singles, *pairs) if (question := _shortened(task, *texts))]
+
+
+def _prompts(task: Any, conversation: Conversation) -> list[Question]:
+    """One prompt: in the chat template if that leaves room for an answer, and otherwise plain."""
+    if plain := _shortened(task, samples.QUESTION, None, reserved=_new_tokens(task, task.context // 2)):
+        for question in (plain, replace(plain, raw=True)):
+            with contextlib.suppress(EngineError):
+                return [replace(question, max_new_tokens=_new_tokens(task, len(conversation.prompt_tokens(question))))]
+    return []
 
 
 def _new_tokens(task: Any, before: int) -> int:

@@ -24,6 +24,7 @@ def request_export(
     task: str | None,
     context: int | None,
     prefill: str | None,
+    chunk: int | None,
     min_db: float | None,
     max_kl: float | None,
     trust_remote_code: bool,
@@ -53,6 +54,6 @@ def request_export(
     from engine.hub.tasks.choosing import load_task
     from engine.verification.compression.limits import LossOptions
 
-    sizes = Sizes(context, Prefill(prefill) if prefill else None, options.get("shapes") or {})
+    sizes = Sizes(context, Prefill(prefill) if prefill else None, options.get("shapes") or {}, chunk)
     loaded, limits = load_task(checkpoint, task_name, sizes), LossOptions(None, min_db, max_kl)
     return export_task(loaded, folder, rule_set, options, limits, recorded_options, step)

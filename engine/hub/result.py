@@ -24,6 +24,7 @@ _IN_AN_APP = {
     TaskName.speech_to_text: f"{PREPROCESSOR} for the features, then Seq2SeqRunner on {MODEL}",
     TaskName.text_to_text: f'Module(filePath: "{MODEL}"), then encoder once and text_decoder for each token',
 }
+_SHOWN_KEYS = {"source", "task", "context", "prefill", "chunk", "tokenizer_problem", "files"}
 _TO_TRY = {
     TaskName.speech_to_text: "--input speech.m4a",
     TaskName.question_answering: '--prompt "QUESTION" --pair "PASSAGE"',
@@ -67,7 +68,7 @@ class Export:
         with_sums = self.neural_engine_snr_db
         return {
             "output": str(self.folder),
-            **self.manifest.model_dump(mode="json", include={"source", "task", "context", "prefill", "files"}),
+            **self.manifest.model_dump(mode="json", include=_SHOWN_KEYS),
             "bytes": self.size,
             "methods": methods,
             "snr_db": self.snr_db if math.isfinite(self.snr_db) else None,
@@ -90,6 +91,8 @@ class Export:
         meaning = f"{_MEANING} The Neural Engine's activation tables are not simulated." if with_sums else _MEANING
         given = _TO_TRY.get(manifest.task, '--prompt "..."' if manifest.context else "--input picture.heic")
         in_an_app = _FORWARD.format(inputs=", ".join(manifest.inputs)) if manifest.inputs else _IN_AN_APP[manifest.task]
+        if problem := manifest.tokenizer_problem:
+            in_an_app = f"{_FORWARD.format(inputs='tokens, positions')}, with a tokenizer of your own: {problem}"
         against = "the published model" + " with the same compressed weights" * bool(self.compression)
         rows = [
             ["size", f"{self.size / 1e6:,.1f} MB in {MODEL}"],
@@ -108,13 +111,9 @@ class Export:
     def _prefill_rows(self) -> list[list[str]]:
         if self.manifest.prefill is None or self.manifest.context is None:
             return []
-        longest = self.manifest.context - 1
         costs = {
-            Prefill.token: f"one token a call, so up to {counted(longest, 'call')} for a prompt; fixed shapes, as the "
-            "Neural Engine needs",
+            Prefill.chunked: f"up to {self.manifest.chunk} tokens a call, padded to one shape in Core ML",
+            Prefill.token: f"one token a call, so up to {counted(self.manifest.context - 1, 'call')} for a prompt",
             Prefill.ranged: "one call for a prompt; its range of sizes keeps every call off the Neural Engine",
         }
-        return [
-            [f"--prefill {prefill}", "(this file) " * (prefill == self.manifest.prefill) + cost]
-            for prefill, cost in costs.items()
-        ]
+        return [[f"--prefill {self.manifest.prefill}", costs[self.manifest.prefill]]]

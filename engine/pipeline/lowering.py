@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from executorch.backends.apple.coreml.partition import CoreMLPartitioner
-from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
+from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, to_edge_transform_and_lower
 
 from engine.ane.eligibility import Eligibility
 from engine.ane.judging import judge_lowered
@@ -40,11 +40,14 @@ class Lowering:
         partitioners: Any,
         fallbacks: Sequence[Any] = (),
         constants: Mapping[str, Any] | None = None,
+        writes_in_place: bool = False,
     ) -> None:
         """`partitioners` is one for all methods, or one for each by name.
 
         `fallbacks` get the ops that Core ML does not take. `constants` become methods that return them.
+        `writes_in_place` runs ExecuTorch's pass that spares an `index_put` outside Core ML its copy of the buffer.
         """
+        self._config = ExecutorchBackendConfig(run_reinplace_pass=writes_in_place)
         self.exported, self.fallbacks, self.constants = dict(programs), list(fallbacks), dict(constants or {}) or None
         self.partitioners = partitioners if isinstance(partitioners, Mapping) else dict.fromkeys(programs, partitioners)
 
@@ -65,7 +68,7 @@ class Lowering:
     def pte(self) -> Any:
         """The ExecutorchProgramManager."""
         self.delegates  # noqa: B018 (read while the graphs are whole)
-        pte = to_executorch(self.edge)
+        pte = to_executorch(self.edge, self._config)
         limits = [limit for ours in self.partitioners.values() if (limit := getattr(ours, "max_size", None))]
         if limits and (size := len(pte.buffer)) > min(limits):
             raise LoweringError(
@@ -128,6 +131,7 @@ def configure_lowering(
     shapes: Shapes | None = None,
     fallback: str | None = None,
     constants: Mapping[str, Any] | None = None,
+    writes_in_place: bool = False,
     explains: bool = False,
     stock: bool = False,
     calibration: CalibrationSet | None = None,
@@ -147,7 +151,7 @@ def configure_lowering(
         )
         ours = calibrating(ours, calibration)
         partitioners[method] = stock_partitioner(ours) if stock else explaining(ours) if explains else ours
-    return Lowering(programs, partitioners, [fallback_partitioner()] if fallback else [], constants)
+    return Lowering(programs, partitioners, [fallback_partitioner()] if fallback else [], constants, writes_in_place)
 
 
 def stock_partitioner(ours: RulesPartitioner) -> Any:

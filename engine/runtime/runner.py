@@ -30,11 +30,12 @@ class Runner(abc.ABC):
 
     # By method, and then by the key that the program refers to a delegate by: its module or its index.
     delegates: dict[str, dict[Any, SavedDelegate]]
+    _keeps_constants = False
 
     def restart(self, wide: bool = False) -> Self:
         """Resets all buffers and state. With `wide`, the delegates do not round what they compute to float16."""
         self._loaded = {
-            method: {key: LoadedDelegate(delegate, wide) for key, delegate in own.items()}
+            method: {key: LoadedDelegate(delegate, wide, self._keeps_constants) for key, delegate in own.items()}
             for method, own in self.delegates.items()
         }
         # The delegate calls that the latest method call made.
@@ -47,6 +48,12 @@ class Runner(abc.ABC):
 
     def widened(self) -> Self:
         return copy.copy(self).restart(wide=True)
+
+    def for_many_calls(self) -> Self:
+        """A copy in its first state, which keeps its weights as float32. That takes memory, and saves much time."""
+        other = copy.copy(self)
+        other._keeps_constants = True
+        return other.restart()
 
     def with_arithmetic(self, arithmetic: ArithmeticOf) -> Self:
         """A copy in its first state, whose delegates sum their products in another way."""

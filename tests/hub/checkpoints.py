@@ -13,6 +13,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 SPECIAL = ["<pad>", "</s>", "<s>", "<|en|>", "<|de|>", "<|transcribe|>", "<|notimestamps|>"]
 PAD, END, START, ENGLISH, GERMAN, TRANSCRIBE, NO_TIMESTAMPS = range(len(SPECIAL))
 IDS = {"vocab_size": 256 + len(SPECIAL), "pad_token_id": PAD, "eos_token_id": END, "bos_token_id": START}
+TEMPLATE = "<s>{% for m in messages %}{{ '[' + m.content + ']' if m.role == 'user' else m.content }}{% endfor %}"
 DECODER = IDS | {
     "hidden_size": 64,
     "intermediate_size": 64,
@@ -63,7 +64,7 @@ def write_sound(path, channels, rate, codec, **options):
 
 def language_model(folder, family="mistral", **settings):
     config = transformers.AutoConfig.for_model(family, **DECODER | settings)
-    chat = tokenizer(chat_template="<s>[{{ messages[0].content }}]")
+    chat = tokenizer(chat_template=TEMPLATE)
     return saved(folder, transformers.AutoModelForCausalLM, config, chat)
 
 

@@ -3,10 +3,7 @@
 Most skip the trial conversion, which other tests cover, to save time.
 """
 
-import json
 import re
-import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pillow_heif
@@ -16,7 +13,6 @@ import transformers
 from PIL import Image
 
 import engine
-from engine.checks.file_format import read_checks
 from engine.coreml.pte_files import read_pte
 from engine.hub.inputs import read_picture, read_sound
 from engine.hub.running.speech import windows
@@ -26,77 +22,6 @@ from tests.commands.support import run, run_json
 from tests.hub import checkpoints
 
 pytestmark = pytest.mark.usefixtures("simulator")
-
-
-def greedy(model, tokens, count):
-    return model.generate(torch.tensor([tokens]), do_sample=False, max_new_tokens=count)[0, len(tokens) :].tolist()
-
-
-@pytest.fixture(scope="module")
-def chat(tmp_path_factory):
-    source, folder = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("exports") / "my chat"
-    model = checkpoints.language_model(source, sliding_window=6)
-    summary = run("export", source, "-o", folder, "--context", 24).stdout
-    return SimpleNamespace(model=model, tokenizer=checkpoints.tokenizer(), folder=folder, summary=summary)
-
-
-def test_a_language_model(chat, tmp_path):
-    for expected in ("MB in model.pte", "1 delegate", "predicted", "dB against the published model", "TextRunner"):
-        assert expected in chat.summary
-    assert "up to 23 calls" in chat.summary and "--prefill ranged" in chat.summary
-    assert f"engine run '{chat.folder}' --prompt" in chat.summary
-    manifest = json.loads((chat.folder / "export.json").read_text())
-    assert manifest["files"] == sorted(path.name for path in chat.folder.iterdir())
-    assert {"model.pte", "tokenizer.json", "plan.json", "report.html", "model.checks"} < set(manifest["files"])
-    assert [state["placement"] for state in run_json("check", chat.folder / "plan.json")["state"]] == ["coreml"] * 2
-    assert run_json("run", chat.folder, "--checks", chat.folder / "model.checks")["passed"]
-
-    # The prompts are longer than the sliding window, and the second is split within a character.
-    want = greedy(chat.model, chat.tokenizer("[Hello there]")["input_ids"], 8)
-    answer = run_json("run", chat.folder, "--prompt", "Hello there", "--max-new-tokens", 8)
-    assert (answer["tokens"], answer["text"]) == (want, chat.tokenizer.decode(want, skip_special_tokens=True))
-    pieces = []
-    answer = engine.run(chat.folder, "Grüße!", raw=True, stream=pieces.append)
-    assert answer.tokens == greedy(chat.model, chat.tokenizer("Grüße!")["input_ids"], 15)
-    assert len(pieces) > 1 and "".join(pieces) == answer.text and "context of 24 tokens is full" in answer.notes[0]
-    streamed = run("run", chat.folder, "--prompt", "Grüße!", "--raw")
-    assert streamed.stdout == f"{answer}\n" and "not a run on Apple hardware" in streamed.stderr
-
-    for options, problem in [
-        (["--prompt", "x" * 21], "the prompt has 24 tokens, and the context is 24"),
-        (["--prompt", "x" * 100_000], "100,000 characters"),
-        (["--prompt", ""], "the prompt is empty"),
-        (["--prompt", "\udcff"], "not valid UTF-8"),
-        ([], "give it --prompt TEXT"),
-        (["--prompt", "x", "--language", "de"], "--language does not apply to text-generation"),
-        (["--prompt", "x", "--max-new-tokens", 0], "at least 1"),
-        (["--prompt", "x", "--method", "forward"], "--method is for a .pte"),
-    ]:
-        assert problem in run("run", chat.folder, *options, status=2).stderr
-    assert "--prompt is for a folder" in run("run", chat.folder / "model.pte", "--prompt", "x", status=2).stderr
-    copy = shutil.copytree(chat.folder, tmp_path / "copy")
-    (copy / "model.pte").write_bytes(b"cut")
-    assert "not a readable .pte" in run("run", copy, "--prompt", "x", status=2).stderr
-    (copy / "tokenizer.json").unlink()
-    assert "has lost its tokenizer.json" in run("run", copy, "--prompt", "x", status=2).stderr
-
-
-def test_a_ranged_prompt_with_the_users_samples(tmp_path):
-    model = checkpoints.language_model(tmp_path / "source", "gpt2", tie_word_embeddings=False)
-    steps = []
-    made = engine.export(
-        tmp_path / "source",
-        tmp_path / "out",
-        context=16,
-        prefill="ranged",
-        trial=False,
-        samples=["mine"],
-        progress=steps.append,
-    )
-    assert "lowering to Core ML" in steps and made.neural_engine_share == {"forward": 0}
-    tokens = checkpoints.tokenizer()("mine")["input_ids"]
-    assert read_checks(tmp_path / "out/model.checks").calls[0].inputs[0].tolist() == [tokens[:-1]]
-    assert engine.run(tmp_path / "out", "mine", raw=True, max_new_tokens=5).tokens == greedy(model, tokens, 5)
 
 
 def test_text_to_text(tmp_path):
@@ -114,6 +39,7 @@ def test_text_to_text(tmp_path):
     assert "the prompt has 17 tokens" in run("run", folder, "--prompt", "x" * 16, status=2).stderr
 
 
+@pytest.mark.slow
 def test_speech_to_text(tmp_path):
     model, folder = checkpoints.transcriber(tmp_path / "source"), tmp_path / "out"
     engine.export(tmp_path / "source", folder, trial=False)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache
 
-from engine.hub.modules.cache import CacheBuffers
+from engine.hub.modules.cache import CacheBuffers, CacheLayout, Chunk
 from engine.hub.modules.masks import unstored_attention_masks
 from engine.hub.modules.padding import PaddingOutsideCoreML
+from engine.hub.modules.substitutes import has_delta_rule, substitutes
 
 
 def accepted(model: Any, **keywords: Any) -> dict[str, Any]:
@@ -23,15 +24,26 @@ def accepted(model: Any, **keywords: Any) -> dict[str, Any]:
 class LanguageModel(torch.nn.Module):
     """`forward(tokens [1, n], positions [n])` gives the logits of the next token, `[1, V]`."""
 
-    def __init__(self, model: Any, context: int) -> None:
+    def __init__(self, model: Any, context: int, layout: CacheLayout, padded_to: int | None = None) -> None:
         super().__init__()
-        self.model, self.cache = model, CacheBuffers(model, context)
+        self.model, self.cache, self.padded_to = model, CacheBuffers(model, context, layout), padded_to
+        self.padding_outside_coreml = PaddingOutsideCoreML(padded_to, 0) if padded_to else torch.nn.Identity()
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        keywords = accepted(self.model, position_ids=positions[None], cache_position=positions, logits_to_keep=1)
-        keywords[self.cache.keyword] = self.cache.at(positions)
-        unpadded = torch.ones(1, self.cache.context, dtype=torch.long)
-        return self.model(input_ids=tokens, attention_mask=unpadded, use_cache=True, **keywords).logits[:, -1]
+        chunk = Chunk(positions, self.cache.context, self.padded_to)
+        keywords = accepted(self.model, position_ids=chunk.positions[None], cache_position=chunk.positions)
+        keywords[self.cache.keyword] = self.cache.at(chunk, chunk.is_padded and not has_delta_rule(self.model))
+        if self.cache.has_attention and self.cache.layout is not CacheLayout.JOINED:
+            keywords["attention_mask"] = torch.ones(1, self.cache.context, dtype=torch.long)
+
+        def last_token(rows: Tensor) -> Tensor:
+            # A product and a sum are eligible for the Neural Engine, and a gather is not.
+            return (rows * chunk.last[:, None]).sum(1, keepdim=True) if chunk.is_padded else rows[:, -1:]
+
+        head = self.model.get_output_embeddings() or torch.nn.Identity()
+        with substitutes(self.model, chunk), head.register_forward_pre_hook(lambda _, given: last_token(*given)):
+            logits = self.model(input_ids=self.padding_outside_coreml(tokens), use_cache=True, **keywords).logits
+        return (logits if logits.shape[1] == 1 else last_token(logits))[:, 0]
 
 
 class SpeechEncoder(torch.nn.Module):
@@ -68,13 +80,15 @@ class TextDecoder(torch.nn.Module):
 
     def __init__(self, model: Any, context: int, source_is_padded: bool) -> None:
         super().__init__()
-        self.model, self.cache, self.source_is_padded = model, CacheBuffers(model, context), source_is_padded
+        self.model, self.source_is_padded = model, source_is_padded
+        self.cache = CacheBuffers(model, context, CacheLayout.IN_SLOTS)
 
     def forward(self, token: Tensor, encoded: Tensor, position: Tensor) -> Tensor:
         unpadded = torch.ones(1, self.cache.context, dtype=torch.long)
-        keywords = accepted(self.model, decoder_attention_mask=unpadded, cache_position=position)
+        chunk = Chunk(position, self.cache.context, None)
+        keywords = accepted(self.model, decoder_attention_mask=unpadded, cache_position=chunk.positions)
         # Nothing tells the decoder that a new source has begun, so it projects the source again on each call.
-        keywords[self.cache.keyword] = EncoderDecoderCache(self.cache.at(position), DynamicCache())
+        keywords[self.cache.keyword] = EncoderDecoderCache(self.cache.at(chunk), DynamicCache())
         if self.source_is_padded:
             keywords["attention_mask"] = encoded.abs().amax(-1) > 0
         logits = self.model(encoder_outputs=(encoded,), decoder_input_ids=token, use_cache=True, **keywords).logits

@@ -10,12 +10,13 @@ from typing import Any
 from engine.errors import EngineError
 from engine.files import require_file
 from engine.hub.manifest import Manifest, TaskName
+from engine.hub.running.messages import Messages, checked_messages
 from engine.text import plain, table
 
 _LISTED_LABELS = 5
 # For each task: the option that it needs, and the others that apply.
 _OPTIONS = {
-    TaskName.text_generation: ("prompt", "max_new_tokens", "temperature", "raw"),
+    TaskName.text_generation: ("prompt", "messages", "max_new_tokens", "temperature", "raw"),
     TaskName.speech_to_text: ("input", "max_new_tokens", "language"),
     TaskName.text_to_text: ("prompt", "max_new_tokens", "language", "source_language"),
     TaskName.sentence_embeddings: ("prompt",),
@@ -40,18 +41,23 @@ class Question:
     language: str | None = None
     source_language: str | None = None
     threshold: float | None = None
+    messages: Messages | None = None
 
     def given(self) -> list[str]:
         return [name for name, value in vars(self).items() if value is not None]
 
     def check(self, folder: Path, manifest: Manifest) -> None:
         needed, *others = ("input",) if manifest.is_ctc else _OPTIONS[manifest.task]
-        if needed not in self.given():
+        if needed not in self.given() and self.messages is None:
             wanted = "--prompt TEXT" if needed == "prompt" else "--input FILE"
             raise EngineError(f"{folder} is for {manifest.task}, so give it {wanted}")
         if unused := [name for name in self.given() if name not in (needed, *others)]:
             what = "a CTC model" if manifest.is_ctc else manifest.task
             raise EngineError(f"--{unused[0].replace('_', '-')} does not apply to {what}; leave it out")
+        if self.messages is not None:
+            checked_messages(self.messages)
+            if self.prompt is not None or self.raw:
+                raise EngineError("--messages is the whole conversation, so leave out --prompt and --raw")
         if manifest.task == TaskName.question_answering and not self.pair:
             raise EngineError(f"{folder} is for {manifest.task}, so give it the passage as --pair TEXT")
         if self.threshold is not None and not (isinstance(self.threshold, int | float) and 0 <= self.threshold <= 1):
@@ -62,7 +68,9 @@ class Question:
             raise EngineError("prompt, pair and the languages are each one string")
         if self.max_new_tokens is not None and not (type(self.max_new_tokens) is int and self.max_new_tokens > 0):
             raise EngineError(f"--max-new-tokens is a whole number of at least 1, not {self.max_new_tokens!r}")
-        if self.temperature is not None and not 0 <= self.temperature < float("inf"):
+        if self.temperature is not None and not (
+            isinstance(self.temperature, int | float) and 0 <= self.temperature < float("inf")
+        ):
             raise EngineError(f"--temperature is a number of at least 0, not {self.temperature!r}")
         if self.input:
             require_file(self.input)

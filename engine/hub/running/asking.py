@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,11 +13,29 @@ from engine.hub.manifest import CHECKS, PLAN, REPORT, TaskName, read_manifest
 from engine.hub.running.answer import Question, TaskAnswer
 
 if TYPE_CHECKING:
+    from engine.hub.running.conversation import Conversation
     from engine.hub.running.opened import OpenedFolder
 
 
 def ask(path: Path, question: Question, trust_remote_code: bool, listener: Callable[[str], None]) -> TaskAnswer:
     """`listener` gets each new piece of a text."""
+    return answer_from(_opened(path, question, trust_remote_code), question, listener)
+
+
+def start_chat(path: Path, question: Question, trust_remote_code: bool) -> Conversation:
+    """`question` has the options for every turn."""
+    if (task := read_manifest(path).task) != TaskName.text_generation:
+        raise EngineError(f"--chat does not apply to {task}; leave it out")
+    if question.raw:
+        raise EngineError("--chat needs the chat template, so leave out --raw")
+    folder = _opened(path, replace(question, prompt="", messages=None), trust_remote_code)
+    from engine.hub.running.conversation import Conversation, require_template
+
+    require_template(folder.tokenizer)
+    return Conversation(folder)
+
+
+def _opened(path: Path, question: Question, trust_remote_code: bool) -> OpenedFolder:
     manifest = read_manifest(path)
     if manifest.unfinished:
         raise EngineError(f"the export into {path} was stopped while it replaced the files; export it again")
@@ -26,15 +45,15 @@ def ask(path: Path, question: Question, trust_remote_code: bool, listener: Calla
     require_extra("transformers")
     from engine.hub.running.opened import OpenedFolder
 
-    return answer_from(OpenedFolder(path, manifest, trust_remote_code), question, listener)
+    return OpenedFolder(path, manifest, trust_remote_code)
 
 
 def answer_from(folder: OpenedFolder, question: Question, listener: Callable[[str], None]) -> TaskAnswer:
-    from engine.hub.running import decoding, encoders, llm_runner, speech
+    from engine.hub.running import conversation, decoding, encoders, speech
 
     match folder.manifest.task:
         case TaskName.text_generation:
-            return llm_runner.generate_text(folder, question, listener)
+            return conversation.Conversation(folder).answer(question, listener)
         case TaskName.speech_to_text:
             return (speech.transcribe_frames if folder.manifest.is_ctc else speech.transcribe)(
                 folder, question, listener

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
-import transformers
 from torch import Tensor
 
 from engine.hub import inputs
@@ -13,6 +10,7 @@ from engine.hub.running.answer import Question, TaskAnswer
 from engine.hub.running.languages import TranslatorLanguages
 from engine.hub.running.opened import OpenedFolder
 from engine.hub.running.streaming import Listener, TextStream
+from engine.hub.sampling import TokenPicker, unfollowed
 from engine.hub.tasks.decoding import end_tokens
 
 
@@ -32,8 +30,9 @@ class DecoderRun:
     def write(self, stream: TextStream, most: int | None) -> None:
         """Adds tokens to the stream until the model ends the text, or the stream has `most`."""
         folder = self._folder
-        ends, rules = end_tokens(folder.generation, folder.tokenizer), _rules(folder.generation, len(self._tokens))
-        while (token := int(rules(torch.tensor([self._tokens]), self.logits).argmax())) not in ends:
+        ends, pick = end_tokens(folder.generation, folder.tokenizer), TokenPicker(folder.generation, len(self._tokens))
+        folder.notes += unfollowed(folder.generation, can_sample=False)
+        while (token := pick(self._tokens, self.logits)) not in ends:
             stream.add(token)
             if len(stream.tokens) == most:
                 return
@@ -41,26 +40,6 @@ class DecoderRun:
                 folder.notes.append(f"The text is cut short, since the context of {folder.context:,} tokens is full.")
                 return
             self.feed(token)
-
-
-def _rules(settings: Any, start: int) -> Any:
-    """Those of the checkpoint's generation settings that bear on greedy decoding."""
-    rules = transformers.LogitsProcessorList()
-    if settings.repetition_penalty not in (None, 1):
-        rules.append(transformers.RepetitionPenaltyLogitsProcessor(settings.repetition_penalty))
-    if settings.no_repeat_ngram_size:
-        rules.append(transformers.NoRepeatNGramLogitsProcessor(settings.no_repeat_ngram_size))
-    if settings.bad_words_ids:
-        rules.append(transformers.NoBadWordsLogitsProcessor(settings.bad_words_ids, settings.eos_token_id))
-    if settings.min_length and settings.eos_token_id is not None:
-        rules.append(transformers.MinLengthLogitsProcessor(settings.min_length, settings.eos_token_id))
-    if settings.forced_bos_token_id is not None:
-        rules.append(transformers.ForcedBOSTokenLogitsProcessor(settings.forced_bos_token_id))
-    if settings.suppress_tokens:
-        rules.append(transformers.SuppressTokensLogitsProcessor(settings.suppress_tokens))
-    if settings.begin_suppress_tokens:
-        rules.append(transformers.SuppressTokensAtBeginLogitsProcessor(settings.begin_suppress_tokens, start))
-    return rules
 
 
 def _with_languages(folder: OpenedFolder, question: Question) -> str:

@@ -31,6 +31,7 @@ class Sizes:
     context: int | None = None
     prefill: Prefill | None = None
     shapes: Shapes = field(default_factory=dict)
+    chunk: int | None = None
 
     def __post_init__(self) -> None:
         context = self.context
@@ -103,6 +104,22 @@ class Task(abc.ABC):
     def fitted(self, call: Any) -> list[Any]:
         """One of the user's calls, as calls that have the file's shapes."""
         return [call]
+
+    def lowering_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The user's keywords for `configure_lowering`, with the task's own defaults."""
+        return dict(given)
+
+    def stretches(self, got: Tensor, want: Tensor) -> list[tuple[str, Tensor, Tensor]]:
+        """The parts of the unseen examples' rows that must each be right, with the words that say where they are."""
+        return [("", got, want)]
+
+    def later_calls(self) -> list[MethodInputs]:
+        """Calls that are verified after the samples, and that the lowering does not see."""
+        return []
+
+    def for_sums(self, examples: list[Any]) -> list[Any]:
+        """The start of the unseen examples that is run again with the Neural Engine's sums."""
+        return examples
 
     def in_torch(self, method: str, *inputs: Tensor) -> Any:
         return self.methods[method].module(*inputs)

@@ -107,6 +107,10 @@ def _task_of(checkpoint: Checkpoint, possible: list[Any]) -> Any:
         return named[0]
     if ImageEmbeddings in possible and any(name.endswith("WithProjection") for name in saved_as):
         return ImageEmbeddings
+    # Qwen3.5 is published only with its picture encoder, and transformers loads the language model alone from that.
+    with_pictures = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(checkpoint.config.model_type)
+    if TextGeneration in possible and with_pictures in saved_as:
+        return TextGeneration
     if len(possible) == 1 and not saved_as:
         return possible[0]
     # Older checkpoints name classes that transformers has since renamed.

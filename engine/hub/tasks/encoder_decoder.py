@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,10 +17,11 @@ from engine.hub.checkpoint import Checkpoint
 from engine.hub.extra import require_extra
 from engine.hub.manifest import TaskName
 from engine.hub.modules import mel
+from engine.hub.modules.bookkeeping import POSITION_RULES, WRITE_RULES
 from engine.hub.modules.decoders import SpeechEncoder, TextDecoder, TextEncoder
 from engine.hub.modules.padding import PADDING_RULES
 from engine.hub.tasks import decoding
-from engine.hub.tasks.base import Caller, Method, Sizes, Task, require_text
+from engine.hub.tasks.base import Caller, Method, MethodInputs, Sizes, Task, require_text
 from engine.hub.tasks.decoding import TokenSequence
 
 DEFAULT_TEXT_CONTEXT, DEFAULT_SPEECH_CONTEXT = 256, 448
@@ -43,6 +45,7 @@ class EncoderDecoder(Task):
             "text_decoder": Method(decoder, (token, encoder(source), position)),
         }
         self.manifest.context = self.context
+        self.rule_files += [POSITION_RULES, WRITE_RULES]
         ends = decoding.end_tokens(self.model.generation_config, self.tokenizer)
         self.constants = {"decoder_start_token_id": self.model.generation_config.decoder_start_token_id}
         self.constants |= {"get_eos_ids": ends} if ends else {}
@@ -59,7 +62,15 @@ class EncoderDecoder(Task):
     def longest_example(self) -> TokenSequence:
         length = min(self.context, decoding.LONGEST_CHECKED)
         tokens = decoding.known_tokens(self.model, decoding.filling(self.tokenizer, length))
-        return replace(self.own_examples()[-1], tokens=tokens, prompt=length - 1)
+        return replace(self.own_examples()[-1], tokens=tokens, lengths=(length - 1,))
+
+    def later_calls(self) -> list[MethodInputs]:
+        """The middle and the end of the context. Every position would take minutes, since each projects the source."""
+        token, encoded, _ = self.methods["text_decoder"].example
+        return [("text_decoder", (token, encoded, torch.tensor([n]))) for n in (self.context // 2, self.context - 1)]
+
+    def lowering_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"take_over_mutable_buffer": False, **given}
 
     def result(self, call: Caller, example: TokenSequence) -> Tensor:
         encoded = call("encoder", example.source)
@@ -67,7 +78,7 @@ class EncoderDecoder(Task):
 
     def published_result(self, example: TokenSequence) -> Tensor:
         logits = self.model(example.source, decoder_input_ids=example.tokens, use_cache=False).logits
-        return logits[0, -example.calls :]
+        return logits[0, example.rows]
 
 
 class TextToText(EncoderDecoder):
@@ -84,7 +95,7 @@ class TextToText(EncoderDecoder):
         pad_id = None if self.tokenizer.pad_token_id == self.tokenizer.eos_token_id else self.tokenizer.pad_token_id
         length = torch.export.Dim("length", min=1, max=self.context)
         self._set_methods(TextEncoder(self.model, self.context, pad_id), ({1: length},))
-        self.rule_files = [PADDING_RULES]
+        self.rule_files.append(PADDING_RULES)
 
     def example(self, given: str | os.PathLike[str]) -> TokenSequence:
         inputs.check_text(text := require_text(given), self.context)
