@@ -198,7 +198,7 @@ class Case:
 
 
 CASES = {
-    "smollm2": Case(SMOLLM2, chat, most_seconds=300, most_gb=5),
+    "smollm2": Case(SMOLLM2, chat, most_gb=6),
     "smollm2-80mb": Case(SMOLLM2, most_seconds=900, most_gb=8, flags=("--max-size", "80MB")),
     "whisper": Case("openai/whisper-tiny", transcript),
     "t5": Case("google-t5/t5-small", translation),

@@ -1,0 +1,96 @@
+"""Measures SmolLM2's folder in ExecuTorch's own LLM runner, and the stock partitioner's lowering of the same method.
+
+All times are CPU times on one thread. Core ML is simulated, so they say nothing about a device.
+"""
+
+import argparse
+import os
+import sys
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import transformers
+
+import engine
+from engine.hub.checkpoint import Checkpoint
+from engine.hub.exporting import _traced
+from engine.hub.manifest import MODEL, TOKENIZER, read_manifest
+from engine.hub.tasks.base import Sizes
+from engine.hub.tasks.choosing import load_task
+from engine.pipeline.lowering import configure_lowering
+from engine.rules.loading import read_rules
+from tools.measuring import measure
+
+PROMPT_TOKENS, NEW_TOKENS, TIMED_TOKENS = 200, 32, 256
+SPEEDUP_GOAL = 8
+
+
+def prompt_of(source: str, length: int) -> str:
+    """From a page of Python's manual that the export does not read."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    return tokenizer.decode(tokenizer(" ".join(topics["exceptions"].split())).input_ids[:length])
+
+
+def in_the_runner(folder: Path, prompt: str, count: int) -> tuple[str, float]:
+    """The new text, and the seconds that it took once the file was loaded."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # The runner prints each token and its timings.
+    engine.simulate()
+    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+
+    runner, pieces = TextLLMRunner(str(folder / MODEL), str(folder / TOKENIZER)), list[str]()
+    runner.generate("a", GenerationConfig(max_new_tokens=1))
+    runner.reset()
+    start = time.process_time()
+    runner.generate(prompt, GenerationConfig(echo=False, max_new_tokens=count, temperature=0.0), pieces.append)
+    return "".join(pieces), time.process_time() - start
+
+
+def gives_eagers_tokens(folder: Path, source: str) -> bool:
+    prompt, tokenizer = prompt_of(source, PROMPT_TOKENS), transformers.AutoTokenizer.from_pretrained(source)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    given = tokenizer(prompt, return_tensors="pt")
+    want = model.generate(**given, do_sample=False, max_new_tokens=NEW_TOKENS)[0, given.input_ids.shape[1] :]
+    got, _ = measure(lambda: in_the_runner(folder, prompt, NEW_TOKENS)).result
+    same = got == tokenizer.decode(want)
+    print(f"after {given.input_ids.shape[1]} tokens, {len(want)} {'are' if same else 'are NOT'} eager's: {got!r}")
+    return same
+
+
+def seconds_to_read(folder: Path, source: str) -> float:
+    _, seconds = measure(lambda: in_the_runner(folder, prompt_of(source, TIMED_TOKENS), 1)).result
+    print(f"--prefill {read_manifest(folder).prefill} reads {TIMED_TOKENS} tokens in {seconds:.1f} s", flush=True)
+    return seconds
+
+
+def stock_lowering(source: str) -> Any:
+    """Loads, traces and lowers the method that `engine export` makes, and checks nothing."""
+    task = load_task(Checkpoint(source), None, Sizes())
+    programs = {"forward": _traced(task.methods["forward"], source, in_float16=True)}
+    lowering = configure_lowering(programs, read_rules(["ios18"]), stock=True, **task.lowering_options({}))
+    return lowering.failure or f"{len(lowering.pte.buffer) / 1e6:,.0f} MB"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="an export with the defaults")
+    parser.add_argument("--by-token", type=Path, metavar="FOLDER", help="one with --prefill token, to compare with")
+    parser.add_argument("--stock", action="store_true", help="time only the stock partitioner's lowering")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    source = read_manifest(args.folder).source
+    if args.stock:
+        imports, found = time.process_time(), measure(lambda: stock_lowering(source))
+        print(f"stock: {imports + found.seconds:.0f} s with the imports, {found.peak_mb / 1e3:.1f} GB; {found.result}")
+        return 0
+    holds, seconds = gives_eagers_tokens(args.folder, source), seconds_to_read(args.folder, source)
+    if args.by_token:
+        print(f"chunks are {(ratio := seconds_to_read(args.by_token, source) / seconds):.1f} times as fast")
+        holds &= ratio >= SPEEDUP_GOAL
+    return int(not holds)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
