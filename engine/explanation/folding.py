@@ -13,6 +13,8 @@ from engine.text import counted, first_few, plain
 
 _LISTED_NODES = 3
 _LISTED_KINDS = 6
+# Repairs are described only while the answer has fewer nodes than this. Anything more urgent always is.
+_DESCRIBED_NODES = 3
 _NOTHING_TO_SAY = len(SEVERITY), True
 
 
@@ -35,9 +37,14 @@ def _describe_folded(found: list[NodeExplanation], named: Collection[str]) -> li
             groups.setdefault(_likeness(each, named), []).append(each)
         else:
             rest.append(each)
-    parts, told, buffers = [], set[str](), set[tuple[str, str]]()
+    parts, told, buffers = list[str](), set[str](), set[tuple[str, str]]()
     quoted: set[str | None] = set()
+    repaired: list[NodeExplanation] = []
     for first, *others in groups.values():
+        is_repair = first.node.placement == "coreml" and _urgency(first)[0] >= SEVERITY.index("decompose")
+        if is_repair and len(parts) >= _DESCRIBED_NODES and first.rules.isdisjoint(named):
+            repaired += [first, *others]
+            continue
         states = [state for state in first.state if (first.method, state.name) not in buffers]
         ops = [op for op in first.neural_engine if any(f.verdict != "eligible" or f.rule in named for f in op.findings)]
         routine = {finding.rule for finding in first.node.findings if is_routine(first.node, finding)} - {*named}
@@ -46,12 +53,20 @@ def _describe_folded(found: list[NodeExplanation], named: Collection[str]) -> li
         parts.append(describe_node(shown, named=[rule for rule in named if rule in first.rules], told=told | routine))
         if others:
             alike = first_few([_name(each) for each in others], _LISTED_NODES)
-            parts[-1] += plain(f"\n\n  the same rules hold for {counted(len(others), 'more node')}: {alike}")
+            more = counted(len(others), "more node")
+            more += ", not all with this scale" * any(_scales(each) != _scales(first) for each in others)
+            parts[-1] += plain(f"\n\n  the same rules hold for {more}: {alike}")
         quoted.add(node.source)
         told |= {finding.rule for finding in first.findings}
         buffers |= {(first.method, state.name) for state in states}
     unseen = [f"{rule} was checked on none of these nodes" for rule in named if all(rule not in e.rules for e in found)]
-    return [*parts, plain("\n".join(_describe_rest(rest, bool(parts)) + unseen))]
+    lines = _describe_repaired(repaired) + _describe_rest(rest, bool(parts))
+    lines += ["  --all explains each node, and --rule ID says why a rule did not fire"] * bool(lines)
+    return [*parts, plain("\n".join(lines + unseen))]
+
+
+def _scales(explanation: NodeExplanation) -> set[float | None]:
+    return {finding.scale for finding in explanation.node.findings}
 
 
 def _name(explanation: NodeExplanation) -> str:
@@ -70,15 +85,21 @@ def _urgency(explanation: NodeExplanation) -> tuple[int, bool]:
 
 
 def _likeness(explanation: NodeExplanation, named: Collection[str]) -> object:
-    """Nodes that are alike in this differ only in sizes and names, as those of repeated layers do."""
+    """Nodes that are alike in this differ only in their numbers and names, as those of repeated layers do."""
     node = explanation.node
     findings = {
-        (f.verdict, f.rule, variant_key(node, f), f.follows_rescale)
+        (f.verdict, f.rule, variant_key(node, replace(f, scale=None)), f.follows_rescale)
         for f in explanation.findings
         if f.verdict != "eligible" or f.rule in named
     }
     quiet = {(rule.rule, rule.condition) for rule in explanation.checked if rule.rule in named}
     return node.placement, frozenset(findings), frozenset(quiet)
+
+
+def _describe_repaired(repaired: list[NodeExplanation]) -> list[str]:
+    rules = Counter(rule for each in repaired for rule in dict.fromkeys(f.rule for f in each.node.findings))
+    listed = ", ".join(f"{rule} ({count:,})" for rule, count in rules.most_common())
+    return [f"{counted(len(repaired), 'more node')} in Core ML with a repair: {listed}"] * bool(repaired)
 
 
 def _describe_rest(rest: list[NodeExplanation], follows_others: bool) -> list[str]:
@@ -91,5 +112,4 @@ def _describe_rest(rest: list[NodeExplanation], follows_others: bool) -> list[st
     where = " and on ".join(name for device, name in DEVICE_NAMES.items() if device in devices)
     lines = [f"{subject} in Core ML with no finding{f', expected on {where}' * bool(where)}: {listed}"]
     near = dict.fromkeys(rule.rule for each in rest for rule in each.checked if rule.lacks)
-    lines += [f"  rules that nearly fired: {first_few(list(near), _LISTED_KINDS)}"] * bool(near)
-    return [*lines, "  --all explains each node, and --rule ID says why a rule did not fire"]
+    return lines + [f"  rules that nearly fired: {first_few(list(near), _LISTED_KINDS)}"] * bool(near)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import keyword
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol, get_args
 
 from engine.conditions.compiler import Expression, compile_condition, compile_expression, compile_template
+from engine.conditions.frame import Frame
 from engine.conditions.vocabulary import Entry, Vocabulary
 from engine.errors import RuleError, near_matches
 from engine.patterns.syntax import Dialect, PatternForm, compile_pattern
@@ -201,10 +202,11 @@ class _RuleCompiler:
         help_text, passes = part.help or self.spec.help, part.passes or self.spec.passes
         assumes = Assumptions.of_all([each.assumes for each in (self.spec, part) if each.assumes])
         branch = Branch(name, ops, when, reason, help_text, convert, passes, replacement, match, before, assumes)
+        fixed: Callable[[Frame], str] | None
         if part.fixed:
             fixed = compile_template(rule.source(part.fixed, *path, "fixed"), self.vocabulary, lets)
         else:
-            fixed = whole.repaired if whole and self.spec.fixed else None  # type: ignore[assignment]
+            fixed = whole.repaired if whole and self.spec.fixed else None
         is_worded = self.spec.verdict == "repair" and bool(part.reason or self.spec.reason)
         ending = _what_was_done(self.spec, branch, is_worded)
         return replace(branch, repaired=fixed or (lambda frame: reason(frame) + ending))

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
+from engine.explanation.folding import describe_nodes
 from engine.planning.records import FLOAT16_ERROR, FLOAT16_RANGE, PASS_CRASH, TRIAL, Finding
 from engine.planning.text import compare_targets, describe_plan
-from engine.saved_plan import read_saved_plan
+from engine.saved_plan import MethodAnswers, read_saved_plan
 from tests.commands.support import ROOT, run
 
 
@@ -64,3 +65,24 @@ def test_each_scale_gives_its_own_peak_and_lists_every_op(plan):
     assert {node.name for node in followers} <= set(" ".join(listed).replace(",", "").split())
     first, second = (line for line in describe_plan(plan, brief=True).splitlines() if FLOAT16_RANGE in line)
     assert "9 ops  it peaks (" in first and "1 conv2d" in first and second.endswith("1 op   it is a little large")
+
+
+def explained(plan):
+    return describe_nodes(MethodAnswers(plan, {}, None).explain(plan.nodes))
+
+
+def test_explain_counts_further_repairs_and_describes_every_warning(plan):
+    inside = [node for node in plan.nodes if node.placement == "coreml"]
+    for number, node in enumerate(inside):
+        node.findings = [Finding(f"rule-{number}", None, "warn" if number < 4 else "repair", f"reason {number}")]
+    text = explained(plan)
+    assert [number for number in range(len(inside)) if f"reason {number}" in text] == [0, 1, 2, 3]
+    assert "6 more nodes in Core ML with a repair: rule-4 (1), rule-5 (1)," in text and "rule-9 (1)\n  --all" in text
+
+
+def test_explain_describes_once_the_nodes_that_differ_only_in_their_scale(plan):
+    plan.nodes = [node for node in plan.nodes if node.placement == "coreml"]
+    for number, node in enumerate(plan.nodes):
+        node.findings = [Finding("ane-sums", None, "repair", f"scaled by {2**number}", scale=2**number)]
+    text = explained(plan)
+    assert text.count("scaled by") == 1 and "hold for 9 more nodes, not all with this scale: " in text
