@@ -1,9 +1,12 @@
+import gc
+import itertools
 import os
 import sys
 
 import pytest
 
 os.environ["TQDM_DISABLE"] = "1"
+_TESTS_RUN = itertools.count()
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -16,6 +19,14 @@ def _small_programs():
 
     with many_small_programs():
         yield
+
+
+@pytest.fixture(autouse=True)
+def _old_graphs_freed():
+    """Each graph module is a subclass of Module, and every trace takes longer the more of those are alive."""
+    if next(_TESTS_RUN) % 40 == 39 and "torch" in sys.modules:
+        sys.modules["torch"]._subclasses.FakeTensorMode.cache_clear()
+        gc.collect()
 
 
 @pytest.fixture

@@ -87,6 +87,7 @@ def rewritten(program, rules):
     return program
 
 
+@pytest.mark.slow
 def test_a_chain_of_any_length_is_rewritten_whole():
     def body(s, x):
         z = torch.view_as_complex(x)

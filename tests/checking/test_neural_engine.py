@@ -59,6 +59,7 @@ def test_the_gather_packages_show_the_boundary(tmp_path, capsys):
     assert (len(list(tmp_path.iterdir())), flagged) == (4, ["gather-10"])
 
 
+@pytest.mark.slow
 def test_prefill_and_decode_share_weights_in_one_pte(tmp_path):
     def write(name, programs):
         partitioner = RulesPartitioner("ios18", fix=True)

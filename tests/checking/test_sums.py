@@ -47,6 +47,7 @@ def test_verify_fails_and_names_the_line_unless_the_lowering_mends_it(fault, wor
     assert lowered.plan.partitions[0].float16_accuracy.neural_engine_snr_db > 50 and "simulation" in str(lowered.plan)
 
 
+@pytest.mark.slow
 def test_a_loss_above_30_db_is_named_and_passes_and_so_do_the_saved_checks(tmp_path):
     program = layer(scale=0.03, rows=96)
     file = engine.to_executorch(lower(program, **OFF).edge).buffer

@@ -63,6 +63,7 @@ def test_an_initial_value_that_the_file_dropped_is_named():
     assert engine.verify(program, lowered=to_edge(program).to_executorch()).culprit.cause == "initial state"
 
 
+@pytest.mark.slow
 def test_methods_share_only_what_the_file_shares():
     def step(s, rows, positions):
         s.cache[positions] = rows.tanh()
@@ -81,6 +82,7 @@ def test_methods_share_only_what_the_file_shares():
     assert report.passed and "decode: call 3" in {output.call for output in report.outputs}, str(report)
 
 
+@pytest.mark.slow
 def test_xnnpack_delegates_run_on_the_real_runtime():
     def model(scale):
         torch.manual_seed(0)

@@ -53,6 +53,7 @@ def backend_quantizer(**config):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "rules", "words", "decibels"),
     [
@@ -109,6 +110,7 @@ def test_torchaos_int8_stays_int8_and_is_measured_against_its_original():
     assert engine.verify(program, lowered=file, min_db=20).status == "not checked"
 
 
+@pytest.mark.slow
 def test_the_backends_quantizer_leaves_masks_and_tables_and_its_fused_weights_are_found():
     torch.manual_seed(0)
     norm = nn.BatchNorm1d(64).requires_grad_(False)
@@ -148,6 +150,7 @@ def with_quantized_activations(after=lambda x: x):
     return export(body, values(8, 32), layers=nn.ModuleList(nn.Linear(32, 32) for _ in range(8)))
 
 
+@pytest.mark.slow
 def test_a_flipped_step_is_a_tie_for_fix_and_for_verify():
     lowered = lower(with_quantized_activations(), fix=True)
     assert lowered.findings("float32") == [] and lowered.verify().outputs[0].snr_db > 50
@@ -188,6 +191,7 @@ def test_blocks_are_chosen_only_where_they_gain_much():
     assert (chosen(0.9), chosen(0.5)) == ("palette4", "int4")
 
 
+@pytest.mark.slow
 def test_a_size_is_met_by_mixing_widths_and_the_draft_repeats_the_choice(rule_file):
     torch.manual_seed(0)
     layers = {"loud": nn.Linear(128, 128), "faint": nn.Linear(128, 128)}
@@ -203,6 +207,7 @@ def test_a_size_is_met_by_mixing_widths_and_the_draft_repeats_the_choice(rule_fi
     assert lowered_file(program, ["ios18", rule_file(plan.draft_rules())], **options)[1].weights == plan.weights
 
 
+@pytest.mark.slow
 def test_methods_that_share_weights_meet_a_size_together():
     model = stack()
     programs = {name: torch.export.export(model, (values(rows, 64),)) for name, rows in (("one", 1), ("many", 5))}

@@ -138,6 +138,7 @@ def test_each_delegate_gets_the_enumerated_shapes_of_its_own_inputs():
     torch.testing.assert_close(run("forward", x)[0], program.module()(x), atol=2e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_model_of_llama_1bs_shape_is_cut_by_default():
     config = transformers.LlamaConfig(
         vocab_size=128256,

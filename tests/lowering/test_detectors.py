@@ -1,5 +1,6 @@
 """Non-maximum suppression runs in Core ML at a fixed size."""
 
+import pytest
 import torch
 from torchvision.ops import batched_nms
 
@@ -12,6 +13,7 @@ def crowded_boxes(count):
     return torch.cat([corners, corners + 400], 1), torch.linspace(0, 1, count).roll(5)
 
 
+@pytest.mark.slow
 def test_the_example_is_one_delegate_with_only_its_trim_outside():
     lowered = lower(torch.export.export(*detector.build()), precision="fp32")
     assert len(lowered.plan.partitions) == 1 and lowered.findings("warn") == []

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 from torch.export import Dim
@@ -60,6 +61,7 @@ def test_a_value_that_is_stored_and_returned_keeps_its_buffer_in_the_program():
     assert (lowered.on_cpu, ops_of(lowered, "coreml_update_state")) == ([], [])
 
 
+@pytest.mark.slow
 def test_an_ordinary_encoder_gets_no_warning_and_its_masked_mean_a_repair():
     def body(s, x, padding):
         return s.layer(x, src_key_padding_mask=padding)
@@ -127,6 +129,7 @@ def remembering(rows, dynamic=None):
     return export(body, values(3, 100), dynamic=dynamic, memory=torch.zeros(rows, 100), layer=nn.Linear(100, 100))
 
 
+@pytest.mark.slow
 def test_state_of_an_odd_width_never_meets_the_neural_engine():
     small, ranged, large = map(lower, (remembering(2), remembering(64, ({0: Dim("n", max=9)},)), remembering(64)))
     for lowered in (small, ranged):

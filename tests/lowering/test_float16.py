@@ -196,6 +196,7 @@ def test_results_that_are_all_nan_are_said_to_check_nothing():
     assert len(notes) == 2 and all("NaN" in note for note in notes)
 
 
+@pytest.mark.slow
 def test_codes_that_float16_gets_wrong_in_bulk_are_mended_for_other_inputs_too():
     def body(s, x):
         return (x.square().sum(-1, keepdim=True) - 2 * x @ s.book.T + s.book.square().sum(-1)).argmin(-1)

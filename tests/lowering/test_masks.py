@@ -1,6 +1,7 @@
 """Finite masks beyond float16's range. Each model is lowered on a call that masks no whole row, and judged on one that
 does."""
 
+import pytest
 import torch
 from torch.export import Dim
 from torch.nn import functional
@@ -53,6 +54,7 @@ def lowered_right(bodies, example, other, **options):
     return lowered
 
 
+@pytest.mark.slow
 def test_a_softmax_of_a_masked_row_is_right_in_float16():
     lowered = lowered_right(SOFTMAXES, (X, SOME), (X, ALL))
     assert not {"softmax", "matmul"} & set(lowered.float32_ops())
@@ -67,6 +69,7 @@ def test_other_uses_of_a_mask_are_right():
     lowered_right(OTHERS, (X, SOME), (X, ALL))
 
 
+@pytest.mark.slow
 def test_dynamic_sizes():
     bodies = {name: SOFTMAXES[name] for name in ("masked_fill", "attention")}
     length = Dim("length", min=2, max=16)
@@ -74,6 +77,7 @@ def test_dynamic_sizes():
     lowered_right(bodies, (x, SOME), (x[1:], ALL[1:]), dynamic=dynamic)
 
 
+@pytest.mark.slow
 def test_masks_that_are_inputs():
     bodies = {
         "attention": lambda x, padding, extreme, causal: attention(x, x, x, extreme),
@@ -92,6 +96,7 @@ def test_large_numbers_that_are_no_masks_are_left_alone():
     assert not {rule for verdict in ("repair", "float32") for rule in lowered.rules(verdict) if "mask" in rule}
 
 
+@pytest.mark.slow
 def test_a_mask_of_infinities_spreads_no_nan_through_an_op_that_became_a_product():
     def body(s, x):
         return functional.adaptive_avg_pool2d(x, (2, 3)), functional.interpolate(x, (7, 9), mode="bicubic")

@@ -38,6 +38,7 @@ def test_integers_beyond_16_bits():
     is_right(every_reduction, (x, INDEX, src), (x, OTHER_INDEX, src))
 
 
+@pytest.mark.slow
 def test_a_graph_of_any_size():
     def body(x, index, src):
         spread = index[:, None].expand_as(src)
@@ -49,6 +50,7 @@ def test_a_graph_of_any_size():
     is_right(body, (values(3, 2), INDEX[0], values(3, 2)), many, (nodes, edges, edges))
 
 
+@pytest.mark.slow
 def test_a_batch_of_any_size():
     batch = {0: Dim("batch", min=2, max=9)}
     other = values(3, 4), OTHER_INDEX[[0, 1, 0]], values(3, 3)
@@ -71,6 +73,7 @@ def test_constant_indices_bools_and_scalars():
     is_right(body, (values(4), values(3)), (-values(4), values(3) + 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_dynamic", [False, True])
 def test_deformable_convolutions(is_dynamic):
     deform_conv2d = pytest.importorskip("torchvision.ops").deform_conv2d
@@ -93,6 +96,7 @@ def test_deformable_convolutions(is_dynamic):
     )
 
 
+@pytest.mark.slow
 def test_a_running_logsumexp_neither_overflows_nor_underflows():
     other = torch.tensor([[-torch.inf, -torch.inf, -300, -299, 0, 100, 99], [500, 1, 2, 3, 500, torch.inf, 0]])
     length = ({1: Dim("length", min=2, max=100)},)

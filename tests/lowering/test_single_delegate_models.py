@@ -34,6 +34,7 @@ def test_a_log_mel_front_end_at_float16():
     assert_whole(export(body, values(4000) * 0.1, bank=values(8, 201).abs()), "fp16")
 
 
+@pytest.mark.slow
 def test_a_masked_spectrum_of_any_length_becomes_a_wave_again():
     def body(s, x):
         z = spectrum(s, x)
@@ -42,6 +43,7 @@ def test_a_masked_spectrum_of_any_length_becomes_a_wave_again():
     assert_whole(export(body, values(2, 64), dynamic=(free(1, low=32),), window=torch.hann_window(16)))
 
 
+@pytest.mark.slow
 def test_what_follows_a_replacement_keeps_its_dynamic_sizes():
     def body(s, x):
         return torch.view_as_real(spectrum(s, x)).pow(2).sum(-1).add(1e-3).sqrt()
@@ -59,6 +61,7 @@ def test_the_options_of_stft_and_istft():
     assert_whole(export(body, values(2, 64), window=torch.hann_window(16)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", [None, "ortho", "forward"])
 def test_transforms_with_every_norm(norm):
     def body(s, x):
@@ -69,11 +72,13 @@ def test_transforms_with_every_norm(norm):
     assert_whole(export(body, values(4, 6)))
 
 
+@pytest.mark.slow
 def test_a_long_transform_stores_small_tables():
     lowered = assert_whole(export(lambda s, x: fft.irfft(fft.rfft(x) * 2, 15000), values(2, 16000)), "fp16")
     assert len(lowered.edge.to_executorch().buffer) < 1_000_000
 
 
+@pytest.mark.slow
 def test_a_fourier_layer_with_complex_weights():
     def body(s, x):
         modes = torch.zeros(2, 3, 8, 5, dtype=torch.cfloat)
@@ -88,6 +93,7 @@ def test_a_complex_tensor_that_is_returned_is_still_made():
     assert lowered.on_cpu == ["_fft_r2c", "view_as_real_copy"]
 
 
+@pytest.mark.slow
 def test_windows_of_an_image_whose_batch_and_sides_are_dynamic():
     def body(s, x):
         b, h, w, c = x.shape
@@ -98,6 +104,7 @@ def test_windows_of_an_image_whose_batch_and_sides_are_dynamic():
     assert_whole(export(body, values(2, 8, 12, 3), dynamic=({0: b, 1: 4 * h, 2: 4 * w},)))
 
 
+@pytest.mark.slow
 def test_deformable_attention():
     def body(s, image, queries, anchors):
         offsets = s.offsets(queries).view(2, -1, 2, 2, 3, 2) / s.sides[None, None, None, :, None, :]
@@ -109,6 +116,7 @@ def test_deformable_attention():
     assert_whole(export(body, *inputs, dynamic=({}, free(1), free(1)), offsets=nn.Linear(4, 24), **members))
 
 
+@pytest.mark.slow
 def test_many_ops_above_rank_5():
     def body(s, x):
         y = x.view(2, 2, 3, 3, 2, 2)
@@ -122,6 +130,7 @@ def test_many_ops_above_rank_5():
     assert_whole(export(body, values(144), other=values(2, 1, 3, 1, 2, 1)))
 
 
+@pytest.mark.slow
 def test_fold_and_unfold_at_any_size():
     def body(s, x):
         return functional.fold(functional.unfold(x, 3, padding=1), x.shape[2:], 3, padding=1), x.flatten().unfold(

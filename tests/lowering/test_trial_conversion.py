@@ -36,6 +36,7 @@ def test_a_wrong_shape_is_caught():
     assert "shape [4, 4] where torch gives [4]" in lowered.findings("cpu")[0].reason
 
 
+@pytest.mark.slow
 def test_drafts_pass_engine_test_and_make_the_trial_unnecessary(rule_file):
     path = rule_file(rule_file_text(drafted_rules([lower(crashing(), **OFF).plan])))
     assert [o.status for o in run_rule_sets([load_rules(path)], [], False, print)] == ["passed", "passed"]

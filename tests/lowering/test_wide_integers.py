@@ -64,6 +64,7 @@ def run(lowered, *inputs):
     return interpret(to_executorch(lowered.edge).buffer)("forward", *inputs)
 
 
+@pytest.mark.slow
 def test_hashes_of_ordinary_ids_are_exact():
     lowered = lower(export(lambda s, ids: [each(ids) for each in HASHES.values()], SMALL), right=False, trial=False)
     results = dict(zip(HASHES, run(lowered, ORDINARY), strict=True))

@@ -43,6 +43,7 @@ def test_ties_stay_where_they_are():
     assert shortest_path([{"ane": 0, "bnns": 250}], CHARGES).backends == ["bnns"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["conv_transpose", "sw_conv_k17x1", "add_f32", "gather_nd"])
 def test_some_of_the_m4s_plans(name):
     found = score.outcomes(name, score.read_plans()[name], Settings(None, device=Device("M4")))
@@ -68,6 +69,7 @@ def devices(answer):
     return [{op["device"] for op in delegate[key]} for key in ("ops", "edge_casts")]
 
 
+@pytest.mark.slow
 def test_casts_at_the_edges_follow_the_chip(four_convolutions):
     assert devices(run_json("ane", four_convolutions, "--chip", "M4")) == [{"ane"}, {"ane"}]
     assert devices(run_json("ane", four_convolutions)) == [{"ane"}, {"cpu"}]

@@ -37,6 +37,7 @@ def package(folder, states=0, rows=256):
     return path
 
 
+@pytest.mark.slow
 def test_three_states_have_no_share_and_two_have(tmp_path):
     assert engine.neural_engine(package(tmp_path, 2)).prediction.estimated_share > 0.9
     answer = engine.neural_engine(path := package(tmp_path, 3))
@@ -45,12 +46,14 @@ def test_three_states_have_no_share_and_two_have(tmp_path):
     assert "ane-state-count" not in str(run_json("ane", path, "--compute-units", "cpu_and_gpu"))
 
 
+@pytest.mark.slow
 def test_state_with_a_range_of_sizes_has_no_share(tmp_path):
     answer = engine.neural_engine(package(tmp_path, 1, rows=None))
     assert {op.status for op in answer.prediction.ops} == {"not eligible"}
     assert "kept off by ane-state-with-range" in str(answer).split("\n\n")[0]
 
 
+@pytest.mark.slow
 def test_the_limit_on_size_follows_the_chip(tmp_path, monkeypatch):
     monkeypatch.setattr(MODEL_SIZE, "limits", {"A": 2_000_000, "M": 2_200_000})
     answer = engine.neural_engine(path := package(tmp_path))
@@ -61,6 +64,7 @@ def test_the_limit_on_size_follows_the_chip(tmp_path, monkeypatch):
     assert run_json("ane", path, "--ignore", "ane-model-size")["summary"]["estimated_share"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("outputs", "device"), [(2048, "cpu"), (16384, "ane")])
 def test_a_linear_of_one_row_needs_large_weights_to_be_worth_a_switch(tmp_path, outputs, device):
     model = models.convert(lambda x: mb.linear(x=x, weight=models.noise(outputs, 640)), [((1, 640), "fp16")])

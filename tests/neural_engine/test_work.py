@@ -60,6 +60,7 @@ def test_a_sum_like_one_that_updates_state_is_still_work():
     assert [op.flops for op in answer.prediction.ops if op.op == "add"] == [128, 0]
 
 
+@pytest.mark.slow
 def test_a_model_that_only_moves_data_is_counted_by_its_ops():
     plan, answer = lowered(export(lambda s, x: torch.cat([x, x]), values(2048, 2048)))
     assert "100% of estimated FLOPs" in headline(plan)
