@@ -45,7 +45,7 @@ from engine.saved_plan import MethodAnswers, SavedPlan
 from engine.verification.compression.limits import LossOptions
 from engine.verification.result import CompressionLoss, Verification
 
-# The lowered modules hold a copy of the weights. Above this many, verification does without them.
+# The lowered modules hold a copy of the weights, and so does a quick interpreter. Above this many, we do without.
 _MOST_WEIGHTS_KEPT_TWICE = 200_000_000
 _FEW_WEIGHTS = 10_000_000
 
@@ -100,7 +100,8 @@ def export_task(
     loss = None
     for with_sums in (False, True)[: 1 + bool(verification.simulated_products)]:
         examples = task.for_sums(reference.examples) if with_sums else reference.examples
-        rows = _rows_of(task, _interpreted(file, with_sums), examples)
+        rows = _rows_of(task, file, with_sums, examples)
+        _free_copies(task)
         what = names.MODEL + " with the Neural Engine's simulated sums" * with_sums
         parts = zip(task.parts(rows), task.parts(judged.rows[: len(rows)]), strict=True)
         stretches = [stretch for part in parts for stretch in task.stretches(*part)]
@@ -207,13 +208,15 @@ def _free_copies(task: Task) -> None:
         gc.collect()
 
 
-def _rows_of(task: Task, call: Caller, examples: list[Any]) -> Tensor:
+def _rows_of(task: Task, file: PteFile, with_sums: bool, examples: list[Any]) -> Tensor:
+    call = _interpreted(file, with_sums, widens_once=task.model.num_parameters() <= _MOST_WEIGHTS_KEPT_TWICE)
     return torch.cat([task.result(call, example) for example in examples])
 
 
-def _interpreted(file: PteFile, with_sums: bool = False) -> Caller:
+def _interpreted(file: PteFile, with_sums: bool = False, widens_once: bool = False) -> Caller:
     program = InterpretedProgram(file)
-    program.runner = program.runner.for_many_calls()
+    if widens_once:
+        program.runner = program.runner.for_many_calls()
     if with_sums:
         saved = [each.saved for own in program.runner.delegates.values() for each in own.values()]
         program.runner = program.runner.with_arithmetic(estimated_for(products_on_neural_engine(saved)))
