@@ -55,7 +55,7 @@ def _echo_program(vocabulary: int) -> bytes:
     program = torch.export.export(_Echo(vocabulary), example, dynamic_shapes=({1: length}, {0: length}))
     constants = {"get_max_seq_len": _LONGEST, "get_max_context_len": _LONGEST, "enable_dynamic_shape": True}
     config = EdgeCompileConfig(_check_ir_validity=False)
-    return to_executorch(to_edge(program, constants | {"get_vocab_size": vocabulary}, config)).buffer
+    return to_executorch(to_edge(program, constants, config)).buffer
 
 
 def echoed_pieces(tokenizer_json: str, vocabulary: int, prompts: Sequence[Prompt]) -> list[list[bytes]] | None:

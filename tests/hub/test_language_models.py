@@ -18,6 +18,7 @@ from engine.cli import app
 from engine.coreml.pte_files import instructions_of, read_pte
 from engine.coreml.specs import compute_units_of
 from engine.hub.running.opened import OpenedFolder
+from engine.runtime.native import NativeProgram
 from engine.runtime.pte import PteRunner
 from tests.commands.support import ROOT, run, run_json
 from tests.hub import checkpoints
@@ -35,6 +36,9 @@ def greedy(model, tokens, count, **settings):
 def chat(tmp_path_factory):
     source, folder = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("exports") / "my chat"
     model = checkpoints.language_model(source, sliding_window=6)
+    larger = checkpoints.tokenizer(chat_template=checkpoints.TEMPLATE)
+    larger.add_tokens(["<picture>"])  # As in Gemma 3 1B, the model has no logit for it.
+    larger.save_pretrained(source)
     summary = run("export", source, "-o", folder, "--context", 24, "--chunk", 4).stdout
     return SimpleNamespace(model=model, tokenizer=checkpoints.tokenizer(), folder=folder, summary=summary)
 
@@ -66,6 +70,7 @@ def test_a_language_model(chat, tmp_path):
         (["--prompt", "x" * 100_000], "100,000 characters"),
         (["--prompt", ""], "the prompt is empty"),
         (["--prompt", "\udcff"], "not valid UTF-8"),
+        (["--prompt", "<picture>"], "no embedding for the prompt's token '<picture>'"),
         ([], "give it --prompt TEXT"),
         (["--prompt", "x", "--language", "de"], "--language does not apply to text-generation"),
         (["--prompt", "x", "--max-new-tokens", 0], "at least 1"),
@@ -111,7 +116,8 @@ def test_core_ml_sees_one_shape_and_the_cache_is_written_in_place(chat):
     assert all(type(size) is int for value in delegate.saved.function.inputs.values() for size in value.shape)
     assert [(each.in_coreml, each.value.dtype) for each in runner.state_values("forward")] == [(False, torch.half)] * 2
     names = [plan.operators[call.op_index].name for call in instructions_of(plan, schema.KernelCall)]
-    assert names[-2:] == ["aten::index_put_"] * 2 and {"aten::cos", "aten::sin"} < set(names)
+    # Nothing copies the cache back after the writes. The last op adds the missing logit.
+    assert names[-3:-1] == ["aten::index_put_"] * 2 and {"aten::cos", "aten::sin"} < set(names)
 
 
 def test_the_stock_runner_gives_the_same_text_and_fails_past_the_context(chat):
@@ -122,6 +128,11 @@ def test_the_stock_runner_gives_the_same_text_and_fails_past_the_context(chat):
     )
     with pytest.raises(RuntimeError):
         runner.generate("x" * 8, GenerationConfig(max_new_tokens=1))
+
+
+def test_the_runner_has_a_logit_for_each_token(chat):
+    (logits,) = NativeProgram(read_pte(chat.folder / "model.pte"))("forward", torch.tensor([[9]]), torch.tensor([0]))
+    assert logits.shape == (1, 264) and logits[0, :-1].isfinite().all() and logits[0, -1].isneginf()
 
 
 def names_file(folder):

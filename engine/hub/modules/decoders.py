@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from engine.hub.modules.masks import unstored_attention_masks
 from engine.hub.modules.padding import PaddingOutsideCoreML
 from engine.hub.modules.substitutes import has_delta_rule, substitutes
 
+EXTRA_LOGITS_RULES = Path(__file__).with_name("extra_logits.yaml")
+
 
 def accepted(model: Any, **keywords: Any) -> dict[str, Any]:
     """Those of the keywords that the model's `forward` names."""
@@ -24,10 +27,12 @@ def accepted(model: Any, **keywords: Any) -> dict[str, Any]:
 class LanguageModel(torch.nn.Module):
     """`forward(tokens [1, n], positions [n])` gives the logits of the next token, `[1, V]`."""
 
-    def __init__(self, model: Any, context: int, layout: CacheLayout, padded_to: int | None = None) -> None:
+    def __init__(self, model: Any, context: int, layout: CacheLayout, padded_to: int | None, width: int | None) -> None:
+        """`padded_to` is the number of tokens that a call is padded to, and `width` that of logits."""
         super().__init__()
         self.model, self.cache, self.padded_to = model, CacheBuffers(model, context, layout), padded_to
         self.padding_outside_coreml = PaddingOutsideCoreML(padded_to, 0) if padded_to else torch.nn.Identity()
+        self.extra_logits_outside_coreml = PaddingOutsideCoreML(width, -torch.inf) if width else torch.nn.Identity()
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
         chunk = Chunk(positions, self.cache.context, self.padded_to)
@@ -43,7 +48,7 @@ class LanguageModel(torch.nn.Module):
         head = self.model.get_output_embeddings() or torch.nn.Identity()
         with substitutes(self.model, chunk), head.register_forward_pre_hook(lambda _, given: last_token(*given)):
             logits = self.model(input_ids=self.padding_outside_coreml(tokens), use_cache=True, **keywords).logits
-        return (logits if logits.shape[1] == 1 else last_token(logits))[:, 0]
+        return self.extra_logits_outside_coreml((logits if logits.shape[1] == 1 else last_token(logits))[:, 0])
 
 
 class SpeechEncoder(torch.nn.Module):

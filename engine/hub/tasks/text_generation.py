@@ -20,7 +20,7 @@ from engine.hub.checkpoint import Checkpoint
 from engine.hub.manifest import Prefill, TaskName
 from engine.hub.modules.bookkeeping import POSITION_RULES, WRITE_RULES
 from engine.hub.modules.cache import CacheBuffers, CacheLayout
-from engine.hub.modules.decoders import LanguageModel, accepted
+from engine.hub.modules.decoders import EXTRA_LOGITS_RULES, LanguageModel, accepted
 from engine.hub.modules.padding import PADDING_RULES
 from engine.hub.modules.substitutes import has_experts, longest_context
 from engine.hub.runner_tokenizer import RunnerTokenizer, runner_tokenizer
@@ -52,6 +52,7 @@ class TextGeneration(Task):
         self.model, self.processors = checkpoint.model(transformers.AutoModelForCausalLM), [self.tokenizer]
         self.manifest.recurrent = CacheBuffers(self.model, self.context, CacheLayout.JOINED).is_recurrent
         self.manifest.vocab_size = self.model.get_input_embeddings().weight.shape[0]
+        self._logit_count = self.model.config.get_text_config().vocab_size
         self._choose_form(sizes)
         self.constants = {
             # With a shorter call than its cache, the runner splits a prompt itself.
@@ -59,8 +60,6 @@ class TextGeneration(Task):
             "get_max_context_len": self.context,
             "enable_dynamic_shape": self.prefill != Prefill.token,
             "use_kv_cache": True,
-            # The runner would otherwise sample over the tokenizer's size, even past the end of the logits.
-            "get_vocab_size": min(len(self.tokenizer), self.model.config.get_text_config().vocab_size),
         }
         ends = self.manifest.eos_ids = decoding.turn_ends(self.model.generation_config, self.tokenizer)
         self.constants |= {"get_eos_ids": ends} if ends else {}
@@ -100,7 +99,9 @@ class TextGeneration(Task):
         self.prefill = self.manifest.prefill = prefill
         self.chunk = self.manifest.chunk = chunk
         is_padded = prefill == Prefill.chunked
-        module = LanguageModel(self.model, self.context, layout, chunk if is_padded else None)
+        # The runner samples over the tokenizer's size, even past the end of the logits.
+        width = len(self.tokenizer) if len(self.tokenizer) > self._logit_count else None
+        module = LanguageModel(self.model, self.context, layout, chunk if is_padded else None, width)
         length = torch.export.Dim("length", min=1, max=chunk) if chunk > 1 else None
         example = next(self._sample().steps())
         self.methods = {"forward": Method(module, example, length and ({1: length}, {0: length}))}
@@ -108,6 +109,7 @@ class TextGeneration(Task):
             POSITION_RULES,
             *[WRITE_RULES] * (layout is not CacheLayout.WRITTEN),
             *[PADDING_RULES] * is_padded,
+            *[EXTRA_LOGITS_RULES] * bool(width),
         ]
 
     def lowering_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -184,7 +186,8 @@ class TextGeneration(Task):
         return [("forward", step) for step in example.steps()]
 
     def result(self, call: Caller, example: TokenSequence) -> Tensor:
-        return torch.cat([call("forward", *step) for step in example.steps()])
+        rows = torch.cat([call("forward", *step) for step in example.steps()])
+        return rows[:, : self._logit_count] if rows[:, self._logit_count :].isneginf().all() else rows
 
     def published_result(self, example: TokenSequence) -> Tensor:
         keywords = accepted(self.model, logits_to_keep=example.rows)
