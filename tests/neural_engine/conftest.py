@@ -16,6 +16,7 @@ class M(torch.nn.Module):
         x = x.cumsum(3)
         return x[:, self.index]
 def build():
+    torch.manual_seed(0)  # Some weights call for a scaled sum, which adds ops.
     return M().eval(), (torch.ones(1, 64, 96, 96),)
 """
 
