@@ -81,10 +81,11 @@ def _plain(name: str) -> str:
 def resolve(name: str) -> frozenset[str]:
     """The overloads that a name in a rule stands for, with the forms that they take in an edge graph."""
     name = _plain(name)
+    if not _resolve(name):  # The op may have been registered since it was last looked up.
+        _resolve.cache_clear()
+        overload_named.cache_clear()
     if found := _resolve(name):
         return found
-    _resolve.cache_clear()  # A custom op may be registered later.
-    overload_named.cache_clear()
     packet = ".".join(name.split(".")[:2])
     known = {".".join(op.split(".")[:2]) for op in torch_internals.registered_ops()} | SIZE_OPS.keys()
     hint = near_matches(name, _resolve(packet) or known) or near_matches(f"aten.{name}", known)

@@ -1,12 +1,14 @@
 import time
 
 import pytest
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from engine import EngineError, RuleError, load_rules
 from engine.authoring.schemas import check_against_schema
 from engine.errors import LimitError
+from engine.facts import ops
 from engine.rules.loading import PACKS, read_rules
 from engine.rules.paths import BUNDLED
 
@@ -172,3 +174,10 @@ def test_bundled_files_name_the_schema_and_pass_it():
     for path in BUNDLED.rglob("*.yaml"):
         named = path.read_text().splitlines()[0].partition("$schema=")[2]
         assert (path.parent / named).is_file(), path
+
+
+def test_an_op_that_is_registered_after_a_failed_lookup_is_found():
+    with pytest.raises(ValueError, match="unknown op"):
+        ops.resolve("late.twice")
+    torch.library.custom_op("late::twice", mutates_args=(), schema="(Tensor x) -> Tensor")(lambda x: x * 2)
+    assert ops.resolve("late.twice") == {"late.twice.default"}
