@@ -279,9 +279,20 @@ def is_building_for(ios: int) -> bool:
 @contextlib.contextmanager
 def building(function: Any, like: Any = None) -> Iterator[None]:
     """A context for adding ops to `function`. They get the debug handle and stack trace of the op `like`."""
-    scopes = [ScopeInfo(source=s, data=list(like.scopes.get(s) or [None]) if like else [None]) for s in _SCOPES]
-    with silence(), function, mb.scope(*scopes):
+    with editing(function), scope_of(like):
         yield
+
+
+@contextlib.contextmanager
+def editing(function: Any) -> Iterator[None]:
+    """Leaving it walks the whole function. So a loop over the ops enters it once, and `scope_of` for each."""
+    with silence(), function:
+        yield
+
+
+def scope_of(like: Any) -> Any:
+    scopes = [ScopeInfo(source=s, data=list(like.scopes.get(s) or [None]) if like else [None]) for s in _SCOPES]
+    return mb.scope(*scopes)
 
 
 def scratch_function(ios: int) -> Any:

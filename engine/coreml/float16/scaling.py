@@ -149,9 +149,10 @@ def rescale(
 
 def scale_inside(function: Any, scales: Iterable[InnerScale], algebra: ScaleAlgebra) -> ScaledValues:
     rescaler = _Rescaler(function, algebra, ScaleGroups(function, algebra), {}, keeps_weights=True)
-    for each in scales:
-        with internals.building(function, like=each.op), mb.set_before_op(each.op):
-            rescaler.scale_inside(each)
+    with internals.editing(function):
+        for each in scales:
+            with internals.scope_of(each.op), mb.set_before_op(each.op):
+                rescaler.scale_inside(each)
     rescaler.restore_outputs()
     return rescaler.values()
 

@@ -44,27 +44,28 @@ def widen(function: Any) -> None:
         return variable if is_float16(variable) else wide(variable)
 
     idle = []
-    for op in ops:
-        change = wide if op in widened else narrow
-        with internals.building(function, like=op), mb.set_before_op(op):
-            operands = {
-                name: list(map(change, given)) if isinstance(given, list | tuple) else change(given)
-                for name, given in op.inputs.items()
-            }
-            if op.op_type == "cast" and op.outputs[0] in results:
-                operands["dtype"] = mb.const(val="fp32")
-        internals.set_operands(op, operands)
-        for result in results.intersection(op.outputs):
-            internals.retype(result, types.fp32)
-        # A cast that now changes nothing would stop a scale.
-        if (
-            op in widened
-            and op.op_type == "cast"
-            and op.x.dtype == op.outputs[0].dtype
-            and op.outputs[0] not in outputs
-        ):
-            copies[op.outputs[0]] = op.x
-            idle.append(op)
+    with internals.editing(function):
+        for op in ops:
+            change = wide if op in widened else narrow
+            with internals.scope_of(op), mb.set_before_op(op):
+                operands = {
+                    name: list(map(change, given)) if isinstance(given, list | tuple) else change(given)
+                    for name, given in op.inputs.items()
+                }
+                if op.op_type == "cast" and op.outputs[0] in results:
+                    operands["dtype"] = mb.const(val="fp32")
+            internals.set_operands(op, operands)
+            for result in results.intersection(op.outputs):
+                internals.retype(result, types.fp32)
+            # A cast that now changes nothing would stop a scale.
+            if (
+                op in widened
+                and op.op_type == "cast"
+                and op.x.dtype == op.outputs[0].dtype
+                and op.outputs[0] not in outputs
+            ):
+                copies[op.outputs[0]] = op.x
+                idle.append(op)
     function.remove_ops(idle)
     for position, variable in enumerate(outputs):
         if variable in results:
