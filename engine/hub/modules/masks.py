@@ -28,8 +28,7 @@ def unstored_attention_masks(model: torch.nn.Module, mask: Tensor | None) -> Ite
     tables = [(module, name) for module, name in pairs if mask is not None and hasattr(module, name)]
     with contextlib.ExitStack() as undo:
         for name in ("sdpa", "eager"):
-            # An eager mask is added to a bias. A boolean one would choose between it and a stored n by n minimum.
-            builders[name] = functools.partial(_attention_mask, builders["eager" if tables else name], name == "eager")
+            builders[name] = functools.partial(_attention_mask, builders[name], name == "eager", bool(tables))
             undo.callback(builders.pop, name)
         for module, name in tables:
             setattr(module, name, functools.partial(_position_table, getattr(module, name), mask))
@@ -37,12 +36,16 @@ def unstored_attention_masks(model: torch.nn.Module, mask: Tensor | None) -> Ite
         yield
 
 
-def _attention_mask(build: Callable[..., Any], is_eager: bool, *args: Any, **settings: Any) -> Any:
+def _attention_mask(build: Callable[..., Any], is_eager: bool, has_bias: bool, *args: Any, **settings: Any) -> Any:
     padding = settings.get("attention_mask")
     if settings.get("mask_function") is masking_utils.bidirectional_mask_function:
-        # All queries see the same keys, so one row serves. Some families' eager attention insists on the whole shape.
-        row = None if padding is None else build(*args, **settings | {"q_length": 1})
-        return row.expand(-1, -1, settings["q_length"], -1) if is_eager and row is not None else row
+        if padding is None:
+            return None
+        row = padding[:, None, None]  # All queries see the same keys, so one row serves.
+        # With a bias, a boolean mask would choose between that and a stored n by n minimum.
+        row = torch.where(row, 0.0, torch.finfo(torch.float32).min) if is_eager or has_bias else row
+        # Some families' eager attention insists on the whole shape.
+        return row.expand(-1, -1, settings["q_length"], -1) if is_eager else row
     if padding is not None:
         # A causal or a sliding mask is computed on each call if its positions depend on an input.
         settings["q_offset"] = settings.get("q_offset", 0) + padding[0, :1].long() * 0
