@@ -24,6 +24,7 @@ from tests.hub import checkpoints
 pytestmark = pytest.mark.usefixtures("simulator")
 
 
+@pytest.mark.slow
 def test_text_to_text(tmp_path):
     model, folder = checkpoints.translator(tmp_path / "source", forced_eos_token_id=None), tmp_path / "out"
     made = run_json("export", tmp_path / "source", "-o", folder, "--context", 16, "--no-trial")
@@ -120,6 +121,7 @@ def test_a_long_sound_is_cut_in_its_pauses():
     assert 14_000 < len(first) < 14_200 and torch.equal(torch.cat([first, second]), sound)
 
 
+@pytest.mark.slow
 def test_sentence_embeddings_with_enumerated_lengths(tmp_path):
     model, weight = checkpoints.embedder(tmp_path / "source", {"pooling_mode_mean_tokens": True})
     run("export", tmp_path / "source", "-o", tmp_path / "out", "--shapes", "input_ids=1x8,1x24", "--no-trial")
@@ -172,6 +174,7 @@ def test_a_limit_on_the_loss_fails_the_export(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_an_export_is_compressed_and_says_what_that_cost(tmp_path):
     checkpoints.language_model(tmp_path)
     options = "--context", 8, "--weights", "palette4", "--no-trial", "--min-db", 5, "--max-kl", 1

@@ -106,6 +106,7 @@ def test_interpret_agrees_with_the_runtime_on_a_random_program(seed):
     assert compare_runtimes.first_difference(seed) is None
 
 
+@pytest.mark.slow
 def test_the_stock_llm_runner_writes_what_eager_writes(tmp_path):
     from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 
