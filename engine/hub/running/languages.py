@@ -42,10 +42,11 @@ def no_speech_token(tokenizer: Any) -> int | None:
     return added.get("<|nospeech|>", added.get("<|nocaptions|>"))
 
 
-def _forced(settings: Any) -> list[int | None]:
+def _forced(settings: Any) -> list[int]:
     """Older checkpoints list the first tokens by position. A saved language or task replaces that list."""
     is_replaced = getattr(settings, "language", None) or getattr(settings, "task", None)
-    return [] if is_replaced else [token for _, token in getattr(settings, "forced_decoder_ids", None) or ()]
+    listed = () if is_replaced else getattr(settings, "forced_decoder_ids", None) or ()
+    return [token for _, token in listed if token is not None]
 
 
 class TranslatorLanguages:
