@@ -12,6 +12,8 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
@@ -22,6 +24,7 @@ _Work = Callable[[Callable[[str], None]], _Result]
 _SECONDS = 120
 # How long a child that is told to stop may take to clean up.
 _GRACE_SECONDS = 2
+_REPEAT_SECONDS = 1
 
 
 class ChildCrashed(Exception):
@@ -116,8 +119,22 @@ def _child(work: _Work[Any], sender: Connection) -> None:
 
 def exit_on_termination() -> None:
     """Makes SIGTERM and SIGHUP unwind the stack, which removes temporary folders and ends child processes."""
+    is_leaving = False
+
+    def insist(number: int) -> None:
+        """A library's bare `except`, or a finalizer, may swallow the exit. Then only another signal ends the work."""
+        main = threading.main_thread()
+        while True:
+            time.sleep(_REPEAT_SECONDS)
+            if not (main.is_alive() and main.ident):
+                return
+            signal.pthread_kill(main.ident, number)
 
     def leave(number: int, frame: object) -> None:
+        nonlocal is_leaving
+        if not is_leaving:
+            is_leaving = True
+            threading.Thread(target=insist, args=(number,), daemon=True).start()
         if not isinstance(sys.exception(), SystemExit):  # A second signal must not interrupt the cleanup.
             raise SystemExit(128 + number)
 

@@ -49,3 +49,18 @@ def test_sigterm_leaves_no_folder_and_no_child(tmp_path):
     assert command.returncode == 143 and not list(temporary.iterdir())
     states = [path.read_text().split()[2] for pid in children if (path := Path("/proc", pid, "stat")).exists()]
     assert set(states) <= {"Z"}
+
+
+def test_sigterm_ends_a_command_whose_library_swallows_the_exit():
+    script = """
+import signal, time
+from engine.runtime.isolation import exit_on_termination
+
+exit_on_termination()
+try:
+    signal.raise_signal(signal.SIGTERM)
+except BaseException:
+    pass
+time.sleep(20)
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 143
