@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gc
 import itertools
 import os
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ import torch
 from torch import Tensor
 
 from engine.ane.judging import products_on_neural_engine
+from engine.checks.expected import digest
 from engine.checks.file_format import write_checks
 from engine.checks.recording import verify_and_record
 from engine.coreml import specs
@@ -82,37 +85,46 @@ def export_task(
     answers, pte, modules = _lowered(task, programs, rules, {**options, **own}, recorded_options)
     _free_copies(task)
 
-    step("verifying the samples")
-    file = read_pte(pte, names.MODEL)
-    runner = PteRunner(file, modules)
-    verification, checks = verify_and_record(programs, runner, samples + task.later_calls())
-    if not verification.passed:
-        raise LoweringError(f"verification did not pass, so {folder} was not written\n{verification}")
-    if verification.compression:
-        published.take_stored_weights(task, programs, runner)
-    del runner
-    _free_copies(task)
+    # The parsed file has its own copy of the weights, so the bytes wait on disk while the checks need the memory.
+    with tempfile.TemporaryFile() as spool:
+        spool.write(pte)
+        file = dataclasses.replace(read_pte(pte, names.MODEL), data=b"")
+        del pte
 
-    step("comparing with the published model")
-    # The conversion is judged with the file's weights. What those cost is measured apart.
-    judged = published.published_results(task) if verification.compression else reference
-    figures: list[float] = []
-    loss = None
-    for with_sums in (False, True)[: 1 + bool(verification.simulated_products)]:
-        examples = task.for_sums(reference.examples) if with_sums else reference.examples
-        rows = _rows_of(task, file, with_sums, examples)
+        step("verifying the samples")
+        runner = PteRunner(file, modules)
+        verification, checks = verify_and_record(programs, runner, samples + task.later_calls())
+        if not verification.passed:
+            raise LoweringError(f"verification did not pass, so {folder} was not written\n{verification}")
+        if verification.compression:
+            published.take_stored_weights(task, programs, runner)
+        del runner
         _free_copies(task)
-        what = names.MODEL + " with the Neural Engine's simulated sums" * with_sums
-        parts = zip(task.parts(rows), task.parts(judged.rows[: len(rows)]), strict=True)
-        stretches = [stretch for part in parts for stretch in task.stretches(*part)]
-        figures.append(min(published.require_agreement(what + where, got, want) for where, got, want in stretches))
-        if verification.compression and not with_sums:
-            loss = published.compression_loss(task, rows, reference.rows, verification.compression.layers)
-            if exceeded := limits.exceeded(loss):
-                raise LoweringError(f"on inputs that were not samples, {exceeded[0]}; {folder} was not written")
+
+        step("comparing with the published model")
+        # The conversion is judged with the file's weights. What those cost is measured apart.
+        judged = published.published_results(task) if verification.compression else reference
+        figures: list[float] = []
+        loss = None
+        for with_sums in (False, True)[: 1 + bool(verification.simulated_products)]:
+            examples = task.for_sums(reference.examples) if with_sums else reference.examples
+            rows = _rows_of(task, file, with_sums, examples)
+            _free_copies(task)
+            what = names.MODEL + " with the Neural Engine's simulated sums" * with_sums
+            parts = zip(task.parts(rows), task.parts(judged.rows[: len(rows)]), strict=True)
+            stretches = [stretch for part in parts for stretch in task.stretches(*part)]
+            figures.append(min(published.require_agreement(what + where, got, want) for where, got, want in stretches))
+            if verification.compression and not with_sums:
+                loss = published.compression_loss(task, rows, reference.rows, verification.compression.layers)
+                if exceeded := limits.exceeded(loss):
+                    raise LoweringError(f"on inputs that were not samples, {exceeded[0]}; {folder} was not written")
+        del file
+        spool.seek(0)
+        pte = spool.read()
+    checks = dataclasses.replace(checks, pte_sha256=digest(pte))
 
     files = {
-        names.MODEL: file.data,
+        names.MODEL: pte,
         names.PLAN: answers.to_json().encode(),
         names.REPORT: render_page(answers).encode(),
     }
@@ -133,7 +145,7 @@ def export_task(
     return Export(
         folder,
         task.manifest,
-        len(file.data),
+        len(pte),
         answers.plans,
         shares,
         figures[0],

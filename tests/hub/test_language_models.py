@@ -52,7 +52,8 @@ def test_a_language_model(chat, tmp_path):
     assert manifest["files"] == sorted(path.name for path in chat.folder.iterdir())
     assert {"model.pte", "tokenizer.json", "plan.json", "report.html", "model.checks"} < set(manifest["files"])
     assert [state["placement"] for state in run_json("check", chat.folder / "plan.json")["state"]] == ["cpu"] * 2
-    assert run_json("run", chat.folder, "--checks", chat.folder / "model.checks")["passed"]
+    replayed = run_json("run", chat.folder, "--checks", chat.folder / "model.checks")
+    assert replayed["passed"] and replayed["same_file"]
 
     # The prompts are longer than the sliding window, and the second is split within a character.
     want = greedy(chat.model, chat.tokenizer("[Hello there]")["input_ids"], 8)
