@@ -9,7 +9,6 @@ import sys
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import torch
 import transformers
@@ -18,8 +17,9 @@ import engine
 from engine.hub.checkpoint import Checkpoint
 from engine.hub.exporting import _traced
 from engine.hub.manifest import MODEL, TOKENIZER, read_manifest
-from engine.hub.tasks.base import Sizes
+from engine.hub.tasks.base import Method, Sizes
 from engine.hub.tasks.choosing import load_task
+from engine.hub.tasks.text_generation import DEFAULT_CHUNK
 from engine.pipeline.lowering import configure_lowering
 from engine.rules.loading import read_rules
 from tools.measuring import measure
@@ -65,12 +65,18 @@ def seconds_to_read(folder: Path, source: str) -> float:
     return seconds
 
 
-def stock_lowering(source: str) -> Any:
-    """Loads, traces and lowers the method that `engine export` makes, and checks nothing."""
+def stock_lowering(source: str) -> str:
+    """Loads, traces and lowers the method that `engine export` makes, and checks nothing.
+
+    The stock partitioner fails on the padding of a dynamic length, so it gets a full chunk. The cache's writes stay
+    outside Core ML, as they do in our file.
+    """
     task = load_task(Checkpoint(source), None, Sizes())
-    programs = {"forward": _traced(task.methods["forward"], source, in_float16=True)}
-    lowering = configure_lowering(programs, read_rules(["ios18"]), stock=True, **task.lowering_options({}))
-    return lowering.failure or f"{len(lowering.pte.buffer) / 1e6:,.0f} MB"
+    full = (torch.arange(DEFAULT_CHUNK)[None], torch.arange(DEFAULT_CHUNK))
+    programs = {"forward": _traced(Method(task.methods["forward"].module, full), source, in_float16=True)}
+    options = task.lowering_options({"skip_ops_for_coreml_delegation": ["aten.index_put.default"]})
+    lowering = configure_lowering(programs, read_rules(["ios18"]), stock=True, **options)
+    return f"{len(lowering.pte.buffer) / 1e6:,.0f} MB"
 
 
 def main() -> int:
