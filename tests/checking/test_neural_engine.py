@@ -18,6 +18,7 @@ def gather(index, **options):
     return lower(export(lambda s, x: x[:, s.index], values(2, 700), index=index), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", [torch.arange(10) ** 2, torch.arange(576).flip(0), -torch.arange(12).view(3, 4)])
 def test_the_fixed_gather_stores_every_index_inline(index):
     (plain,), (fixed,) = gather(index).saved(), gather(index, fix=True).saved()

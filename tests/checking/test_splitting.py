@@ -24,6 +24,7 @@ def objections(lowered):
     return {(op.op, finding.rule) for op in ops for finding in op.findings if finding.verdict == "not_ane"}
 
 
+@pytest.mark.slow
 def test_the_parts_are_eligible_even_if_an_op_passes_two_limits():
     def body(s, x):
         return s.fc(functional.silu(functional.max_pool1d(s.conv(x), 9, 1, 4)))
@@ -45,6 +46,7 @@ def test_a_matmul_is_eligible_in_parts_and_a_tied_weight_is_not_stored_twice():
     assert "matmul" not in {op for op, _ in objections(lowered)}
 
 
+@pytest.mark.slow
 def test_no_part_of_a_weight_of_2_mib_is_near_1_mib():
     lowered = lower(export(lambda s, x: s.conv(x), values(1, 8192, 16, 8), conv=nn.Conv2d(8192, 1, (16, 8))), fix=True)
     parts = [op.weight.shape[1] for op in lowered.saved()[0].function.operations if op.op_type == "conv"]

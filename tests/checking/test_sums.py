@@ -35,6 +35,7 @@ def with_sums(lowered, *inputs):
     return 20 * math.log10(want.norm() / (got - want).norm().nan_to_num(1e30, 1e30))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "words"), [(OVERFLOWS, "reaches 40,000"), (UNDERFLOWS, "loses their digits")])
 def test_verify_fails_and_names_the_line_unless_the_lowering_mends_it(fault, words):
     program = layer(**fault)

@@ -97,6 +97,7 @@ def test_a_small_fault_after_a_tie_is_caught():
     assert report.ties and report.status == "failed" and not report.outputs[0].passed
 
 
+@pytest.mark.slow
 def test_a_flip_that_rounding_does_not_explain_is_no_tie():
     scores, x = routed_inputs()
     scores[0, 2] = 1.35
@@ -107,6 +108,7 @@ def test_a_flip_that_rounding_does_not_explain_is_no_tie():
     assert report.status == "failed" and not report.ties
 
 
+@pytest.mark.slow
 def test_a_rare_flip_keeps_nothing_in_float32():
     lowered = lower(torch.export.export(Experts(ROUTERS["topk"]), routed_inputs()), fix=True)
     assert lowered.rules("warn") == lowered.rules("float32") == set() and lowered.verify().ties

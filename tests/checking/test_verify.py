@@ -87,6 +87,7 @@ def test_an_op_the_interpreter_lacks_is_never_passed():
     assert (report.status, report.passed) == ("not checked", False) and "random_normal" in report.not_checked[0]
 
 
+@pytest.mark.slow
 def test_a_portable_kernel_that_lacks_the_dtype_is_found():
     def sines(dtype):
         program = export(lambda s, x: (x.flip(0), x.sin()), values(4).to(dtype))

@@ -22,6 +22,7 @@ def stock(programs, **options):
     return to_edge_transform_and_lower(programs, partitioner=[stock_partitioner(RulesPartitioner("ios18", **options))])
 
 
+@pytest.mark.slow
 def test_a_file_is_checked_against_the_model(tmp_path):
     program = export(lambda s, x: (x * 2).sin(), values(4))
     edge = stock(program)
@@ -46,6 +47,7 @@ def test_a_file_is_checked_against_the_model(tmp_path):
         engine.verify(program, lowered=path, stock=True)
 
 
+@pytest.mark.slow
 def test_a_files_own_instructions_are_followed():
     def body(s, x, out):
         out.add_(x.sum())
@@ -142,12 +144,14 @@ def test_a_range_is_enforced_and_its_empty_default_is_noted():
         engine.verify(program, lowered=edge, samples=[(values(9),)])
 
 
+@pytest.mark.slow
 def test_it_checks_the_lowering_of_a_bare_partitioner():
     program = export(lambda s, x: (s.b - x @ s.w).asinh().cos(), values(1, 2, 2, 3), w=values(3, 4), b=values(4))
     bare = to_edge_transform_and_lower(program, partitioner=[RulesPartitioner("ios18")])
     assert engine.verify(program, rules="ios18").to_dict() == engine.verify(program, lowered=bare).to_dict()
 
 
+@pytest.mark.slow
 def test_a_widened_model_is_compared_with_float32_eager():
     def model(gain):
         def body(s, x):

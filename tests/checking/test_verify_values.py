@@ -129,6 +129,7 @@ def squares_of_the_cache(s, row, position):
     return s.cache.sum(0).square().sqrt()
 
 
+@pytest.mark.slow
 def test_later_steps_read_earlier_rows():
     row, members = torch.full((1, 8), 200.0), {"cache": torch.zeros(16, 8)}
     report = verify(squares_of_the_cache, row, torch.tensor([0]), members=members, stock=True)
@@ -147,6 +148,7 @@ def test_only_what_places_a_write_is_a_position():
     assert [(role.is_position, role.vocabulary) for role in roles_of(program)] == [(False, 9), (True, None)]
 
 
+@pytest.mark.slow
 def test_what_the_runtime_does_at_an_edge_is_a_fault():
     conv = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
     assert (
@@ -200,6 +202,7 @@ def test_cancellation_is_too_much_rounding():
     assert (report.status, report.culprit.cause) == ("failed", "float16 rounding")
 
 
+@pytest.mark.slow
 def test_diagnosis_converts_at_most_once(monkeypatch):
     calls, frontend = [], internals.run_frontend
     monkeypatch.setattr(internals, "run_frontend", lambda *args: calls.append(args) or frontend(*args))

@@ -60,6 +60,7 @@ def test_a_near_miss_must_be_near(rule, call, shape, problem):
     assert problem in failure(path)["detail"]
 
 
+@pytest.mark.slow
 def test_a_rewrite_may_be_more_accurate_than_the_original(rule):
     keys = {"match": "log(softmax(z, d))", "replace": "aten.log_softmax(z, d)"}
     assert "0 failed" in run("test", rule("aten.log(aten.softmax(aten.add(x, y), -1))", **keys)).stdout

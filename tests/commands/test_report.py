@@ -474,10 +474,13 @@ def test_back_returns_to_where_the_page_was(open_page, layers, window):
     page = open_page(layers)
     page.set_viewport_size(window)
     page.evaluate("scrollTo(0, 40)")
-    page.click("#run button >> nth=0")
-    assert scrolled(page) > 300
+    block = page.locator("#run button").first
+    block.hover()  # A block below the first screen is scrolled to now, and not by the click.
+    before = scrolled(page)
+    block.click()
+    assert scrolled(page) > before + 200
     page.go_back()
-    page.wait_for_function("scrollY === 40", timeout=5000)
+    page.wait_for_function(f"scrollY === {before}", timeout=5000)
 
 
 @pytest.mark.parametrize("window", [{"width": 1280, "height": 720}, PHONE])

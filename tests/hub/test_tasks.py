@@ -132,6 +132,7 @@ def test_sentence_embeddings_with_enumerated_lengths(tmp_path):
         assert torch.dist(torch.tensor(got), want / want.norm()) < 0.005
 
 
+@pytest.mark.slow
 def test_text_classification_of_a_pair(tmp_path):
     model = checkpoints.text_classifier(tmp_path / "source")
     engine.export(tmp_path / "source", tmp_path / "out", context=16, trial=False)

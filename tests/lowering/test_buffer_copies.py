@@ -53,6 +53,7 @@ def assert_calls_match(body, members, *calls, dynamic=None, **options):
     assert lowered.on_cpu == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rules", ["ios17", "ios18"])
 def test_readers_get_what_was_broadcast_or_cast(rules):
     members = zeros("rows", "filled", "counted", "part")
@@ -79,6 +80,7 @@ def test_a_program_that_has_already_lost_the_copy_is_refused():
         to_edge(broadcast()).to_backend(engine.RulesPartitioner("ios18"))
 
 
+@pytest.mark.slow
 def test_the_stock_partitioner_still_loses_the_copy():
     program = broadcast()
     lower(program)

@@ -100,6 +100,7 @@ def test_the_loss_names_its_layer_and_can_be_a_gate():
     assert all(row.passed for row in report.outputs) and report.status == "failed" and "over the limit" in str(report)
 
 
+@pytest.mark.slow
 def test_torchaos_int8_stays_int8_and_is_measured_against_its_original():
     original, model = stack(), stack()
     quantize_(model, Int8WeightOnlyConfig())
@@ -129,6 +130,7 @@ def test_the_backends_quantizer_leaves_masks_and_tables_and_its_fused_weights_ar
     assert report.passed and report.outputs[0].snr_db > 45 and report.compression.snr_db < 30, str(report)
 
 
+@pytest.mark.slow
 def test_a_fault_smaller_than_the_loss_is_caught():
     model = Model(lambda s, x: s.layer(x) + (x % 1) * 0.02, layer=nn.Linear(64, 64))
     report = engine.verify(model, (values(4, 64),), rules="ios18", compile_specs=backend_quantizer(), stock=True)

@@ -57,6 +57,7 @@ def test_the_cuts_are_the_fewest_and_then_the_cheapest():
         assert (len(chosen), sum(costs[n] for n in chosen)) == min((len(c), sum(costs[n] for n in c)) for c in every)
 
 
+@pytest.mark.slow
 def test_a_large_delegate_is_cut_where_the_least_data_crosses():
     program = export(through, values(4, 64), layers=linears(64, 64, 64, 16, 256, 32))
     lowered = lower(program, max_delegate_size="30KB")
@@ -124,11 +125,13 @@ def dynamic_program():
     return export(with_views, values(4, 32), dynamic=(length,), layers=linears(32, 128, 32, 64))
 
 
+@pytest.mark.slow
 def test_a_dynamic_size_does_not_hold_the_layers_together():
     lowered = lower(dynamic_program(), max_delegate_size=ONE_LAYER)
     assert (layers_in_each(lowered), lowered.on_cpu) == ([1, 1, 1], [])
 
 
+@pytest.mark.slow
 def test_each_delegate_gets_the_enumerated_shapes_of_its_own_inputs():
     program = dynamic_program()
     shapes = {program.graph_signature.user_inputs[0]: [[4, 32], [16, 32]]}
@@ -171,6 +174,7 @@ def test_a_bad_size_is_refused():
         RulesPartitioner("ios18", max_delegate_size="large")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [False, True])
 def test_an_infinite_mask_is_repaired_in_every_delegate(fused):
     def body(s, x):

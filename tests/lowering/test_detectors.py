@@ -20,6 +20,7 @@ def test_the_example_is_one_delegate_with_only_its_trim_outside():
     assert {"conv", "topk", "non_maximum_suppression"} <= set(lowered.mil_ops())
 
 
+@pytest.mark.slow
 def test_classes_are_moved_apart_beyond_the_range_of_float16():
     lowered = lower(export(lambda s, *given: batched_nms(*given, 0.5), *crowded_boxes(24), torch.arange(24) % 3 * 90))
     assert "non_maximum_suppression" in lowered.float32_ops() and lowered.findings("warn") == []

@@ -16,6 +16,7 @@ def ops_of(lowered, kind):
     return [op for saved in lowered.saved() for op in saved.function.operations if op.op_type == kind]
 
 
+@pytest.mark.slow
 def test_no_converter_pass_or_rule_leaves_a_reported_form():
     def body(s, counts, signal, image, q):
         resized = functional.interpolate(image, (8, 8), mode="bilinear")
@@ -104,6 +105,7 @@ def test_the_saved_model_has_joined_tokens_and_a_clipped_quantized_product():
     assert [(op.alpha.val, op.beta.val) for op in ops_of(lowered, "clip")] == [(-131 / 4, 124 / 4)]
 
 
+@pytest.mark.slow
 def test_under_fix_attention_repeats_no_keys_and_slices_its_queries():
     def repeated(x):
         return x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)

@@ -14,6 +14,7 @@ from tests.models import export, lower, values
 LENGTH = {2: Dim.DYNAMIC(min=4, max=3000)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 def test_a_resize_samples_the_right_positions_beyond_the_integers_of_float16(mode):
     def body(s, x, skip):
@@ -30,6 +31,7 @@ def test_a_size_that_is_recomputed_from_a_factor_needs_no_floats():
     assert lower(export(body, values(1, 2, 9), dynamic=(LENGTH,)), fix=True).on_cpu == []
 
 
+@pytest.mark.slow
 def test_padding_to_a_multiple_that_is_rounded_up_from_a_quotient_is_one_delegate():
     def body(s, x):
         length = x.shape[2]

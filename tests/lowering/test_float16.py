@@ -37,6 +37,7 @@ def test_an_ignored_overflow_is_left_and_the_plan_says_so(ignore):
     assert lowered.findings("warn") == lowered.float32_ops() == [] and not lowered.verify().passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"trial": False}, {"fix": ["float16-range"]}], ids=str)
 def test_the_stream_is_rescaled_and_every_op_stays_in_float16(options):
     lowered = lower(residual(), **options)
@@ -124,6 +125,7 @@ def oscillator():
     )
 
 
+@pytest.mark.slow
 def test_rounding_is_mended_with_few_ops_and_no_costly_one():
     ignored = lower(oscillator(), ignore=["float16-error"], right=False)
     assert ignored.float32_ops() == [] and "float16-error is ignored" in ignored.plan.notes[0]
@@ -131,6 +133,7 @@ def test_rounding_is_mended_with_few_ops_and_no_costly_one():
     assert "cumsum" in kept and "linear" not in kept and len(kept) <= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [residual, oscillator])
 def test_the_choices_can_be_reused_without_data(rule_file, model):
     measured = lower(model())
@@ -249,6 +252,7 @@ def test_a_rule_keeps_an_op_of_a_float16_model_in_float32(rule_file):
     assert lower(program, ["ios18", path]).float32_ops() == ["linear"] and lower(program).float32_ops() == []
 
 
+@pytest.mark.slow
 def test_a_bfloat16_model_is_one_delegate_and_keeps_its_edges():
     def body(s, x):
         s.total.add_(s.fc(x).float().softmax(-1).to(torch.bfloat16))
@@ -309,6 +313,7 @@ def attention_with_a_large_key_bias():
     return export(body, values(1, 8, 64), **layers)
 
 
+@pytest.mark.slow
 def test_a_large_key_bias_is_left_out_and_the_layer_keeps_its_module(rule_file):
     assert not lower(attention_with_a_large_key_bias(), ignore=["key-bias", *MEASURED], right=False).verify().passed
     path = rule_file("rules: [{id: mine, summary: s, modules: [key], verdict: float32}]")

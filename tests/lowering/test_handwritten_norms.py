@@ -52,6 +52,7 @@ def test_each_spelling_is_right_in_one_float16_delegate(name):
     assert lowered.rules("repair") & set(RULES.values()) == {RULES[kind]}
 
 
+@pytest.mark.slow
 def test_a_float16_model_with_a_dynamic_length():
     dynamic = ({1: torch.export.Dim("n", min=2, max=8)},)
     for name in ("Llama", "timm rms_norm"):

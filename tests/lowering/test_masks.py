@@ -60,11 +60,13 @@ def test_a_softmax_of_a_masked_row_is_right_in_float16():
     assert not {"softmax", "matmul"} & set(lowered.float32_ops())
 
 
+@pytest.mark.slow
 def test_a_mask_wins_a_row_whose_other_scores_are_infinite():
     bodies = {"filled": SOFTMAXES["masked_fill"], "added": lambda x, m: (x + m * -1e9).softmax(-1)}
     lowered_right(bodies, (X, SOME), (X.masked_fill(~SOME, -torch.inf), SOME))
 
 
+@pytest.mark.slow
 def test_other_uses_of_a_mask_are_right():
     lowered_right(OTHERS, (X, SOME), (X, ALL))
 

@@ -39,6 +39,7 @@ def test_explain_answers_for_an_op_that_is_named_like_a_buffer():
     assert "runs in Core ML" in engine.explain(node, "ios18", program=program)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_given", [lambda p: p, lambda p: to_edge(p).exported_program()])
 def test_explain_follows_a_node_to_its_pieces_and_a_changed_rule(as_given, rule_file):
     program = as_given(export(lambda s, x: x.triu().asinh(), values(4, 4)))

@@ -137,6 +137,7 @@ def test_methods_share_weights_where_they_can(pack, second, shares):
     assert len(partitioner.plans) == 1
 
 
+@pytest.mark.slow
 def test_the_target_comes_from_the_pack_or_the_specs_and_two_are_an_error():
     asked = CoreMLBackend.generate_compile_specs(minimum_deployment_target=ct.target.iOS16)
     partitioner = RulesPartitioner(compile_specs=asked)

@@ -76,6 +76,7 @@ def test_explain_shows_the_match_and_where_a_near_miss_ended(rule_file):
     assert "it needs abs(x), where it found aten_exp_default (aten.exp.default)" in missed
 
 
+@pytest.mark.slow
 def test_engine_test_compares_a_replacement_with_eager(rule_file):
     def outcome(text):
         return run_rule_sets([load_rules(rule_file(text))], [], False, print, Generation(effort=0))[0]

@@ -167,6 +167,7 @@ def test_a_high_rank_layout_chain_stays_unless_it_is_cut():
     assert "cos" not in lower(program, skip_ops_for_coreml_delegation=["aten.permute_copy.default"]).on_cpu
 
 
+@pytest.mark.slow
 def test_an_op_in_a_branch_is_not_kept_whole():
     def body(s, x):
         return torch.cond(x.sum() > 0, lambda x: functional.silu(x), lambda x: x.cos(), (functional.silu(x),))

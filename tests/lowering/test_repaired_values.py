@@ -48,6 +48,7 @@ def test_large_scores_do_not_beat_a_mask():
     assert_right(body, [values(1, 2, 4, 8), values(1, 2, 8, 4).mT.contiguous()], fix=True)
 
 
+@pytest.mark.slow
 def test_a_spectrum_can_be_edited():
     def body(s, x, counts):
         z = torch.fft.rfft(x)
@@ -58,6 +59,7 @@ def test_a_spectrum_can_be_edited():
     assert_right(body, [values(2, 8), torch.arange(5)])
 
 
+@pytest.mark.slow
 def test_istft_pads_to_its_length_with_fewer_frames():
     def body(s, x):
         return torch.istft(torch.complex(x, x.cos()), 8, 2, window=torch.ones(8), length=20)
@@ -65,6 +67,7 @@ def test_istft_pads_to_its_length_with_fewer_frames():
     assert_right(body, [values(5, 12)], (values(5, 6),), dynamic=({1: Dim.DYNAMIC(min=2, max=16)},))
 
 
+@pytest.mark.slow
 def test_an_infinite_pixel_does_not_spread():
     def body(s, x):
         resized = [functional.interpolate(x, scale_factor=1.3, mode=mode) for mode in ("nearest", "bilinear")]

@@ -27,6 +27,7 @@ def every_reduction(x, index, src):
     return [x.scatter_reduce(-1, index, src, how, include_self=own) for how, own in REDUCTIONS]
 
 
+@pytest.mark.slow
 def test_floats_with_infinities_and_an_index_shorter_than_the_data():
     x, src = values(3, 4), values(2, 5)
     infinite = x.index_fill(1, torch.tensor(0), -torch.inf).index_fill(1, torch.tensor(3), torch.inf)
@@ -57,6 +58,7 @@ def test_a_batch_of_any_size():
     is_right(every_reduction, (values(2, 4), INDEX, values(2, 3)), other, (batch,) * 3)
 
 
+@pytest.mark.slow
 def test_constant_indices_bools_and_scalars():
     def body(x, src):
         index = torch.tensor([0, 2, 2])
@@ -103,6 +105,7 @@ def test_a_running_logsumexp_neither_overflows_nor_underflows():
     is_right(lambda x: [x.logcumsumexp(1), x.logcumsumexp(-2)], (values(2, 3),), (other,), length)
 
 
+@pytest.mark.slow
 def test_with_fix_a_pool_along_time_stays_in_core_ml():
     def body(x):
         return [*functional.max_pool1d(x, 3, 2, 1, return_indices=True), functional.max_pool1d(x[0], 2, dilation=3)]

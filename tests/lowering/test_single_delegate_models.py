@@ -26,6 +26,7 @@ def spectrum(s, x):
     return torch.stft(x, 16, 4, window=s.window, return_complex=True)
 
 
+@pytest.mark.slow
 def test_a_log_mel_front_end_at_float16():
     def body(s, x):
         power = torch.stft(x, 400, 160, window=torch.hann_window(400), return_complex=True)[..., :-1].abs() ** 2
@@ -52,6 +53,7 @@ def test_what_follows_a_replacement_keeps_its_dynamic_sizes():
     assert_whole(export(body, values(2, 64), dynamic=dynamic, window=torch.hann_window(16)), "fp16")
 
 
+@pytest.mark.slow
 def test_the_options_of_stft_and_istft():
     def body(s, x):
         z = torch.stft(x, 16, 5, 12, s.window[2:14], center=False, normalized=True, onesided=False, return_complex=True)

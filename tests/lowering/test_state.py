@@ -99,6 +99,7 @@ def placements(lowered):
     return [state.placement for state in lowered.plan.state]
 
 
+@pytest.mark.slow
 def test_more_than_two_buffers_stay_in_the_program_where_the_neural_engine_is_allowed():
     lowered = lower(with_buffers(3))
     assert (placements(lowered), len(lowered.plan.partitions), lowered.on_cpu) == (["cpu"] * 3, 1, [])
@@ -108,6 +109,7 @@ def test_more_than_two_buffers_stay_in_the_program_where_the_neural_engine_is_al
     assert placements(lower(with_buffers(3), right=False, ignore=["state-count"])) == ["coreml"] * 3
 
 
+@pytest.mark.slow
 def test_state_with_a_range_of_sizes_loses_the_neural_engine_in_its_own_method_only():
     ranged = with_buffers(3, dynamic=({0: torch.export.Dim("rows", min=2, max=9)},))
     other = export(lambda s, x: s.total.add_(x).cos(), values(32), total=torch.zeros(32))

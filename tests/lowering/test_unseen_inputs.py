@@ -143,6 +143,7 @@ def speech(pitch):
     return (0.1 * buzz + 0.003 * values(2400))[None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spectrum",
     [

@@ -82,6 +82,7 @@ def test_the_portable_kernels_give_those_results_too(rule_file):
     assert [each.tolist() for each in results] == [each(ORDINARY).tolist() for each in hashes]
 
 
+@pytest.mark.slow
 def test_a_negative_remainder_is_right_wherever_it_runs_outside(rule_file):
     def body(s, ids, divisors):
         in_branch = torch.cond(ids.sum() < 0, lambda x: x % 7 + (x * 3).int() % -5, lambda x: x + 1, (ids,))

@@ -42,6 +42,7 @@ def xcode_report(folder, lowered, refused, product="iPhone 15 Pro", **keys):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_an_m4s_analytics_agree_with_its_rules(gather, tmp_path, encoding):
     (tmp_path / "analytics.mil").write_text(gather[1], encoding[0], newline=encoding[1])

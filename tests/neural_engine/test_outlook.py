@@ -22,6 +22,7 @@ def outlook(body, *inputs, dynamic=None, **members):
     return outlook_of(answer.prediction), answer.summary()
 
 
+@pytest.mark.slow
 def test_fixed_sizes_give_the_share_that_was_predicted_for_them():
     def with_positions(self, x):
         x = self.layer(x)
@@ -38,6 +39,7 @@ def test_fixed_sizes_give_the_share_that_was_predicted_for_them():
     assert quiet.startswith("Neural Engine, predicted for the oldest chips: ") and "\n" not in quiet
 
 
+@pytest.mark.slow
 def test_the_change_is_the_one_that_gains_most_and_gives_what_it_says(tmp_path):
     """Of the two ineligible ops, the wide kernel has the most work."""
     source = """import torch

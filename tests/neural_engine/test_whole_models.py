@@ -72,6 +72,7 @@ def test_a_linear_of_one_row_needs_large_weights_to_be_worth_a_switch(tmp_path, 
     assert [op.device for op in engine.neural_engine(path, chip="M5").prediction.ops] == [device]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("body", [lambda s, x: s.layer(x), lambda s, x: x @ s.layer.weight], ids=["linear", "matmul"])
 def test_the_share_agrees_with_what_the_plan_says_of_the_weights(body):
     program = export(body, values(1024, 512), layer=torch.nn.Linear(512, 512))

@@ -44,6 +44,7 @@ def test_commands_and_flags():
     assert lost("commands", surface.command_surface()) == []
 
 
+@pytest.mark.slow
 def test_the_keys_of_each_commands_json(tmp_path):
     assert lost("json", surface.json_surface(tmp_path)) == []
 
