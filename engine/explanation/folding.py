@@ -7,12 +7,12 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from engine.explanation.nodes import NodeExplanation
-from engine.explanation.text import DEVICE_NAMES, describe_node
+from engine.explanation.text import DEVICE_NAMES, describe_kinds, describe_node
 from engine.planning.causes import SEVERITY, is_routine, variant_key
 from engine.text import counted, first_few, plain
 
 _LISTED_NODES = 3
-_LISTED_KINDS = 6
+_LISTED_RULES = 6
 # Repairs are described only while the answer has fewer nodes than this. Anything more urgent always is.
 _DESCRIBED_NODES = 3
 _NOTHING_TO_SAY = len(SEVERITY), True
@@ -106,10 +106,10 @@ def _describe_rest(rest: list[NodeExplanation], follows_others: bool) -> list[st
     if not rest:
         return []
     kinds = Counter(each.node.op.split(".")[:2][-1].removesuffix("_copy") for each in rest)
-    listed = first_few([f"{count} {kind}" if count > 1 else kind for kind, count in kinds.most_common()], _LISTED_KINDS)
+    listed = describe_kinds(kinds.most_common())
     subject = counted(len(rest), "other node" if follows_others else "node")
     devices = {op.device for each in rest for op in each.neural_engine}
     where = " and on ".join(name for device, name in DEVICE_NAMES.items() if device in devices)
     lines = [f"{subject} in Core ML with no finding{f', expected on {where}' * bool(where)}: {listed}"]
     near = dict.fromkeys(rule.rule for each in rest for rule in each.checked if rule.lacks)
-    return lines + [f"  rules that nearly fired: {first_few(list(near), _LISTED_KINDS)}"] * bool(near)
+    return lines + [f"  rules that nearly fired: {first_few(list(near), _LISTED_RULES)}"] * bool(near)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from engine.ane.eligibility import MilOpPlan
@@ -74,6 +74,11 @@ def describe_pieces(whole: NodeExplanation, pieces: list[NodeExplanation], unfol
     return f"{text}\n\n  it is decomposed, and its pieces are placed separately:\n{plain(table(rows, '    '))}"
 
 
+def describe_kinds(counts: Iterable[tuple[str, int]]) -> str:
+    """Lists kinds of op with their counts, as in `2 mul, add`."""
+    return first_few([f"{count} {kind}" if count > 1 else kind for kind, count in counts], _LISTED_OPS)
+
+
 def _describe_chain(chain: list[Link]) -> list[str]:
     links = [f"  {k.node} is outside by {k.rule}: {k.reason}{f' ({k.source})' if k.source else ''}" for k in chain]
     if len(links) > 2 * _LINKS_AT_EACH_END + 1:
@@ -92,7 +97,7 @@ def _describe_neural_engine(
     lines = []
     for first, *others in groups.values():
         kinds = Counter(op.op for op in (first, *others))
-        listed = first_few([f"{count} {kind}" if count > 1 else kind for kind, count in kinds.items()], _LISTED_OPS)
+        listed = describe_kinds(kinds.items())
         device = f", expected on {DEVICE_NAMES[first.device]}" if first.device else ""
         lines.append(f"  {listed if others else f'{first.op} `{first.name}`'}: {first.status}{device}")
         for op in (first, *others):
