@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from engine.process import logging_disabled
+from engine.process_settings import logging_disabled
 
 if TYPE_CHECKING:
     from engine.api import (
@@ -23,24 +23,24 @@ if TYPE_CHECKING:
         save_checks,
         verify,
     )
+    from engine.backend.executorch.pte_writer import to_executorch
+    from engine.driver.pipeline.integration import export_llm, with_rules
+    from engine.driver.pipeline.partitioner import RulesPartitioner
     from engine.errors import EngineError, LoweringError, RuleError
-    from engine.executorch.saving import to_executorch
-    from engine.pipeline.integration import export_llm, with_rules
-    from engine.pipeline.partitioner import RulesPartitioner
-    from engine.planning.plan import Plan
-    from engine.rules.ruleset import RuleSet
-    from engine.runtime.simulator.backend import simulate
+    from engine.graph.planning.plan import Plan
+    from engine.language.rules.ruleset import RuleSet
+    from engine.runtime.execution.simulator.backend import simulate
 
 _MODULE_OF = {
     "EngineError": "engine.errors",
     "LoweringError": "engine.errors",
-    "Plan": "engine.planning.plan",
+    "Plan": "engine.graph.planning.plan",
     "RuleError": "engine.errors",
-    "RuleSet": "engine.rules.ruleset",
-    "RulesPartitioner": "engine.pipeline.partitioner",
+    "RuleSet": "engine.language.rules.ruleset",
+    "RulesPartitioner": "engine.driver.pipeline.partitioner",
     "explain": "engine.api",
     "export": "engine.api",
-    "export_llm": "engine.pipeline.integration",
+    "export_llm": "engine.driver.pipeline.integration",
     "extract": "engine.api",
     "interpret": "engine.api",
     "load_rules": "engine.api",
@@ -48,10 +48,10 @@ _MODULE_OF = {
     "run": "engine.api",
     "run_checks": "engine.api",
     "save_checks": "engine.api",
-    "simulate": "engine.runtime.simulator.backend",
-    "to_executorch": "engine.executorch.saving",
+    "simulate": "engine.runtime.execution.simulator.backend",
+    "to_executorch": "engine.backend.executorch.pte_writer",
     "verify": "engine.api",
-    "with_rules": "engine.pipeline.integration",
+    "with_rules": "engine.driver.pipeline.integration",
 }
 __all__ = [
     "EngineError",

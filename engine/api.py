@@ -10,42 +10,42 @@ from typing import Any
 
 import torch
 
-from engine.ane.answer import NeuralEngineAnswer, answer_for
-from engine.ane.judging import judge_file
-from engine.ane.lines import take_lines
-from engine.ane.reports import read_report
-from engine.checks.bundling import require_bundlable
-from engine.checks.file_format import read_checks
-from engine.checks.replaying import replay_checks
-from engine.checks.result import ChecksResult
-from engine.checks.saving import save_check_files
-from engine.coreml import specs
-from engine.coreml.extraction import extract_models
-from engine.coreml.language import check_rules
-from engine.coreml.pte_files import PteSource, read_pte
+from engine.backend.coreml import specs
+from engine.backend.coreml.extraction import extract_models
+from engine.backend.coreml.pte_files import PteSource, read_pte
+from engine.backend.coreml.vocabulary import check_rules
+from engine.backend.executorch.samples import listed, read_samples
+from engine.backend.executorch.settings import Settings
+from engine.driver.export.inference.answer import Question, TaskAnswer
+from engine.driver.export.inference.run import ask
+from engine.driver.export.request import request_export
+from engine.driver.export.result import Export
+from engine.driver.pipeline.lowering import Lowering, stock_partitioner
+from engine.driver.pipeline.models import as_methods, load_model, original_methods
+from engine.driver.pipeline.node_answers import answer_by_forecast, answer_by_lowering
+from engine.driver.pipeline.partitioner import RulesPartitioner
 from engine.errors import EngineError
-from engine.executorch.samples import listed, read_samples
-from engine.executorch.settings import Settings
-from engine.explanation.text import describe_node, describe_pieces
-from engine.facts import ops
-from engine.hub.request import request_export
-from engine.hub.result import Export
-from engine.hub.running.answer import Question, TaskAnswer
-from engine.hub.running.asking import ask
-from engine.interpreter.fixed_point import exact_in_float16
+from engine.graph import ops
+from engine.language.rules.devices import Device
+from engine.language.rules.loader import Rules, read_rules
+from engine.language.rules.ruleset import RuleSet
+from engine.numerics.interpreter.fixed_point import exact_in_float16
 from engine.numerics.tolerance import Tolerance
-from engine.pipeline.lowering import Lowering, stock_partitioner
-from engine.pipeline.models import as_methods, load_model, original_methods
-from engine.pipeline.node_answers import answer_by_forecast, answer_by_lowering
-from engine.pipeline.partitioner import RulesPartitioner
-from engine.rules.devices import Device
-from engine.rules.loading import Rules, read_rules
-from engine.rules.ruleset import RuleSet
-from engine.runtime.interpreted import InterpretedProgram
-from engine.saved_plan import read_saved_plan
-from engine.verification.compression.limits import LossOptions
-from engine.verification.result import Verification
-from engine.verification.verifier import verify_shipped
+from engine.reports.explanation.explanation_text import describe_node, describe_pieces
+from engine.reports.neural_engine.device_reports import read_report
+from engine.reports.neural_engine.op_support import judge_file
+from engine.reports.neural_engine.result import NeuralEngineAnswer, answer_for
+from engine.reports.neural_engine.source_lines import take_lines
+from engine.reports.saved_plan import read_saved_plan
+from engine.runtime.checks.bundled_program import require_bundlable
+from engine.runtime.checks.file_format import read_checks
+from engine.runtime.checks.replay import replay_checks
+from engine.runtime.checks.result import ChecksResult
+from engine.runtime.checks.writer import save_check_files
+from engine.runtime.execution.interpreted_file import InterpretedProgram
+from engine.runtime.verification.compression.limits import LossOptions
+from engine.runtime.verification.result import Verification
+from engine.runtime.verification.verifier import verify_shipped
 
 PathLike = str | os.PathLike[str]
 _PATHS = (str, os.PathLike)

@@ -1,7 +1,7 @@
 """Every way in which we reach into torch, ExecuTorch and coremltools: patched names, and keys in `node.meta`.
 
 A patch is made only through `patch` or `patched`, which refuse a name that is not listed here. Private names that we
-only read are in `facts/torch_internals.py`, `coreml/internals.py` and `executorch/internals.py`.
+only read are in `torch_internals.py`, and in the `internals.py` of each backend.
 """
 
 from __future__ import annotations

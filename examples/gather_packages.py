@@ -16,7 +16,7 @@ from executorch.exir import to_edge_transform_and_lower
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from engine import RulesPartitioner
-from engine.coreml.packages import coreml_delegates, read_package
+from engine.backend.coreml.packages import coreml_delegates, read_package
 
 # Name: entries, pack, fix.
 VARIANTS = {

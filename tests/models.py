@@ -8,10 +8,10 @@ import torch
 from executorch.exir import to_edge_transform_and_lower
 
 from engine import RulesPartitioner
-from engine.coreml.packages import coreml_delegates, read_lowered
-from engine.coreml.specs import specs_for
+from engine.backend.coreml.packages import coreml_delegates, read_lowered
+from engine.backend.coreml.specs import specs_for
 from engine.numerics.tolerance import Tolerance
-from engine.verification.verifier import verify_lowered
+from engine.runtime.verification.verifier import verify_lowered
 
 
 class Model(torch.nn.Module):

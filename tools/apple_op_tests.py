@@ -26,11 +26,11 @@ import pytest
 import torch
 
 from engine import hooks
-from engine.coreml.packages import read_package
+from engine.backend.coreml.packages import read_package
 from engine.errors import first_line
-from engine.interpreter.execution import Interpreter, NotChecked
+from engine.numerics.interpreter.execution import Interpreter, NotChecked
 from engine.numerics.tolerance import Tolerance
-from engine.text import table
+from engine.terminal import table
 
 TESTS = Path(ct.__file__).parent / "converters/mil/mil/ops/tests"
 OUTCOMES = AGREES, DIFFERS, NO_KERNEL, NO_PREDICTION = "agree", "differ", "not implemented", "make no prediction"

@@ -14,14 +14,14 @@ import torch
 import transformers
 
 import engine
-from engine.hub.checkpoint import Checkpoint
-from engine.hub.exporting import _traced
-from engine.hub.manifest import MODEL, TOKENIZER, read_manifest
-from engine.hub.tasks.base import Method, Sizes
-from engine.hub.tasks.choosing import load_task
-from engine.hub.tasks.text_generation import DEFAULT_CHUNK
-from engine.pipeline.lowering import configure_lowering
-from engine.rules.loading import read_rules
+from engine.driver.export.checkpoint import Checkpoint
+from engine.driver.export.exporter import _traced
+from engine.driver.export.manifest import MODEL, TOKENIZER, read_manifest
+from engine.driver.export.tasks.base import Method, Sizes
+from engine.driver.export.tasks.task_detection import load_task
+from engine.driver.export.tasks.text_generation import DEFAULT_CHUNK
+from engine.driver.pipeline.lowering import configure_lowering
+from engine.language.rules.loader import read_rules
 from tools.measuring import measure
 
 PROMPT_TOKENS, NEW_TOKENS, TIMED_TOKENS = 200, 32, 256

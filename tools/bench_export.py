@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine.text import share
+from engine.terminal import share
 from tools.measuring import measure
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -68,7 +68,7 @@ def transcript(name: str, folder: Path) -> Verdict:
     import transformers
 
     import engine
-    from engine.hub.inputs import read_sound
+    from engine.driver.export.inputs import read_sound
 
     published, sound = transformers.pipeline("automatic-speech-recognition", name), spoken(folder)
     greedy = {"num_beams": 1} if published.model.can_generate() else {}

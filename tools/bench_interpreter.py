@@ -14,7 +14,7 @@ import torchvision
 from coremltools.converters.mil.frontend.milproto.load import load
 from coremltools.converters.mil.mil import Function, Operation
 
-from engine.interpreter.execution import Interpreter
+from engine.numerics.interpreter.execution import Interpreter
 
 
 class MemoryMeter:

@@ -21,8 +21,8 @@ from executorch.backends.apple.coreml.partition import CoreMLPartitioner
 from executorch.exir import to_edge_transform_and_lower
 
 from engine import RulesPartitioner
-from engine.coreml import internals
-from engine.process import silence
+from engine.backend.coreml import internals
+from engine.process_settings import silence
 from tools.measuring import fastest, measure
 
 

@@ -15,8 +15,8 @@ from executorch.exir import EdgeCompileConfig, to_edge
 from executorch.exir.backend.canonical_partitioners.group_partitioner import GroupBasedPartitioner
 
 from engine import RulesPartitioner
-from engine.coreml import internals
-from engine.process import silence
+from engine.backend.coreml import internals
+from engine.process_settings import silence
 from examples import decoder
 from tools.measuring import fastest
 

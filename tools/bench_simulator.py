@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from engine.coreml.pte_files import read_pte
-from engine.runtime.native import NativeProgram
+from engine.backend.coreml.pte_files import read_pte
+from engine.runtime.execution.native import NativeProgram
 from tools.bench_export import SMOLLM2
 
 PROMPT_LENGTH = 32

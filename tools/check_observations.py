@@ -23,11 +23,11 @@ import numpy as np
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import types
 
-from engine.ane.judging import judge_op
-from engine.coreml import internals
-from engine.coreml.facts import MilOp, MilProgram, mil_ops
-from engine.executorch.settings import Settings
-from engine.rules.devices import Device
+from engine.backend.coreml import internals
+from engine.backend.coreml.facts import MilOp, MilProgram, mil_ops
+from engine.backend.executorch.settings import Settings
+from engine.language.rules.devices import Device
+from engine.reports.neural_engine.op_support import judge_op
 
 Input = Callable[..., Any]
 # What each op needs besides its tensors.

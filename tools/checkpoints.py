@@ -25,12 +25,12 @@ from executorch.backends.apple.coreml.partition import CoreMLPartitioner
 from executorch.exir import to_edge_transform_and_lower
 
 from engine import RulesPartitioner
-from engine.coreml import internals
-from engine.interpreter.fixed_point import estimated_sums, exact_in_float16
+from engine.backend.coreml import internals
+from engine.graph.planning.records import MEASURED
+from engine.numerics.interpreter.fixed_point import estimated_sums, exact_in_float16
 from engine.numerics.thresholds import MIN_SNR_DB
-from engine.planning.records import MEASURED
-from engine.process import silence
-from engine.runtime.edge import EdgeRunner
+from engine.process_settings import silence
+from engine.runtime.execution.edge import EdgeRunner
 from tools.measuring import measure
 from tools.published import CHECKPOINTS, Inputs, Loaded
 

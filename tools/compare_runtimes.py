@@ -21,11 +21,11 @@ from executorch.exir import to_edge_transform_and_lower
 
 import engine
 from engine.authoring.export_cache import many_small_programs
-from engine.coreml.pte_files import read_pte
-from engine.coreml.specs import specs_for
+from engine.backend.coreml.pte_files import read_pte
+from engine.backend.coreml.specs import specs_for
 from engine.numerics.tolerance import Tolerance
-from engine.process import silence
-from engine.runtime.native import NativeProgram
+from engine.process_settings import silence
+from engine.runtime.execution.native import NativeProgram
 
 WIDTH, ROWS, CALLS = 8, 4, 8
 # Each step is a statement on `x`, of shape [rows, WIDTH], and on the buffers of `m`.

@@ -26,8 +26,8 @@ from torch import Tensor, nn
 from torchao.quantization import IntxWeightOnlyConfig, PerAxis, PerGroup, quantize_
 
 import engine
-from engine.process import silence
-from engine.text import size_in_bytes
+from engine.process_settings import silence
+from engine.terminal import size_in_bytes
 from tools import varied_inputs
 from tools.checkpoints import decibels
 from tools.measuring import measure

@@ -19,13 +19,13 @@ from typing import Any
 
 from engine import EngineError, load_rules
 from engine.authoring.coverage import Coverage
+from engine.authoring.examples.example_runner import ExampleRun
 from engine.authoring.export_cache import many_small_programs
-from engine.authoring.generated.search import Search
-from engine.authoring.testing import Generation, RuleTester
-from engine.authoring.trying import ExampleRun
-from engine.process import silence
-from engine.rules.files import Rule
-from engine.rules.ruleset import RuleSet
+from engine.authoring.fuzz.search import Search
+from engine.authoring.tester import Generation, RuleTester
+from engine.language.rules.rule_file import Rule
+from engine.language.rules.ruleset import RuleSet
+from engine.process_settings import silence
 from tools.plain_judge import shows_harm
 
 CAUGHT, MISSED, HARMLESS, INVALID = "caught", "missed", "changes no result", "is refused"

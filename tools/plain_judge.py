@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from engine.authoring.generated.search import Search
+from engine.authoring.fuzz.search import Search
 from engine.numerics.distributions import Operand
 from engine.numerics.equivalence import CannotRun, EquivalenceCheck, Rewrite
 from engine.numerics.perturbation import Float16Rounding

@@ -21,13 +21,13 @@ from unittest import mock
 import torch
 
 from engine import RulesPartitioner
-from engine.interpreter import execution
-from engine.interpreter.kernels import KERNELS
+from engine.driver.pipeline.lowering import Lowering
+from engine.numerics.interpreter import execution
+from engine.numerics.interpreter.kernels import KERNELS
 from engine.numerics.tolerance import Tolerance
-from engine.pipeline.lowering import Lowering
-from engine.process import silence
-from engine.runtime.edge import EdgeRunner
-from engine.verification.verifier import Verifier
+from engine.process_settings import silence
+from engine.runtime.execution.edge import EdgeRunner
+from engine.runtime.verification.verifier import Verifier
 
 CLEARLY = 10
 TEXT = "The ferry left the harbour an hour late, because fog had hidden the buoys since dawn."

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
-from engine.facts.tensors import MetaTensor
-from engine.facts.torch_internals import tree_leaves, tree_map
+from engine.graph.facts.tensors import MetaTensor
+from engine.torch_internals import tree_leaves, tree_map
 
 _DTYPES = [torch.float32] * 4 + [torch.int64, torch.int32, torch.bool, torch.float16]
 _MOST_ELEMENTS = 20_000

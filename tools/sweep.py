@@ -27,14 +27,14 @@ from executorch.exir import to_edge_transform_and_lower
 
 from engine import RulesPartitioner
 from engine.authoring.export_cache import many_small_programs
-from engine.coreml import specs
-from engine.coreml.packages import coreml_delegates
+from engine.backend.coreml import specs
+from engine.backend.coreml.packages import coreml_delegates
+from engine.backend.executorch.refusals import require_kernels
+from engine.driver.pipeline.lowering import stock_partitioner
 from engine.errors import first_line
-from engine.executorch.refusals import require_kernels
 from engine.numerics.tolerance import Tolerance
-from engine.pipeline.lowering import stock_partitioner
-from engine.process import silence
-from engine.verification.verifier import verify_lowered
+from engine.process_settings import silence
+from engine.runtime.verification.verifier import verify_lowered
 from tools.chains import PATTERNS, Chain
 from tools.random_programs import Program, generate
 from tools.samples import Sample, samples

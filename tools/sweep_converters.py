@@ -20,22 +20,22 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import Function, types
 from torch.export import graph_signature as gs
 
-from engine.coreml import internals, specs
-from engine.coreml.conversion.expressions import Conversion, convert_call
-from engine.coreml.conversion.trial import check_conversion
+from engine import torch_internals
+from engine.backend.coreml import internals, specs
+from engine.backend.coreml.conversion.expressions import Conversion, convert_call
+from engine.backend.coreml.conversion.trial import check_conversion
+from engine.backend.executorch.internals import decomposition_table, libraries
+from engine.backend.executorch.settings import Settings
 from engine.errors import first_line
-from engine.executorch.internals import decomposition_table, libraries
-from engine.executorch.settings import Settings
-from engine.facts import torch_internals
-from engine.facts.graph import GraphSource
-from engine.facts.tensors import dtype_name
-from engine.interpreter.execution import Interpreter, NotChecked
+from engine.graph.facts.graph import GraphSource
+from engine.graph.planning.layout import Layout
+from engine.graph.planning.planner import Options, lay_out
+from engine.graph.planning.verdicts import RuleEvaluator
+from engine.language.rules.rulebook import Rulebook
+from engine.numerics.dtypes import dtype_name
+from engine.numerics.interpreter.execution import Interpreter, NotChecked
 from engine.numerics.tolerance import Tolerance
-from engine.planning.layout import Layout
-from engine.planning.planner import Options, lay_out
-from engine.planning.verdicts import RuleEvaluator
-from engine.process import silence
-from engine.rules.rulebook import Rulebook
+from engine.process_settings import silence
 from tools.samples import Sample, samples
 
 

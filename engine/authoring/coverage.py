@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from engine.coreml.language import LANGUAGE
-from engine.patterns.syntax import Either, Items, Op, Pattern
-from engine.rules.compiled import Branch, CompiledRule
-from engine.rules.compiling import compile_rule
-from engine.rules.files import Rule
-from engine.rules.format import ANY_OP
-from engine.rules.rulebook import Firing, Rulebook
-from engine.rules.ruleset import RuleSet
+from engine.backend.coreml.vocabulary import LANGUAGE
+from engine.language.patterns.parser import Either, Items, Op, Pattern
+from engine.language.rules.compiled_rule import Branch, CompiledRule
+from engine.language.rules.compiler import compile_rule
+from engine.language.rules.format import ANY_OP
+from engine.language.rules.rule_file import Rule
+from engine.language.rules.rulebook import Firing, Rulebook
+from engine.language.rules.ruleset import RuleSet
 
 
 class Reached(NamedTuple):

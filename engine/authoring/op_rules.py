@@ -6,17 +6,17 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from engine.coreml import specs
-from engine.coreml.language import LANGUAGE
+from engine.backend.coreml import specs
+from engine.backend.coreml.vocabulary import LANGUAGE
+from engine.backend.executorch import internals
+from engine.backend.executorch.settings import OLDEST_TARGET, Settings
 from engine.errors import EngineError
-from engine.executorch import internals
-from engine.executorch.settings import OLDEST_TARGET, Settings
-from engine.facts import ops
-from engine.rules.devices import Device
-from engine.rules.files import Rule
-from engine.rules.ruleset import RuleSet
-from engine.rules.text import describe_rule, list_rules, rule_to_dict
-from engine.text import plain
+from engine.graph import ops
+from engine.language.rules.devices import Device
+from engine.language.rules.rule_file import Rule
+from engine.language.rules.rule_text import describe_rule, list_rules, rule_to_dict
+from engine.language.rules.ruleset import RuleSet
+from engine.terminal import plain
 
 
 @dataclass(frozen=True)

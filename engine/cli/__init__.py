@@ -11,7 +11,7 @@ from collections.abc import Callable
 import typer
 
 from engine.cli import ane, check, explain, export, extract, lower, report, rule_commands, run, verify
-from engine.runtime.isolation import exit_on_termination
+from engine.runtime.execution.isolation import exit_on_termination
 
 app = typer.Typer(
     help="Lower PyTorch models to Core ML through ExecuTorch, and see why each op runs where it does.",

@@ -8,25 +8,17 @@ from typing import Annotated
 
 import typer
 
-from engine.ane.answer import answer_for
-from engine.ane.eligibility import Eligibility
-from engine.ane.lines import take_lines
-from engine.ane.reports import read_report
 from engine.cli import console
 from engine.cli.lowering_options import LoweringOptions, Step, flag_of, is_saved_plan, with_choices
-from engine.cli.options import (
-    MODEL_OR_PLAN_HELP,
-    Allow,
-    FailOn,
-    Format,
-    OutputFormat,
-    Verbose,
-    ids,
-)
+from engine.cli.options import MODEL_OR_PLAN_HELP, Allow, FailOn, Format, OutputFormat, Verbose, ids
 from engine.errors import EngineError
-from engine.rules.loading import read_rules
-from engine.saved_plan import read_saved_plan
-from engine.text import counted, plain
+from engine.language.rules.loader import read_rules
+from engine.reports.neural_engine.device_reports import read_report
+from engine.reports.neural_engine.eligibility import Eligibility
+from engine.reports.neural_engine.result import answer_for
+from engine.reports.neural_engine.source_lines import take_lines
+from engine.reports.saved_plan import read_saved_plan
+from engine.terminal import counted, plain
 
 _OPTIONS_FOR_CONVERTED_FILES = ("rules", "ignore", "precision", "trial", "chip", "os")
 
@@ -98,7 +90,7 @@ def _judge_file(model: str, choices: LoweringOptions, step: Step) -> Eligibility
         raise EngineError(f"{model}: no such file")
     choices.validate()
     step("reading the converted program")
-    from engine.ane.judging import judge_file
-    from engine.executorch.settings import Settings
+    from engine.backend.executorch.settings import Settings
+    from engine.reports.neural_engine.op_support import judge_file
 
     return judge_file(Path(model), Settings(rules, ignore=ids(choices.ignore)), units and units.value)

@@ -12,10 +12,10 @@ from typing import TextIO
 
 from engine.cli import console
 from engine.cli.options import OutputFormat
+from engine.driver.export.inference.answer import Question, printable
+from engine.driver.export.inference.run import start_chat
 from engine.errors import EngineError, RuntimeFailure
-from engine.hub.running.answer import Question, printable
-from engine.hub.running.asking import start_chat
-from engine.text import plain
+from engine.terminal import plain
 
 _RESET = "/reset"
 

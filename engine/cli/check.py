@@ -7,27 +7,18 @@ from typing import Annotated, Any
 
 import typer
 
-from engine.ane.outlook import MAY_USE_GPU
 from engine.cli import console
 from engine.cli.lowering_options import LoweringOptions, Step, is_saved_plan, with_choices
-from engine.cli.options import (
-    Allow,
-    FailOn,
-    Format,
-    ModelOrPlan,
-    OutputFormat,
-    PlanFile,
-    Unfolded,
-    Verbose,
-)
+from engine.cli.options import Allow, FailOn, Format, ModelOrPlan, OutputFormat, PlanFile, Unfolded, Verbose
 from engine.errors import EngineError
-from engine.planning.baseline import compare_plans
-from engine.planning.drafting import drafted_rules, rule_file_text
-from engine.planning.gates import failed_gates
-from engine.planning.text import compare_targets
-from engine.rules.loading import split_by_target
-from engine.saved_plan import SavedPlan, one_or_several, read_saved_plan
-from engine.text import counted, plain, share
+from engine.graph.planning.baseline import compare_plans
+from engine.graph.planning.draft_file import drafted_rules, rule_file_text
+from engine.graph.planning.gates import failed_gates
+from engine.graph.planning.plan_text import compare_targets
+from engine.language.rules.loader import split_by_target
+from engine.reports.neural_engine.outlook import MAY_USE_GPU
+from engine.reports.saved_plan import SavedPlan, one_or_several, read_saved_plan
+from engine.terminal import counted, plain, share
 
 
 @with_choices

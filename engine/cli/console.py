@@ -16,9 +16,9 @@ from typing import Any, TextIO
 import typer
 
 from engine.errors import EngineError, LoweringError, RuntimeFailure, first_line
-from engine.files import write_whole
-from engine.process import flush_standard_output
-from engine.text import plain
+from engine.output_files import write_whole
+from engine.process_settings import flush_standard_output
+from engine.terminal import plain
 
 CHECK_FAILED, BAD_INPUT = 1, 2
 

@@ -8,14 +8,9 @@ import typer
 
 from engine.cli import console, rule_commands
 from engine.cli.lowering_options import LoweringOptions, with_choices
-from engine.cli.options import (
-    MODEL_OR_PLAN_HELP,
-    Format,
-    OutputFormat,
-    Verbose,
-)
+from engine.cli.options import MODEL_OR_PLAN_HELP, Format, OutputFormat, Verbose
 from engine.errors import EngineError
-from engine.explanation.folding import describe_nodes
+from engine.reports.explanation.summary import describe_nodes
 
 
 @with_choices

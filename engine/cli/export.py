@@ -11,7 +11,7 @@ import typer
 from engine.cli import console
 from engine.cli.lowering_options import LoweringOptions, with_choices
 from engine.cli.options import Format, OutputFormat, TrustRemoteCode, Verbose
-from engine.hub.manifest import TASK_LIST, Prefill
+from engine.driver.export.manifest import TASK_LIST, Prefill
 
 
 @with_choices
@@ -47,7 +47,7 @@ def export(
 
     --fix is always on. The --samples function may also return texts, or the paths of sounds or pictures.
     """
-    from engine.hub.request import request_export
+    from engine.driver.export.request import request_export
 
     with console.working(verbose) as step:
         choices = dataclasses.replace(choices, fix=True)

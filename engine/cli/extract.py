@@ -9,8 +9,8 @@ import typer
 
 from engine.cli import console
 from engine.cli.options import Format, OutputFormat, Verbose
-from engine.files import require_file
-from engine.text import plain
+from engine.output_files import require_file
+from engine.terminal import plain
 
 
 def extract(
@@ -23,8 +23,8 @@ def extract(
     with console.working(verbose) as step:
         require_file(file)
         step(f"reading {file}")
-        from engine.coreml.extraction import extract_models
-        from engine.coreml.pte_files import read_pte
+        from engine.backend.coreml.extraction import extract_models
+        from engine.backend.coreml.pte_files import read_pte
 
         models = extract_models(read_pte(file), output)
     console.show(

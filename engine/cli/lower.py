@@ -9,20 +9,11 @@ import typer
 
 from engine.cli import console
 from engine.cli.lowering_options import LoweringOptions, with_choices
-from engine.cli.options import (
-    Atol,
-    Format,
-    Model,
-    OutputFormat,
-    PlanFile,
-    Rtol,
-    Unfolded,
-    Verbose,
-)
-from engine.files import write_whole
-from engine.rules.loading import read_rules
-from engine.saved_plan import one_or_several
-from engine.text import plain
+from engine.cli.options import Atol, Format, Model, OutputFormat, PlanFile, Rtol, Unfolded, Verbose
+from engine.language.rules.loader import read_rules
+from engine.output_files import write_whole
+from engine.reports.saved_plan import one_or_several
+from engine.terminal import plain
 
 
 @with_choices
@@ -52,9 +43,9 @@ def lower(
         rules = read_rules(choices.rules)
         programs = choices.load(model, step)
         lowering = choices.lowering(programs, rules, explains=bool(plan_file))
-        from engine.checks.bundling import require_bundlable
-        from engine.checks.saving import save_check_files
         from engine.numerics.tolerance import Tolerance
+        from engine.runtime.checks.bundled_program import require_bundlable
+        from engine.runtime.checks.writer import save_check_files
 
         if bundled:
             require_bundlable(programs)

@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from engine.cli import options
+from engine.driver.pipeline.user_code import call_function, locate_function, names_a_function, require_model
 from engine.errors import EngineError, first_line
-from engine.pipeline.user_code import call_function, locate_function, names_a_function, require_model
-from engine.planning.records import BUILT_IN
-from engine.planning.rule_ids import check_rule_ids
-from engine.rules.devices import Device
-from engine.rules.loading import read_rules, split_by_target, with_bundled
-from engine.rules.ruleset import RuleSet, check_ids
-from engine.rules.versions import TARGETS
-from engine.rules.weight_formats import parse_compression, parse_size, require_target
-from engine.saved_plan import SavedPlan, read_saved_plan
+from engine.graph.planning.records import BUILT_IN
+from engine.graph.planning.rule_ids import check_rule_ids
+from engine.language.rules.devices import Device
+from engine.language.rules.loader import read_rules, split_by_target, with_bundled
+from engine.language.rules.ruleset import RuleSet, check_ids
+from engine.language.rules.versions import TARGETS
+from engine.language.rules.weight_formats import parse_compression, parse_size, require_target
+from engine.reports.saved_plan import SavedPlan, read_saved_plan
 
 Step = Callable[[str], None]
 _SHAPES = re.compile(r"\s*(\w+)\s*=((?:\s*\d{1,9}(?:\s*[xX]\s*\d{1,9})*\s*(?:,|$))+)")
@@ -54,7 +54,7 @@ class LoweringOptions:
         """The calls returned by the --samples function, which runs only once."""
         if self.samples is None:
             return None
-        from engine.executorch.samples import listed
+        from engine.backend.executorch.samples import listed
 
         if (made := call_function(self.samples)) is None:
             raise EngineError(f"--samples: {self.samples} returns nothing; it must return a list of calls")
@@ -76,7 +76,7 @@ class LoweringOptions:
             require_model(model)
         for given in variants:
             if own := [rule for rule in given if not rule.bundled]:
-                from engine.coreml.early_check import check_early
+                from engine.backend.coreml.early_errors import check_early
 
                 check_early(given, own)
 
@@ -118,8 +118,8 @@ class LoweringOptions:
             raise EngineError(f"{model} is a saved plan, which holds no model; name the model itself")
         self.validate(model)
         step(f"loading {model}")
-        from engine.executorch.samples import read_samples
-        from engine.pipeline.models import load_model
+        from engine.backend.executorch.samples import read_samples
+        from engine.driver.pipeline.models import load_model
 
         programs = load_model(model, self._shapes())
         read_samples(self.calls or [], programs)  # Report bad samples before the slow lowering starts.
@@ -145,7 +145,7 @@ class LoweringOptions:
         }
 
     def lowering(self, programs: dict[str, Any], rules: RuleSet, explains: bool = False, stock: bool = False) -> Any:
-        from engine.pipeline.lowering import configure_lowering
+        from engine.driver.pipeline.lowering import configure_lowering
 
         return configure_lowering(programs, rules, explains=explains, stock=stock, **self.keywords())
 

@@ -9,15 +9,10 @@ import typer
 
 from engine.cli import console
 from engine.cli.lowering_options import LoweringOptions, with_choices
-from engine.cli.options import (
-    Format,
-    ModelOrPlan,
-    OutputFormat,
-    Verbose,
-)
-from engine.planning.text import headline
-from engine.saved_plan import one_or_several
-from engine.text import plain
+from engine.cli.options import Format, ModelOrPlan, OutputFormat, Verbose
+from engine.graph.planning.plan_text import headline
+from engine.reports.saved_plan import one_or_several
+from engine.terminal import plain
 
 
 @with_choices
@@ -29,7 +24,7 @@ def report(
     verbose: Verbose = False,
 ) -> None:
     """Write the plan as one page that works offline."""
-    from engine.report.page import render_page
+    from engine.reports.page.document import render_page
 
     with console.working(verbose) as step:
         console.check_writable(output, model)

@@ -13,11 +13,11 @@ from engine.cli import console
 from engine.cli.lowering_options import LoweringOptions
 from engine.cli.options import Format, OutputFormat, Rules, Verbose, ids
 from engine.errors import EngineError
-from engine.rules.loading import read_rules, with_bundled
-from engine.rules.ruleset import RuleSet, check_ids
-from engine.rules.text import describe_rule, list_rules, rule_to_dict
-from engine.rules.versions import in_range
-from engine.text import counted, first_few, plain
+from engine.language.rules.loader import read_rules, with_bundled
+from engine.language.rules.rule_text import describe_rule, list_rules, rule_to_dict
+from engine.language.rules.ruleset import RuleSet, check_ids
+from engine.language.rules.versions import in_range
+from engine.terminal import counted, first_few, plain
 
 _TEXT = OutputFormat.text
 # The bundled packs hold the same rules, so any of them serves where no target is given.
@@ -81,11 +81,11 @@ def test(
         loaded = [read_rules(file) for file in files or [f"ios{_DEFAULT_TARGET}"]]
         check_ids("--rule", only or [], [rule.id for rules in loaded for rule in rules.own_or_all])
         step("loading torch")
-        from engine.coreml.early_check import check_early
+        from engine.backend.coreml.early_errors import check_early
 
         for each in loaded:
             check_early(each, each.own_or_all)
-        from engine.authoring.testing import Generation, run_rule_sets
+        from engine.authoring.tester import Generation, run_rule_sets
 
         outcomes = run_rule_sets(loaded, only or [], audit, step, Generation(seed, long))
     counts = Counter(outcome.status for outcome in outcomes)
@@ -124,7 +124,7 @@ def docs(
         loaded = _with_pack(read_rules(sources))
         LoweringOptions(sources).validate()
         step("reading the ops")
-        from engine.authoring.generating import update_files
+        from engine.authoring.docgen.writer import update_files
 
         statuses = update_files(loaded, output, write=not check)
     console.show(

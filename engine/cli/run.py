@@ -15,14 +15,14 @@ import typer
 from engine.cli import console
 from engine.cli.chat import run_chat
 from engine.cli.options import Atol, Format, OutputFormat, Rtol, TrustRemoteCode, Verbose
+from engine.driver.export.inference.answer import Question, printable
+from engine.driver.export.inference.messages import read_messages
+from engine.driver.export.inference.run import ask
+from engine.driver.export.manifest import MODEL, read_manifest
 from engine.errors import EngineError, RuntimeFailure
-from engine.files import require_file, write_whole
-from engine.hub.manifest import MODEL, read_manifest
-from engine.hub.running.answer import Question, printable
-from engine.hub.running.asking import ask
-from engine.hub.running.messages import read_messages
-from engine.runtime.isolation import ChildCrashed, in_child, streamed_from_child
-from engine.text import plain
+from engine.output_files import require_file, write_whole
+from engine.runtime.execution.isolation import ChildCrashed, in_child, streamed_from_child
+from engine.terminal import plain
 
 # The text, the JSON, and whether the run passed. The parent process need not import torch to read it.
 _Outcome = tuple[str, dict[str, Any], bool]
@@ -163,17 +163,17 @@ def _reporting_crash(file: Path) -> Iterator[None]:
 
 
 def _replay(file: Path, checks: Path, atol: float | None, rtol: float | None) -> _Outcome:
-    from engine.checks.file_format import read_checks
-    from engine.checks.replaying import replay_checks
-    from engine.coreml.pte_files import read_pte
+    from engine.backend.coreml.pte_files import read_pte
+    from engine.runtime.checks.file_format import read_checks
+    from engine.runtime.checks.replay import replay_checks
 
     result = replay_checks(read_pte(file), read_checks(checks), atol, rtol)
     return str(result), result.to_dict(), result.passed
 
 
 def _call_methods(file: Path, methods: list[str], inputs: list[Path], output: Path | None) -> _Outcome:
-    from engine.coreml.pte_files import read_pte
-    from engine.runtime.trial_run import run_methods
+    from engine.backend.coreml.pte_files import read_pte
+    from engine.runtime.execution.trial_run import run_methods
 
     result = run_methods(read_pte(file), methods, inputs)
     if output:

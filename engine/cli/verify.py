@@ -9,17 +9,10 @@ import typer
 
 from engine.cli import console
 from engine.cli.lowering_options import LoweringOptions, flag_of, with_choices
-from engine.cli.options import (
-    Atol,
-    Format,
-    Model,
-    OutputFormat,
-    Rtol,
-    Verbose,
-)
+from engine.cli.options import Atol, Format, Model, OutputFormat, Rtol, Verbose
+from engine.driver.pipeline.user_code import require_model
 from engine.errors import EngineError
-from engine.pipeline.user_code import require_model
-from engine.rules.loading import read_rules
+from engine.language.rules.loader import read_rules
 
 _NOT_OF_STOCK = ("weights", "max_size", "max_delegate_size")
 
@@ -53,10 +46,10 @@ def verify(
         if original:
             require_model(original)
         rules, programs = read_rules(choices.rules), choices.load(model, step)
+        from engine.driver.pipeline.models import original_methods
         from engine.numerics.tolerance import Tolerance
-        from engine.pipeline.models import original_methods
-        from engine.verification.compression.limits import LossOptions
-        from engine.verification.verifier import verify_shipped
+        from engine.runtime.verification.compression.limits import LossOptions
+        from engine.runtime.verification.verifier import verify_shipped
 
         loss = LossOptions(original_methods(original, programs) if original else None, min_db, max_kl)
         if lowered:

@@ -1,1 +1,1 @@
-"""Shared numerics: comparing results, perturbing a run, generating inputs, and all thresholds."""
+"""What a result should be: the comparison of two results, and a reference interpreter for Core ML's programs."""

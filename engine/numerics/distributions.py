@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Generator, Tensor
 
-from engine.rules.format import Assumptions
+from engine.language.rules.format import Assumptions
 
 _Draw = Callable[[list[int], Generator], Tensor]
 _LARGEST_INT32 = 2**31 - 1

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from engine.errors import LimitError, first_line
-from engine.facts.tensors import dtype_name, short_dtype
+from engine.language.rules.format import Assumptions
 from engine.numerics.criterion import Criterion, Run, attempt
 from engine.numerics.distributions import AT_LOWERING, ORDINARY, Distribution, Operand, ValueSource
+from engine.numerics.dtypes import dtype_name, short_dtype
 from engine.numerics.perturbation import Float16Rounding
-from engine.rules.format import Assumptions
 
 _LISTED_VALUES = 8
 # Above this many elements in one tensor, a lowering draws one set of ordinary values, and not three.

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.facts import torch_internals
-from engine.facts.tensors import FLOAT16_MAX
+from engine import torch_internals
 from engine.numerics import thresholds
+from engine.numerics.dtypes import FLOAT16_MAX
 
 # The low mantissa bits of a float32 that each format lacks. Float32 loses some too, to model the order of summation.
 _LOST_BITS = {"fp32": 3, "fp16": 13, torch.float16: 13, torch.bfloat16: 16}

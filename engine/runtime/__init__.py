@@ -1,1 +1,1 @@
-"""Runs a lowered program: an edge program or a .pte, with its delegates."""
+"""Runs a lowered program, and compares its results with the model that it came from."""

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.conditions.compiler import compile_expression, compile_template
-from engine.conditions.frame import Frame
-from engine.conditions.functions import FUNCTIONS
-from engine.conditions.syntax import Source
-from engine.conditions.values import UNKNOWN, Size
-from engine.conditions.vocabulary import Entry, Vocabulary
 from engine.errors import LimitError, RuleError
+from engine.language.expressions.compiler import compile_expression, compile_template
+from engine.language.expressions.frame import Frame
+from engine.language.expressions.functions import FUNCTIONS
+from engine.language.expressions.parser import Source
+from engine.language.expressions.unknowns import UNKNOWN, Size
+from engine.language.expressions.vocabulary import Entry, Vocabulary
 
 WORDS = Vocabulary({"a": Entry("number"), "b": Entry("number"), "xs": Entry("list[number]")}, FUNCTIONS)
 

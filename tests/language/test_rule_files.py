@@ -6,11 +6,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from engine import EngineError, RuleError, load_rules
-from engine.authoring.schemas import check_against_schema
+from engine.authoring.docgen.schemas import check_against_schema
 from engine.errors import LimitError
-from engine.facts import ops
-from engine.rules.loading import PACKS, read_rules
-from engine.rules.paths import BUNDLED
+from engine.graph import ops
+from engine.language.rules.loader import PACKS, read_rules
+from engine.language.rules.paths import BUNDLED
 
 RULE = """\
 rules:

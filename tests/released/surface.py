@@ -10,7 +10,7 @@ from executorch.exir import to_edge_transform_and_lower
 import engine
 from engine.cli import app
 from examples import camera_policy
-from tests.commands.support import POLICY, ROOT, run_json
+from tests.cli.support import POLICY, ROOT, run_json
 from tests.models import export
 
 

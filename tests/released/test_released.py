@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import engine
-from tests.commands.support import POLICY, ROOT, run
+from tests.cli.support import POLICY, ROOT, run
 from tests.models import export, lower, values
 from tests.released import surface
 

@@ -3,7 +3,7 @@ import os
 import pytest
 
 import engine
-from engine.runtime.simulator.building import SimulatorUnavailable
+from engine.runtime.execution.simulator.library import SimulatorUnavailable
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from executorch.runtime import Runtime
 from torch.export import Dim
 
 import engine
-from engine.coreml import specs
+from engine.backend.coreml import specs
 from tests.models import export, values
 
 

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 import torch
 
-from engine.runtime.simulator import building
-from tests.commands.support import ROOT
+from engine.runtime.execution.simulator import library
+from tests.cli.support import ROOT
 from tests.models import values
 from tests.runtime.support import pte
 
@@ -38,7 +38,7 @@ def test_the_module_examples_compile_and_give_torchs_results(tmp_path):
     (source := tmp_path / "examples.cpp").write_text(
         "".join(each for each in blocks if "Module module(" in each) + CALLERS
     )
-    subprocess.run(["c++", source, *building.compiler_arguments(), "-o", tmp_path / "examples.so"], check=True)
+    subprocess.run(["c++", source, *library.compiler_arguments(), "-o", tmp_path / "examples.so"], check=True)
     examples, out = ctypes.CDLL(str(tmp_path / "examples.so")), torch.zeros(4)
 
     def call(function, file, *tensors):

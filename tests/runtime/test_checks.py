@@ -11,10 +11,10 @@ from executorch.exir import to_edge
 from executorch.extension.pybindings import portable_lib
 
 import engine
-from engine.checks.file_format import read_checks
-from engine.runtime import native
-from engine.runtime.simulator import backend
-from tests.commands.support import ROOT, run, run_json
+from engine.runtime.checks.file_format import read_checks
+from engine.runtime.execution import native
+from engine.runtime.execution.simulator import backend
+from tests.cli.support import ROOT, run, run_json
 from tests.models import export, values
 from tests.runtime.support import pte
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import engine
-from engine.coreml.archive import unpack
-from engine.coreml.packages import read_file
-from tests.commands.support import run, run_json
+from engine.backend.coreml.archive import unpack
+from engine.backend.coreml.packages import read_file
+from tests.cli.support import run, run_json
 from tests.models import values
 from tests.runtime import support
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from engine.runtime.isolation import ChildCrashed, in_child
-from tests.commands.support import ROOT
+from engine.runtime.execution.isolation import ChildCrashed, in_child
+from tests.cli.support import ROOT
 
 # `engine run` on a file whose run makes a temporary folder, starts a program, and says that it is ready.
 COMMAND = """

@@ -10,8 +10,8 @@ from executorch.exir import to_edge, to_edge_transform_and_lower
 from torch.export import Dim
 
 import engine
-from engine.pipeline.lowering import stock_partitioner
-from engine.runtime.simulator import backend, building
+from engine.driver.pipeline.lowering import stock_partitioner
+from engine.runtime.execution.simulator import backend, library
 from examples import decoder
 from tests.models import export, values
 from tests.runtime import support
@@ -138,22 +138,22 @@ def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):
     (compiler := tmp_path / "compiler.sh").write_text('for last; do :; done; echo code > "$last"')
     monkeypatch.setenv("CXX", f"sh {compiler}")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    whole = (library := building.built_library()).read_bytes()
+    whole = (built := library.built_library()).read_bytes()
     for damaged in (b"", whole[:-1], b"x" + whole[1:]):
-        library.write_bytes(damaged)
-        assert building.built_library().read_bytes() == whole
+        built.write_bytes(damaged)
+        assert library.built_library().read_bytes() == whole
 
 
 def test_the_library_is_built_once_and_a_missing_part_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
-    assert building.built_library().is_file()  # From the cache.
+    assert library.built_library().is_file()  # From the cache.
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with pytest.raises(engine.EngineError, match=r"needs a C\+\+17 compiler, and .*no-compiler cannot be run"):
-        building.built_library()
+        library.built_library()
     monkeypatch.setenv("CXX", "false")
     with pytest.raises(engine.EngineError, match="the compiler false failed"):
-        building.built_library()
+        library.built_library()
     assert list((tmp_path / "coreml-rules").iterdir()) == []
-    monkeypatch.setattr(building, "_EXECUTORCH", tmp_path)
+    monkeypatch.setattr(library, "_EXECUTORCH", tmp_path)
     with pytest.raises(engine.EngineError, match=r"lib/libexecutorch\.so.*lacks them"):
-        building.built_library()
+        library.built_library()

@@ -16,10 +16,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from engine.ane.judging import judge_file
-from engine.executorch.settings import Settings
-from engine.process import silence
-from engine.rules.devices import Device
+from engine.backend.executorch.settings import Settings
+from engine.language.rules.devices import Device
+from engine.process_settings import silence
+from engine.reports.neural_engine.op_support import judge_file
 from tools.m4.models import MODELS, convert
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import yaml
 
 import engine
-from engine.process import silence
+from engine.process_settings import silence
 from tools.networks import models
 
 _MARGIN = 0.02

@@ -1,0 +1,1 @@
+"""The adapters to coremltools and to ExecuTorch, and the compression of weights."""

@@ -1,0 +1,375 @@
+"""Prepares a delegate for the cast to float16.
+
+The rules' overrides are applied first. Then the delegate is measured on the samples and on probes. Where float16
+fails, values are rescaled, and ops are kept in float32 as a last resort, since float32 ops cannot run on the Neural
+Engine.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from engine.backend.coreml import internals
+from engine.backend.coreml.float16.bounds import WeightBounds
+from engine.backend.coreml.float16.findings import Float16Findings
+from engine.backend.coreml.float16.float32_ops import can_be_widened, widen
+from engine.backend.coreml.float16.float32_search import minimal_float32_set
+from engine.backend.coreml.float16.headroom import RangeEvidence, ScaleChooser, input_headroom
+from engine.backend.coreml.float16.measurement import Measurement, Miss, OutputRoles, SurveyedCalls
+from engine.backend.coreml.float16.outputs import OutputCasts
+from engine.backend.coreml.float16.powers import PowerChains
+from engine.backend.coreml.float16.scales import ScaleAlgebra, is_float, rescale, scale_inside
+from engine.backend.coreml.float16.sum_accuracy import SumsFit
+from engine.backend.coreml.float16.sum_survey import SumSurvey
+from engine.backend.coreml.float16.survey import ScaledValues, Survey, all_ops, kind_of
+from engine.backend.coreml.function_runner import MilInputs
+from engine.backend.coreml.passes.guards import ConversionLog, Float16Hook
+from engine.errors import first_line
+from engine.graph.inputs.probes import InputSource
+from engine.graph.planning.records import ANE_SUMS, FLOAT16_ERROR, FLOAT16_RANGE
+from engine.language.rules.chips import ACCUMULATOR
+from engine.language.rules.rulebook import Rulebook
+from engine.numerics.dtypes import FLOAT16_MAX
+from engine.numerics.interpreter.execution import NotChecked
+from engine.numerics.thresholds import (
+    FIX_BELOW_DB,
+    FIX_TARGET_DB,
+    FIX_TARGET_TIE_SHARE,
+    LEAST_HEADROOM,
+    MIN_SNR_DB,
+    PROMISED_HEADROOM,
+)
+
+# The inputs that any model is measured on, the cheapest first.
+_MEASURED_ON = (InputSource.SAMPLES, InputSource.STAND_IN, InputSource.OTHER_IDS, InputSource.LARGEST)
+
+Samples = list[dict[str, torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class RuleScale:
+    rule: str
+    node: str
+    scale: float
+
+
+@dataclass(frozen=True)
+class Float16Overrides:
+    """The float16 settings that rules give a delegate's nodes, by debug handle."""
+
+    float32: Set[int] = frozenset()
+    scales: Mapping[Any, RuleScale] = field(default_factory=dict)
+    # Whether other methods use the same weights. They can be shared only if none is scaled.
+    shares_weights: bool = False
+    # The names of the delegate's outputs that the model itself returns.
+    returned: Set[str] = frozenset()
+    # The names of those that are float32 or float64 in torch.
+    float32_outputs: Set[str] = frozenset()
+
+
+class _NeedsWidening(Exception):
+    """A repair is due in a function that has float16 ops of its own."""
+
+
+class Float16Fitter(Float16Hook):
+    def __init__(
+        self,
+        rulebook: Rulebook,
+        overrides: Float16Overrides,
+        samples: Callable[[InputSource], Samples] | None,
+        neural_engine: bool,
+        outputs: Sequence[str],
+    ) -> None:
+        """Without `samples`, nothing is measured. Sums are checked only if `neural_engine` is allowed.
+
+        `outputs` names the delegate's outputs in order. MIL renames one that a no-op makes, such as a clone.
+        """
+        returned, wide = (
+            {position for position, name in enumerate(outputs) if name in names}
+            for names in (overrides.returned, overrides.float32_outputs)
+        )
+        self._roles = OutputRoles(returned, wide)
+        self._rulebook, self._overrides, self._samples = rulebook, overrides, samples
+        self._neural_engine = neural_engine
+        self._float32_nodes: set[Any] = set(overrides.float32)
+        self._inputs: dict[str, Any] | None = None
+        self._mends_range, self._mends_error = (rule not in rulebook.ignore for rule in (FLOAT16_RANGE, FLOAT16_ERROR))
+
+    def begin(self, function: Any) -> None:
+        self._inputs = self._inputs or dict(function.inputs)
+
+    def prepare(self, function: Any, log: ConversionLog) -> Callable[[Any], bool]:
+        self._function, self._findings, self._algebra = function, Float16Findings(log), ScaleAlgebra.of(self._rulebook)
+        self._runs = SurveyedCalls(self._calls)
+        # A model that comes in float16 is widened only once something must change in it, and is else left as it is.
+        casts = self._rulebook.group("MIL_CASTS")
+        narrow = [op for op in function.operations if can_be_widened(op) and kind_of(op) not in casts]
+        self._is_narrow, self._outputs = bool(narrow), OutputCasts(function, self._roles.wide)
+        if not {*self._overrides.float32, *self._overrides.scales}.isdisjoint(map(internals.debug_handle, narrow)):
+            self._widen()
+        self._apply_scales_of_rules()
+        try:
+            if not (self._mends_range or self._mends_error):
+                log.notes.append(f"float16 was not measured, since {FLOAT16_RANGE} and {FLOAT16_ERROR} are ignored")
+            elif self._samples:
+                log.notes += self._fit_widening_if_needed()
+        except NotChecked as error:
+            log.notes.append(f"float16 was not measured ({first_line(error, 160)})")
+        self._outputs.settle(self._stays_float32)
+        return self._stays_float32
+
+    def _widen(self) -> None:
+        self._outputs.settle(lambda op: False)
+        widen(self._function)
+        self._is_narrow, self._outputs = False, OutputCasts(self._function, self._roles.wide)
+
+    def _require_widened(self) -> None:
+        if self._is_narrow:
+            raise _NeedsWidening
+
+    def _fit_widening_if_needed(self) -> list[str]:
+        """Returns a note for everything that could not be measured."""
+        try:
+            self._fit()
+        except _NeedsWidening:
+            self._widen()
+            self._fit()
+        notes, peaks = list(self._runs.notes.values()), self._measured.survey.peaks
+        if not self._measured.has_run:
+            return [*notes[:1], "float16 was not measured, since there are no inputs that it runs on; pass samples"]
+        if self._measured.compares_only_nans:
+            notes.append("float16's accuracy was not measured, since every result is NaN in float32 too; pass samples")
+        for op in all_ops(self._function):
+            for block in op.blocks:
+                computed = [v for each in block.operations for v in each.outputs if v.val is None and is_float(v)]
+                if computed and peaks.keys().isdisjoint(computed):
+                    notes.append(f"float16 was not measured in a part of {op.name} that no input reaches; pass samples")
+        return notes
+
+    def _calls(self, source: InputSource) -> list[MilInputs]:
+        inputs = self._inputs or {}
+        names, calls = set(map(internals.delegate_input_name, inputs)), self._samples(source) if self._samples else []
+        complete = (given for given in calls if given.keys() >= names)
+        return [replace(MilInputs.of(inputs, given, varied=False), draws=True) for given in complete]
+
+    def _stays_float32(self, op: Any) -> bool:
+        return internals.debug_handle(op) in self._float32_nodes
+
+    def _in_float16(self, op: Any) -> bool:
+        return op is not None and op not in self._measured.always_float32 and not self._stays_float32(op)
+
+    def _apply_scales_of_rules(self) -> None:
+        """Scales each such node's MIL result: the value with its name, or else the last one built for it."""
+        given, results = self._overrides.scales, dict[Any, Any]()
+        for op in self._function.operations if given else ():
+            handle, result = internals.debug_handle(op), op.outputs[0]
+            if handle in given and result.val is None and result.is_tensor_or_scalar_of("fp32"):
+                is_settled = handle in results and results[handle].name == given[handle].node
+                results[handle] = results[handle] if is_settled else result
+        rules = {result: given[handle] for handle, result in results.items()}
+        touched, _ = self._rescale({result: each.scale for result, each in rules.items()})
+        for op, cause in touched.items():
+            if internals.debug_handle(op) not in given:
+                self._findings.touched_by_scale(op, cause, rules[cause].scale, rules[cause].rule)
+
+    def _rescale(self, scales: Mapping[Any, float]) -> tuple[dict[Any, Any], ScaledValues]:
+        if not scales:
+            return {}, ScaledValues({})
+        return rescale(self._function, scales, self._algebra, self._overrides.shares_weights)
+
+    def _fit(self) -> None:
+        self._survey_of = functools.cache(self._survey)
+        self._measure((*_MEASURED_ON, *self._guard_powers()))
+        if not self._measured.has_run:
+            return
+        if self._mends_range:
+            self._scale_values()
+            self._keep_large_values_float32()
+            self._keep_loud_values_float32()
+        else:
+            self._leave_range_alone()
+        miss = self._measured.miss(self._stays_float32, FIX_BELOW_DB if self._mends_error else MIN_SNR_DB)
+        if miss and not self._mends_error:
+            self._findings.ignored(FLOAT16_ERROR, str(miss))
+        elif miss and not self._keep_float32_until_accurate(miss):
+            self._warn()
+        self._fit_sums()
+        values = self._float16_values(self._measured.survey.peaks)
+        self._findings.headroom(values, self._float16_sums(self._measured), self._input_headroom())
+
+    def _fit_sums(self) -> None:
+        fit = SumsFit(self._measured, self._loud, self._in_float16, self._stays_float32)
+        quiet = (inputs for source in (InputSource.QUIET, InputSource.SILENT) for inputs in self._calls(source))
+        chosen = fit.scales(quiet, self._bounds.attainable, self._overrides.scales, self._overrides.shares_weights)
+        if chosen and ANE_SUMS in self._rulebook.ignore:
+            self._findings.ignored(ANE_SUMS, chosen[0].reason)
+        elif chosen:
+            self._require_widened()
+            for each in chosen:
+                self._findings.sum_scale(each)
+            self._follow(scale_inside(self._function, [each.inner for each in chosen], self._algebra))
+            fit.simulate()
+        if (accuracy := fit.accuracy) and fit.is_worth_a_switch:
+            self._findings.accuracy(accuracy)
+            if ANE_SUMS not in self._rulebook.ignore and fit.fails:
+                self._findings.warn_of_sums(fit.noisiest, accuracy)
+
+    def _survey(self, source: InputSource) -> Survey:
+        survey = Survey(self._function, self._rulebook.group, with_levels=source is InputSource.QUIET)
+        list(self._runs.run(survey, source))
+        return survey
+
+    def _measure(self, sources: tuple[InputSource, ...]) -> None:
+        scales, group, roles = self._mends_range, self._rulebook.group, self._roles
+        survey = Survey(self._function, group, self._sum_survey(ACCUMULATOR.limit / PROMISED_HEADROOM), scales)
+        self._measured = Measurement(self._function, survey, roles, self._outputs.ops)
+        for source in sources:
+            self._measured.add(self._runs, source)
+            if source is InputSource.STAND_IN:
+                # The loud probe is made from these calls, so it tells how much each of these peaks grows.
+                self._example_peaks = dict(survey.peaks)
+        self._bounds = WeightBounds(self._function, group, survey, beyond_first_layer=scales)
+        loud = Survey(self._function, group, self._sum_survey(ACCUMULATOR.limit))
+        self._loud = Measurement(self._function, loud, roles, self._outputs.ops)
+        self._loud.add(self._runs, InputSource.LOUD)
+
+    def _sum_survey(self, floor: float) -> SumSurvey | None:
+        return SumSurvey(floor) if self._neural_engine else None
+
+    def _guard_powers(self) -> tuple[InputSource, ...]:
+        """Returns the further probes that a log of a power needs. Its ops stay in float32."""
+        chains = PowerChains(self._function, self._rulebook.group)
+        levels = (InputSource.QUIET, InputSource.LOUD, InputSource.FULL_SCALE)
+        if not (chains.candidates and (ops := chains.beyond_float16(*map(self._survey_of, levels)))):
+            return ()
+        if not self._mends_range:
+            return (InputSource.QUIET,)
+        for op in ops:
+            reason = "a log reads this power of the input, which spans more than float16 from quiet to full scale"
+            self._keep_float32(op, FLOAT16_RANGE, reason)
+        return InputSource.QUIET, InputSource.FULL_SCALE
+
+    def _scale_values(self) -> None:
+        quiet = functools.partial(self._survey_of, InputSource.QUIET)
+        evidence = RangeEvidence(self._measured.survey, self._bounds, self._loud.survey, quiet)
+        chosen = ScaleChooser(self._function, self._algebra, evidence, self._stays_float32).scales()
+        for each in chosen:
+            self._require_widened()
+            self._findings.scale(each)
+        scales = {each.variable: each.scale for each in chosen}
+        touched, scaled = self._rescale(scales)
+        for op, cause in touched.items():
+            self._findings.touched_by_scale(op, cause, scales[cause])
+        if chosen:
+            self._follow(scaled)
+            self._bounds = WeightBounds(
+                self._function, self._rulebook.group, self._measured.survey, beyond_first_layer=True
+            )
+
+    def _follow(self, scaled: ScaledValues) -> None:
+        self._measured.follow(scaled)
+        self._loud.follow(scaled)
+        self._example_peaks = scaled.magnitudes(self._example_peaks)
+
+    def _float16_values(self, magnitudes: Mapping[Any, float]) -> Iterator[tuple[Any, float]]:
+        """Yields each op that makes or reads one of these values in float16, with the value's magnitude."""
+        for variable, magnitude in magnitudes.items():
+            yield from ((op, magnitude) for op in (variable.op, *variable.child_ops) if self._in_float16(op))
+
+    def _float16_sums(self, measured: Measurement) -> dict[Any, float]:
+        return {op: record.peak for op, record in measured.survey.sums.items() if self._in_float16(op)}
+
+    def _keep_large_values_float32(self) -> None:
+        for op, peak in self._float16_values(self._measured.survey.peaks):
+            if LEAST_HEADROOM * peak > FLOAT16_MAX:
+                self._keep_float32(
+                    op, FLOAT16_RANGE, f"a value here peaks at {peak:,.0f}, and it cannot be scaled down"
+                )
+        for op, bound in self._float16_values(self._bounds.attainable):
+            if bound > FLOAT16_MAX:
+                reason = f"the weights let a value here reach {bound:,.0f}, and it cannot be scaled down"
+                self._keep_float32(op, FLOAT16_RANGE, reason)
+
+    def _keep_loud_values_float32(self) -> None:
+        """An overflow may do no harm, as in 1 / (1 + exp(x)), so the results decide."""
+        overflows = [each for each in self._float16_values(self._loud.survey.peaks) if each[1] > FLOAT16_MAX]
+        where = f"on {InputSource.LOUD.value}, and it cannot be scaled down"
+        if overflows and self._loud.miss(self._stays_float32, MIN_SNR_DB):
+            for op, peak in overflows:
+                self._keep_float32(op, FLOAT16_RANGE, f"a value here reaches {peak:.3g} {where}")
+
+    def _input_headroom(self) -> float | None:
+        """Returns how many times larger the float inputs may become, if the delegate ran on the loud probe."""
+        if not self._loud.has_run:
+            return None
+        peaks, loud = self._measured.survey.peaks, self._loud.survey.peaks
+        is_harmless = self._first_overflow(loud) and not self._loud.miss(self._stays_float32, MIN_SNR_DB)
+
+        def growth(variable: Any) -> float:
+            return loud.get(variable, 0.0) / (self._example_peaks.get(variable) or math.inf)
+
+        # A value that is larger on another probe than on the example is taken to grow there by the same factor.
+        times = {
+            variable: input_headroom(peak, max(loud.get(variable, 0.0), peak * growth(variable)), FLOAT16_MAX)
+            for variable, peak in peaks.items()
+            if not (is_harmless and loud.get(variable, 0.0) > FLOAT16_MAX)
+        }
+        found = [each for _, each in self._float16_values(times)]
+        sums, loud_sums = self._float16_sums(self._measured), self._float16_sums(self._loud)
+        for op, peak in sums.items():
+            found.append(
+                input_headroom(peak, max(loud_sums.get(op, 0.0), peak * growth(op.outputs[0])), ACCUMULATOR.limit)
+            )
+        return min(found, default=PROMISED_HEADROOM)
+
+    def _keep_float32_until_accurate(self, miss: Miss) -> bool:
+        """Keeps as few ops in float32 as give accurate results. Returns False if even all of them would not."""
+        self._require_widened()
+        peaks, narrowed = self._measured.survey.peaks, filter(self._in_float16, all_ops(self._function))
+        floats = [op for op in narrowed if any(v in peaks for v in (*op.outputs, *op.get_flattened_inputs()))]
+        by_node = {internals.debug_handle(op): op for op in floats}
+        costly = {internals.debug_handle(op) for op in floats if kind_of(op) in self._rulebook.group("MIL_COSTLY")}
+
+        def is_accurate(nodes: Set[Any]) -> bool:
+            return not self._measured.miss(
+                lambda op: self._stays_float32(op) or internals.debug_handle(op) in nodes,
+                FIX_TARGET_DB,
+                FIX_TARGET_TIE_SHARE,
+            )
+
+        if not is_accurate(by_node.keys()):
+            return False
+        float32_nodes = minimal_float32_set(
+            [n for n in by_node if n in costly], [n for n in by_node if n not in costly], is_accurate
+        )
+        for node in (node for node in by_node if node in float32_nodes):
+            self._keep_float32(by_node[node], FLOAT16_ERROR, str(miss))
+        return True
+
+    def _first_overflow(self, magnitudes: Mapping[Any, float]) -> tuple[Any, float] | None:
+        return next((each for each in self._float16_values(magnitudes) if each[1] > FLOAT16_MAX), None)
+
+    def _leave_range_alone(self) -> None:
+        """Says what overflows, and keeps the search for float32 ops from mending it after all."""
+        overflow = self._first_overflow(self._measured.survey.peaks)
+        if overflow and (miss := self._measured.miss(self._stays_float32, MIN_SNR_DB)):
+            self._findings.ignored(FLOAT16_RANGE, f"a value reaches {overflow[1]:,.0f}, and {miss}")
+            self._measured.drop_overflowing_calls()
+        elif allowed := self._first_overflow(self._bounds.attainable):
+            self._findings.ignored(FLOAT16_RANGE, f"the weights let a value after a norm reach {allowed[1]:,.0f}")
+
+    def _warn(self) -> None:
+        if miss := self._measured.miss(self._stays_float32, MIN_SNR_DB):
+            self._findings.warn_of_miss(miss, self._first_overflow(self._measured.survey.peaks))
+
+    def _keep_float32(self, op: Any, rule: str, reason: str) -> None:
+        if (handle := internals.debug_handle(op)) is not None and handle not in self._float32_nodes:
+            self._require_widened()
+            self._float32_nodes.add(handle)
+            self._findings.float32(op, rule, reason)

@@ -1,0 +1,1 @@
+"""Runs a lowered program: an edge program or a .pte, with its delegates."""
