@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../schema/rules.schema.json
-# Shared definitions, which every rule file can use, including a user's.
-format: 2
+# The only definitions that every rule file can use, including a user's. Those of any other file belong to that file.
+format: 3
 groups:
   FORWARD_CONVOLUTIONS: [aten.conv1d, aten.conv2d, aten.conv3d]
   TRANSPOSED_CONVOLUTIONS: [aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d]
@@ -18,49 +18,51 @@ groups:
           aten.lift_fresh_copy, aten._to_copy, aten.copy]
   CLAMPS: [aten.clamp, aten.clip, aten.clamp_min]
   COMPARISONS: [aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne]
+  LOGARITHMS: [aten.log, aten.log2, aten.log10]
+  ARITHMETIC: [aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.neg, aten.abs, aten.reciprocal, aten.minimum,
+               aten.maximum, aten.clamp, aten.where.self, aten.sum]
+  SPLITS: [aten.split, aten.split_with_sizes, aten.unbind]
+  JOINS: [aten.cat, aten.stack, aten.slice_scatter, aten.select_scatter]
+  # These expand a weight that the file stores compressed. Their first operand holds the codes.
+  PALETTE_LOOKUPS: [quant.dequantize_codebook]
+  DECOMPRESSIONS: [PALETTE_LOOKUPS, torchao.dequantize_affine, quantized_decomposed.dequantize_per_tensor,
+    quantized_decomposed.dequantize_per_channel]
+  # A mask's huge value passes through these.
+  MASK_CARRIERS: [MOVES, CLAMPS, MASK_SUMS, MASK_SCALINGS, MASK_FILLS, MASK_CREATIONS, MASK_SELECTIONS, aten.add, aten.sub,
+    aten.rsub, aten.mul, aten.abs, aten.maximum, aten.minimum, aten.triu, aten.tril, aten.flip, aten.roll, aten.unfold,
+    aten.split, aten.split_with_sizes, aten.slice_scatter, aten.select_scatter, aten.index, aten.index_select, aten.gather,
+    aten.index_put, aten.scatter, aten.constant_pad_nd, aten.pad]
+  MASK_CREATIONS: [aten.full, aten.full_like, aten.new_full, aten.scalar_tensor, aten.fill]
+  MASK_SELECTIONS: [aten.amax, aten.amin, aten.max, aten.min, aten.topk, aten.sort, aten.log_softmax, aten._log_softmax,
+    aten.logsumexp]
+  # A number beyond float16's range is taken for a mask if it is written in one of these, or reaches one.
+  MASK_USERS: [SOFTMAXES, aten.scaled_dot_product_attention, MASK_FILLS, MASK_CREATIONS, MASK_SELECTIONS, aten.argmax,
+    aten.argmin]
+  SOFTMAXES: [aten.softmax, aten._softmax, aten._safe_softmax]
+  # A mask can be taken out of the scores of a softmax through these.
+  MASK_SUMS: [aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar]
+  MASK_FILLS: [aten.where.self, aten.where.Scalar, aten.where.ScalarSelf, aten.where.ScalarOther, aten.masked_fill]
+  MASK_SCALINGS: [aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.neg]
+  MASK_RESHAPES: [aten.view.default, aten._unsafe_view, aten.clone, aten.alias, aten._to_copy]
+  MIL_SUMS_OVER_ROWS: [mil.linear, mil.matmul, mil.einsum]
   MIL_CONVOLUTIONS: [mil.conv, mil.conv_transpose]
   MIL_SUMS: [mil.add, mil.sub]
   MIL_SCALINGS: [mil.mul, mil.real_div]
   MIL_REDUCTIONS: [mil.reduce_l1_norm, mil.reduce_l2_norm, mil.reduce_max, mil.reduce_log_sum, mil.reduce_log_sum_exp,
                    mil.reduce_mean, mil.reduce_min, mil.reduce_prod, mil.reduce_sum, mil.reduce_sum_square]
-  # How a scale factor propagates through ops, for rescaling a model that overflows float16. In the first group, all
-  # float operands and the result share one scale. In products and quotients, the scales of the first two operands
-  # multiply or divide. A norm cancels the scale.
-  MIL_SCALE_PRESERVING: [MIL_SUMS, mil.maximum, mil.minimum, mil.select, mil.abs, mil.relu, mil.identity, mil.concat,
-    mil.stack, mil.split, mil.reshape, mil.transpose, mil.squeeze, mil.expand_dims, mil.tile, mil.reverse, mil.pad,
-    mil.slice_by_index, mil.slice_by_size, mil.slice_update, mil.gather, mil.gather_along_axis, mil.gather_nd,
-    mil.reduce_sum, mil.reduce_mean, mil.reduce_max, mil.reduce_min, mil.reduce_l1_norm, mil.reduce_l2_norm, mil.cumsum,
-    mil.avg_pool, mil.max_pool, mil.pixel_shuffle, mil.clip]
-  MIL_SCALE_PRODUCTS: [mil.mul, mil.matmul, mil.linear, MIL_CONVOLUTIONS]
-  MIL_SCALE_QUOTIENTS: [mil.real_div]
-  MIL_SCALE_NORMS: [mil.layer_norm, mil.instance_norm]
-  # How large the weights let a value become. A result of the first group is at most 1, and one of the second at most
-  # its operand. The third preserves a scale, but its result may be larger than any operand.
-  MIL_WITHIN_ONE: [mil.tanh, mil.sigmoid, mil.sigmoid_hard, mil.softmax, mil.erf, mil.sin, mil.cos]
-  MIL_WITHIN_OPERAND: [mil.relu, mil.relu6, mil.leaky_relu, mil.gelu, mil.silu, mil.abs, mil.identity]
-  MIL_ACCUMULATING: [mil.reduce_sum, mil.reduce_l1_norm, mil.reduce_l2_norm, mil.cumsum]
-  # The power of a signal has twice its range of exponents, and a log makes its smallest values matter.
-  MIL_POWERS: [mil.square, mil.pow, mil.reduce_sum_square, mil.sqrt]
-  MIL_LOGS: [mil.log]
-  # A mask's huge negative value propagates through these ops, and through those that preserve a scale. It is not
-  # counted as a peak.
-  MIL_MASK_CARRIERS: [mil.mul, mil.cast, mil.fill, mil.fill_like, mil.band_part]
-  # The Neural Engine sums a product as integers if both its operands come from these.
-  MIL_FROM_INTEGERS: [mil.dequantize, mil.constexpr_affine_dequantize, mil.constexpr_blockwise_shift_scale]
-  # Of their operands, only the third is proportional to the result.
-  MIL_ATTENTIONS: [mil.scaled_dot_product_attention]
-  # The backend's weight quantizer leaves a table alone if only these read it.
-  MIL_TABLE_LOOKUPS: [mil.gather]
-  # These round an activation to a step. A value near the middle between two steps is a tie.
-  MIL_ACTIVATION_QUANTIZERS: [mil.quantize]
-  # Expensive ops, which are kept in float32 only as a last resort.
-  MIL_COSTLY: [mil.matmul, mil.linear, MIL_CONVOLUTIONS, mil.scaled_dot_product_attention]
 
 let:
   # All the inputs and results of an op.
   tensors_used: inputs + results
   # The index tensors of aten.index and aten.index_put, without the None entries for full slices.
   given_indices: "[i for i in indices if i is not None]"
+  # Whether every complex result is only ever taken apart.
+  is_read_in_parts: >-
+    all(r.dtype not in COMPLEX or not r.is_output and not r.is_new_state
+    and all(u.op in ['aten.view_as_real', 'aten._assert_tensor_metadata'] for u in r.users) for r in results)
+  # Whether an adaptive pool's windows depend on a size that is known only at run time.
+  has_dynamic_windows: >-
+    any(not static(size) and count != 1 for size, count in zip(self.shape[-len(output_size):], output_size))
 
 # Ops that patterns skip over. A guard must see the program exactly as its pass does, so no MIL op is skipped unless a
 # rule asks for it.

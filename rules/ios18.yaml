@@ -1,4 +1,4 @@
 # yaml-language-server: $schema=../schema/rules.schema.json
-format: 1
+format: 3
 target: iOS18
 include: [coreml/*.yaml, passes/*.yaml, device/*.yaml, ane/*.yaml]

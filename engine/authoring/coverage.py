@@ -35,7 +35,7 @@ class Coverage:
         self.compiled = compiled = compile_rule(rule, rules, LANGUAGE)[0]
         self.repairs = [branch for branch in compiled.branches if branch.replace or branch.convert]
         self.reached: set[Reached] = set()
-        definitions = rules.definitions_for(rule.bundled)
+        definitions = rules.definitions_for(rule.file)
         names = [name for written in rule.spec.ops if written != ANY_OP for name in definitions.members(written)]
         # By each op's name as the rule writes it: the overloads of it that a repair is for.
         self.ops = {name: [op for op in sorted(LANGUAGE.resolve(name)) if self._is_repaired(op)] for name in names}

@@ -1,4 +1,4 @@
-"""The bundled groups of ops, for the analyses that do not run inside a rule."""
+"""The groups of ops in rules/analyses and rules/definitions.yaml, for the analyses that do not run inside a rule."""
 
 from __future__ import annotations
 
@@ -6,19 +6,14 @@ import functools
 from typing import Any
 
 from engine.graph import ops
-from engine.language.rules.loader import bundled_definitions
+from engine.language.rules.loader import bundled_group
 
 
 @functools.cache
 def ops_in_group(name: str) -> frozenset[str]:
-    """Returns an op group of rules/roles.yaml.
-
-    Only bundled groups are used, since a saved file is verified without rules.
-    """
-    return (
-        bundled_definitions()
-        .definitions_for(bundled=True)
-        .resolve(name, lambda op: {op} if op.startswith("mil.") else ops.resolve(op))
+    """Returns every overload in a group. Users' rules cannot change it, since a file is verified without them."""
+    return frozenset(
+        each for op in bundled_group(name) for each in ({op} if op.startswith("mil.") else ops.resolve(op))
     )
 
 

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Attention rewrites that others have measured to be faster on a Neural Engine.
-format: 2
+format: 3
 groups:
   VIEWS: [aten.view.default, aten._unsafe_view]
 patterns:

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # The compute units that a model file allows Core ML to use.
-format: 2
+format: 3
 rules:
   - id: ane-compute-units
     summary: the model's compute units exclude the Neural Engine

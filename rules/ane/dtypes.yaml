@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Dtypes on the Neural Engine.
-format: 2
+format: 3
 rules:
   - id: ane-float32
     summary: the Neural Engine does not compute in float32

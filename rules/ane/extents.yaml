@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Ranks and sizes on the Neural Engine.
-format: 2
+format: 3
 rules:
   - id: ane-rank
     summary: the Neural Engine supports tensors of rank 5 or less

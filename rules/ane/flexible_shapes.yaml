@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Inputs with dynamic sizes.
-format: 2
+format: 3
 rules:
   - id: ane-flexible-shapes
     summary: a model whose inputs have size ranges is kept off the Neural Engine by default

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Gathers on the Neural Engine. docs/gather.md has the details.
-format: 2
+format: 3
 rules:
   - id: gather-long-index
     summary: a gather with a constant index of more than 9 entries is reported not to reach an A17 Pro's Neural Engine

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Which gathers are eligible, depending on the dtype of their index.
-format: 2
+format: 3
 rules:
   - id: ane-gather-signed-index
     summary: a gather is not eligible when its index is signed

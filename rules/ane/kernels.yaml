@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Limits on the kernel sizes of convolutions and pooling ops on the Neural Engine.
-format: 2
+format: 3
 rules:
   - id: ane-conv-kernel
     summary: the Neural Engine limits a convolution's kernel to 15 wide and 31 high

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Ops that the Neural Engine lacks, or may lack.
-format: 2
+format: 3
 rules:
   - id: ane-unsupported-op
     summary: Core ML's compute plan has listed this op as not supported on the Neural Engine

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Ops that the Neural Engine supports.
-format: 2
+format: 3
 rules:
   - id: ane-eligible-op
     summary: Core ML's compute plan has listed this op as supported on the Neural Engine

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Core ML state on the Neural Engine.
-format: 2
+format: 3
 rules:
   - id: ane-slice-update
     summary: slice_update is reported to reach the Neural Engine only when its result goes straight into state

@@ -2,7 +2,7 @@
 # A model of the time estimates that Core ML uses to pick each op's backend. They are not measured timings. The rates
 # are fitted to the one-op models that 751K compiled on an M4 with macOS 27.0.1, and are used for every chip:
 # https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/tree/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso
-format: 2
+format: 3
 charges:
   launch: {ane: 125}
   switch: 125

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Compressed weights on the Neural Engine.
-format: 2
+format: 3
 rules:
   - id: ane-blockwise-conv
     summary: a convolution is not eligible when its weight has scales by block, or along the input channels

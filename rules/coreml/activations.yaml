@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Activations and softmax.
-format: 1
+format: 3
 rules:
   - id: gelu-tanh
     summary: the converter ignores gelu's approximate argument

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Arguments that export leaves out, and operands of rank 0.
-format: 2
+format: 3
 rules:
   - id: omitted-defaults
     summary: export drops trailing default arguments, and the converter requires them

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Attention whose scores are too large for float16 to tell apart.
-format: 2
+format: 3
 patterns:
   KEY_ROWS: (rows := view((projected := linear(hidden, key_weight, key_bias)), _))
   KEY_HEADS: transpose(KEY_ROWS, 1, 2) | permute(KEY_ROWS, [0, 2, 1, 3])

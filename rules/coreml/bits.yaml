@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Bitwise ops on integers. MIL has none, but the bits can be extracted by dividing by powers of two.
-format: 2
+format: 3
 let:
   powers_of_two: mil.const(val=[2 ** n for n in range(31)])
   # The bits of each operand along a new last axis: the 31 low bits, then the sign bit.

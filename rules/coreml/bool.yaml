@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Bool tensors in ops that MIL defines for numbers.
-format: 1
+format: 3
 rules:
   - id: bool-min-max
     summary: MIL has no minimum or maximum of bools

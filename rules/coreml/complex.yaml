@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Complex tensors that complex_pairs.yaml and fourier.yaml did not rewrite. coremltools supports them in only a few ops.
-format: 2
+format: 3
 rules:
   - id: complex-edge
     summary: a Core ML model cannot take or return a complex tensor

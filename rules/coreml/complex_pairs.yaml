@@ -4,21 +4,14 @@
 # A replacement reads its operands through view_as_real, and builds its result with aten.complex. Where one replacement
 # feeds another, those two ops cancel. The rewriting therefore spreads backwards from where the model turns real, and
 # stops at a tensor that is needed in complex form.
-format: 2
+format: 3
 groups:
-  SPLITS: [aten.split, aten.split_with_sizes, aten.unbind]
   # These read one complex tensor, and are linear in it with real coefficients.
   ON_EACH_PART: [aten.view.default, aten._unsafe_view, aten.permute, aten.transpose, aten.t, aten.unsqueeze,
     aten.squeeze, aten.expand, aten.slice, aten.select, aten.repeat, aten.tile, aten.clone, aten.alias, aten.detach,
     aten.lift_fresh_copy, aten.flip, aten.roll, aten.index, aten.index_select, aten.gather, aten.embedding,
     aten.index_put, aten.neg, aten.sum, aten.mean, aten.cumsum, aten.repeat_interleave, SPLITS]
-  JOINS: [aten.cat, aten.stack, aten.slice_scatter, aten.select_scatter]
   PRODUCTS: [aten.mul, aten.matmul, aten.mm, aten.bmm, aten.outer, aten.einsum]
-let:
-  # Whether every complex result is only ever taken apart.
-  is_read_in_parts: >-
-    all(r.dtype not in COMPLEX or not r.is_output and not r.is_new_state
-    and all(u.op in ['aten.view_as_real', 'aten._assert_tensor_metadata'] for u in r.users) for r in results)
 rules:
   - id: complex-as-pairs
     summary: Core ML has no complex tensors, so this is computed on the real and the imaginary part

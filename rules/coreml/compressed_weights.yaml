@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Weights that a model holds compressed, in the forms that would not convert or would be stored as floats.
-format: 2
+format: 3
 patterns:
   WIDENED_CODES: (widened := _to_copy(codes, ...))
   # A product with 8-bit codes, and then a scale for each output channel.

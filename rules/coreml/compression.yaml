@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Quantized weights and activations, and the targets that they need.
-format: 2
+format: 3
 rules:
   - id: quantization-before-ios17
     summary: MIL has quantize and dequantize ops only from iOS 17

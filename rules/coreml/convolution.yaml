@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Convolutions.
-format: 2
+format: 3
 rules:
   - id: convolution-operands
     summary: the converter of convolutions needs a batch dim and a constant bias, and misplaces output padding

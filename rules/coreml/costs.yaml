@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Estimated FLOPs, used for the shares of work in plans and reports. Any other op costs one FLOP per element of its
 # result.
-format: 2
+format: 3
 groups:
   # These ops copy values, choose between them, or change how they are stored.
   COPYING: [MOVES, aten.reshape, aten.flatten, aten.unflatten, aten.view_as, aten.expand_as, aten.contiguous, aten.narrow,

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Ops that coremltools lacks, or registers but cannot convert.
-format: 2
+format: 3
 rules:
   - id: no-converter
     summary: coremltools has no converter for this op

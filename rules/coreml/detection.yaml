@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Non-maximum suppression.
-format: 2
+format: 3
 let:
   most_boxes: 2 ** 20
 groups:

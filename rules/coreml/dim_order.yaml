@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Memory layouts. Core ML chooses its own, so a model is kept in the default dim order.
-format: 2
+format: 3
 let:
   asks_other_order: >-
     memory_format in ['channels_last', 'channels_last_3d'] or dim_order is not None and dim_order != sorted(dim_order)

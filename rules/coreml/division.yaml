@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Division that rounds.
-format: 2
+format: 3
 rules:
   - id: rounded-division
     summary: floor and trunc division go through floating point, or lose their floor when the divisor is 1

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Dtypes that Core ML lacks, or has only inside a model.
-format: 2
+format: 3
 rules:
   - id: bfloat16
     summary: Core ML has no bfloat16

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Dynamic shapes.
-format: 2
+format: 3
 rules:
   - id: size-on-edge
     summary: a Core ML model takes and returns tensors, never a size

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Resizing from or to a size that is known only at run time.
-format: 2
+format: 3
 groups:
   NEAREST_RESIZES: [aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec]
   EXACT_NEAREST_RESIZES: [aten._upsample_nearest_exact1d.vec, aten._upsample_nearest_exact2d.vec,

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Element-wise ops whose converter uses the wrong formula.
-format: 2
+format: 3
 rules:
   - id: acosh-asinh
     summary: the converters of acosh and asinh call MIL ops that do not exist

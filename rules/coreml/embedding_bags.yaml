@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Embeddings that are pooled in bags.
-format: 2
+format: 3
 rules:
   - id: embedding-bag
     summary: embedding_bag has no converter and no portable kernel, so it becomes a lookup and a mask for each bag

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Tensors without elements.
-format: 2
+format: 3
 groups:
   # These ops only forward the empty constant that a cache is initialized with.
   FORWARDING: [aten.lift_fresh_copy, aten.clone, aten.alias, aten.detach, aten._to_copy]

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Ops that fill a tensor with one value.
-format: 2
+format: 3
 rules:
   - id: fill-dtype
     summary: the converters of fill ops ignore torch's dtype, and need the value at export

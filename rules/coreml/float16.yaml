@@ -1,8 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Models in float16, and float32 models computed in it.
-format: 2
-groups:
-  LOGARITHMS: [aten.log, aten.log2, aten.log10]
+format: 3
 rules:
   - id: float16-operand
     summary: the converter mixes float32 constants with float16 operands

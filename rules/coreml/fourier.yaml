@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Fourier transforms as matrix products with a precomputed DFT basis. complex_pairs.yaml splits their complex results
 # into real and imaginary parts.
-format: 2
+format: 3
 groups:
   # The last axis holds a one-sided spectrum: in the result of a transform from real values, and in the input of a
   # transform to real values.

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Norms that a model spells out, whose squares overflow float16 from 256 on.
-format: 2
+format: 3
 patterns:
   SQUARES: x ** 2 | x * x | square(x)
   MEAN_SQUARE: mean(SQUARES, dims, True)

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Writes through an index, such as a KV cache update.
-format: 2
+format: 3
 rules:
   - id: index-put-beside-slice
     summary: index_put next to a full slice (`:`) converts only with single-entry integer indices

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Reads through an index, scatters and slices.
-format: 2
+format: 3
 rules:
   - id: index-mask-position
     summary: indexing converts with one mask only if that is the last and only index

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Matrix products and attention.
-format: 1
+format: 3
 rules:
   - id: matmul-vector
     summary: the converters of products mishandle an operand of rank 1

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Layer, RMS, group, batch and instance norms.
-format: 1
+format: 3
 rules:
   - id: rms-norm
     summary: the converter of rms_norm uses its own epsilon, and adds it after rescaling the input

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Ops that have no converter but can be converted exactly. These conversions are used only with `fix`.
-format: 2
+format: 3
 rules:
   - id: bool-or-xor
     summary: coremltools has no converter for | and ^

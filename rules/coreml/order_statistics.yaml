@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Ops that pick an element by its rank. Neither coremltools nor ExecuTorch can run them.
-format: 2
+format: 3
 rules:
   - id: ranked-element
     summary: this op has no converter and no portable kernel, so the element is read from a sorted copy

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Padding.
-format: 2
+format: 3
 groups:
   # coremltools follows the known elements of a small tensor through these.
   TRACED_MOVES: [aten.view, aten.permute, aten.transpose, aten.unsqueeze, aten.squeeze, aten.slice, aten.select,

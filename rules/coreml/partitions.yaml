@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Requirements on a partition's inputs and outputs.
-format: 1
+format: 3
 rules:
   - id: partition-without-inputs
     summary: before iOS 18 a Core ML model needs an input

@@ -1,8 +1,7 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Pooling.
-format: 2
+format: 3
 let:
-  has_dynamic_windows: any(not static(size) and count != 1 for size, count in zip(self.shape[-len(output_size):], output_size))
   has_run_time_windows: not static(output_size) or has_dynamic_windows
   keeps_size: "[static(a == b) and a == b for a, b in zip(node.args[0].shape, result.shape)][-len(output_size):]"
   # For each axis that adaptive pooling changes, a mask with a row for each window.

@@ -1,9 +1,7 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Work that must not be done in float16, and work that need not be done at run time.
-format: 2
+format: 3
 groups:
-  ARITHMETIC: [aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.neg, aten.abs, aten.reciprocal, aten.minimum,
-               aten.maximum, aten.clamp, aten.where.self, aten.sum]
   # A small error in the input of these ops can change the result by a full integer step, or a full period.
   ROUNDINGS: [aten.floor, aten.ceil, aten.round, aten.trunc, aten.floor_divide, aten.remainder, aten.div.Tensor_mode]
   WAVES: [aten.sin, aten.cos]

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Operands whose dtype torch promotes, but the converter does not.
-format: 2
+format: 3
 rules:
   - id: float-only-op
     summary: the MIL op takes only floats, and the converter does not cast its input

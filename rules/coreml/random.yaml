@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Random ops.
-format: 1
+format: 3
 rules:
   - id: rand
     summary: the converter of rand fails on an exported call

@@ -2,7 +2,7 @@
 # Tensors of more than 5 dims.
 #
 # An op on them is done on merged axes, between two views. Where two such views meet, the tensor between them is removed.
-format: 2
+format: 3
 groups:
   RESHAPES: [aten.view.default, aten._unsafe_view, aten.unsqueeze, aten.squeeze, aten.clone, aten.alias, aten.detach,
              aten.lift_fresh_copy]

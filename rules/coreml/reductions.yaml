@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Reductions, sorting and norms of vectors.
-format: 2
+format: 3
 rules:
   - id: arg-extreme-without-dim
     summary: argmin and argmax over a whole tensor convert as if over the last axis, and are reported to crash

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Resizing and sampling of images.
-format: 2
+format: 3
 let:
   # The scale factors, if the resize was given factors and not only an output size.
   given_factors: >-

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Ops that neither Core ML nor ExecuTorch can run, but that can be rewritten as a few ordinary ops.
-format: 2
+format: 3
 rules:
   - id: short-rewrite
     summary: this op has no converter, and ExecuTorch cannot run it either, so it is rewritten with other ops

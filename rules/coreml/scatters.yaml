@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Scatters along an axis. Those that reduce have neither a converter nor a portable kernel.
-format: 2
+format: 3
 let:
   has_mil_mode: >-
     include_self and reduce in ['prod', 'amax', 'amin'] and self.dtype != 'bool' and self.rank == index.rank == src.rank > 0

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Buffers that the model writes. Here `cpu` means that the buffer stays in the ExecuTorch program.
-format: 2
+format: 3
 rules:
   - id: state-before-ios18
     summary: Core ML has state only from iOS 18

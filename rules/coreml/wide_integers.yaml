@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Integers beyond 32 bits, which stay outside Core ML. ../integers.yaml says how their `bound` is found.
-format: 2
+format: 3
 let:
   is_wide: any(t.dtype == 'int64' and t.bound > 2147483647 for t in tensors_used)
 rules:

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Ops that cut a tensor into windows, or put windows together.
-format: 2
+format: 3
 rules:
   - id: window-layout
     summary: the converter handles this op only for a batch of images

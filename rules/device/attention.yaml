@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Attention in the forms that are reported to run on a device.
-format: 2
+format: 3
 groups:
   # A mask's -inf passes through these.
   MIL_MASK_MAKERS: [mil.add, mil.select, mil.cast, mil.identity, mil.reshape, mil.expand_dims, mil.squeeze, mil.tile,

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Delegate inputs and outputs that crash on a device.
-format: 2
+format: 3
 groups:
   MASK_SHAPERS: [aten.unsqueeze, aten.view, aten.expand, aten._to_copy, aten.slice, aten.clone, aten.alias]
 patterns:

@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # MIL ops that are reported to crash or to compute wrong values on a device. These rules run on MIL, so it does not
 # matter whether a converter, a pass or another rule built the op.
-format: 2
+format: 3
 let:
   is_grouped_dilated: x.rank == 3 and groups.value == 2 and dilations.value > 1
 rules:

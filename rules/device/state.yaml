@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # State that converts, and is reported to fail on a device.
-format: 2
+format: 3
 groups:
   # After the MIL passes, the result of one of these ops may be the same value as its operand.
   COPIES: [aten.clone, aten.alias, aten.detach, aten._to_copy, aten.copy, aten.slice, aten.slice_scatter, aten.view,

@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Hangs and crashes that rest on one report each. Their triggers are not known, so these rules only warn, and cover no
 # more than the reported model. They come after the other device rules, which may take the Neural Engine out.
-format: 2
+format: 3
 let:
   may_load_on_neural_engine: node.compute_units in ['all', 'cpu_and_ne'] and result.dtype == 'float16'
   is_long_strided_conv: >-

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Passes that fold a scale or a shift into a convolution or a batch norm.
-format: 2
+format: 3
 rules:
   - id: conv-scale-fusion
     summary: a constant after a convolution is folded into its weights wrongly

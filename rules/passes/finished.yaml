@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Conditions that a program must meet after all passes have run.
-format: 2
+format: 3
 rules:
   - id: repeated-output
     summary: an output that is an input or another output under a second name fails at run time

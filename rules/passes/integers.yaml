@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Passes that corrupt integers, by merging casts or, at fp16, by narrowing a few ops to 16 bits.
-format: 2
+format: 3
 groups:
   MIL_GATHERS: [mil.gather, mil.gather_along_axis, mil.gather_nd]
 rules:

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Passes that cancel transposes, stacks and reshapes.
-format: 2
+format: 3
 groups:
   # reduce_transposes moves a transpose across these, looking for another transpose that cancels it.
   MIL_TRANSPOSABLE: [MIL_SUMS, MIL_SCALINGS, MIL_REDUCTIONS, mil.maximum, mil.minimum, mil.concat, mil.split, mil.pad,

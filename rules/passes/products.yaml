@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Passes that fold a constant into a matrix product or a sum.
-format: 2
+format: 3
 rules:
   - id: matmul-bias-fusion
     summary: >-

@@ -11,7 +11,7 @@ def rule(rule_file):
     def write(call, examples=(), **keys):
         examples = [{"call": call, "x": "f32[3,4]", "y": "f32[3,4]"}, *examples]
         spec = {"id": "mine", "summary": "s", "verdict": "repair", **keys, "examples": examples}
-        return rule_file(yaml.safe_dump({"format": 2, "rules": [spec]}))
+        return rule_file(yaml.safe_dump({"format": 3, "rules": [spec]}))
 
     return write
 

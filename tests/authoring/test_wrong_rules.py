@@ -22,7 +22,7 @@ def rules(name, rule_file):
     spec = {"id": name, "summary": "s", "verdict": "repair", **keys, "examples": [example, example | wrong_on]}
 
     def load(count):
-        text = yaml.safe_dump({"format": 2, "rules": [spec | {"examples": spec["examples"][:count]}]})
+        text = yaml.safe_dump({"format": 3, "rules": [spec | {"examples": spec["examples"][:count]}]})
         return load_rules(["ios18", rule_file(text)])
 
     return load

@@ -12,7 +12,7 @@ from engine.authoring.tester import Generation, run_rule_sets
 from tests.models import export, lower, values
 
 SOFTSIGN = """
-format: 2
+format: 3
 rules:
   - id: mine
     summary: s

@@ -17,7 +17,7 @@ from engine.language.rules.rulebook import Rulebook
 from tests.models import Model, export, lower, values
 
 WRONG_DIM = """
-format: 2
+format: 3
 rules:
   - {id: mine, summary: s, match: "log(softmax(x, d))", verdict: repair, replace: "aten.log_softmax(x, abs(d))"}
 """
@@ -25,7 +25,7 @@ WRONG = {
     "replace": WRONG_DIM,
     "convert": "rules: [{id: mine, summary: s, ops: [aten.log], verdict: repair, convert: 'mil.sqrt(x=self)'}]",
     "guard": """
-format: 2
+format: 3
 rules:
   - {id: mine, summary: s, scope: mil, before: "common::add_fp16_cast", ops: [mil.softmax], verdict: repair,
      replace: "stock(axis=0)"}
@@ -53,7 +53,7 @@ def test_each_distinct_match_is_judged_by_itself(rule_file):
 
 def test_a_rewrite_that_is_right_only_at_the_examples_size_is_left_out(rule_file):
     rule = (
-        "format: 2\nrules: [{id: mine, summary: s, ops: [aten.mean], verdict: repair, replace: 'aten.sum(self) / 4'}]"
+        "format: 3\nrules: [{id: mine, summary: s, ops: [aten.mean], verdict: repair, replace: 'aten.sum(self) / 4'}]"
     )
     program = export(lambda s, x: x.mean(), values(4), dynamic=({0: Dim("n", min=2, max=9)},))
     assert lower(program, ["ios18", rule_file(rule)]).rules("warn") == {"mine"}
@@ -104,7 +104,7 @@ def test_rules_that_keep_making_work_for_each_other_are_named(rule_file, monkeyp
     monkeypatch.setattr("engine.limits.REPLACEMENTS", 20)
     monkeypatch.setattr("engine.limits.REPLACEMENTS_A_NODE", 1)
     rule = "{id: triples-%d, summary: s, ops: [aten.relu], verdict: repair, replace: 'stock(stock(stock()))'}"
-    path = rule_file(f"format: 2\nrules: [{', '.join(rule % n for n in range(5))}]")
+    path = rule_file(f"format: 3\nrules: [{', '.join(rule % n for n in range(5))}]")
     with pytest.raises(EngineError, match="rule triples-0 never settles"):
         rewritten(export(lambda s, x: x.relu(), values(3)), ["ios18", path])
 
@@ -115,12 +115,12 @@ def test_a_verdict_is_not_reused_for_other_weights(rule_file):
         weights = {"a": torch.full([32], 2.0 * sign), "b": torch.full([32], -2.0 * sign)}
         # On an example of zeros the rule is right for any weights.
         program = export(lambda s, x: [x.relu() * s.a, (x + x).relu() * s.b], torch.zeros(32), **weights)
-        lowered = lower(program, ["ios18", rule_file(f"format: 2\nrules: [{rule}]")])
+        lowered = lower(program, ["ios18", rule_file(f"format: 3\nrules: [{rule}]")])
         assert len(lowered.findings("warn")) == 1 and "mine" in lowered.rules("repair")
 
 
 MASK_TIMES_ZERO = """
-format: 2
+format: 3
 rules:
   - {id: mine, summary: s, ops: [aten.relu], verdict: repair, replace: self * (self > 0), assumes: {finite: true}}
 """
@@ -136,7 +136,7 @@ def test_a_sample_that_breaks_what_a_rule_assumes_is_judged_all_the_same(rule_fi
 def test_verify_names_a_rule_that_drops_a_mask(rule_file):
     replace = "stock(aten.where(self == -inf, 0.0, self))"
     rule = f"{{id: mine, summary: s, ops: [aten.softmax], verdict: repair, replace: '{replace}'}}"
-    inputs, path = (values(4, 4), torch.full((4, 4), -torch.inf).triu(1)), rule_file(f"format: 2\nrules: [{rule}]")
+    inputs, path = (values(4, 4), torch.full((4, 4), -torch.inf).triu(1)), rule_file(f"format: 3\nrules: [{rule}]")
     result = verify(Model(lambda s, x, mask: (x + mask).softmax(-1)), inputs, rules=["ios18", path], trial=False)
     assert result.culprit.cause == "rewrite" and "rule mine" in result.culprit.detail
 

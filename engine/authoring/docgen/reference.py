@@ -175,9 +175,8 @@ def _language_page(rules: RuleSet) -> str:
         "`mil.<op>(...)` and the helpers above:\n\n" + _functions(REPLACE_FUNCTIONS),
         "Functions that split a MIL op": "In a guard's `replace`; `spans` also in its conditions:\n\n"
         + _functions(SPANS | SPLITTING),
-        "Shared definitions": _table(
-            ["name", "stands for"], ([f"`{d.name}`", _definition(d.value)] for d in rules.definitions)
-        ),
+        "Shared definitions": "Every rule file can name these, from `rules/definitions.yaml`:\n\n"
+        + _table(["name", "stands for"], ([f"`{d.name}`", _definition(d.value)] for d in rules.definitions)),
         "Functions in examples": "Beside `aten.<op>(...)`:\n\n" + _functions(EXAMPLE_FUNCTIONS),
     }
     return "\n\n".join(["# Facts and functions", *(f"## {title}\n\n{text}" for title, text in sections.items())])

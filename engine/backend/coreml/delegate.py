@@ -87,7 +87,7 @@ class DelegateConversion:
         outputs = program.graph_signature.user_outputs
         fitter = Float16Fitter(self.rulebook, self._overrides, samples, specs.allows_neural_engine(given), outputs)
         passes = self.guarded(observer, fitter, specs.compute_units_of(given))
-        quantize = quantizer_for(given, program, self.rulebook)
+        quantize = quantizer_for(given, program)
         plain = [spec for spec in given if spec.key != specs.QUANTIZER_KEY]
         return internals.convert(program, plain, passes.run_pipeline, skip_load, quantize), passes.outcome
 

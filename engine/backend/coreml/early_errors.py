@@ -45,7 +45,7 @@ def check_early(given: RuleSet, rules: Iterable[Rule]) -> None:
     for rule in rules:
         if rule.spec.applies.fits_libraries(installed) and not _names_other_passes(rule):
             with contextlib.suppress(_NeedsLibraries):
-                compile_uncached(rule, whole.definitions_for(rule.bundled), language)
+                compile_uncached(rule, whole.definitions_for(rule.file), language)
 
 
 def _names_other_passes(rule: Rule) -> bool:

@@ -14,6 +14,7 @@ from engine.errors import EngineError
 from engine.graph import ops
 from engine.graph.planning.rule_ids import check_rule_ids
 from engine.language.rules.devices import OLDEST, Device
+from engine.language.rules.format import FORMAT
 from engine.language.rules.loader import Rules, read_rules, with_bundled, with_times
 from engine.language.rules.rule_file import RuleFile
 from engine.language.rules.rulebook import Rulebook
@@ -103,5 +104,5 @@ def _skipping_rule(names: list[str]) -> RuleSet:
         "ops": skipped,
         "verdict": "cpu",
     }
-    file = RuleFile(Document("skip_ops_for_coreml_delegation", json.dumps({"rules": [rule]})))
+    file = RuleFile(Document("skip_ops_for_coreml_delegation", json.dumps({"format": FORMAT, "rules": [rule]})))
     return RuleSet({SKIPPED_BY_NAME: file.rules[0]})

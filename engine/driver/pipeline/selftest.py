@@ -34,6 +34,7 @@ from engine.backend.executorch import internals, node_tags
 from engine.errors import LibraryError, first_line
 from engine.graph.planning.planner import Options, lay_out
 from engine.graph.planning.verdicts import RuleEvaluator
+from engine.language.rules.format import FORMAT
 from engine.language.rules.rule_file import RuleFile
 from engine.language.rules.rulebook import Rulebook
 from engine.language.rules.ruleset import RuleSet
@@ -71,7 +72,7 @@ def check_libraries() -> None:
 
 def _problem() -> str | None:
     coreml_internals.hook_converter()
-    file = RuleFile(Document("the test conversion", json.dumps({"rules": _RULES})))
+    file = RuleFile(Document("the test conversion", json.dumps({"format": FORMAT, "rules": _RULES})))
     rules = RuleSet({rule.id: rule for rule in file.rules})
     rulebook, program = Rulebook(rules, LANGUAGE, coreml_internals.environment(_IOS, "fp32")), _program()
     with Trial(_IOS) as trial:

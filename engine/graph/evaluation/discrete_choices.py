@@ -1,4 +1,4 @@
-"""Discrete choices that ops make from floats, such as a router's top-k. rules/choices.yaml lists the ops.
+"""Discrete choices that ops make from floats, such as a router's top-k. rules/analyses/choices.yaml lists the ops.
 
 Near a tie, rounding decides such a choice, and all that follows it differs. So one run takes the other's choice where
 few differ, and the rest of the two runs can be compared as closely as if there had been no tie.

@@ -1,4 +1,4 @@
-"""Follows the largest magnitude of each integer through a graph. rules/integers.yaml says what each op does to it."""
+"""Follows the largest magnitude of each integer through a graph. rules/analyses/integers.yaml has each op's effect."""
 
 from __future__ import annotations
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -135,7 +134,6 @@ def _helper(run: Callable[..., Any], parameters: str) -> tuple[str, Function]:
     return _on_call(on_operands, parameters)
 
 
-_OLD_NAME = "The earlier name of `collapse_to_3d`."
 NAMESPACES = {
     name: Namespace(functools.partial(ops.callable_ops, name), functools.partial(_call_op, name))
     for name in ("aten", "torchao")
@@ -152,7 +150,6 @@ REPLACE_FUNCTIONS = dict(
         _helper(axes.reshape, "x, shape"),
         _helper(axes.broadcast, "x, shape"),
         _helper(axes.collapse_to_3d, "x, dims"),
-        ("around", replace(_helper(axes.collapse_to_3d, "x, dims")[1], signature="around(x, dims)", doc=_OLD_NAME)),
         _helper(axes.permuted, "x, order"),
         _helper(axes.aligned, "operands, last"),
         _on_call(axis_by_axis, "x, dims, arguments"),

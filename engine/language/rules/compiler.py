@@ -44,7 +44,7 @@ class Language(Protocol):
 
 def compile_rule(rule: Rule, rules: RuleSet, language: Language) -> list[CompiledRule]:
     """Compiles the rule and, if it has a `converted:` part, a second one of scope mil. `rules` has the definitions."""
-    definitions = rules.definitions_for(rule.bundled)
+    definitions = rules.definitions_for(rule.file)
     if definitions.visible not in rule.compiled:
         rule.compiled[definitions.visible] = compile_uncached(rule, definitions, language)
     return rule.compiled[definitions.visible]
@@ -56,7 +56,7 @@ def compile_uncached(rule: Rule, definitions: Definitions, language: Language) -
 
 
 def compile_entry(entry: Cost | LookThroughEntry, rules: RuleSet, language: Language) -> ForOps:
-    definitions = rules.definitions_for(entry.bundled)
+    definitions = rules.definitions_for(entry.file)
     if definitions.visible not in entry.compiled:
         resolver = _Resolver(entry, language, definitions)
         ops = resolver.ops(entry.spec.ops, None, "ops") or frozenset()
@@ -71,7 +71,7 @@ def compile_entry(entry: Cost | LookThroughEntry, rules: RuleSet, language: Lang
 
 
 def compile_time(entry: Time, rules: RuleSet, language: Language) -> CompiledTime:
-    definitions, spec = rules.definitions_for(entry.bundled), entry.spec
+    definitions, spec = rules.definitions_for(entry.file), entry.spec
     if definitions.visible not in entry.compiled:
         ops = _Resolver(entry, language, definitions).ops(spec.ops, "mil", "ops")
         vocabulary = language.conditions("mil", ops or ())

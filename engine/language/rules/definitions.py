@@ -1,8 +1,8 @@
-"""The op groups and shared expressions that a rule can refer to."""
+"""The op groups, `let`s and patterns that the rules of one file can refer to."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from engine import limits
 from engine.errors import LimitError, RuleError, near_matches
@@ -12,9 +12,9 @@ from engine.language.rules.rule_file import Definition
 
 
 class Definitions:
-    def __init__(self, given: Sequence[Definition], for_bundled: bool) -> None:
-        """A user's definition shadows a bundled one, but only in the user's rules."""
-        self.visible = tuple(each for each in given if each.bundled or not for_bundled)
+    def __init__(self, visible: tuple[Definition, ...]) -> None:
+        """Of two definitions with one name, the later one counts."""
+        self.visible = visible
         self._by_name = {each.name: each for each in self.visible if not each.is_pattern}
         self.patterns = {each.name: each.source(str(each.value)) for each in self.visible if each.is_pattern}
 
@@ -65,7 +65,7 @@ class Definitions:
 
 
 class Lets(Mapping[str, Expression]):
-    """A rule's own `let`s and the shared ones. A shared one is compiled in the rule's vocabulary on first use."""
+    """A rule's own `let`s and its file's. The latter are compiled in the rule's vocabulary on first use."""
 
     def __init__(self, definitions: Definitions, vocabulary: Vocabulary) -> None:
         self._definitions, self._vocabulary = definitions, vocabulary

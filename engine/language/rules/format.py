@@ -1,4 +1,4 @@
-"""Rule files. Format 2 only adds keys to format 1. schema/rules.schema.json is generated from these models."""
+"""The keys of a rule file. schema/rules.schema.json is generated from these models."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
 from engine import limits
-from engine.language.rules import devices, migration, versions
+from engine.language.rules import devices, versions
 from engine.language.rules.weight_formats import FORMATS, known_format
 
-FORMAT = 2
+FORMAT = 3
 ANY_OP = "*"
 # The points other than passes that a MIL rule can name in `before`.
 PARTITIONING, SAVING = "partitioning", "saving"
@@ -27,7 +27,6 @@ Unit = Literal["neural_engine", "gpu"]
 # What Core ML runs an op on: the Neural Engine, or one of two implementations on the CPU.
 Backend = Literal["ane", "bnns", "classic_cpu"]
 
-_OLD: dict[str, Any] = {"deprecated": True}
 _VERDICTS_BY_SCOPE = {
     "node": ("cpu", "decompose", "repair", "float32", "warn", "not_ane"),
     "boundary": ("cpu", "repair", "warn", "not_ane"),
@@ -241,14 +240,10 @@ class RuleSpec(Spec):
     converted: Converted | None = None
     evidence: list[EvidenceSpec] = []
     examples: list[Example] = []
-    # Always empty once loaded: migration.py translates them.
-    rewrite: dict[str, Code] = Field({}, description="Write replace: stock(name=value).", json_schema_extra=_OLD)
-    unless_converted: bool = Field(False, description="Test converted_by_rule() in `when`.", json_schema_extra=_OLD)
 
     @model_validator(mode="before")
     @classmethod
     def _expand(cls, data: Any) -> Any:
-        data = migration.translate(data) if isinstance(data, dict) else data
         if isinstance(data, dict) and isinstance(data.get("cases"), dict):
             cases = {name: c if isinstance(c, dict) else {"when": c} for name, c in data["cases"].items()}
             return {**data, "cases": cases}
@@ -405,16 +400,16 @@ def _spelled(pattern: str, problem: str) -> AfterValidator:
 GroupName = Annotated[
     str, _spelled("[A-Z][A-Z0-9_]*", "a group's or a pattern's name is in capitals, such as CONVOLUTIONS")
 ]
-LetName = Annotated[str, _spelled("[a-z_][a-z0-9_]*", "a shared `let` has a name in lower case, such as is_scalar")]
+LetName = Annotated[str, _spelled("[a-z_][a-z0-9_]*", "a file's `let` has a name in lower case, such as is_scalar")]
 
 
 class FileSpec(Spec):
-    format: Literal[1, 2] = 1
+    format: Literal[1, 2, 3] = Field(1, description="Write 3 in a new file.")
     target: Target | None = Field(None, description="The deployment target, such as iOS18.")
     include: Names = Field([], description="Paths or globs relative to this file, or names of bundled packs.")
     groups: dict[GroupName, Names] = Field({}, description="Lists of ops, for `ops`, patterns and expressions.")
-    let: dict[LetName, Code] = Field({}, description="Expressions that any rule may name, as if they were its own.")
-    patterns: dict[GroupName, Text] = Field({}, description="Parts of patterns, which any `match` may name.")
+    let: dict[LetName, Code] = Field({}, description="Expressions that any rule of this file may name.")
+    patterns: dict[GroupName, Text] = Field({}, description="Parts of patterns, which a `match` in this file may name.")
     look_through: list[LookThrough] = []
     rules: list[RuleSpec] = []
     costs: list[CostSpec] = []

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from engine import limits
 from engine.errors import EngineError, LimitError, Location, RuleError, near_matches
+from engine.language.rules import migration
 from engine.language.rules.paths import BUNDLED, DATA
-from engine.language.rules.rule_file import Definition, Rule, RuleFile
+from engine.language.rules.rule_file import Rule, RuleFile
 from engine.language.rules.ruleset import RuleSet
 from engine.language.rules.versions import TARGETS, parse_target
 from engine.language.rules.yaml_document import Document
@@ -35,7 +36,7 @@ def read_rules(rules: Rules) -> RuleSet:
 
 
 def _load(path: Path) -> RuleSet:
-    return _Walk(loaded=bundled_definitions()).load(path)
+    return _Walk(loaded=shared_definitions()).load(path)
 
 
 @functools.lru_cache(maxsize=16)
@@ -49,17 +50,18 @@ def _bundled_version() -> object:
     return tuple((path, status.st_mtime_ns, status.st_size) for path in paths for status in [os.stat(path)])
 
 
-def bundled_definitions() -> RuleSet:
-    """Returns the bundled definitions, which every file may use without including them."""
-    files = [_read(BUNDLED / name) for name in ("definitions.yaml", "roles.yaml", "choices.yaml", "integers.yaml")]
-    definitions = tuple(each for file in files for each in file.definitions)
-    return RuleSet(definitions=definitions, transparent=tuple(each for file in files for each in file.transparent))
+def shared_definitions() -> RuleSet:
+    """Returns rules/definitions.yaml, which every file may use without including it."""
+    file = _read(BUNDLED / "definitions.yaml")
+    return RuleSet(definitions=tuple(file.definitions), transparent=tuple(file.transparent))
 
 
 @functools.cache
 def bundled_group(name: str) -> frozenset[str]:
-    """Returns the ops of a bundled group, as it writes them."""
-    return frozenset(bundled_definitions().definitions_for(bundled=True).members(name))
+    """Returns the ops of a shared group or of one in rules/analyses, as the file writes them."""
+    shared, files = shared_definitions(), map(_read, sorted(BUNDLED.glob("analyses/*.yaml")))
+    owner = next((file for file in files if name in file.spec.groups), shared.definitions[0].file)
+    return frozenset(shared.definitions_for(owner).members(name))
 
 
 def with_bundled(rules: RuleSet, target: int) -> RuleSet:
@@ -112,6 +114,12 @@ def _read_bundled(path: Path, *version: int) -> RuleFile:
     return RuleFile(Document.read(path, path.relative_to(DATA).as_posix()), bundled=True)
 
 
+@functools.cache
+def _old_definitions() -> RuleSet:
+    document = Document.read(migration.DEFINITIONS, migration.DEFINITIONS.name)
+    return RuleSet(files=(RuleFile(document, bundled=True),))
+
+
 @dataclass
 class _Walk:
     """A file and all that it includes, each read once."""
@@ -125,13 +133,15 @@ class _Walk:
         document = file.document
         self.open_files[real] = document.name
         self.done.add(real)
+        if file.shares_definitions:
+            self.loaded = _old_definitions().then(self.loaded)
         for position, pattern in enumerate(file.spec.include):
             where = document.where(("include", position))
             for included in _expand(pattern, path, where):
                 self._include(included, where)
         del self.open_files[real]
-        own = RuleSet(self._by_id(file.rules), tuple(file.costs), (file,))
-        own = replace(own, definitions=self._distinct(file.definitions), transparent=tuple(file.transparent))
+        self._require_distinct_names(file)
+        own = RuleSet(self._by_id(file.rules), tuple(file.costs), (file,), transparent=tuple(file.transparent))
         if file.spec.target:
             own = replace(own, target=file.spec.target, target_source=document.name, is_pack=bool(file.spec.include))
         try:
@@ -149,14 +159,13 @@ class _Walk:
         if real not in self.done:
             self.load(path)
 
-    def _distinct(self, definitions: list[Definition]) -> tuple[Definition, ...]:
-        earlier = {each.name: each for each in self.loaded.definitions if not each.bundled}
-        for each in definitions:
+    def _require_distinct_names(self, file: RuleFile) -> None:
+        others = [each for each in self.loaded.files if each.shares_definitions and not each.bundled]
+        earlier = {each.name: each for other in others for each in other.definitions}
+        for each in file.definitions if file.shares_definitions else ():
             if each.name in earlier:
-                raise RuleError(
-                    each.where(key=True), f"{each.name} is already defined, at {earlier[each.name].where()}"
-                )
-        return tuple(definitions)
+                problem = f"{each.name} is already defined, at {earlier[each.name].where()}"
+                raise RuleError(each.where(key=True), problem)
 
     def _by_id(self, rules: list[Rule]) -> dict[str, Rule]:
         own: dict[str, Rule] = {}

@@ -20,10 +20,18 @@ from engine.language.rules.yaml_document import Document, KeyPath
 class FileEntry:
     """An entry at the key path `path` of a rule file."""
 
-    document: Document
+    file: RuleFile = field(repr=False)
     path: KeyPath
     # The compiler's cache, keyed by the visible definitions, so that many rule sets can share the work.
     compiled: dict[Any, Any] = field(default_factory=dict, repr=False, kw_only=True)
+
+    @property
+    def document(self) -> Document:
+        return self.file.document
+
+    @property
+    def bundled(self) -> bool:
+        return self.file.bundled
 
     def where(self, *path: str | int, key: bool = False) -> Location:
         return self.document.where((*self.path, *path), key)
@@ -39,7 +47,6 @@ class FileEntry:
 @dataclass(eq=False)
 class Rule(FileEntry):
     spec: RuleSpec
-    bundled: bool = False
 
     @property
     def id(self) -> str:
@@ -53,28 +60,24 @@ class Rule(FileEntry):
 @dataclass(eq=False)
 class Cost(FileEntry):
     spec: CostSpec
-    bundled: bool = False
 
 
 @dataclass(eq=False)
 class Time(FileEntry):
     spec: TimeSpec
-    bundled: bool = False
 
 
 @dataclass(eq=False)
 class LookThroughEntry(FileEntry):
     spec: LookThrough
-    bundled: bool = False
 
 
 @dataclass(eq=False)
 class Definition(FileEntry):
-    """A group of ops, a shared `let`, or a part of patterns."""
+    """A group of ops, a file's `let`, or a part of patterns."""
 
     name: str
     value: list[str] | str
-    bundled: bool = False
 
     @property
     def is_pattern(self) -> bool:
@@ -83,17 +86,16 @@ class Definition(FileEntry):
 
 class RuleFile:
     def __init__(self, document: Document, bundled: bool = False) -> None:
-        self.document, self.spec = document, _validate(document)
-        self.rules = [Rule(document, ("rules", i), spec, bundled) for i, spec in enumerate(self.spec.rules)]
-        self.costs = [Cost(document, ("costs", i), spec, bundled) for i, spec in enumerate(self.spec.costs)]
-        self.times = [Time(document, ("times", i), spec, bundled) for i, spec in enumerate(self.spec.times)]
+        self.document, self.bundled, self.spec = document, bundled, _validate(document)
+        self.shares_definitions = migration.is_old(document.data)
+        self.rules = [Rule(self, ("rules", i), spec) for i, spec in enumerate(self.spec.rules)]
+        self.costs = [Cost(self, ("costs", i), spec) for i, spec in enumerate(self.spec.costs)]
+        self.times = [Time(self, ("times", i), spec) for i, spec in enumerate(self.spec.times)]
         listed = enumerate(self.spec.look_through)
-        self.transparent = [LookThroughEntry(document, ("look_through", i), spec, bundled) for i, spec in listed]
+        self.transparent = [LookThroughEntry(self, ("look_through", i), spec) for i, spec in listed]
         named: dict[str, Any] = {"groups": self.spec.groups, "let": self.spec.let, "patterns": self.spec.patterns}
         self.definitions = [
-            Definition(document, (key, name), name, value, bundled)
-            for key in named
-            for name, value in named[key].items()
+            Definition(self, (key, name), name, value) for key in named for name, value in named[key].items()
         ]
 
 
@@ -104,8 +106,9 @@ def _validate(document: Document) -> FileSpec:
     if isinstance(written, int) and written > FORMAT:
         problem = f"format {written} is newer than this release reads (format {FORMAT}); upgrade coreml-rules"
         raise RuleError(document.where(("format",)), problem)
+    data = migration.migrated(document.data) if migration.is_old(document.data) else document.data
     try:
-        return FileSpec.model_validate(document.data)
+        return FileSpec.model_validate(data)
     except ValidationError as error:
         # A mistyped key also shows as a missing one, and the first is the cause.
         raise _explain(document, min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")) from None
@@ -115,7 +118,7 @@ def _explain(document: Document, error: Any) -> RuleError:
     path, kind = tuple(step for step in error["loc"] if step != "[key]"), error["type"]
     key = next((step for step in reversed(path) if isinstance(step, str)), "")
     if kind == "extra_forbidden":
-        known = [name for name in _model_at(path[:-1]).model_fields if name not in migration.KEYS]
+        known = list(_model_at(path[:-1]).model_fields)
         hint = near_matches(key, known) or f"; the keys here are {', '.join(known)}"
         return RuleError(document.where(path, key=True), f"unknown key {key!r}{hint}")
     if kind == "missing":

@@ -70,7 +70,6 @@ class Rulebook:
         self._costs = {op: cost.expression for cost in costs if cost.expression for op in cost.ops}
         self._times, self._files = [compile_time(time, rules, language) for time in rules.times], rules.files
         self._transparent = [compile_entry(entry, rules, language) for entry in rules.transparent]
-        self._definitions, self._language = rules.definitions_for(bundled=False), language
         self._index: dict[tuple[Scope, str], list[CompiledRule]] = {}
         # For testing rules: it is shown each evaluation, with the arguments and the result of `apply`.
         self.observer: Callable[..., None] | None = None
@@ -89,9 +88,6 @@ class Rulebook:
 
     def fixes(self, rule_id: str) -> bool:
         return self.fix is True or bool(self.fix and rule_id in self.fix)
-
-    def group(self, name: str) -> frozenset[str]:
-        return self._definitions.resolve(name, self._language.resolve)
 
     def guards(self, point: str) -> list[CompiledRule]:
         """Returns the rules that are evaluated before a pass, before partitioning or before saving."""

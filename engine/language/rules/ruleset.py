@@ -21,6 +21,7 @@ class RuleSet:
     target_source: str = ""
     # A pack has a target and includes, and is used alone. Other rule sets are added to the bundled rules.
     is_pack: bool = False
+    # Those of rules/definitions.yaml, which every file can name.
     definitions: tuple[Definition, ...] = ()
     transparent: tuple[LookThroughEntry, ...] = ()
 
@@ -33,9 +34,10 @@ class RuleSet:
         """The rules to test: the user's, without the bundled ones that their file only includes."""
         return [rule for rule in self if not rule.bundled] or list(self)
 
-    def definitions_for(self, bundled: bool) -> Definitions:
-        """Returns the definitions that a bundled rule, or a user's rule, can refer to."""
-        return _visible(self.definitions, bundled)
+    def definitions_for(self, file: RuleFile) -> Definitions:
+        """Returns the definitions that a file can name: the shared ones, and then its own."""
+        owners = [each for each in self.files if each.shares_definitions] if file.shares_definitions else [file]
+        return _visible((*self.definitions, *(each for owner in owners for each in owner.definitions)))
 
     def __iter__(self) -> Iterator[Rule]:
         return iter(self.rules.values())
@@ -77,9 +79,7 @@ class RuleSet:
         )
 
 
-@functools.lru_cache(maxsize=32)
-def _visible(definitions: tuple[Definition, ...], bundled: bool) -> Definitions:
-    return Definitions(definitions, bundled)
+_visible = functools.lru_cache(maxsize=256)(Definitions)
 
 
 def check_ids(option: str, given: Iterable[str], known: Iterable[str]) -> None:

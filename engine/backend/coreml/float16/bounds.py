@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from engine.backend.coreml.float16.scales import float_operands
-from engine.backend.coreml.float16.survey import OpGroups, Survey, kind_of
+from engine.backend.coreml.float16.survey import Survey, kind_of
+from engine.graph.op_groups import ops_in_group
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class _Normalized:
 
 
 class WeightBounds:
-    def __init__(self, function: Any, group: OpGroups, survey: Survey, beyond_first_layer: bool) -> None:
-        self._group, self._survey, self._goes_on = group, survey, beyond_first_layer
+    def __init__(self, function: Any, survey: Survey, beyond_first_layer: bool) -> None:
+        self._survey, self._goes_on = survey, beyond_first_layer
         self._normalized: dict[Any, _Normalized] = {}
         # For each value that follows from a norm, its largest magnitude: one number, or one for each channel.
         self._bounds: dict[Any, np.ndarray] = {}
@@ -45,7 +46,7 @@ class WeightBounds:
     def _visit(self, op: Any, result: Any) -> None:
         if rows := self._as_normalized(op, result):
             self._normalized[result], self._bounds[result] = rows, np.abs(rows.gain) + np.abs(rows.offset)
-        elif (layer := _as_linear(op, self._group)) is not None:
+        elif (layer := _as_linear(op)) is not None:
             source, weight, bias = layer
             if rows := self._normalized.get(source):
                 lengths = np.sqrt(np.einsum("oi,oi,i->o", weight, weight, np.square(rows.gain)))
@@ -66,7 +67,7 @@ class WeightBounds:
         if self._survey.is_normalized(result):
             return unit
         kind, operands = kind_of(op), float_operands(op)
-        if kind in self._group("MIL_SCALE_NORMS") and "axes" in op.inputs:
+        if kind in ops_in_group("MIL_SCALE_NORMS") and "axes" in op.inputs:
             gain, offset = (
                 _by_channel(op.inputs.get(name), width, unset) for name, unset in (("gamma", 1), ("beta", 0))
             )
@@ -80,27 +81,27 @@ class WeightBounds:
         if rows is None or len(operands) != 2:
             return None
         other = _by_channel(operands[1] if operands[0] in self._normalized else operands[0], width)
-        if other is not None and kind in self._group("MIL_SCALINGS") & self._group("MIL_SCALE_PRODUCTS"):
+        if other is not None and kind in ops_in_group("MIL_SCALINGS") & ops_in_group("MIL_SCALE_PRODUCTS"):
             return _Normalized(rows.gain * other, rows.offset * other)
-        if other is not None and kind in self._group("MIL_SUMS"):
+        if other is not None and kind in ops_in_group("MIL_SUMS"):
             return _Normalized(rows.gain, np.abs(rows.offset) + np.abs(other))
         return None
 
     def _from_operands(self, op: Any) -> np.ndarray | None:
-        kind, group, operands = kind_of(op), self._group, float_operands(op)
-        if kind in group("MIL_WITHIN_ONE"):
+        kind, operands = kind_of(op), float_operands(op)
+        if kind in ops_in_group("MIL_WITHIN_ONE"):
             return np.ones((), np.float32)
         if not any(variable in self._bounds for variable in operands):
             return None
-        if kind in group("MIL_WITHIN_OPERAND"):
+        if kind in ops_in_group("MIL_WITHIN_OPERAND"):
             return self._bounds.get(operands[0])
         # An operand that no norm precedes is taken at its measured peak.
         bounds = [self._bounds[v] if v in self._bounds else np.asarray(self._peak(v), np.float32) for v in operands]
-        if kind in group("MIL_SUMS"):
+        if kind in ops_in_group("MIL_SUMS"):
             return bounds[0] + bounds[1]
-        if kind in group("MIL_SCALINGS") & group("MIL_SCALE_PRODUCTS"):
+        if kind in ops_in_group("MIL_SCALINGS") & ops_in_group("MIL_SCALE_PRODUCTS"):
             return bounds[0] * bounds[1]
-        if kind in group("MIL_SCALE_PRESERVING") - group("MIL_ACCUMULATING"):
+        if kind in ops_in_group("MIL_SCALE_PRESERVING") - ops_in_group("MIL_ACCUMULATING"):
             return np.asarray(max(bound.max() for bound in bounds))
         return None
 
@@ -116,9 +117,13 @@ def _by_channel(constant: Any, width: int, unset: float = 0) -> np.ndarray | Non
     return np.broadcast_to(np.ravel(value).astype(np.float32), [width])
 
 
-def _as_linear(op: Any, group: OpGroups) -> tuple[Any, np.ndarray, Any] | None:
+def _as_linear(op: Any) -> tuple[Any, np.ndarray, Any] | None:
     """Returns the input, the weight with a row for each output channel, and the bias, if the op is such a layer."""
-    operands = float_operands(op) if kind_of(op) in group("MIL_SUMS_OVER_ROWS") & group("MIL_SCALE_PRODUCTS") else []
+    operands = (
+        float_operands(op)
+        if kind_of(op) in ops_in_group("MIL_SUMS_OVER_ROWS") & ops_in_group("MIL_SCALE_PRODUCTS")
+        else []
+    )
     if len(operands) < 2 or operands[1].rank != 2 or any(variable.val is None for variable in operands[1:]):
         return None
     source, weight, *bias = operands

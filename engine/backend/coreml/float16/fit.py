@@ -32,6 +32,7 @@ from engine.backend.coreml.function_runner import MilInputs
 from engine.backend.coreml.passes.guards import ConversionLog, Float16Hook
 from engine.errors import first_line
 from engine.graph.inputs.probes import InputSource
+from engine.graph.op_groups import ops_in_group
 from engine.graph.planning.records import ANE_SUMS, FLOAT16_ERROR, FLOAT16_RANGE
 from engine.language.rules.chips import ACCUMULATOR
 from engine.language.rules.rulebook import Rulebook
@@ -105,10 +106,10 @@ class Float16Fitter(Float16Hook):
         self._inputs = self._inputs or dict(function.inputs)
 
     def prepare(self, function: Any, log: ConversionLog) -> Callable[[Any], bool]:
-        self._function, self._findings, self._algebra = function, Float16Findings(log), ScaleAlgebra.of(self._rulebook)
+        self._function, self._findings, self._algebra = function, Float16Findings(log), ScaleAlgebra.bundled()
         self._runs = SurveyedCalls(self._calls)
         # A model that comes in float16 is widened only once something must change in it, and is else left as it is.
-        casts = self._rulebook.group("MIL_CASTS")
+        casts = ops_in_group("MIL_CASTS")
         narrow = [op for op in function.operations if can_be_widened(op) and kind_of(op) not in casts]
         self._is_narrow, self._outputs = bool(narrow), OutputCasts(function, self._roles.wide)
         if not {*self._overrides.float32, *self._overrides.scales}.isdisjoint(map(internals.debug_handle, narrow)):
@@ -221,21 +222,21 @@ class Float16Fitter(Float16Hook):
                 self._findings.warn_of_sums(fit.noisiest, accuracy)
 
     def _survey(self, source: InputSource) -> Survey:
-        survey = Survey(self._function, self._rulebook.group, with_levels=source is InputSource.QUIET)
+        survey = Survey(self._function, with_levels=source is InputSource.QUIET)
         list(self._runs.run(survey, source))
         return survey
 
     def _measure(self, sources: tuple[InputSource, ...]) -> None:
-        scales, group, roles = self._mends_range, self._rulebook.group, self._roles
-        survey = Survey(self._function, group, self._sum_survey(ACCUMULATOR.limit / PROMISED_HEADROOM), scales)
+        scales, roles = self._mends_range, self._roles
+        survey = Survey(self._function, self._sum_survey(ACCUMULATOR.limit / PROMISED_HEADROOM), scales)
         self._measured = Measurement(self._function, survey, roles, self._outputs.ops)
         for source in sources:
             self._measured.add(self._runs, source)
             if source is InputSource.STAND_IN:
                 # The loud probe is made from these calls, so it tells how much each of these peaks grows.
                 self._example_peaks = dict(survey.peaks)
-        self._bounds = WeightBounds(self._function, group, survey, beyond_first_layer=scales)
-        loud = Survey(self._function, group, self._sum_survey(ACCUMULATOR.limit))
+        self._bounds = WeightBounds(self._function, survey, beyond_first_layer=scales)
+        loud = Survey(self._function, self._sum_survey(ACCUMULATOR.limit))
         self._loud = Measurement(self._function, loud, roles, self._outputs.ops)
         self._loud.add(self._runs, InputSource.LOUD)
 
@@ -244,7 +245,7 @@ class Float16Fitter(Float16Hook):
 
     def _guard_powers(self) -> tuple[InputSource, ...]:
         """Returns the further probes that a log of a power needs. Its ops stay in float32."""
-        chains = PowerChains(self._function, self._rulebook.group)
+        chains = PowerChains(self._function)
         levels = (InputSource.QUIET, InputSource.LOUD, InputSource.FULL_SCALE)
         if not (chains.candidates and (ops := chains.beyond_float16(*map(self._survey_of, levels)))):
             return ()
@@ -268,9 +269,7 @@ class Float16Fitter(Float16Hook):
             self._findings.touched_by_scale(op, cause, scales[cause])
         if chosen:
             self._follow(scaled)
-            self._bounds = WeightBounds(
-                self._function, self._rulebook.group, self._measured.survey, beyond_first_layer=True
-            )
+            self._bounds = WeightBounds(self._function, self._measured.survey, beyond_first_layer=True)
 
     def _follow(self, scaled: ScaledValues) -> None:
         self._measured.follow(scaled)
@@ -334,7 +333,7 @@ class Float16Fitter(Float16Hook):
         peaks, narrowed = self._measured.survey.peaks, filter(self._in_float16, all_ops(self._function))
         floats = [op for op in narrowed if any(v in peaks for v in (*op.outputs, *op.get_flattened_inputs()))]
         by_node = {internals.debug_handle(op): op for op in floats}
-        costly = {internals.debug_handle(op) for op in floats if kind_of(op) in self._rulebook.group("MIL_COSTLY")}
+        costly = {internals.debug_handle(op) for op in floats if kind_of(op) in ops_in_group("MIL_COSTLY")}
 
         def is_accurate(nodes: Set[Any]) -> bool:
             return not self._measured.miss(

@@ -8,7 +8,8 @@ from __future__ import annotations
 from typing import Any
 
 from engine.backend.coreml.float16.scales import float_operands, is_stored
-from engine.backend.coreml.float16.survey import OpGroups, Survey, kind_of
+from engine.backend.coreml.float16.survey import Survey, kind_of
+from engine.graph.op_groups import ops_in_group
 from engine.numerics.dtypes import FLOAT16_MAX
 from engine.numerics.thresholds import LEAST_HEADROOM, PROMISED_HEADROOM, QUIET_GAIN
 
@@ -19,9 +20,9 @@ _NEARLY_UNDERFLOWED = 2.0**-17
 
 
 class PowerChains:
-    def __init__(self, function: Any, group: OpGroups) -> None:
-        self._order, self._group = {op: position for position, op in enumerate(function.operations)}, group
-        chains = {op: self._leading_to(op) for op in function.operations if kind_of(op) in group("MIL_LOGS")}
+    def __init__(self, function: Any) -> None:
+        self._order = {op: position for position, op in enumerate(function.operations)}
+        chains = {op: self._leading_to(op) for op in function.operations if kind_of(op) in ops_in_group("MIL_LOGS")}
         # For each log that a power may reach, the ops on the way.
         self.candidates = {log: ops for log, ops in chains.items() if any(map(self._is_power, ops))}
 
@@ -41,7 +42,7 @@ class PowerChains:
     def _leading_to(self, log: Any) -> list[Any]:
         """Returns, in order, the ops before the log whose results grow and shrink with their operands."""
         names = ("MIL_SCALE_PRESERVING", "MIL_SCALE_PRODUCTS", "MIL_SCALE_QUOTIENTS", "MIL_POWERS")
-        passing, reached, pending = frozenset().union(*map(self._group, names)), set[Any](), [log]
+        passing, reached, pending = frozenset().union(*map(ops_in_group, names)), set[Any](), [log]
         while pending:
             producers = {variable.op for variable in float_operands(pending.pop())} - reached
             passed = [op for op in producers if op in self._order and kind_of(op) in passing]
@@ -50,5 +51,5 @@ class PowerChains:
         return sorted(reached, key=self._order.__getitem__)
 
     def _is_power(self, op: Any) -> bool:
-        is_product = kind_of(op) in self._group("MIL_SCALE_PRODUCTS") and not any(map(is_stored, float_operands(op)))
-        return is_product or kind_of(op) in self._group("MIL_POWERS")
+        is_product = kind_of(op) in ops_in_group("MIL_SCALE_PRODUCTS") and not any(map(is_stored, float_operands(op)))
+        return is_product or kind_of(op) in ops_in_group("MIL_POWERS")

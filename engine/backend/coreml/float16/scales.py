@@ -20,7 +20,6 @@ from coremltools.converters.mil.mil import types
 from engine.backend.coreml import internals
 from engine.backend.coreml.float16.survey import ScaledValues, kind_of
 from engine.graph.op_groups import ops_in_group
-from engine.language.rules.rulebook import Rulebook
 from engine.numerics.interpreter.execution import is_compressed
 
 # A scaled weight stays between these, clear of float16's subnormals and of its limit.
@@ -41,8 +40,8 @@ class ScaleAlgebra:
     norms: frozenset[str]
 
     @classmethod
-    def of(cls, rulebook: Rulebook) -> ScaleAlgebra:
-        return cls(*(rulebook.group(f"MIL_SCALE_{name}") for name in ("PRESERVING", "PRODUCTS", "QUOTIENTS", "NORMS")))
+    def bundled(cls) -> ScaleAlgebra:
+        return cls(*(ops_in_group(f"MIL_SCALE_{name}") for name in ("PRESERVING", "PRODUCTS", "QUOTIENTS", "NORMS")))
 
 
 def is_float(variable: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,9 @@ from coremltools.converters.mil.mil import types
 from engine.backend.coreml.float16.sum_survey import SumSurvey
 from engine.backend.coreml.function_runner import MilInputs, Values
 from engine.graph.evaluation.quantization_ties import StepRecorder
+from engine.graph.op_groups import ops_in_group
 from engine.numerics.dtypes import FLOAT16_MAX
 from engine.numerics.thresholds import MASK_CONSTANT
-
-OpGroups = Callable[[str], frozenset[str]]
 
 # A value's level is the peak of the row at this quantile. A few nearly empty rows say nothing about the signal.
 _QUIET_ROWS = 0.1
@@ -50,12 +49,10 @@ class ScaledValues:
 
 
 class Survey:
-    def __init__(
-        self, function: Any, group: OpGroups, sums: SumSurvey | None = None, with_levels: bool = False
-    ) -> None:
-        self._function, self._group, self._with_levels = function, group, with_levels
-        self._mask_carriers = group("MIL_SCALE_PRESERVING") | group("MIL_MASK_CARRIERS")
-        self._logs, self._scalings = group("MIL_LOGS"), group("MIL_SCALINGS")
+    def __init__(self, function: Any, sums: SumSurvey | None = None, with_levels: bool = False) -> None:
+        self._function, self._with_levels = function, with_levels
+        self._mask_carriers = ops_in_group("MIL_SCALE_PRESERVING") | ops_in_group("MIL_MASK_CARRIERS")
+        self._logs, self._scalings = ops_in_group("MIL_LOGS"), ops_in_group("MIL_SCALINGS")
         self._arithmetic, self.sums = sums, sums.records if sums else {}
         # Over all runs, for each float input and result: its largest finite magnitude, and its lowest level.
         self.peaks: dict[Any, float] = {}
@@ -67,7 +64,7 @@ class Survey:
         self._constant_masks: dict[Any, bool] = {}
         self._is_normalized: dict[Any, bool] = {}
         # Of the latest run: the peaks that float16 cannot hold, and the codes of the quantized activations.
-        self._quantizers = group("MIL_ACTIVATION_QUANTIZERS")
+        self._quantizers = ops_in_group("MIL_ACTIVATION_QUANTIZERS")
         self.latest_overflows: dict[Any, float] = {}
         self.latest_steps = StepRecorder(self._quantizers)
 
@@ -82,7 +79,7 @@ class Survey:
 
     def repeated(self, sums: SumSurvey) -> Survey:
         """Returns an empty survey of the same function."""
-        return Survey(self._function, self._group, sums)
+        return Survey(self._function, sums)
 
     def follow(self, scaled: ScaledValues) -> None:
         """A power of two scales every magnitude exactly, so the function need not run again."""

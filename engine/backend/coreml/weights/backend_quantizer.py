@@ -14,7 +14,7 @@ from coremltools.converters.mil.mil import types
 from executorch.backends.apple.coreml.compiler import CoreMLBackend
 
 from engine.backend.coreml import internals
-from engine.language.rules.rulebook import Rulebook
+from engine.graph.op_groups import ops_in_group
 from engine.numerics.thresholds import MASK_CONSTANT
 
 
@@ -31,11 +31,11 @@ def _nodes_with_parameters(program: Any) -> set[int]:
     return handles - {None}
 
 
-def quantizer_for(specs: Sequence[Any], program: Any, rulebook: Rulebook) -> Callable[[Any], Any]:
+def quantizer_for(specs: Sequence[Any], program: Any) -> Callable[[Any], Any]:
     """Returns a function that quantizes the delegate's Core ML model. As in the backend, embeddings are left alone."""
     if (config := CoreMLBackend.op_linear_quantizer_config_from_compile_specs(specs)) is None:
         return lambda model: model
-    learned, lookups = _nodes_with_parameters(program), rulebook.group("MIL_TABLE_LOOKUPS")
+    learned, lookups = _nodes_with_parameters(program), ops_in_group("MIL_TABLE_LOOKUPS")
 
     def is_learned_weight(constant: Any) -> bool:
         readers = [op for op in constant.child_ops if f"mil.{op.op_type}" not in lookups]

@@ -1,3 +1,4 @@
+format: 3
 rules:
   - id: export-cache-write
     summary: the program writes a call's new keys and values into the cache, in place

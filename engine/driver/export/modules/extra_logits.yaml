@@ -1,3 +1,4 @@
+format: 3
 rules:
   - id: export-extra-logits
     summary: each token that only the tokenizer has gets a logit of minus infinity

@@ -1,3 +1,4 @@
+format: 3
 rules:
   - id: export-padding
     summary: an input of any length is padded before it enters Core ML, so that all shapes there are fixed

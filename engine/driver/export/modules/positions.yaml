@@ -1,3 +1,4 @@
+format: 3
 rules:
   - id: export-positions
     summary: masks, rotary angles and all else that is made from the positions are computed outside float16

@@ -1,7 +1,12 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Fixes for the limits in extents.yaml. split_kernels.yaml says why each fix runs before the pass that it names.
-format: 2
+# Rules that split an op into smaller ones for the Neural Engine. kernels.yaml and extents.yaml have the limits.
+#
+# Every split runs after the passes that would fuse its parts again. Each kind of split runs before a different pass, so
+# that it sees the parts made by the previous kind. The order is kernels, long axes, summed axes, weight streams.
+format: 3
 let:
+  # Splitting helps only on the Neural Engine, and a compressed weight would have to be sliced at run time.
+  worth_splitting: node.compute_units in ['all', 'cpu_and_ne'] and all(t.known or not t.constant for t in inputs)
   # For a linear, a convolution or a matmul: the second operand, and the axis of each operand that is summed over.
   factor: args[1]
   summed_axis: >-
@@ -14,6 +19,63 @@ let:
   # MIL gives the product of integers and floats an integer result, so each partial sum would be truncated.
   may_sum_in_parts: worth_splitting and not factor_is_tied and result.dtype in FLOATS
 rules:
+  - id: split-conv-kernel
+    summary: a convolution's kernel is too large for the Neural Engine, but it can be split into parts that fit
+    why: >-
+      A convolution equals the sum of the convolutions with each part of its kernel, each applied to a correspondingly
+      shifted input.
+    scope: mil
+    before: common::merge_consecutive_transposes
+    ops: [mil.conv]
+    applies: {precision: fp16}
+    let:
+      kernel: weight.shape[2:]
+      parts: prod(-(-size // most) for size, most in zip(kernel[::-1], [15, 31]))
+    when: 1 < parts <= 64 and kernel != [16, 16] and all(step == 1 for step in strides.values) and worth_splitting
+    verdict: not_ane
+    fixed: its kernel of {kernel} is split into {parts} parts, since an M4 accepted up to 31 high and 15 wide
+    reason: an M4 accepted kernels up to 31 high and 15 wide, so this kernel of {kernel} needs {parts} parts
+    help: fix=True adds up one convolution for each part. The limits are from 751K's study of the M4.
+    replace: kernel_in_parts([31, 15])
+    assumes: {steps_fit: true}
+    evidence:
+      - grade: measured
+        source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/plan_iso_cpune.tsv
+        note: The source of the limits, measured with macOS 27.0.1. No device has run the fix.
+    examples:
+      - {call: "aten.conv1d(x, w, b, [1], [15], [1], 2)", x: "f32[1,2,40]", w: "const f32[2,1,31]", b: "const f32[2]"}
+      - {call: "mil.conv(x=x, weight=w, pad_type='same', dilations=[1, 2])", x: "f32[1,2,9,9]", w: "const f32[1,2,32,16]"}
+      - {call: "mil.conv(x=x, weight=w)", x: "f32[1,1,32,20]", w: "const f32[1,1,31,15]", fires: false}
+      - {call: "mil.conv(x=x, weight=w)", x: "f32[1,1,20,20]", w: "const f32[1,1,16,16]", fires: false}
+      - {call: "aten.conv1d(x, w)", x: "f32[1,1,20]", w: "const f32[1,1,16]", compute_units: cpu_only, fires: false}
+
+  - id: split-pool-kernel
+    summary: a max pool is too wide for the Neural Engine, but a chain of narrower pools fits
+    why: The maximum of several windows' maxima is the maximum over all those windows, so no value changes.
+    scope: mil
+    before: common::merge_consecutive_transposes
+    ops: [mil.max_pool]
+    applies: {precision: fp16}
+    let:
+      width: kernel_sizes.values[-1]
+    when: >-
+      8 < width <= 256 and worth_splitting and (not static(x.shape[-1]) or width != x.shape[-1])
+      and (static(x.shape[2:]) or pad_type in ['valid', 'custom'] and not ceil_mode.value)
+    verdict: not_ane
+    fixed: its width of {width} becomes a chain of narrower pools, since an M4 accepted up to 8
+    reason: an M4 accepted max pools up to 8 wide, so this width of {width} needs a chain of narrower pools
+    help: fix=True builds that chain. The limit is from 751K's study of the M4.
+    replace: maximum_in_steps(8)
+    evidence:
+      - grade: measured
+        source: https://github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6/blob/5cb462be36795a9c4feb26e8263ae4e453ae7653/data/03_compile/opdispatch/ana/iso/sw_maxpool_k1x9.mil
+        note: The source of the limit, measured with macOS 27.0.1. No device has run the fix.
+    examples:
+      - {call: "aten.max_pool2d(x, [13, 13], [1, 1], [6, 6])", x: "f32[1,2,10,10]"}
+      - {call: "mil.max_pool(x=x, kernel_sizes=[16], strides=[16], pad_type='valid', ceil_mode=True)", x: "f32[1,2,50]"}
+      - {call: "mil.max_pool(x=x, kernel_sizes=[9, 8], pad_type='valid')", x: "f32[1,1,12,12]", fires: false}
+      - {call: "mil.max_pool(x=x, kernel_sizes=[12, 12], pad_type='valid')", x: "f32[1,1,12,12]", fires: false}
+
   - id: split-long-axis
     summary: an op has an axis that is too long for the Neural Engine, but it can be split into parts that fit
     why: >-
@@ -153,3 +215,61 @@ rules:
       - {call: "mil.matmul(x=x, y=y)", x: "f32[2,32768]", y: "f32[32768,2]", fires: false, near: matmul}
       - {call: "mil.linear(x=x, weight=w)", x: "f32[1,65536]", w: "const f32[2,65536]", chip: M4, fires: false, near: layer}
       - {call: "mil.linear(x=x, weight=w)", x: "f32[1,16384]", w: "const f32[2,16384]", fires: false, near: linear-before-m4}
+
+  - id: split-contraction
+    summary: the Neural Engine reads a weight slowly when each core's share of it is close to a multiple of 1 MiB
+    why: >-
+      The output channels are distributed over 16 cores, and each core reads the full summed axis for its channels.
+      Prefetching stalls when a core's share is within 16 KiB of a multiple of 1 MiB. On an M4, one token of a synthetic
+      Llama-1B made of convolutions ran 2.41 times as fast with those layers split. Linear and matmul are assumed to
+      behave the same. The CPU and the GPU have no such stall, and on them splitting has a small cost.
+    scope: mil
+    before: common::add_fp16_cast
+    ops: [mil.linear, mil.matmul, mil.conv]
+    applies: {precision: fp16}
+    let:
+      size: factor.shape[summed_axis_of_factor]
+      outputs: result.shape[1 if node.op == 'mil.conv' else -1]
+      # The bytes of float16 weight that one core reads for one entry of the summed axis.
+      entry_bytes: 2 * -(-outputs // 16) * prod(factor.shape[2:])
+      # Candidate splits, with the fewest parts first. The first candidate does not split at all. The slack of 127 lets
+      # long parts end on aligned boundaries.
+      splits: "[spans(size, -(-size // count) + (127 if size > 1024 else 0)) for count in range(1, 9)]"
+      stall_free: >-
+        [split for split in splits
+         if all((b - a) * entry_bytes < 16384 or 16384 <= (b - a) * entry_bytes % 1048576 <= 1032192
+        for a, b in split)]
+      parts: stall_free[0]
+    when: >-
+      factor.numel > 16384 and factor.known and (groups.value == 1 if node.op == 'mil.conv' else factor.rank == 2)
+      and size * entry_bytes > 1032192 and may_sum_in_parts and len(stall_free) > 0 and len(parts) > 1
+    reason: >-
+      each core of a Neural Engine reads {size * entry_bytes // 1024} KiB of its weight, which took an M4 up to twice
+      as long as reading it in {len(parts)} parts
+    cases:
+      layer:
+        ops: [mil.linear, mil.conv]
+        replace: >-
+          added([stock(x=part(x, summed_axis, a, b), weight=part(weight, 1, a, b), bias=None if a else bias)
+          for a, b in parts])
+      matmul:
+        ops: [mil.matmul]
+        replace: >-
+          added([stock(x=part(x, summed_axis, a, b), y=part(y, summed_axis_of_factor, a, b)) for a, b in parts])
+    verdict: warn
+    fixed: its weight is read in {len(parts)} parts, which took an M4 as little as half the time
+    help: >-
+      fix=True splits the summed axis, as pull request 110 of kasper0406/stablehlo-coreml does. The timing is from
+      there.
+    assumes: {steps_fit: true}
+    evidence:
+      - grade: measured
+        source: https://github.com/kasper0406/stablehlo-coreml/pull/110
+        note: 1x1 convolutions on an M4, one token at a time.
+    examples:
+      - {call: "aten.conv1d(x, w, b)", x: "f32[1,34952,15]", w: "const f32[1,34952,15]", b: "const f32[1]", fires: layer}
+      - {call: "mil.linear(x=x, weight=w)", x: "f32[1,524288]", w: "const f32[1,524288]", fires: layer}
+      - {call: "mil.matmul(x=x, y=w)", x: "f32[1,262144]", w: "const f32[262144,17]", fires: matmul}
+      - {call: "mil.conv(x=x, weight=w)", x: "f32[1,35600,15]", w: "const f32[1,35600,15]", fires: false, near: layer}
+      - {call: "mil.matmul(x=x, y=w)", x: "f32[1,270000]", w: "const f32[270000,17]", fires: false, near: matmul}
+      - {call: "mil.matmul(x=x, y=w)", x: "i64[1,262144]", w: "const i64[262144,17]", fires: false}

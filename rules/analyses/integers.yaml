@@ -1,8 +1,8 @@
-# yaml-language-server: $schema=../schema/rules.schema.json
+# yaml-language-server: $schema=../../schema/rules.schema.json
 # What each op does to the largest magnitude of an integer, which rules read as `bound`. Here a and b are the bounds of
 # the first two operands, and n is the number of elements that go into each element of the result. An op that is not
 # listed only moves or picks its operands' values, so its bound is the largest of theirs.
-format: 2
+format: 3
 groups:
   # a + b
   BOUND_SUMS: [aten.add, aten.sub, aten.rsub]

@@ -1,6 +1,6 @@
-# yaml-language-server: $schema=../schema/rules.schema.json
+# yaml-language-server: $schema=../../schema/rules.schema.json
 # Ops that make a discrete choice from floats. Near a tie, rounding decides the choice, and either outcome is right.
-format: 2
+format: 3
 groups:
   # These pick positions along an axis. The first return only the positions, and the second their values before them.
   POSITION_CHOICES: [aten.argmax, aten.argmin, aten.argsort]
