@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import zipfile
 
 import torch
 import typer.main
@@ -11,6 +12,7 @@ import engine
 from engine.cli import app
 from examples import camera_policy
 from tests.cli.support import POLICY, ROOT, run_json
+from tests.driver.export import checkpoints
 from tests.models import export
 
 
@@ -106,3 +108,21 @@ def json_surface(folder):
         "test": ["test", "--rule", "gelu-tanh"],
     }
     return {name: key_paths(run_json(*args)) for name, args in commands.items()}
+
+
+def folder_surface(folder):
+    """The JSON and the Python results of the commands that write, run and unpack an export folder."""
+    checkpoints.text_classifier(folder / "source")
+    zipfile.ZipFile(ROOT / "tests/released/e2dcfa2/folder.zip").extractall(folder / "chat")
+    pte, checks = folder / "out/model.pte", folder / "out/model.checks"
+    commands = {
+        "export": ["export", folder / "source", "-o", folder / "out", "--no-trial"],
+        "run, a classifier": ["run", folder / "out", "--prompt", "Hello"],
+        "run, a language model": ["run", folder / "chat", "--prompt", "Hello", "--max-new-tokens", 1],
+        "run, a file": ["run", pte],
+        "run, checks": ["run", pte, "--checks", checks],
+        "extract": ["extract", pte, "-o", folder / "packages"],
+    }
+    keys = {name: key_paths(run_json(*args)) for name, args in commands.items()}
+    results = {"run": engine.run(folder / "out", "Hello"), "run_checks": engine.run_checks(pte, checks)}
+    return {"json": keys, "attributes": {name: _attributes(value) for name, value in results.items()}}

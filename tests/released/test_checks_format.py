@@ -1,4 +1,4 @@
-"""A checks file of format 1 loads and judges as it did. The file beside this one is never regenerated."""
+"""A checks file of format 1 loads and judges as it did. The file is never regenerated."""
 
 from pathlib import Path
 
@@ -22,5 +22,5 @@ def model(gain):
 @pytest.mark.parametrize(("gain", "passed", "rows"), [(2, True, 20), (2.1, False, 4)])
 def test_a_released_checks_file_is_replayed(gain, passed, rows):
     file = engine.to_executorch(to_edge(model(gain))).buffer
-    result = engine.run_checks(file, Path(__file__).with_name("checks-format-1.checks"))
+    result = engine.run_checks(file, Path(__file__).parent / "e2dcfa2/model.checks")
     assert (result.passed, len(result.outputs)) == (passed, rows)

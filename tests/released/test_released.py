@@ -7,14 +7,16 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 import engine
 from tests.cli.support import POLICY, ROOT, run
 from tests.models import export, lower, values
 from tests.released import surface
+from tests.runtime.conftest import simulator  # noqa: F401
 
 HERE = Path(__file__).parent
-RELEASES = ["316a3a8", "dfd3175"]
+RELEASES = ["316a3a8", "dfd3175", "e2dcfa2"]
 SURFACES = {release: json.loads((HERE / release / "surface.json").read_text()) for release in RELEASES}
 each_release = pytest.mark.parametrize("release", RELEASES)
 
@@ -49,9 +51,19 @@ def test_the_keys_of_each_commands_json(tmp_path):
     assert lost("json", surface.json_surface(tmp_path)) == []
 
 
-def test_rule_ids_facts_and_helpers():
+@pytest.mark.slow
+def test_the_results_of_export_run_and_extract(tmp_path, simulator):  # noqa: F811
+    assert surface.missing(SURFACES["e2dcfa2"]["folders"], surface.folder_surface(tmp_path)) == []
+
+
+def test_rule_ids_facts_and_helpers(rule_file):
     assert lost("rules", engine.load_rules()) == []
-    assert lost("language", surface.language_surface()) == []
+    # The reference lists what a new file may name. An old file may name more, through the migration.
+    old = engine.load_rules(rule_file("format: 2"))
+    definitions = [each.name for each in old.definitions_for(old.files[-1]).visible]
+    now = surface.language_surface() | {"Shared definitions": definitions}
+    now["Functions in replace"].append("around")
+    assert lost("language", now) == []
 
 
 @each_release
@@ -75,6 +87,14 @@ def test_released_rule_files_load_whole(released_rules, release, pack):
     assert [rule.id for rule in engine.load_rules(released_rules / f"{pack}.yaml")] == SURFACES[release]["rules"]
 
 
+@pytest.mark.parametrize("release", ["e2dcfa2"])
+def test_a_users_copy_of_a_released_rule_needs_no_definitions_of_its_own(released_rules, release):
+    for path in released_rules.rglob("*.yaml"):
+        data = yaml.load(path.read_text(), yaml.CSafeLoader)
+        path.write_text(json.dumps({key: data[key] for key in data if key not in ("groups", "let", "patterns")}))
+    assert [rule.id for rule in engine.load_rules(released_rules / "ios18.yaml")] == SURFACES[release]["rules"]
+
+
 @each_release
 def test_released_rule_files_still_repair(released_rules):
     program = export(lambda s, x: (y := s.b - x @ s.w, y.clone()), values(1, 2, 2, 3), w=values(3, 4), b=values(4))
@@ -83,7 +103,7 @@ def test_released_rule_files_still_repair(released_rules):
 
 
 @pytest.mark.parametrize("release", ["dfd3175"])
-def test_deprecated_keys_still_act(released_rules):
+def test_keys_of_the_old_formats_still_act(released_rules):
     """`rewrite` keeps a size from an edge, and `unless_converted` lets a rule's own conversion through."""
     program = export(
         lambda s, x: x.view(x.shape[0], 2, 2).asinh().view(x.shape[0], 4).unfold(1, 2, 1),
@@ -99,8 +119,9 @@ def test_a_released_plan_is_a_baseline(release):
     assert "no change" in run("check", POLICY, "--rules", "ios18", "--baseline", HERE / release / "plan.json").stdout
 
 
-def test_a_released_plan_answers_every_command(tmp_path):
-    plan = HERE / "dfd3175/plan.json"
+@pytest.mark.parametrize("release", ["dfd3175", "e2dcfa2"])
+def test_a_released_plan_answers_every_command(tmp_path, release):
+    plan = HERE / release / "plan.json"
     assert "index-put-beside-slice" in run("explain", "index_put", "--model", plan).stdout
     assert "M4" in run("ane", plan, "--chip", "M4").stdout
     run("report", plan, "-o", tmp_path / "report.html")
