@@ -44,7 +44,7 @@ rules:
         ("cpu", "repair\n    passes: {skip: [fuse_conv_scale]}", "7:21", ["common::fuse_conv_scale"]),
         ("    verdict", "    when: true\n    verdict", "6:5", ["duplicate key 'when'", "line 5"]),
         ("elements\n", "elements\n" + RULE.removeprefix("rules:\n"), "8:9", ["duplicate id 'mine'"]),
-        ("rules:", "format: 3\nfuture: 1\nrules:", "1:9", ["newer"]),
+        ("rules:", "format: 4\nfuture: 1\nrules:", "1:9", ["newer"]),
         ("rules:", "target: 17.4\nrules:", "1:9", ["'17.4' is not", "iOS17"]),
         ("rules:", "include: [mine.yaml]\nrules:", "1:11", ["include cycle"]),
         ("rules:", "include: [ios81]\nrules:", "1:11", ["'ios18'"]),

@@ -56,5 +56,5 @@ def check_against_schema(files: tuple[RuleFile, ...]) -> None:
     """Validates the files against the JSON Schema, so that editors accept whatever the loader does."""
     validator = jsonschema.Draft202012Validator(rules_schema())
     for file in files:
-        if error := jsonschema.exceptions.best_match(validator.iter_errors(file.document.data)):
+        if error := jsonschema.exceptions.best_match(validator.iter_errors(file.data)):
             raise RuleError(file.document.where(tuple(error.absolute_path)), error.message)

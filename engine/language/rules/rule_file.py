@@ -86,8 +86,11 @@ class Definition(FileEntry):
 
 class RuleFile:
     def __init__(self, document: Document, bundled: bool = False) -> None:
-        self.document, self.bundled, self.spec = document, bundled, _validate(document)
-        self.shares_definitions = migration.is_old(document.data)
+        _require_known_format(document)
+        self.document, self.bundled, is_old = document, bundled, migration.is_old(document.data)
+        # The file's content, with the keys and names of the newest format.
+        self.data = migration.migrated(document.data) if is_old else document.data
+        self.spec, self.shares_definitions = _validate(self.data, document), is_old
         self.rules = [Rule(self, ("rules", i), spec) for i, spec in enumerate(self.spec.rules)]
         self.costs = [Cost(self, ("costs", i), spec) for i, spec in enumerate(self.spec.costs)]
         self.times = [Time(self, ("times", i), spec) for i, spec in enumerate(self.spec.times)]
@@ -99,14 +102,16 @@ class RuleFile:
         ]
 
 
-def _validate(document: Document) -> FileSpec:
+def _require_known_format(document: Document) -> None:
     if not isinstance(document.data, dict):
         raise RuleError(document.where(()), "a rule file is a mapping; put the list of rules under `rules:`")
     written = document.data.get("format", FORMAT)
     if isinstance(written, int) and written > FORMAT:
         problem = f"format {written} is newer than this release reads (format {FORMAT}); upgrade coreml-rules"
         raise RuleError(document.where(("format",)), problem)
-    data = migration.migrated(document.data) if migration.is_old(document.data) else document.data
+
+
+def _validate(data: dict[str, Any], document: Document) -> FileSpec:
     try:
         return FileSpec.model_validate(data)
     except ValidationError as error:
