@@ -32,11 +32,11 @@ engine.verify(*small)
 """
 
 
-def test_the_readme_shows_the_whole_output_of_explain(only_the_policy):
-    assert README_EXAMPLES
-    for arguments, shown in README_EXAMPLES:
-        assert run(*arguments.split()).stdout == shown
-        assert all(words in shown for words in ("index-put-beside-slice", "has 4 entries", "self.memory[:, slots]"))
+def test_the_readme_shows_what_explain_prints(only_the_policy):
+    (first, start), (second, whole) = README_EXAMPLES
+    assert run(*first.split()).stdout.startswith(start.removesuffix("...\n")) and "gelu-tanh" in start
+    assert run(*second.split()).stdout == whole
+    assert all(words in whole for words in ("index-put-beside-slice", "has 4 entries", "self.memory[:, slots]"))
 
 
 @pytest.mark.slow

@@ -140,3 +140,8 @@ def test_every_bundled_repair_says_what_it_did():
             if repairs or spec.avoids:
                 key = "reason" if spec.verdict == "repair" else "fixed"
                 assert getattr(part, key) or getattr(spec, key), spec.id
+
+
+def test_the_version_is_the_newest_in_the_changelog():
+    newest = re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1]
+    assert run("--version").stdout == f"coreml-rules {newest}\n"
