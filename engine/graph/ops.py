@@ -7,6 +7,7 @@ import importlib
 import keyword
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -158,6 +159,12 @@ def bind(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, An
     declared = parameters(op)
     positional = {parameter.name: value for parameter, value in zip(declared, args, strict=False)}
     return positional | {p.name: kwargs[p.keyword] for p in declared if p.keyword in kwargs}
+
+
+def call_node(fx: Any, value_of: Callable[[Any], Any], op: Any = None) -> Any:
+    """Runs a node's op, or another in its place, on what `value_of` gives for each node that it reads."""
+    args, kwargs = torch.fx.map_arg((fx.args, fx.kwargs), value_of)
+    return (op or fx.target)(*args, **kwargs)
 
 
 def with_arguments(

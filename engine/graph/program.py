@@ -1,7 +1,8 @@
-"""The parts of an exported program: its weights, its inputs and its outputs."""
+"""The parts of an exported program: its weights, its inputs, its outputs, and the nodes behind a result."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -21,6 +22,18 @@ def user_inputs(program: Any) -> list[Any]:
 def returned_nodes(program: Any) -> list[Any]:
     outputs = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
     return [node for spec, node in outputs if spec.kind == OutputKind.USER_OUTPUT]
+
+
+def cone(results: Iterable[Any], is_inner: Callable[[Any], bool]) -> tuple[list[Any], list[Any]]:
+    """The inner nodes that the results come from, and the other nodes that those read. Both are in graph order."""
+    reached = list(dict.fromkeys(results))
+    seen = set(reached)
+    for fx in reached:
+        sources = [source for source in fx.all_input_nodes if source not in seen] if is_inner(fx) else []
+        reached += sources
+        seen.update(sources)
+    reached.sort()
+    return [fx for fx in reached if is_inner(fx)], [fx for fx in reached if not is_inner(fx)]
 
 
 def checks_metadata(fx: Any) -> bool:

@@ -25,6 +25,7 @@ from engine.authoring.fuzz.programs import ITEM, SIZE, Ref, SmallProgram, Step
 from engine.backend.coreml import internals
 from engine.backend.coreml.conversion import tensors as mil_tensors
 from engine.graph import ops
+from engine.graph.evaluation.eager import repeatable
 from engine.graph.evaluation.preconditions import is_safe_to_call
 from engine.graph.op_groups import ops_in_group
 from engine.graph.rewriting.builder import FxBuilder, FxTensor
@@ -83,7 +84,7 @@ def _evaluate(program: SmallProgram, values: dict[str, Any], apply: Callable[...
 def evaluate(program: SmallProgram) -> dict[str, Any]:
     """The value of every input and step, from torch. Raises if the program is not valid."""
     inputs = {name: given.tensor for name, given in program.inputs.items()}
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with repeatable():
         return _evaluate(program, inputs, _call)
 
 

@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from engine.backend.executorch.samples import Sample
 from engine.errors import first_line
+from engine.graph.evaluation.eager import EagerInterpreter
 from engine.graph.inputs.probes import InputSource, Probes
 from engine.graph.planning.layout import Layout
 from engine.graph.program import weights_of
@@ -157,28 +158,15 @@ def _run(
     outputs = zip(signature.output_specs, module.graph.output_node().args[0], strict=True)
     written = {spec.target: fx for spec, fx in outputs if writes and spec.kind == OutputKind.BUFFER_MUTATION}
     kept = {fx for fx in module.graph.nodes if fx.name in wanted} | set(written.values())
-    # In reverse order, the first consumer found is the value's last use.
-    needed, last_reads = set(kept), {}
-    for fx in reversed(module.graph.nodes):
-        if fx in needed:
-            last_reads[fx] = [source for source in fx.all_input_nodes if source not in needed]
-            needed.update(fx.all_input_nodes)
-
-    given, walk = iter(inputs), torch.fx.Interpreter(module)
+    fed, given = iter(inputs), {}
     for spec, fx in zip(signature.input_specs, module.graph.find_nodes(op="placeholder"), strict=True):
         stored = spec.kind != InputKind.USER_INPUT
-        walk.env[fx] = buffers.get(spec.target, weights.get(spec.target)) if stored else next(given)
-    failure = None
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        for fx in module.graph.nodes:
-            if fx in needed and fx.op != "placeholder":
-                try:
-                    if all(source in walk.env for source in fx.all_input_nodes):
-                        walk.env[fx] = walk.run_node(fx)
-                except Exception as error:  # An op may have no eager kernel, or refuse its inputs. It may still lower.
-                    failure = failure or f"{fx.name}: {first_line(error, 160)}"
-                for source in last_reads[fx]:
-                    walk.env.pop(source, None)
-    buffers |= {name: walk.env[fx] for name, fx in written.items() if fx in walk.env}
-    return {fx.name: walk.env[fx].detach() for fx in kept if torch.is_tensor(walk.env.get(fx))}, failure
+        given[fx] = buffers.get(spec.target, weights.get(spec.target)) if stored else next(fed)
+    # An op may have no eager kernel, or refuse its inputs. It may still lower.
+    failures: list[str] = []
+    values = EagerInterpreter(module).run_part(
+        kept, given, lambda fx, error: failures.append(f"{fx.name}: {first_line(error, 160)}")
+    )
+    buffers |= {name: values[fx] for name, fx in written.items() if fx in values}
+    tensors = {fx.name: value.detach() for fx, value in values.items() if torch.is_tensor(value)}
+    return tensors, next(iter(failures), None)

@@ -1,15 +1,16 @@
-"""Runs an FX graph in torch, op by op, as it is or perturbed."""
+"""Runs an FX graph in torch, op by op: whole or in part, as it is or perturbed."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.export.graph_signature import InputKind, OutputKind
 
-from engine.graph.program import checks_metadata
+from engine.graph.program import checks_metadata, cone
 from engine.numerics.dtypes import FLOAT16_MAX
 from engine.numerics.perturbation import Perturbation
 
@@ -17,13 +18,20 @@ from engine.numerics.perturbation import Perturbation
 Chooser = Callable[[Any, Any, Any, Any], Any]
 
 
+@contextlib.contextmanager
+def repeatable() -> Iterator[None]:
+    """Ops keep no gradients and draw the same random numbers each time. The caller's generator is left as it was."""
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
 def run_program(program: Any, walk: Any, data: Mapping[str, Any], inputs: list[Any]) -> list[Any]:
     """Runs the program and returns the user's outputs. Mutations are written back into `data` and `inputs`."""
     signature, given = program.graph_signature, iter(inputs)
     args = [next(given) if s.kind == InputKind.USER_INPUT else data[s.target] for s in signature.input_specs]
     by_name = {spec.arg.name: value for spec, value in zip(signature.input_specs, args, strict=True)}
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+    with repeatable():
         results = list(zip(signature.output_specs, map(cloned, walk.run(*args)), strict=True))
         for spec, result in results:
             if spec.kind == OutputKind.BUFFER_MUTATION:
@@ -71,6 +79,33 @@ class EagerInterpreter(torch.fx.Interpreter):
         super().__init__(_NO_MODULE if graph is module else module, not keep_values, graph)
         self.perturbation, self.extreme, self.extra_traceback = perturbation, extreme, False
         self._unperturbed, self._exact, self._widens, self._choose = set(weights), exact, widens, choose
+
+    def run_part(
+        self,
+        wanted: Collection[Any],
+        given: Mapping[Any, Any],
+        on_error: Callable[[Any, Exception], None] | None = None,
+    ) -> dict[Any, Any]:
+        """Computes the wanted nodes from the given ones, and runs no other op.
+
+        With `on_error`, an op that fails is reported to it, and what depends on that op is left out of the result.
+        """
+        needed, sources = cone(wanted, lambda node: node not in given)
+        last_reader = {source: node for node in needed for source in node.all_input_nodes if source not in wanted}
+        self.env = {node: given[node] for node in sources}
+        with repeatable():
+            for node in needed:
+                try:
+                    if all(source in self.env for source in node.all_input_nodes):
+                        self.env[node] = self.run_node(node)
+                except Exception as error:
+                    if on_error is None:
+                        raise
+                    on_error(node, error)
+                for source in node.all_input_nodes:
+                    if last_reader.get(source) is node:
+                        self.env.pop(source, None)
+        return self.env
 
     def run_node(self, node: Any) -> Any:
         if node.op != "call_function":

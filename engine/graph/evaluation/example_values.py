@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from engine import torch_internals
+from engine.graph import ops
 from engine.graph.evaluation.known_values import KnownValues
 from engine.graph.evaluation.subgraphs import AS_COPIES
 from engine.graph.facts.nodes import GraphContext
@@ -51,5 +52,4 @@ class ExampleValues:
             return operator.attrgetter(fx.target)(fx.graph.owning_module)
         if (overload := torch_internals.overload_of(fx.target)) and torch_internals.schema(overload).is_mutable:
             raise ValueError(f"{fx.name} would write to the user's tensors")
-        args, kwargs = torch.fx.map_arg((fx.args, fx.kwargs), value_of)
-        return AS_COPIES.get(fx.target, fx.target)(*args, **kwargs)
+        return ops.call_node(fx, value_of, AS_COPIES.get(fx.target))

@@ -10,6 +10,7 @@ import torch
 
 from engine import torch_internals
 from engine.errors import LimitError
+from engine.graph.evaluation.eager import repeatable
 
 # Beyond this many bytes the oldest values are dropped, and computed again if they are needed.
 _MOST_KEPT_BYTES = 1 << 30
@@ -29,8 +30,7 @@ class KnownValues:
         if not self._failed.isdisjoint(missing):
             return None
         uses = Counter([*nodes, *(source for node in missing for source in self._sources_of(node))])
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with repeatable():
             for node in missing:
                 try:
                     self._kept[node] = value = self._compute(node, self._kept.__getitem__)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from operator import getitem
 from typing import Any
 
@@ -11,11 +11,12 @@ import torch
 
 from engine import torch_internals
 from engine.graph import ops
-from engine.graph.evaluation.eager import EagerInterpreter
+from engine.graph.evaluation.eager import EagerInterpreter, repeatable
 from engine.graph.evaluation.preconditions import is_safe_to_call
 from engine.graph.facts.tensors import SYMBOLIC
 from engine.graph.inputs.shapes import Sizes
 from engine.graph.op_groups import is_in_group, ops_in_group
+from engine.graph.program import cone
 from engine.numerics.criterion import Run
 from engine.numerics.distributions import Operand
 from engine.numerics.perturbation import Float16Rounding, Perturbation
@@ -26,18 +27,6 @@ _aten = torch.ops.aten
 AS_COPIES = {_aten.view.default: _aten.reshape.default, _aten._unsafe_view.default: _aten.reshape.default}
 # At other sizes than the example's, a tensor may have this many elements, or this many times the example's.
 _ALWAYS_AFFORDABLE, _MOST_GROWTH = 1 << 22, 8
-
-
-def cone(results: Iterable[Any], is_inner: Callable[[Any], bool]) -> tuple[list[Any], list[Any]]:
-    """The inner nodes that the results come from, and the other nodes that those read. Both are in graph order."""
-    reached = list(dict.fromkeys(results))
-    seen = set(reached)
-    for fx in reached:
-        sources = [source for source in fx.all_input_nodes if source not in seen] if is_inner(fx) else []
-        reached += sources
-        seen.update(sources)
-    reached.sort()
-    return [fx for fx in reached if is_inner(fx)], [fx for fx in reached if not is_inner(fx)]
 
 
 class Subgraph:
@@ -72,8 +61,7 @@ class Subgraph:
             args = [arg.resolve_conj() if torch.is_tensor(arg) else arg for arg in args]
             exact = _from_no_data(self.graph) if isinstance(rounding, Float16Rounding) else ()
             walk = EagerInterpreter(self.graph, rounding, weights=[placeholders[n] for n in fixed], exact=exact)
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(0)
+            with repeatable():
                 return [torch.as_tensor(result) for result in walk.run(*args)]  # A size is compared as a tensor.
 
         return run

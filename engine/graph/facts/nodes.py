@@ -131,9 +131,7 @@ class Value(MetaTensor):
         try:
             if any(value.folded is None for value in self.made_by.reads):
                 return None
-            fx = self.made_by.fx
-            args, kwargs = torch.fx.map_arg((fx.args, fx.kwargs), lambda node: self.graph.values[node].folded)
-            result = fx.target(*args, **kwargs)
+            result = ops.call_node(self.made_by.fx, lambda node: self.graph.values[node].folded)
         except (RuntimeError, TypeError):
             return None
         return result[self.made_by.makes.index(self)] if isinstance(result, list | tuple) else result

@@ -11,8 +11,8 @@ import torch
 
 from engine.graph import ops
 from engine.graph.evaluation.eager import EagerInterpreter
-from engine.graph.evaluation.subgraphs import cone
 from engine.graph.facts.tensors import plain_number
+from engine.graph.program import cone
 from engine.graph.rewriting.decompositions import (
     axes,
     complex_pairs,
@@ -87,15 +87,11 @@ def stored(frame: Frame, x: Any = None) -> Any:
     """A constant, computed now and stored. Without `x`, it is the call's result."""
     builder = frame.subject
     known, last = builder.call.graph.values, builder.call.fx if x is None else x.fx
-    needed, walk = [last], EagerInterpreter(last.graph)
-    for fx in needed:
-        needed += [source for source in fx.all_input_nodes if source not in needed]
-    with torch.no_grad():
-        for fx in sorted(needed):
-            if fx.op == "placeholder" and (fx not in known or not known[fx].folds or known[fx].stored is None):
-                raise ValueError("the result does not come of stored tensors alone")
-            walk.env[fx] = known[fx].stored if fx.op == "placeholder" else walk.run_node(fx)
-    return builder.constant(walk.env[last])
+    _, sources = cone([last], lambda fx: fx.op != "placeholder")
+    if any(fx not in known or not known[fx].folds or known[fx].stored is None for fx in sources):
+        raise ValueError("the result does not come of stored tensors alone")
+    values = EagerInterpreter(last.graph).run_part([last], {fx: known[fx].stored for fx in sources})
+    return builder.constant(values[last])
 
 
 def waves(frame: Frame, length: int, count: int) -> Any:

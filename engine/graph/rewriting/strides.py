@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from engine import hooks, torch_internals
+from engine.graph import ops
 from engine.graph.program import weights_of
 from engine.graph.rewriting import stored_tensors
 from engine.graph.rewriting.builder import insert_before
@@ -68,10 +69,9 @@ def _layout(example: Any) -> list[tuple[str, bool]]:
 def _recomputed(fx: Any) -> Any:
     if torch_internals.is_higher_order(fx.target) or torch_internals.names_strides(fx.target):
         return None
-    args, kwargs = torch.fx.map_arg((fx.args, fx.kwargs), lambda source: source.meta["val"])
     try:
         with torch_internals.like(next(filter(torch.is_tensor, torch_internals.tree_leaves(fx.meta["val"])))):
-            return fx.target(*args, **kwargs)
+            return ops.call_node(fx, lambda source: source.meta["val"])
     except (RuntimeError, ValueError):
         return None
 

@@ -13,7 +13,6 @@ from engine import torch_internals
 from engine.graph.evaluation.example_values import ExampleValues
 from engine.graph.evaluation.subgraphs import (
     Subgraph,
-    cone,
     dtypes_of,
     is_sized_by_data,
     largest_tensor,
@@ -24,6 +23,7 @@ from engine.graph.evaluation.subgraphs import (
 )
 from engine.graph.facts.graph import Graph
 from engine.graph.inputs.shapes import Sizes
+from engine.graph.program import cone
 from engine.language.rules.format import Assumptions
 from engine.numerics.distributions import Operand
 from engine.numerics.equivalence import (

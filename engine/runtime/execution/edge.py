@@ -69,6 +69,8 @@ def _saved(module: Any) -> SavedDelegate:
 
 
 class _EdgeInterpreter(torch.fx.Interpreter):
+    """Not an EagerInterpreter, since that computes the reference which `verify` judges these results by."""
+
     def __init__(self, module: Any, runner: EdgeRunner, method: str) -> None:
         super().__init__(module)
         self.runner, self.method, self.extra_traceback = runner, method, False

@@ -11,7 +11,7 @@ from executorch.exir import schema
 
 from engine.backend.coreml.packages import read_from_pte
 from engine.backend.coreml.pte_files import BACKEND, PteFile, instructions_of, reporting_damage
-from engine.graph.evaluation.eager import cloned
+from engine.graph.evaluation.eager import cloned, repeatable
 from engine.runtime.execution.delegates import DeclaredResult, SavedDelegate
 from engine.runtime.execution.instructions import run_kernel
 from engine.runtime.execution.memory import BUFFER_ARENA, Memory, arena, bytes_in_default_arena, dtype_of, is_contiguous
@@ -119,8 +119,7 @@ class PteRunner(Runner):
             memory.write(index, value)
         steps, position = instructions_of(plan), 0
         written = {step.args[0] for step in steps if _writes_in_place(plan, step)}
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
+        with repeatable():
             while position < len(steps):
                 step, position = steps[position], position + 1
                 if isinstance(step, schema.KernelCall):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.traceback import NodeSource
 
-from engine.graph.evaluation.subgraphs import cone
 from engine.graph.op_groups import ops_in_group
+from engine.graph.program import cone
 from engine.graph.rewriting.builder import FxTensor
 from engine.graph.rewriting.decompositions.axes import broadcast, reshape, with_rank
 from engine.numerics.dtypes import FLOAT16_MAX
