@@ -16,10 +16,9 @@ from engine.errors import LimitError, first_line
 from engine.language.rules.format import Assumptions
 from engine.numerics.criterion import Criterion, Run, attempt
 from engine.numerics.distributions import AT_LOWERING, ORDINARY, Distribution, Operand, ValueSource
-from engine.numerics.dtypes import dtype_name, short_dtype
+from engine.numerics.notation import abbreviated
 from engine.numerics.perturbation import Float16Rounding
 
-_LISTED_VALUES = 8
 # Above this many elements in one tensor, a lowering draws one set of ordinary values, and not three.
 _LARGE = 1 << 20
 _ENOUGH_ELEMENTS, _MOST_REPEATS = 64, 7
@@ -65,7 +64,7 @@ class Mismatch:
         return f"{f'on {self.kind}, ' * bool(self.inputs)}{'in float16, ' * self.in_float16}it gives {self.problem}"
 
     def __str__(self) -> str:
-        shown = ", ".join(f"{name} = {_describe(value)}" for name, value in self.inputs.items())
+        shown = ", ".join(f"{name} = {abbreviated(value)}" for name, value in self.inputs.items())
         return f"{self.summary} ({shown})" if shown else self.summary
 
 
@@ -100,13 +99,6 @@ def fingerprint(value: Any) -> bytes:
     """Equal for tensors or arrays with the same bytes, so that a verdict is not reused for other weights."""
     data = value.detach().resolve_conj().flatten().contiguous().view(torch.uint8) if torch.is_tensor(value) else value
     return hashlib.sha1(np.ascontiguousarray(data).data, usedforsecurity=False).digest()
-
-
-def _describe(value: Tensor) -> str:
-    form = f"{short_dtype(dtype_name(value.dtype))}[{','.join(map(str, value.shape))}]"
-    numbers = value.flatten()[:_LISTED_VALUES].tolist()
-    listed = [str(int(number)) if isinstance(number, int) else f"{number:.4g}" for number in numbers]
-    return f"{form} [{', '.join(listed + ['...'] * (value.numel() > _LISTED_VALUES))}]"
 
 
 class EquivalenceCheck:

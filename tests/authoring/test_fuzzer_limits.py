@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from engine import limits
-from engine.authoring.examples.notation import Input
 from engine.authoring.fuzz import builder
 from engine.authoring.fuzz.arguments import ArgumentSource
 from engine.authoring.fuzz.oracle import Invalid, _require_declared_shapes
@@ -17,6 +16,7 @@ from engine.authoring.fuzz.variations import Variations
 from engine.authoring.tester import Generation, RuleTester
 from engine.graph.evaluation.preconditions import is_safe_to_call
 from engine.language.rules.loader import read_rules
+from engine.numerics.notation import Input
 
 SETTING = Setting(18, "fp32")
 

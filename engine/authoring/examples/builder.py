@@ -13,7 +13,6 @@ from coremltools.converters.mil.mil import Function as MilFunction
 from coremltools.converters.mil.mil import get_new_symbol, types
 
 from engine import limits, torch_internals
-from engine.authoring.examples.notation import Input, parse_input
 from engine.backend.coreml import internals
 from engine.backend.coreml.conversion.tensors import MilTensor, unwrap
 from engine.backend.coreml.vocabulary import MIL_NAMESPACE
@@ -30,6 +29,7 @@ from engine.language.rules.devices import Device
 from engine.language.rules.rule_file import Rule
 from engine.language.rules.versions import TARGETS, in_range
 from engine.numerics.dtypes import dtype_name
+from engine.numerics.notation import Input, parse_input
 
 _NAMESPACES = (
     "aten",

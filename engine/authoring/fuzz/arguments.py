@@ -14,12 +14,12 @@ from typing import Any
 import torch
 
 from engine import torch_internals
-from engine.authoring.examples.notation import Input, random_tensor
 from engine.authoring.fuzz.programs import Ref, SmallProgram
 from engine.backend.coreml import facts as mil
 from engine.graph import ops
 from engine.language.expressions.vocabulary import DTYPES
 from engine.numerics.dtypes import FLOAT16_MAX
+from engine.numerics.notation import Input, random_tensor
 
 _DIM = re.compile(r"dims?\d?|dimension|ax[ie]s|perm|\w+_dim")
 # An integer of any other name stays positive, since torch's kernels may divide by it.

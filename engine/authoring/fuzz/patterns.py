@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from engine.authoring.examples.notation import Input
 from engine.authoring.fuzz.arguments import ArgumentSource, Slot, slots_of
 from engine.authoring.fuzz.programs import Ref, Setting, SmallProgram, Step
 from engine.graph import ops
 from engine.graph.op_groups import ops_in_group
 from engine.language.patterns.parser import Anything, Either, Items, Literal, Op, Pattern
+from engine.numerics.notation import Input
 
 
 def from_pattern(pattern: Pattern, setting: Setting, source: ArgumentSource, like: torch.Tensor) -> SmallProgram:

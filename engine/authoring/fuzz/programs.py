@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import json
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -13,9 +12,9 @@ from typing import Any
 import torch
 
 from engine import torch_internals
-from engine.authoring.examples.notation import Input
 from engine.graph import ops
-from engine.numerics.dtypes import dtype_name, short_dtype
+from engine.numerics.dtypes import dtype_name
+from engine.numerics.notation import Input, write_call, write_example, write_input, write_list, write_range
 
 # Steps that are no op: one of several results, and a size of a tensor. Both take `a` and `b`.
 ITEM, SIZE = "item", "size"
@@ -107,9 +106,8 @@ class SmallProgram:
 
     def as_example(self, values: dict[str, torch.Tensor] | None = None) -> dict[str, Any]:
         """The keys of an entry of `examples`. `values` are written out for the inputs that they name."""
-        inputs = {name: _notation(given, (values or {}).get(name)) for name, given in self.inputs.items()}
-        setting = {"target": f"iOS{self.setting.ios}", "precision": self.setting.precision}
-        return {"call": self._call(), **inputs, **setting}
+        inputs = {name: _input_text(given, (values or {}).get(name)) for name, given in self.inputs.items()}
+        return write_example(self._call(), inputs, self.setting.ios, self.setting.precision)
 
     def _call(self) -> str:
         """A result that is read twice is named by a comprehension, since an expression has no other way."""
@@ -118,9 +116,9 @@ class SmallProgram:
 
         def text(value: Any, named: bool = True) -> str:
             if isinstance(value, list):
-                return f"[{', '.join(map(text, value))}]"
+                return write_list(map(text, value))
             if not isinstance(value, Ref):
-                return _literal(value)
+                return repr(value)
             if value.name in self.inputs or (named and value.name in shared):
                 return value.name
             return _step_text(self.steps[value.name], text)
@@ -137,36 +135,26 @@ def _step_text(step: Step, text: Callable[[Any], str]) -> str:
     if step.op in _INFIX:
         return f"({given['a']} {_INFIX[step.op]} {given['b']})"
     if step.op.startswith("sym."):
-        return f"{step.op.replace('.', '_')}({', '.join(given.values())})"
+        return write_call(step.op.replace(".", "_"), {}, given.values())
     if step.op.startswith("mil."):
-        return f"{step.op}({', '.join(f'{name}={value}' for name, value in given.items())})"
+        return write_call(step.op, given)
     leading = itertools.takewhile(lambda p: p.name in given and not p.keyword_only, ops.parameters(step.op))
     positional = [given.pop(parameter.name) for parameter in list(leading)]
     namespace, name, _ = step.op.split(".")
     op = f"{namespace}.{name}" if len(torch_internals.overloads(namespace, name)) == 1 else step.op
-    return f"{op}({', '.join([*positional, *(f'{name}={value}' for name, value in given.items())])})"
+    return write_call(op, given, positional)
 
 
-def _literal(value: Any) -> str:
-    if isinstance(value, float):
-        return repr(value) if math.isfinite(value) else str(value)
-    return repr(value)
-
-
-def _notation(given: Input, values: torch.Tensor | None) -> str:
+def _input_text(given: Input, values: torch.Tensor | None) -> str:
     tensor = given.tensor
-    ranges = {dim: f"{tensor.shape[dim]}..{high or ''}" for dim, (_, high) in given.dynamic.items()}
-    sizes = ",".join(ranges.get(dim, str(size)) for dim, size in enumerate(tensor.shape))
-    layout = "channels_last " * (not tensor.is_contiguous())
-    form = f"{'const ' * (given.role == 'const')}{layout}{short_dtype(dtype_name(tensor.dtype))}[{sizes}]"
+    ranges = {dim: write_range(low and tensor.shape[dim], high) for dim, (low, high) in given.dynamic.items()}
+    shape = [ranges.get(dim, size) for dim, size in enumerate(tensor.shape)]
     if values is None or values.shape != tensor.shape:
         values = tensor if given.role == "const" or not tensor.is_floating_point() else None
-    if values is None or values.is_complex() or not values.numel():
-        return form
-    numbers = [float(f"{n:.7g}") if isinstance(n, float) else n for n in values.flatten().tolist()]
-    if len(set(numbers)) == 1:
-        return f"{form} = {_literal(numbers[0])}"
-    return f"{form} = [{', '.join(map(_literal, numbers))}]" if len(numbers) <= _MOST_WRITTEN_VALUES else form
+    numbers = [] if values is None else values.flatten().tolist()
+    if len(numbers) > _MOST_WRITTEN_VALUES:
+        numbers = numbers[:1] if len(set(numbers)) == 1 else []
+    return write_input(dtype_name(tensor.dtype), shape, given.role, numbers, not tensor.is_contiguous())
 
 
 def example_text(example: dict[str, Any]) -> str:

@@ -12,7 +12,6 @@ import torch
 
 from engine import torch_internals
 from engine.authoring.examples.builder import SIZE_FUNCTIONS, BuiltExample, Names, example_vocabulary
-from engine.authoring.examples.notation import Input
 from engine.authoring.fuzz.builder import values_of
 from engine.authoring.fuzz.programs import ITEM, SIZE, Ref, Setting, SmallProgram, Step
 from engine.errors import LimitError
@@ -22,6 +21,7 @@ from engine.graph.facts.nodes import literal
 from engine.language.expressions.compiler import compile_expression
 from engine.language.expressions.frame import Frame
 from engine.language.expressions.vocabulary import Function
+from engine.numerics.notation import Input
 
 _SAMPLES_AN_OP = 12
 _MOST_SAMPLE_ELEMENTS = 4000

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from engine.authoring.examples.notation import Input
 from engine.authoring.fuzz.programs import Ref, SmallProgram, is_op
 from engine.authoring.fuzz.variations import cut_at, with_size, without_first_dim
+from engine.numerics.notation import Input
 
 _MOST_TRIES = 200
 

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from engine import limits, torch_internals
-from engine.authoring.examples.notation import Input
 from engine.authoring.fuzz.arguments import ArgumentSource, Slot, slots_of
 from engine.authoring.fuzz.programs import ITEM, SIZE, Ref, Setting, SmallProgram, Step, is_op, operand_slots
 from engine.numerics.dtypes import FLOAT16_MAX
+from engine.numerics.notation import Input
 
 # Sums of these lengths pass what float16 counts exactly, and what it holds.
 _LONG_AXES = (2500, 70_000)

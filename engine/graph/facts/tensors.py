@@ -12,7 +12,8 @@ import torch
 from engine import torch_internals
 from engine.graph.facts.declarations import Declared, fact
 from engine.language.expressions.unknowns import UNKNOWN, Size, calculate
-from engine.numerics.dtypes import dtype_name, short_dtype
+from engine.numerics.dtypes import dtype_name
+from engine.numerics.notation import write_type
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NUMBER_DTYPES = {
@@ -97,7 +98,7 @@ class TensorFacts(Declared):
         return UNKNOWN if data is None or data.is_complex() else choose(data).item() if data.numel() else if_empty
 
     def __repr__(self) -> str:
-        return f"{short_dtype(self._dtype)}[{','.join(map(str, self._shape))}]"
+        return write_type(self._dtype, self._shape)
 
 
 class Number(TensorFacts):

@@ -7,24 +7,23 @@ from typing import Any
 from engine.graph import ops
 from engine.graph.facts.nodes import Call, Value
 from engine.language.expressions.unknowns import Size
-from engine.numerics.dtypes import short_dtype
+from engine.language.rules.format import Example
+from engine.numerics import notation
+
+_NOT_WRITTEN = ("device", "layout", "pin_memory", "memory_format")
 
 
 def draft_rule(call: Call, verdict: str, problem: str) -> dict[str, Any]:
     inputs: dict[str, str] = {}
-    tests, arguments = [], []
+    tests, arguments = [], {}
     for parameter in ops.parameters(call.target_name):
         value = call.lookup(parameter.name)
-        if parameter.name in call.written and parameter.keyword not in (
-            "device",
-            "layout",
-            "pin_memory",
-            "memory_format",
-        ):
+        if parameter.name in call.written and parameter.keyword not in _NOT_WRITTEN:
             tests += _tests(parameter.name, value)
-            arguments.append(f"{parameter.name}={_written(parameter.name, value, inputs)}")
+            arguments[parameter.name] = _written(parameter.name, value, inputs)
     environment = call.graph.environment
-    example = {"call": f"{call.target_name}({', '.join(arguments)})", **inputs}
+    written = notation.write_call(call.target_name, arguments)
+    example = notation.write_example(written, inputs, environment.ios, environment.precision)
     return {
         "id": "-".join(call.target_name.split(".")[1].strip("_").split("_")) + "-fails-to-convert",
         "summary": f"{call.target_name} does not convert with these arguments",
@@ -33,7 +32,7 @@ def draft_rule(call: Call, verdict: str, problem: str) -> dict[str, Any]:
         "verdict": verdict,
         "reason": problem.replace("{", "{{").replace("}", "}}"),
         "evidence": [{"grade": "reproduced", "note": f"Seen on coremltools {environment.coremltools}."}],
-        "examples": [example | {"target": f"iOS{environment.ios}", "precision": environment.precision, "fires": True}],
+        "examples": [example | {"fires": True}],
     }
 
 
@@ -48,19 +47,18 @@ def _tests(name: str, value: Any) -> list[str]:
 
 def _written(name: str, value: Any, inputs: dict[str, str]) -> str:
     if isinstance(value, list):
-        return f"[{', '.join(_written(f'{name}{i}', item, inputs) for i, item in enumerate(value))}]"
+        return notation.write_list(_written(f"{name}{i}", item, inputs) for i, item in enumerate(value))
     if not isinstance(value, Value | Size):
         return repr(value)
-    key = f"{name}_" if name in ("call", "fires", "target", "precision") else name
+    key = f"{name}_" if name in Example.model_fields else name
     if isinstance(value, Size):
-        inputs[key] = f"f32[{_size(value)}]"
+        inputs[key] = notation.write_input("float32", [_size(value)])
         return f"{key}.shape[0]"
-    text = f"{'const ' * value.constant}{short_dtype(value.dtype)}[{','.join(map(_size, value.shape))}]"
-    # Integers may be indices, and 0 is always in range.
-    known = value.values if value.constant and value.numel <= 16 else None
-    inputs[key] = text + (f" = {known}" if isinstance(known, list) else " = 0" * ("int" in value.dtype))
+    known = value.values if value.constant and value.numel <= notation.DRAFTED_VALUES else None
+    listed = known if isinstance(known, list) else []
+    inputs[key] = notation.write_drafted_input(value.dtype, map(_size, value.shape), value.constant, listed)
     return key
 
 
-def _size(size: Any) -> str:
-    return f"{max(int(size.example), 2)}.." if isinstance(size, Size) else str(size)
+def _size(size: Any) -> Any:
+    return notation.write_range(max(int(size.example), 2)) if isinstance(size, Size) else size

@@ -10,9 +10,8 @@ from coremltools.converters.mil.mil import types
 from engine.backend.coreml.facts import dtype_of
 from engine.backend.coreml.passes.validation import PassFault
 from engine.language.rules.versions import Environment
-from engine.numerics.dtypes import short_dtype
+from engine.numerics import notation
 
-_LISTED_VALUES = 16
 # A pattern covers the op and its producers, and goes deeper only through ops that the pass removed.
 _DEPTH, _MAX_DEPTH = 2, 6
 
@@ -34,7 +33,7 @@ def draft_guard(fault: PassFault, environment: Environment) -> dict[str, Any]:
         return head | tail  # Without a pattern, the pass is skipped for every program.
     writer = _Writer(fault)
     pattern, call = writer.op(fault.op, _DEPTH)
-    example = {"call": call, **writer.inputs, "target": f"iOS{environment.ios}", "precision": environment.precision}
+    example = notation.write_example(call, writer.inputs, environment.ios, environment.precision)
     when = {"when": " and ".join(writer.tests)} if writer.tests else {}
     return head | {"match": pattern} | when | tail | {"examples": [example]}
 
@@ -49,25 +48,25 @@ class _Writer:
     def op(self, op: Any, depth: int) -> tuple[str, str]:
         """Returns the op written as a `match` pattern and as an example call."""
         parts = {name: self._argument(given, depth) for name, given in self._structure[op].items() if name[0] != "_"}
-        pattern = ", ".join(f"{name}={part[0]}" for name, part in parts.items() if part[0] != "_")
-        call = ", ".join(f"{name}={part[1]}" for name, part in parts.items())
-        return f"mil.{op.op_type}({pattern})", f"mil.{op.op_type}({call})"
+        pattern = {name: part[0] for name, part in parts.items() if part[0] != "_"}
+        call = {name: part[1] for name, part in parts.items()}
+        return notation.write_call(f"mil.{op.op_type}", pattern), notation.write_call(f"mil.{op.op_type}", call)
 
     def _argument(self, given: Any, depth: int) -> tuple[str, str]:
         if isinstance(given, list | tuple):
             patterns, calls = zip(*(self._argument(item, depth) for item in given), strict=True)
-            return f"[{', '.join(patterns)}]", f"[{', '.join(calls)}]"
+            return notation.write_list(patterns), notation.write_list(calls)
         data = given.val
         if isinstance(data, str):
             return repr(data), repr(data)
-        if data is not None and not types.is_float(given.dtype) and given.rank < 2 and np.size(data) <= _LISTED_VALUES:
+        if _is_listed(data) and not types.is_float(given.dtype) and given.rank < 2:
             return "_", repr(np.asarray(data).tolist())  # An attribute, such as an axis.
         was_fused = given.op and given.op.enclosing_block is None and depth > _DEPTH - _MAX_DEPTH
         if data is None and (depth > 1 or was_fused) and given.op in self._structure and _is_plain(given.op):
             return self.op(given.op, depth - 1)
         if given not in self._names:
             name = self._names[given] = f"t{len(self._names)}"
-            self.inputs[name] = _notation(given)
+            self.inputs[name] = _written(given)
             self.tests += [f"{'not ' * (data is None)}{name}.known", f"{name}.rank == {given.rank}"]
         return self._names[given], self._names[given]
 
@@ -78,9 +77,11 @@ def _is_plain(op: Any) -> bool:
     return len(op.outputs) == 1 and not op.blocks and not reads_state and not op.op_type.startswith("const")
 
 
-def _notation(variable: Any) -> str:
-    sizes = ",".join(str(size) if isinstance(size, int | np.integer) else "2.." for size in variable.shape)
-    text = f"{'const ' * (variable.val is not None)}{short_dtype(dtype_of(variable))}[{sizes}]"
-    if variable.val is not None and np.size(variable.val) <= _LISTED_VALUES:
-        return f"{text} = {np.asarray(variable.val).tolist()}"
-    return text + " = 0" * types.is_int(variable.dtype)  # Integers may be indices, and 0 is always in range.
+def _is_listed(data: Any) -> bool:
+    return data is not None and np.size(data) <= notation.DRAFTED_VALUES
+
+
+def _written(variable: Any) -> str:
+    shape = [size if isinstance(size, int | np.integer) else notation.write_range(2) for size in variable.shape]
+    values = np.ravel(variable.val).tolist() if _is_listed(variable.val) else []
+    return notation.write_drafted_input(dtype_of(variable), shape, variable.val is not None, values)
