@@ -14,8 +14,9 @@ from engine.authoring.fuzz.programs import Ref, Setting, SmallProgram, Step
 from engine.authoring.fuzz.search import _has_too_many_scores
 from engine.authoring.fuzz.variations import Variations
 from engine.authoring.tester import Generation, RuleTester
-from engine.graph.evaluation.preconditions import is_safe_to_call
-from engine.language.rules.loader import read_rules
+from engine.graph import ops
+from engine.graph.evaluation.preconditions import PRECONDITIONS, is_safe_to_call
+from engine.language.rules.loader import bundled_group, read_rules
 from engine.numerics.notation import Input
 
 SETTING = Setting(18, "fp32")
@@ -43,8 +44,9 @@ def test_a_convolution_is_not_made_if_its_windows_would_fill_the_memory():
 
 def test_a_resize_is_not_called_with_a_scale_that_contradicts_its_size():
     arguments = {"self": torch.zeros(1, 1, 7, 9), "output_size": [3, 4], "scales_w": None}
-    assert is_safe_to_call(arguments | {"scales_h": 0.5})
-    assert not is_safe_to_call(arguments | {"scales_h": 1e-12})  # torch's antialiased kernel crashes the process.
+    op = "aten._upsample_bilinear2d_aa.default"
+    assert is_safe_to_call(op, arguments | {"scales_h": 0.5})
+    assert not is_safe_to_call(op, arguments | {"scales_h": 1e-12})  # torch's kernel crashes the process.
 
 
 @pytest.mark.parametrize(("most_elements", "is_drawn"), [(900, True), (899, False)])
@@ -97,7 +99,17 @@ def test_no_step_may_take_a_dynamic_size_for_a_fixed_one(rows, is_valid):
 
 def test_a_norm_with_a_negative_epsilon_is_no_reference():
     arguments = {"input": torch.ones(2, 4, 3), "N": 2, "C": 4, "HxW": 3}
-    assert is_safe_to_call(arguments | {"eps": 0.0}) and not is_safe_to_call(arguments | {"eps": -0.5})
+    op = "aten.native_group_norm.default"
+    assert is_safe_to_call(op, arguments | {"eps": 0.0}) and not is_safe_to_call(op, arguments | {"eps": -0.5})
+
+
+def test_a_precondition_holds_only_for_the_ops_of_its_group():
+    assert is_safe_to_call("mine.shift.default", {"eps": -1.0, "offsets": [3, 1], "normalization": "none"})
+
+
+@pytest.mark.parametrize("group", PRECONDITIONS)
+def test_each_aten_op_with_a_precondition_exists(group):
+    assert all(ops.resolve(name) for name in bundled_group(group) if name.startswith("aten."))
 
 
 def test_an_op_that_returns_nothing_is_no_output():

@@ -97,7 +97,7 @@ def values_of(program: SmallProgram) -> dict[str, Any]:
 
 
 def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if torch_internals.overload_of(op) and not is_safe_to_call(ops.bind(str(op), args, kwargs)):
+    if torch_internals.overload_of(op) and not is_safe_to_call(str(op), ops.bind(str(op), args, kwargs)):
         raise ValueError(f"{op} does not take these arguments")
     if torch_internals.overload_of(op) and _is_too_large(op, args, kwargs):
         raise ValueError(f"{op} would give too large a result")

@@ -1,34 +1,43 @@
-"""What some of torch's kernels assume without checking. A call that breaks it may crash the process, or be wrong."""
+"""What some of torch's kernels assume without testing it. A call that breaks it may crash the process, or be wrong.
+
+rules/analyses/validation.yaml says which ops have which precondition.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from engine.language.rules.loader import bundled_group
 from engine.numerics.thresholds import FLOAT32_MASK
 
 # A distance of a higher order overflows or underflows inside torch's kernel.
 _HIGHEST_ORDER = 12
 
 
-def is_safe_to_call(arguments: Mapping[str, Any]) -> bool:
-    """The kernels are recognized by their parameters."""
-    if (arguments.get("eps") or 0) < 0:
-        return False  # It may cancel a variance, and leave only its rounding to divide by.
-    if "running_mean" in arguments or "HxW" in arguments:
-        return _fits_a_norm(arguments)
-    if "offsets" in arguments:
-        return _fits_bags(arguments)
-    if "query" in arguments and "value" in arguments:
-        return _fits_attention(arguments)
-    if "scales_h" in arguments or "scales_w" in arguments:
-        return _fits_a_resize(arguments)
-    if "x1" in arguments and _HIGHEST_ORDER < arguments.get("p", 2) < math.inf:
-        return False
-    return _fits_a_transform(arguments) if "normalization" in arguments else True
+def is_safe_to_call(op: str, arguments: Mapping[str, Any]) -> bool:
+    """`op` is an overload's name, and `arguments` are those that the call passes, by name."""
+    return all(holds(arguments) for holds in _preconditions_of(op))
+
+
+@functools.cache
+def _preconditions_of(op: str) -> list[Callable[[Mapping[str, Any]], bool]]:
+    # Names are compared as they are written, since some of these ops exist only in a newer torch or another library.
+    names = {op, op.rpartition(".")[0]}
+    return [holds for group, holds in PRECONDITIONS.items() if not names.isdisjoint(bundled_group(group))]
+
+
+def _fits_an_epsilon(arguments: Mapping[str, Any]) -> bool:
+    """A negative one may cancel a variance, and leave only its rounding to divide by."""
+    return (arguments.get("eps") or 0) >= 0
+
+
+def _fits_a_distance(arguments: Mapping[str, Any]) -> bool:
+    return not _HIGHEST_ORDER < arguments.get("p", 2) < math.inf
 
 
 def _fits_a_norm(arguments: Mapping[str, Any]) -> bool:
@@ -70,3 +79,20 @@ def _fits_bags(arguments: Mapping[str, Any]) -> bool:
         return False
     bounds = offsets.tolist() + [len(indices)] * (not arguments.get("include_last_offset"))
     return len(bounds) > 1 and bounds == sorted(bounds) and (bounds[0], bounds[-1]) == (0, len(indices))
+
+
+def _has_no_offsets(arguments: Mapping[str, Any]) -> bool:
+    return "offsets" not in arguments
+
+
+# By the group of the ops that have it.
+PRECONDITIONS = {
+    "EPSILON_USERS": _fits_an_epsilon,
+    "CHANNEL_NORMS": _fits_a_norm,
+    "ATTENTION_KERNELS": _fits_attention,
+    "SCALED_RESIZES": _fits_a_resize,
+    "DISTANCES": _fits_a_distance,
+    "FOURIER_KERNELS": _fits_a_transform,
+    "BAG_LOOKUPS": _fits_bags,
+    "SEGMENT_REDUCTIONS": _has_no_offsets,
+}
