@@ -17,7 +17,7 @@ from torch import Tensor
 
 from engine.authoring.fuzz.search import Search
 from engine.numerics.distributions import Operand
-from engine.numerics.equivalence import CannotRun, EquivalenceCheck, Rewrite
+from engine.numerics.equivalence import CannotRun, EquivalenceValidator, Rewrite
 from engine.numerics.perturbation import Float16Rounding
 
 # For each draw: the scale of its floats, the value that a quarter of one operand gets, and its largest integer.
@@ -27,7 +27,7 @@ _DRAWS += [(1.0, special, 2) for special in (-math.inf, -math.inf, math.inf, -1e
 _LIMITS = {False: (1e-5, 1e-3), True: (5e-3, 0.2)}
 
 
-class _Recorder(EquivalenceCheck):
+class _Recorder(EquivalenceValidator):
     """Runs both sides of each rewrite, and judges nothing."""
 
     # PyTorch's results, those of PyTorch in the same arithmetic, and the rewrite's or None for a crash.
@@ -104,7 +104,7 @@ def _is_harmed(want: list[Tensor], before: list[Tensor] | None, after: list[Tens
 
 
 def shows_harm(changed: Search, unchanged: Search) -> bool:
-    changed.oracle.check_class = unchanged.oracle.check_class = _Recorder
+    changed.oracle.validator_class = unchanged.oracle.validator_class = _Recorder
     records = _Recorder.records
     records.clear()
     for program, result, kinds, seed in changed.attempts():

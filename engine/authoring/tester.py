@@ -111,8 +111,8 @@ class RuleTester:
         search, most = self.search(rule, coverage), _MOST_FAILURES if self._generation.long else 1
         for found in itertools.islice(search.counterexamples(), most):
             yield RuleTestResult(rule.id, rule.place, "failed", found.problem, found.example)
-        if search.unchecked:
-            detail = f"its repair is unchecked on some generated programs, since {search.unchecked}"
+        if search.unvalidated:
+            detail = f"its repair is unchecked on some generated programs, since {search.unvalidated}"
             yield RuleTestResult(rule.id, rule.place, "note", detail)
 
     def audit(self, rule: Rule) -> Iterator[RuleTestResult]:

@@ -69,15 +69,15 @@ class Mismatch:
 
 
 @dataclass(frozen=True)
-class Unchecked:
+class Unvalidated:
     """The two sides were compared on no values, so the rewrite may be right or wrong."""
 
     why: str
 
 
 # None stands for a rewrite that was compared, and is right.
-Outcome = Mismatch | Unchecked | None
-NO_VALID_INPUTS = Unchecked("the original runs on none of the values that were tried")
+Outcome = Mismatch | Unvalidated | None
+NO_VALID_INPUTS = Unvalidated("the original runs on none of the values that were tried")
 
 
 def combined(outcomes: Iterable[Outcome]) -> Outcome:
@@ -91,7 +91,7 @@ def combined(outcomes: Iterable[Outcome]) -> Outcome:
     return result
 
 
-def unchecked_note(key: str, rule: str, outcome: Unchecked) -> str:
+def unvalidated_note(key: str, rule: str, outcome: Unvalidated) -> str:
     return f"The `{key}:` of rule {rule} was applied unchecked, since {outcome.why}."
 
 
@@ -101,7 +101,7 @@ def fingerprint(value: Any) -> bytes:
     return hashlib.sha1(np.ascontiguousarray(data).data, usedforsecurity=False).digest()
 
 
-class EquivalenceCheck:
+class EquivalenceValidator:
     def __init__(
         self, precision: str, kinds: Sequence[Distribution] = AT_LOWERING, seed: int = 0, in_float16: bool = False
     ) -> None:
@@ -147,7 +147,7 @@ class EquivalenceCheck:
             try:
                 got = rewrite.replacement(values, None)
             except CannotRun as error:
-                return Unchecked(str(error))
+                return Unvalidated(str(error))
             except LimitError:
                 raise
             except Exception as error:

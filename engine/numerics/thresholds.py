@@ -14,7 +14,7 @@ FIX_BELOW_DB, FIX_TARGET_DB = 35, 41
 FIX_TARGET_TIE_SHARE = 0.01
 # `verify` names an op if the Neural Engine's sums cost a result more than the first, and leave less than the second.
 SUMS_LOSS_DB, SUMS_NOTICED_DB = 4, 50
-# A saved check allows this many times the noise of those sums.
+# A checks file allows this many times the noise of those sums.
 SUMS_SLACK = 5
 
 
@@ -92,13 +92,13 @@ MASK_CONSTANT = -16384.0
 # An input that holds only zeros and values below this is an additive mask.
 MASK_INPUT = -1e3
 
-# For the check of a rewrite: the multiple of criterion.py, and in how many directions its inputs are moved at most.
+# For validating a rewrite: the multiple of criterion.py, and in how many directions its inputs are moved at most.
 REWRITE_MULTIPLE, REWRITE_DIRECTIONS = 32, 8
 # A step of a result is taken at this size or above, since a formula such as exp(x) - 1 rounds at the size of its terms.
 FINEST_STEP_AT = 2.0**-3
 # Only a constant near float32's limit leads to a value above this.
 FLOAT32_MASK = 1e30
-# The check of a rewrite tries inputs around the values of a constant of at most this size.
+# The validation of a rewrite tries inputs around the values of a constant of at most this size.
 SMALL_CONSTANT_ELEMENTS = 16
 
 # A constant with fewer elements is neither compressed nor listed as a weight.

@@ -18,9 +18,9 @@ from engine.authoring.fuzz.variations import grown
 from engine.backend.coreml import internals
 from engine.backend.coreml.conversion.expressions import Conversion
 from engine.backend.coreml.conversion.trial import Trial
-from engine.backend.coreml.conversion.validation import ConversionCheck, convert_calls
+from engine.backend.coreml.conversion.validation import ConversionValidator, convert_calls
 from engine.backend.coreml.equivalence import (
-    MilReplacementCheck,
+    MilReplacementValidator,
     interpreted,
     mil_numbers,
     operands_for,
@@ -46,7 +46,7 @@ from engine.graph.planning.planner import Options, lay_out
 from engine.graph.planning.verdicts import RuleEvaluator
 from engine.graph.program import returned_nodes, user_inputs
 from engine.graph.rewriting.rewriter import Rewriter
-from engine.graph.rewriting.validation import Replacement, ReplacementCheck
+from engine.graph.rewriting.validation import Replacement, ReplacementValidator
 from engine.language.rules.devices import Device
 from engine.language.rules.format import Assumptions
 from engine.language.rules.loader import read_rules
@@ -55,7 +55,7 @@ from engine.language.rules.rulebook import Firing, Rulebook
 from engine.language.rules.ruleset import RuleSet
 from engine.numerics.criterion import Run, attempt
 from engine.numerics.distributions import BOTH_SIGNS, Distribution, Operand, ValueSource
-from engine.numerics.equivalence import EquivalenceCheck, Mismatch, Outcome, Rewrite, Unchecked, combined
+from engine.numerics.equivalence import EquivalenceValidator, Mismatch, Outcome, Rewrite, Unvalidated, combined
 
 
 class Invalid(Exception):
@@ -69,12 +69,12 @@ class OracleResult:
     problem: str | None = None
     mismatch: Mismatch | None = None
     # Why the rule was applied and could not be compared.
-    unchecked: str | None = None
+    unvalidated: str | None = None
 
     @classmethod
     def of(cls, reached: list[Reached], outcome: Outcome) -> OracleResult:
-        if isinstance(outcome, Unchecked):
-            return cls(unchecked=outcome.why)
+        if isinstance(outcome, Unvalidated):
+            return cls(unvalidated=outcome.why)
         return cls(problem=outcome.summary, mismatch=outcome) if outcome else cls(reached)
 
 
@@ -97,47 +97,47 @@ class Rulebooks:
 
 class Oracle:
     def __init__(self, rule: Rule, rulebooks: Rulebooks, coverage: Coverage, as_lowering: bool) -> None:
-        """With `as_lowering`, the check that a lowering makes of a `replace` runs too, and must not reject it."""
+        """With `as_lowering`, a lowering's own validation of a `replace` runs too, and must not reject it."""
         self._rule, self._rulebooks, self._as_lowering = rule, rulebooks, as_lowering
         self._replaces = any(branch.replace for branch in coverage.repairs)
         self._converts = any(branch.convert for branch in coverage.repairs)
         # The test of this tester puts another judge here.
-        self.check_class = EquivalenceCheck
+        self.validator_class = EquivalenceValidator
 
     def __call__(self, program: SmallProgram, kinds: Sequence[Distribution], seed: int) -> OracleResult:
         rulebook = self._rulebooks.for_rule(self._rule, program.setting)
-        check = self.check_class(program.setting.precision, kinds, seed, in_float16=True)
+        validator = self.validator_class(program.setting.precision, kinds, seed, in_float16=True)
         rulebook.observer = observer = RuleObserver(self._rule.id)
         tests = [self._on_mil] if self._rule.spec.is_guard else [self._on_graph] * self._replaces
         reached: list[Reached] = []
-        unchecked = None
+        unvalidated = None
         try:
             for test in tests + [self._converted] * self._converts:
-                verdict = test(program, rulebook, check)
+                verdict = test(program, rulebook, validator)
                 if verdict.problem or observer.errors:
                     return replace(verdict, problem=verdict.problem or observer.errors[0])
-                reached, unchecked = reached + verdict.reached, unchecked or verdict.unchecked
+                reached, unvalidated = reached + verdict.reached, unvalidated or verdict.unvalidated
         finally:
             rulebook.observer = None
             internals.forget_scratch_names()
-        return OracleResult(reached, unchecked=unchecked)
+        return OracleResult(reached, unvalidated=unvalidated)
 
-    def _on_graph(self, small: SmallProgram, rulebook: Rulebook, check: EquivalenceCheck) -> OracleResult:
+    def _on_graph(self, small: SmallProgram, rulebook: Rulebook, validator: EquivalenceValidator) -> OracleResult:
         program = _built(as_graph, small)
         _require_declared_shapes(small, program)
         nodes, original = list(program.graph.nodes), _as_function(program)
         observer, numbers, dtypes = rulebook.observer, written_numbers(nodes), dtypes_of(nodes)
-        at_lowering, alone = ReplacementCheck(EquivalenceCheck(small.setting.precision)), list[Outcome]()
+        at_lowering, alone = ReplacementValidator(EquivalenceValidator(small.setting.precision)), list[Outcome]()
 
-        def check_each(replacement: Replacement) -> Mismatch | None:
+        def validate_each(replacement: Replacement) -> Mismatch | None:
             example_sizes = size_choices([*nodes, *replacement.added])[0]
             if largest_tensor(replacement.added, example_sizes) > limits.EXAMPLE_ELEMENTS:
                 raise Invalid  # A mask between two long axes would fill the memory.
             if replacement.assumes.clamps_from:
-                alone.append(ReplacementCheck(check).outcome(replacement))
+                alone.append(ReplacementValidator(validator).outcome(replacement))
             return at_lowering(replacement) if self._as_lowering else None
 
-        rewriter = Rewriter(rulebook.only(self._rule.id), libraries(), check_each)
+        rewriter = Rewriter(rulebook.only(self._rule.id), libraries(), validate_each)
         rewriter.rewrite(program)
         rewriter.rewrite_sizes(program)
         rewriter.rewrite_outside(program, [fx for fx in program.graph.nodes if fx.op == "call_function"])
@@ -156,9 +156,11 @@ class Oracle:
         rewrite = Rewrite([], original, replacement, _assumptions(observer.applied), numbers, dtypes)
         rewrite = replace(rewrite, is_sized_by_data=is_sized_by_data(nodes))
         operands = ([_described(operand_for(fx, sizes), fx.name, small) for fx in inputs] for sizes in choices)
-        return OracleResult.of(observer.reached, check.on_generated([replace(rewrite, operands=o) for o in operands]))
+        return OracleResult.of(
+            observer.reached, validator.on_generated([replace(rewrite, operands=o) for o in operands])
+        )
 
-    def _converted(self, small: SmallProgram, rulebook: Rulebook, check: EquivalenceCheck) -> OracleResult:
+    def _converted(self, small: SmallProgram, rulebook: Rulebook, validator: EquivalenceValidator) -> OracleResult:
         layout, ours = _layout(small, rulebook), dict[Any, Conversion]()
         for decision in layout.decisions.values():
             conversion = Conversion.of(decision.firings, rulebook.environment)
@@ -168,7 +170,7 @@ class Oracle:
                 ours |= {decision.call: conversion} if in_use else {}
         if not ours:
             return OracleResult()
-        values = ConversionCheck(check, valid={name: given.tensor for name, given in small.inputs.items()})
+        values = ConversionValidator(validator, valid={name: given.tensor for name, given in small.inputs.items()})
         failures = Trial(rulebook.environment.ios, values, ours.__contains__)(layout)
         for call, finding in failures.items():
             if finding.rule == self._rule.id:
@@ -177,14 +179,14 @@ class Oracle:
         outcomes = {call: values.outcome(call, ours[call]) for call in ours if call not in failures}
         fired = ((call, f) for call, outcome in outcomes.items() if outcome is None for f in layout.of(call).firings)
         reached = [Reached.by(f, call.target_name) for call, f in fired if f.rule.rule.id == self._rule.id]
-        unchecked = next((outcome.why for outcome in outcomes.values() if isinstance(outcome, Unchecked)), None)
-        return OracleResult(reached, unchecked=unchecked)
+        unvalidated = next((outcome.why for outcome in outcomes.values() if isinstance(outcome, Unvalidated)), None)
+        return OracleResult(reached, unvalidated=unvalidated)
 
-    def _on_mil(self, small: SmallProgram, rulebook: Rulebook, check: EquivalenceCheck) -> OracleResult:
+    def _on_mil(self, small: SmallProgram, rulebook: Rulebook, validator: EquivalenceValidator) -> OracleResult:
         alone, observer = rulebook.only(self._rule.id), rulebook.observer
         function, inputs = _built(_as_mil, small, rulebook)
-        at_lowering = MilReplacementCheck(small.setting.precision) if self._as_lowering else None
-        passes = GuardedPasses(alone, PassObserver(), check=at_lowering)
+        at_lowering = MilReplacementValidator(small.setting.precision) if self._as_lowering else None
+        passes = GuardedPasses(alone, PassObserver(), validator=at_lowering)
         for point in sorted({point for rule in alone.compiled for point in rule.points}):
             passes.apply_guards(SimpleNamespace(functions={"main": function}), point)
         findings = [finding for _, finding in passes.outcome.findings]
@@ -206,7 +208,9 @@ class Oracle:
         replacement = interpreted(function, function.outputs, [*inputs.values()])
         rewrite = rewrite_between(before, before.outputs, [*own.values()], replacement)
         rewrite = replace(rewrite, assumes=_assumptions(observer.applied), constants=mil_numbers(function.operations))
-        return OracleResult.of(observer.reached, check.on_generated([replace(rewrite, operands=o) for o in variants]))
+        return OracleResult.of(
+            observer.reached, validator.on_generated([replace(rewrite, operands=o) for o in variants])
+        )
 
 
 def _assumptions(firings: Iterable[Firing]) -> Assumptions:

@@ -81,7 +81,7 @@ class Search:
         self._programs: dict[Reached | None, list[SmallProgram]] = defaultdict(list)
         self._most_elements = _MOST_ELEMENTS
         # Why the repair could not be compared on some programs.
-        self.unchecked: str | None = None
+        self.unvalidated: str | None = None
 
     def counterexamples(self) -> Iterator[Counterexample]:
         """Each as it is found. The search goes on for as long as the caller asks."""
@@ -99,7 +99,7 @@ class Search:
             yield Attempt(program, result, kinds, seed)
             if result.problem:
                 continue
-            self.unchecked = self.unchecked or result.unchecked
+            self.unvalidated = self.unvalidated or result.unvalidated
             self._coverage.reached.update(result.reached)
             for key in dict.fromkeys(result.reached) or [None] * (kinds is ALL_KINDS):
                 kept = self._programs[key]

@@ -11,7 +11,7 @@ import torch
 
 from engine import hooks
 from engine.backend.coreml import internals, specs
-from engine.backend.coreml.equivalence import MilReplacementCheck
+from engine.backend.coreml.equivalence import MilReplacementValidator
 from engine.backend.coreml.float16.fit import Float16Fitter, Float16Overrides
 from engine.backend.coreml.passes.draft_rules import draft_guard
 from engine.backend.coreml.passes.guards import ConversionLog, Float16Hook, GuardedPasses, OpLocation, PassObserver
@@ -51,7 +51,7 @@ class DelegateConversion:
         self.rulebook, self._validate, self._explains = rulebook, validate, explains
         self._context: DelegateContext | None = context
         self._overrides = context.overrides
-        self._check = MilReplacementCheck(rulebook.environment.precision) if validate else None
+        self._validator = MilReplacementValidator(rulebook.environment.precision) if validate else None
         self._skipped: dict[str, tuple[OpLocation, Finding]] = {}
         # For each skipped pass that changes values, the warning to give if the conversion cannot do without it.
         self._if_required: dict[str, tuple[OpLocation, Finding]] = {}
@@ -95,7 +95,9 @@ class DelegateConversion:
         self, observer: PassObserver, float16_hook: Float16Hook | None = None, units: str | None = None
     ) -> GuardedPasses:
         """Returns a pass runner that skips the passes found faulty so far."""
-        return GuardedPasses(self.rulebook, observer, self._skipped, self._explains, float16_hook, units, self._check)
+        return GuardedPasses(
+            self.rulebook, observer, self._skipped, self._explains, float16_hook, units, self._validator
+        )
 
     def _convert_with_validation(
         self, program: Any, attempt: Callable[[PassObserver], Any], given: GivenCalls, context: DelegateContext
@@ -122,7 +124,7 @@ class DelegateConversion:
             validator = PerPassValidator(given, self._required)
         log.findings += [*self._skipped.values(), *self._required.values()]
         log.notes += (
-            [f"not all its MIL passes were checked, since {validator.unchecked}"] if validator.unchecked else []
+            [f"not all its MIL passes were checked, since {validator.unvalidated}"] if validator.unvalidated else []
         )
         return model, log
 

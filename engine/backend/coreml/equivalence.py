@@ -20,11 +20,11 @@ from engine.numerics.criterion import Run
 from engine.numerics.distributions import Operand
 from engine.numerics.equivalence import (
     CannotRun,
-    EquivalenceCheck,
+    EquivalenceValidator,
     Mismatch,
     Outcome,
     Rewrite,
-    Unchecked,
+    Unvalidated,
     combined,
     fingerprint,
 )
@@ -147,14 +147,14 @@ def known_values(function: Any, given: Mapping[Any, Any]) -> KnownValues:
     return KnownValues(lambda op: [variable.op for variable in computed(op)], compute)
 
 
-class MilReplacementCheck:
+class MilReplacementValidator:
     """Compares a guard's `replace:` with the op that it replaces.
 
     Each match is compared on the model's own values, and each distinct one on generated values.
     """
 
     def __init__(self, precision: str) -> None:
-        self._check = EquivalenceCheck(precision)
+        self._validator = EquivalenceValidator(precision)
         self._known: dict[Any, Outcome] = {}
         self._example: tuple[Mapping[Any, Any], KnownValues] | None = None
 
@@ -173,15 +173,15 @@ class MilReplacementCheck:
         """`matched` are the ops that the rule matched, and `earlier` all that were there before it built `new`."""
         ops, inputs = ops_behind([old, new], lambda op: op is old.op or op in matched or op not in earlier)
         if unknown := [v for v in inputs if not any(map(v.is_tensor_or_scalar_of, _DTYPES))]:
-            return Unchecked(f"no values of the type of {unknown[0].name} can be generated")
+            return Unvalidated(f"no values of the type of {unknown[0].name} can be generated")
         rewrite = rewrite_between(function, [old], inputs, interpreted(function, [new], inputs))
         rewrite = replace(rewrite, assumes=assumes, constants=mil_numbers(ops))
         variants = [replace(rewrite, operands=operands) for operands in operands_for(inputs)]
         if (key := (_structure(ops, inputs), str(assumes))) not in self._known:
-            self._known[key] = self._check.on_generated(variants)
+            self._known[key] = self._validator.on_generated(variants)
         if isinstance(self._known[key], Mismatch) or (values := self._example_values(inputs)) is None:
             return self._known[key]
-        return combined([self._known[key], self._check.on_values(variants[0], values, "the example's values")])
+        return combined([self._known[key], self._validator.on_values(variants[0], values, "the example's values")])
 
     def _example_values(self, variables: Sequence[Any]) -> list[Any] | None:
         if self._example is None:

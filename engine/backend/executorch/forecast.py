@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from engine import torch_internals
 from engine.backend.coreml.conversion.trial import Trial
-from engine.backend.coreml.conversion.validation import ConversionCheck
+from engine.backend.coreml.conversion.validation import ConversionValidator
 from engine.backend.executorch.preview import pieces_of
 from engine.graph.facts.graph import Graph, GraphSource
 from engine.graph.facts.nodes import Call
@@ -32,12 +32,12 @@ class Forecaster:
     evaluator: RuleEvaluator
     options: Options
     # None turns the trial conversion off.
-    check: ConversionCheck | None
+    validator: ConversionValidator | None
 
     def lay_out(self, source: GraphSource, trusted: Collection[Any] = (), outside: Collection[Any] = ()) -> Layout:
         given = node_metadata.findings_in(source.fx_graph) | {fx: [_UNKNOWN_PIECES] for fx in outside}
-        with Trial(source.environment.ios, self.check, _worth_a_trial) as trial:
-            options = replace(self.options, given=given, trusted=trusted, trial=trial if self.check else None)
+        with Trial(source.environment.ios, self.validator, _worth_a_trial) as trial:
+            options = replace(self.options, given=given, trusted=trusted, trial=trial if self.validator else None)
             return lay_out(source, self.evaluator, options)
 
 

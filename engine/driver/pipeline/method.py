@@ -17,7 +17,7 @@ from engine.backend.compression.quantizers import Rounded
 from engine.backend.compression.weight_codes import insert_compressed
 from engine.backend.coreml import specs
 from engine.backend.coreml.conversion.trial import Trial
-from engine.backend.coreml.conversion.validation import ConversionCheck
+from engine.backend.coreml.conversion.validation import ConversionValidator
 from engine.backend.coreml.delegate import DelegateContext, DelegateConversion
 from engine.backend.coreml.float16.fit import Float16Overrides
 from engine.backend.coreml.passes.guards import ConversionLog, OpLocation
@@ -44,8 +44,8 @@ from engine.graph.planning.recorder import quiet_rules, record_plan
 from engine.graph.planning.records import FLOAT16_RANGE, FLOAT32_WORK, QuietRule
 from engine.graph.planning.verdicts import RuleEvaluator
 from engine.graph.rewriting.rewriter import Rewriter
-from engine.graph.rewriting.validation import ReplacementCheck
-from engine.numerics.equivalence import EquivalenceCheck
+from engine.graph.rewriting.validation import ReplacementValidator
+from engine.numerics.equivalence import EquivalenceValidator
 from engine.process_settings import collector_paused
 
 
@@ -68,11 +68,11 @@ class MethodStages:
         # Likewise the integer inputs, and their largest magnitudes.
         self.integer_inputs: Mapping[int, float] = {}
         self._rulebook = request.settings.book(ios)
-        precision, checks = request.settings.precision, request.trial
-        check, self._examples = EquivalenceCheck(precision), examples
-        self._check = ConversionCheck(check, examples) if checks else None
-        self._replacement_check = ReplacementCheck(check, examples) if checks else None
-        self._rewriter = Rewriter(self._rulebook, internals.libraries(), self._replacement_check)
+        precision, validates = request.settings.precision, request.trial
+        validator, self._examples = EquivalenceValidator(precision), examples
+        self._validator = ConversionValidator(validator, examples) if validates else None
+        self._replacement_validator = ReplacementValidator(validator, examples) if validates else None
+        self._rewriter = Rewriter(self._rulebook, internals.libraries(), self._replacement_validator)
         self._answered: tuple[Any, preserved_ops.Answer] | None = None
 
     def ops_to_keep(self, program: Any, may_change: bool = True) -> preserved_ops.Answer:
@@ -83,7 +83,7 @@ class MethodStages:
         if self._answered is None or self._answered[0]() is not program:
             if may_change:
                 self._mark_inputs(program)
-            forecaster = Forecaster(RuleEvaluator(self._rulebook), self.request.options, self._check)
+            forecaster = Forecaster(RuleEvaluator(self._rulebook), self.request.options, self._validator)
             if self._answered is not None:
                 answer = preserved_ops.second_answer(program, forecaster, self._rewriter)
             else:
@@ -110,7 +110,7 @@ class MethodStages:
         self._mark_inputs(program)
         request, given = self.request, node_metadata.findings_in(program.graph)
         source = internals.source_of_program(program, self._rulebook.environment, edge[self.name])
-        with Trial(self.ios, self._check) as trial:
+        with Trial(self.ios, self._validator) as trial:
             options = replace(request.options, trial=trial if request.trial else None, given=given)
             if FLOAT16_RANGE not in self._rulebook.ignore:
                 peaks = functools.cache(lambda: buffer_peaks(edge, samples))
@@ -120,7 +120,7 @@ class MethodStages:
         self.plan = replace(
             plan, notes=plan.notes + self.compression.notes, chosen_formats=self.compression.chosen_formats
         )
-        self._finish_checks()
+        self._finish_validation()
         if request.explains:
             self.quiet = {d.call.label: quiet_rules(layout, d) for d in layout.decisions.values()}
             self.origins = {d.call.label: node_metadata.origin_of(fx) for fx, d in layout.decisions.items()}
@@ -140,11 +140,11 @@ class MethodStages:
             for p in plan.partitions
         ]
 
-    def _finish_checks(self) -> None:
-        """Notes the repairs that could not be checked, and lets go of the values that the checks have kept."""
-        if self._check and self._replacement_check:
-            self.add_notes([*self._replacement_check.notes.values(), *self._check.notes.values()])
-            self._check.forget()
+    def _finish_validation(self) -> None:
+        """Notes the repairs that could not be validated, and lets go of the values that the validators have kept."""
+        if self._validator and self._replacement_validator:
+            self.add_notes([*self._replacement_validator.notes.values(), *self._validator.notes.values()])
+            self._validator.forget()
         self._examples.forget()
 
     def _conversion(

@@ -6,7 +6,7 @@ import weakref
 from dataclasses import dataclass, replace
 from typing import Any
 
-from engine.backend.coreml.conversion.validation import ConversionCheck
+from engine.backend.coreml.conversion.validation import ConversionValidator
 from engine.backend.executorch import internals
 from engine.backend.executorch.forecast import Forecast, Forecaster
 from engine.driver.pipeline.lowering import Lowering
@@ -21,7 +21,7 @@ from engine.graph.planning.planner import Options
 from engine.graph.planning.recorder import quiet_rules, record_plan
 from engine.graph.planning.verdicts import RuleEvaluator
 from engine.graph.program import weights_of
-from engine.numerics.equivalence import EquivalenceCheck
+from engine.numerics.equivalence import EquivalenceValidator
 from engine.reports.explanation.nodes import Explainer, NodeExplanation
 
 
@@ -80,7 +80,9 @@ def answer_by_forecast(node: Any, partitioner: RulesPartitioner) -> NodeAnswer:
     source = GraphSource(node.graph, rulebook.environment, internals.libraries())
     forecast = Forecast(
         Forecaster(
-            RuleEvaluator(rulebook), Options(), ConversionCheck(EquivalenceCheck(partitioner.settings.precision))
+            RuleEvaluator(rulebook),
+            Options(),
+            ConversionValidator(EquivalenceValidator(partitioner.settings.precision)),
         ),
         source,
     )

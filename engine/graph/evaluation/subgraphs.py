@@ -97,7 +97,7 @@ def _made_definite(fx: Any, uses_indices: bool) -> Any:
 
 
 def _require_defined(op: str, args: Any, kwargs: Any) -> None:
-    """Raises for values on which the op has no one result, so that a check draws others."""
+    """Raises for values on which the op has no one result, so that others are drawn."""
     has_ties = op in ops_in_group("ANY_OF_TIES") and args[0].unique().numel() < args[0].numel()
     if has_ties or not is_safe_to_call(op, ops.bind(op, args, kwargs)):
         raise ValueError(f"{op} is not defined for these values")

@@ -11,7 +11,7 @@ from engine.language.rules.rulebook import Kind
 PLAN_FORMAT: Literal[1] = 1
 Placement = Literal["coreml", "cpu"]
 
-# The ids of findings that come from the engine's own checks, not from a rule file.
+# The ids of findings that come from the engine's own trials and measurements, not from a rule file.
 TRIAL = "trial-conversion"
 PASS_CRASH = "mil-pass-crash"
 PASS_CHANGES_VALUES = "mil-pass-changes-values"
@@ -101,7 +101,7 @@ class NodePlan:
 
 
 @dataclass(frozen=True)
-class Float16Room:
+class Float16Headroom:
     """The value of a delegate that comes nearest to overflowing, on the samples and the probes."""
 
     # How many times larger it may become.
@@ -133,7 +133,7 @@ class PartitionPlan:
     skipped_passes: list[str]
     added_passes: list[str]
     # None if the delegate is not float16, or was not measured.
-    float16_room: Float16Room | None = None
+    float16_room: Float16Headroom | None = None
     # None also if it may not use the Neural Engine, or has too little work for it.
     float16_accuracy: Float16Accuracy | None = None
 

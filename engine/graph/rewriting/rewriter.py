@@ -33,7 +33,7 @@ from engine.numerics.equivalence import Mismatch
 from engine.process_settings import collector_paused
 
 _aten = torch.ops.aten
-Check = Callable[[Replacement], Mismatch | None]
+Validator = Callable[[Replacement], Mismatch | None]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Rewriter:
     rulebook: Rulebook
     support: Support
     # Without one, a replacement is trusted once its shapes are right.
-    check: Check | None = None
+    validator: Validator | None = None
 
     def rewrite(self, program: Any) -> None:
         self._widen(program)
@@ -93,7 +93,7 @@ class _Worklist:
         self, rewriter: Rewriter, program: Any, sizes_cross_edges: bool, outside: Collection[Any] = ()
     ) -> None:
         """With `outside`, only those nodes are visited, and only by the rules for portable kernels."""
-        self._rulebook, self._check, self._program = rewriter.rulebook, rewriter.check, program
+        self._rulebook, self._validator, self._program = rewriter.rulebook, rewriter.validator, program
         source = GraphSource.of(program, self._rulebook.environment, rewriter.support)
         self._graph = EditableGraph(source, sizes_cross_edges)
         self._graph.outside = self._outside = outside
@@ -195,11 +195,11 @@ class _Worklist:
     ) -> None:
         root, sources, strides = call.fx, call.fx.all_input_nodes, Strides()
         matched = {root, *(each.fx for each in self._rulebook.matched_nodes(firing))}
-        if isinstance(results, dict) and self._check and not firing.branch.precomputes:
+        if isinstance(results, dict) and self._validator and not firing.branch.precomputes:
             visited = {producer.fx for subject in subjects if (producer := getattr(subject, "made_by", None))}
             rule, assumes = firing.rule.rule.id, firing.branch.assumes
             replacement = Replacement(self._graph, rule, assumes, results, builder.added, matched, visited)
-            if mismatch := self._check(replacement):
+            if mismatch := self._validator(replacement):
                 results = rejection(firing.rule, "replace", call.label, mismatch)
         if isinstance(results, Firing):
             node_metadata.attach(root, [finding_of(results)])
@@ -266,7 +266,7 @@ def _comparable_shape(meta: Any) -> list[Any]:
 def _erase_unused(graph: Any, candidates: list[Any], within: set[Any] | None = None) -> set[Any]:
     """Erases the candidates that have no user, and then the nodes that only they read, if those are `within`.
 
-    A check of a tensor's metadata does not count as a user.
+    A validator of a tensor's metadata does not count as a user.
     """
     erased = set()
     while candidates:

@@ -27,14 +27,14 @@ from engine.graph.program import cone
 from engine.language.rules.format import Assumptions
 from engine.numerics.distributions import Operand
 from engine.numerics.equivalence import (
-    EquivalenceCheck,
+    EquivalenceValidator,
     Mismatch,
     Outcome,
     Rewrite,
-    Unchecked,
+    Unvalidated,
     combined,
     fingerprint,
-    unchecked_note,
+    unvalidated_note,
 )
 
 
@@ -69,28 +69,28 @@ class Replacement:
         return value.folds and value.made_by is not None and value.data() is None
 
 
-class ReplacementCheck:
+class ReplacementValidator:
     """Compares each match on the model's own values, and each distinct one on generated values."""
 
-    def __init__(self, check: EquivalenceCheck, examples: ExampleValues | None = None) -> None:
-        self._check, self._examples = check, examples or ExampleValues()
+    def __init__(self, validator: EquivalenceValidator, examples: ExampleValues | None = None) -> None:
+        self._validator, self._examples = validator, examples or ExampleValues()
         self._known: dict[Any, Outcome] = {}
         # By rule, for those that were applied without a comparison.
         self.notes: dict[str, str] = {}
 
     def __call__(self, replacement: Replacement) -> Mismatch | None:
         outcome = self.outcome(replacement)
-        if not isinstance(outcome, Unchecked):
+        if not isinstance(outcome, Unvalidated):
             return outcome
-        self.notes.setdefault(replacement.rule, unchecked_note("replace", replacement.rule, outcome))
+        self.notes.setdefault(replacement.rule, unvalidated_note("replace", replacement.rule, outcome))
         return None
 
     def outcome(self, replacement: Replacement) -> Outcome:
         sides = Sides(replacement)
         if (key := sides.key()) not in self._known:
-            self._known[key] = self._check.on_generated([sides.at(sizes) for sizes in size_choices(sides.nodes)])
+            self._known[key] = self._validator.on_generated([sides.at(sizes) for sizes in size_choices(sides.nodes)])
         known = self._examples.of(replacement.graph, sides.inputs)
-        on_examples = (sides.on_values(self._check, given, label) for label, given in known)
+        on_examples = (sides.on_values(self._validator, given, label) for label, given in known)
         return combined(itertools.chain([self._known[key]], on_examples))
 
 
@@ -111,12 +111,12 @@ class Sides:
         forms = [(value.form, value.folds, torch_internals.has_odd_strides(value.meta)) for value in self._values]
         return self._old.structure(), self._new.structure(), repr(forms), constants, str(self._assumes)
 
-    def on_values(self, check: EquivalenceCheck, given: Mapping[Any, Any], label: str) -> Outcome:
+    def on_values(self, validator: EquivalenceValidator, given: Mapping[Any, Any], label: str) -> Outcome:
         """`given` has the values of all inputs, by node."""
         fixed = {n: given[fx] for n, fx in enumerate(self.inputs) if n in self._constants or self._values[n].is_size}
         fed = [fx for n, fx in enumerate(self.inputs) if n not in fixed]
         operands = [Operand(fx.name, list(given[fx].shape), given[fx].dtype) for fx in fed]
-        return check.on_values(self._rewrite(operands, fixed), [given[fx] for fx in fed], label)
+        return validator.on_values(self._rewrite(operands, fixed), [given[fx] for fx in fed], label)
 
     def at(self, sizes: Sizes) -> Rewrite:
         fixed, operands = dict(self._constants), []

@@ -120,7 +120,7 @@ class _Recorder(Verifier):
     def _perturbed(self, strong: bool, may_jump: bool) -> Iterable[Values]:
         return (self._unpinned if self._has_picks else self.reruns).perturbed(strong)
 
-    def _needs_room(self, bound: ErrorBound) -> bool:
+    def _needs_margin(self, bound: ErrorBound) -> bool:
         """Whether to allow what the number format may add to the perturbed runs' errors."""
         return not bound.is_met
 
@@ -146,7 +146,7 @@ class _Recorder(Verifier):
             allowed, floor = torch.maximum(errors.asked, allowed) if call.seeded else errors.asked, None
         elif self._quantized:
             allowed = torch.full_like(allowed, math.inf)  # Eager has other weights, so only the SNR is judged.
-        elif accepted and self._needs_room(bound):
+        elif accepted and self._needs_margin(bound):
             allowed = allowed + errors.tolerable  # The converted ops round more often than eager's do.
         if not (self.tolerance.explicit and not errors.discrete and not call.seeded):
             allowed = allowed + self._noise_of_sums(key, errors)
@@ -158,7 +158,7 @@ class _Recorder(Verifier):
 
 
 class _RecordingVerifier(_Recorder):
-    """It makes few more perturbed runs than `verify` needs, and makes up for that with the number format's room."""
+    """It makes few more perturbed runs than `verify` needs, and makes up for that with the number format's margin."""
 
     file: PteFile
     recorded: list[ExpectedCall]
@@ -176,5 +176,5 @@ class _RecordingVerifier(_Recorder):
         count = None if may_jump else max(len(self.reruns.perturbed_runners), _FEWEST_RUNS)
         return itertools.islice(super()._perturbed(strong, may_jump), count)
 
-    def _needs_room(self, bound: ErrorBound) -> bool:
+    def _needs_margin(self, bound: ErrorBound) -> bool:
         return True

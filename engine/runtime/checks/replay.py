@@ -16,7 +16,7 @@ from engine.runtime.checks.result import ChecksResult
 from engine.runtime.execution.input_validation import checked_inputs
 from engine.runtime.execution.interpreted_file import InterpretedProgram
 from engine.runtime.execution.native import NativeProgram, prepare_coreml
-from engine.runtime.verification.result import OutputCheck
+from engine.runtime.verification.result import OutputComparison
 
 
 def replay_checks(file: PteFile, checks: Checks, atol: float | None = None, rtol: float | None = None) -> ChecksResult:
@@ -59,9 +59,9 @@ def _replay(file: PteFile, checks: Checks, tolerance: Tolerance, result: ChecksR
     return made or checks.calls
 
 
-def _compared(call: ExpectedCall, outputs: Sequence[Any], tolerance: Tolerance) -> list[OutputCheck]:
+def _compared(call: ExpectedCall, outputs: Sequence[Any], tolerance: Tolerance) -> list[OutputComparison]:
     pairs = enumerate(zip(call.outputs, outputs[len(outputs) - len(call.outputs) :], strict=True))
-    return [OutputCheck(call.label, n, **vars(expected.compare(got, tolerance))) for n, (expected, got) in pairs]
+    return [OutputComparison(call.label, n, **vars(expected.compare(got, tolerance))) for n, (expected, got) in pairs]
 
 
 def _diagnose(file: PteFile, calls: list[ExpectedCall], tolerance: Tolerance, result: ChecksResult) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from engine.runtime.execution.native import RUNTIME_DESCRIPTIONS, CoreMLKind
-from engine.runtime.verification.result import OutputCheck, output_table
+from engine.runtime.verification.result import OutputComparison, output_table
 from engine.terminal import counted, plain, table
 
 
@@ -31,7 +31,7 @@ class ChecksResult:
     calls: int
     # Whether the file has the digest that the checks were saved with. A few calls do not read every weight.
     same_file: bool = True
-    outputs: list[OutputCheck] = field(default_factory=list)
+    outputs: list[OutputComparison] = field(default_factory=list)
     # The runtime's errors.
     faults: list[str] = field(default_factory=list)
     # The rest is filled in only after a miss.

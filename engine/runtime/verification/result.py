@@ -18,7 +18,7 @@ _LISTED_WARNINGS = _LISTED_LAYERS = _LISTED_TIES = 5
 
 
 @dataclass(frozen=True)
-class OutputCheck:
+class OutputComparison:
     call: str
     output: int
     passed: bool
@@ -125,7 +125,7 @@ class CompressionLoss:
 class Verification:
     precision: str
     delegates: int
-    outputs: list[OutputCheck] = field(default_factory=list)
+    outputs: list[OutputComparison] = field(default_factory=list)
     # What is known to fail at run time whatever the values.
     faults: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
@@ -183,7 +183,7 @@ def describe_verification(report: Verification) -> str:
     return plain("\n".join([*lines, MEANING]))
 
 
-def output_table(outputs: list[OutputCheck]) -> str:
+def output_table(outputs: list[OutputComparison]) -> str:
     head, rows = ["call", "output", "error", "allowed", "dB", "ANE dB", "top-1", ""], list(map(_row, outputs))
     shown = [n for n in range(len(head)) if any(row[n] for row in rows)]
     return table([[row[n] for n in shown] for row in (head, *rows)], "  ")
@@ -218,15 +218,15 @@ def _describe_warnings(warnings: list[SumWarning]) -> list[str]:
     return lines + [f"  {SUMS_HELP}"] * bool(warnings)
 
 
-def _row(check: OutputCheck) -> list[str]:
-    ties = f": {check.near_ties:,} differ, where eager is within rounding of a threshold or a tie"
+def _row(output: OutputComparison) -> list[str]:
+    ties = f": {output.near_ties:,} differ, where eager is within rounding of a threshold or a tie"
     return [
-        check.call,
-        plain(f"{check.kind} " * (check.kind != "output") + check.name) if check.name else str(check.output),
-        "-" if check.error is None else f"{check.error:.3g}",
-        f"{check.allowed:.3g}",
-        "-" if check.snr_db is None else f"{check.snr_db:.1f}",
-        "" if check.neural_engine_snr_db is None else f"{check.neural_engine_snr_db:.1f}",
-        "" if check.top1 is None else share(check.top1, 1),
-        "ok" + ties * bool(check.near_ties) if check.passed else f"MISS: {check.problem}",
+        output.call,
+        plain(f"{output.kind} " * (output.kind != "output") + output.name) if output.name else str(output.output),
+        "-" if output.error is None else f"{output.error:.3g}",
+        f"{output.allowed:.3g}",
+        "-" if output.snr_db is None else f"{output.snr_db:.1f}",
+        "" if output.neural_engine_snr_db is None else f"{output.neural_engine_snr_db:.1f}",
+        "" if output.top1 is None else share(output.top1, 1),
+        "ok" + ties * bool(output.near_ties) if output.passed else f"MISS: {output.problem}",
     ]

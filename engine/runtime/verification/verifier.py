@@ -38,7 +38,7 @@ from engine.runtime.verification.diagnosis.culprit import float16_culprit, seman
 from engine.runtime.verification.neural_engine_sums import SimulatedSums, SumsVerdict
 from engine.runtime.verification.outputs import are_logits, output_names
 from engine.runtime.verification.reruns import ProgramReruns, Values, keyed_values, run_lowered
-from engine.runtime.verification.result import Culprit, OutputCheck, Verification
+from engine.runtime.verification.result import Culprit, OutputComparison, Verification
 from engine.runtime.verification.ties import FollowedCall, LoweredChoices, follow_ties
 
 
@@ -130,7 +130,7 @@ class Verifier:
         self._read_delegates()
         self._meter = self._loss_meter() if self.thorough else None
         holds_state = any(self.runner.state_values(method) for method in self.programs)
-        if all(map(self._check, self.schedule.calls(holds_state))):
+        if all(map(self._verify_call, self.schedule.calls(holds_state))):
             for (method, position), has_non_nan in self._has_non_nan.items():
                 if not has_non_nan:
                     output = self._with_method(method, f"output {position}")
@@ -173,7 +173,7 @@ class Verifier:
                 "some quantized weights were not found in the model, so only the signal to noise is judged"
             )
 
-    def _check(self, call: MethodCall) -> bool:
+    def _verify_call(self, call: MethodCall) -> bool:
         report = self.report
         held = self.runner.state_values(call.method)
         found, followed = self._run_with_ties(call)
@@ -296,12 +296,12 @@ class Verifier:
         found: Values,
         differences: dict[ValueKey, Difference],
         with_sums: dict[ValueKey, SumsVerdict],
-    ) -> list[OutputCheck]:
+    ) -> list[OutputComparison]:
         """Returns the report's rows. Only the worst buffer is listed, since a language model has dozens."""
         program, rows, buffers = self.programs[call.method], [], []
         names = output_names(program)
         for place, difference in differences.items():
-            row = OutputCheck(call.label, place.key, **vars(difference), kind=place.kind)
+            row = OutputComparison(call.label, place.key, **vars(difference), kind=place.kind)
             if verdict := with_sums.get(place):
                 problem = "" if call.seeded else verdict.problem
                 row = dataclasses.replace(row, neural_engine_snr_db=verdict.snr_db, passed=not problem, problem=problem)

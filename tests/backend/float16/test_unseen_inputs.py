@@ -179,8 +179,8 @@ def test_much_work_in_float32_is_warned_of_and_a_little_is_not():
 
 def test_the_plan_states_the_headroom_of_the_tightest_value():
     lowered = lower(export(lambda s, x: (x * 1000).tanh() + x, torch.tensor([1.0, -6.5504, 2.0])))
-    room = lowered.plan.partitions[0].float16_room
-    assert (room.times, room.node) == (10, "aten_mul_tensor")
+    headroom = lowered.plan.partitions[0].float16_room
+    assert (headroom.times, headroom.node) == (10, "aten_mul_tensor")
     assert "inputs at least 8 times as large; the tightest value peaks at 6,550 of 65,504, in aten_mul" in str(
         lowered.plan
     )

@@ -16,7 +16,7 @@ from engine.backend.coreml import internals
 from engine.backend.coreml.conversion.draft_rules import draft_rule
 from engine.backend.coreml.conversion.expressions import BrokenConversion, Conversion, convert_call
 from engine.backend.coreml.conversion.tensors import free_variable, stored_dtype, working_dtype
-from engine.backend.coreml.conversion.validation import ConversionCheck
+from engine.backend.coreml.conversion.validation import ConversionValidator
 from engine.errors import LimitError, first_line
 from engine.graph.facts.nodes import Call, Value
 from engine.graph.facts.tensors import MOST_LISTED_VALUES
@@ -42,10 +42,10 @@ class Trial:
     """Converts calls in order, feeding results forward, so that converters see realistic shapes and dtypes."""
 
     def __init__(
-        self, ios: int, check: ConversionCheck | None = None, wanted: Callable[[Call], bool] = lambda call: True
+        self, ios: int, validator: ConversionValidator | None = None, wanted: Callable[[Call], bool] = lambda call: True
     ) -> None:
-        """With a `check`, the values of each rule's conversion are compared too."""
-        self._function, self._check, self._wanted = internals.scratch_function(ios), check, wanted
+        """With a `validator`, the values of each rule's conversion are compared too."""
+        self._function, self._validator, self._wanted = internals.scratch_function(ios), validator, wanted
         self._outcomes: dict[Any, list[Any] | Finding] = {}
         self._placeholders: dict[Any, Any] = {}
         self._symbols: dict[Any, Any] = {}
@@ -99,10 +99,10 @@ class Trial:
         """A `warn` for the rule whose conversion is to be left out, or a refusal if the op is wrong without it too."""
         call, converting = decision.call, [f for f in decision.firings if f.applied and f.branch.convert]
         was_rejected = any(finding.kind == "repair_rejected" for finding in decision.findings)
-        if self._check is None or not (converting or was_rejected):
+        if self._validator is None or not (converting or was_rejected):
             return None
         conversion = Conversion.of(converting, call.graph.environment)
-        if (mismatch := self._check(call, conversion)) is None:
+        if (mismatch := self._validator(call, conversion)) is None:
             return None
         if conversion is None:
             reason = f"coremltools' own converter is wrong too: {mismatch}"
@@ -110,7 +110,7 @@ class Trial:
 
         def is_right_without(firing: Firing) -> bool:
             others = Conversion.of([each for each in converting if each is not firing], call.graph.environment)
-            return self._check is not None and not self._check(call, others)
+            return self._validator is not None and not self._validator(call, others)
 
         # A user's rule is suspected first, and then one that builds the op by itself.
         in_use = [f for f in converting if any(f.rule.rule is rule for rule, _ in conversion.steps)]

@@ -35,14 +35,14 @@ from engine.numerics.criterion import Run
 from engine.numerics.distributions import Operand
 from engine.numerics.equivalence import (
     CannotRun,
-    EquivalenceCheck,
+    EquivalenceValidator,
     Mismatch,
     Outcome,
     Rewrite,
-    Unchecked,
+    Unvalidated,
     combined,
     fingerprint,
-    unchecked_note,
+    unvalidated_note,
 )
 from engine.numerics.perturbation import Perturbation
 
@@ -50,17 +50,17 @@ from engine.numerics.perturbation import Perturbation
 _MOST_COPIED_ELEMENTS = 1 << 16
 
 
-class ConversionCheck:
+class ConversionValidator:
     """Compares each call on the model's own values, and each distinct one on generated values."""
 
     def __init__(
         self,
-        check: EquivalenceCheck,
+        validator: EquivalenceValidator,
         examples: ExampleValues | None = None,
         valid: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
         """`valid` are values that some nodes are known to accept, by name."""
-        self._check, self._examples, self._valid = check, examples or ExampleValues(), valid or {}
+        self._validator, self._examples, self._valid = validator, examples or ExampleValues(), valid or {}
         self._by_form: dict[Any, tuple[_Sides, Outcome]] = {}
         self._by_node: dict[Any, Outcome] = {}
         # By rule, for those that were applied without a comparison.
@@ -69,10 +69,10 @@ class ConversionCheck:
     def __call__(self, call: Call, conversion: Conversion | None) -> Mismatch | None:
         """Without a conversion, the stock converter is tried."""
         outcome = self.outcome(call, conversion)
-        if not isinstance(outcome, Unchecked):
+        if not isinstance(outcome, Unvalidated):
             return outcome
         for rule, _ in conversion.steps if conversion else ():
-            self.notes.setdefault(rule.id, unchecked_note("convert", rule.id, outcome))
+            self.notes.setdefault(rule.id, unvalidated_note("convert", rule.id, outcome))
         return None
 
     def outcome(self, call: Call, conversion: Conversion | None) -> Outcome:
@@ -81,7 +81,7 @@ class ConversionCheck:
             outcome = self._outcome(call, conversion, used)
             # A later pass makes some programs valid, such as one that gathers at a negative index.
             if conversion and _is_error(outcome) and _is_error(self.outcome(call, None)):
-                outcome = Unchecked("coremltools' own conversion of the op does not run before its passes either")
+                outcome = Unvalidated("coremltools' own conversion of the op does not run before its passes either")
             self._by_node[key] = outcome
         return self._by_node[key] if used else None
 
@@ -96,11 +96,11 @@ class ConversionCheck:
         key = call.signature(), conversion, used, tuple((n, fingerprint(data)) for n, data in constants.items())
         if key not in self._by_form:
             sides = _Sides(call, conversion, constants, used)
-            self._by_form[key] = sides, self._check.on_generated(sides.variants(self._valid))
+            self._by_form[key] = sides, self._validator.on_generated(sides.variants(self._valid))
         sides, on_generated = self._by_form[key]
         nodes = [value.fx for value in call.reads]
         known = self._examples.of(call.graph, nodes)
-        on_examples = (sides.on_values(self._check, nodes, given, label) for label, given in known)
+        on_examples = (sides.on_values(self._validator, nodes, given, label) for label, given in known)
         return combined(itertools.chain([on_generated], on_examples))
 
 
@@ -136,12 +136,14 @@ class _Sides:
             variants.append(replace(rewrite, constants=numbers, elements=elements, is_sized_by_data=by_data))
         return variants
 
-    def on_values(self, check: EquivalenceCheck, nodes: list[Any], given: Mapping[Any, Any], label: str) -> Outcome:
+    def on_values(
+        self, validator: EquivalenceValidator, nodes: list[Any], given: Mapping[Any, Any], label: str
+    ) -> Outcome:
         """`nodes` are the operands of a call of the same form, and `given` has their values."""
         fixed = {n: given[fx] for n, fx in enumerate(nodes) if n in self._constants or self._call.reads[n].is_size}
         fed = [fx for n, fx in enumerate(nodes) if n not in fixed]
         operands = [Operand(fx.name, list(given[fx].shape), given[fx].dtype) for fx in fed]
-        return check.on_values(self._rewrite(operands, fixed), [given[fx] for fx in fed], label)
+        return validator.on_values(self._rewrite(operands, fixed), [given[fx] for fx in fed], label)
 
     def _arguments(self, value: Value) -> frozenset[str]:
         written = self._call.written.items()

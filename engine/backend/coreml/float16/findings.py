@@ -19,7 +19,7 @@ from engine.graph.planning.records import (
     Evidence,
     Finding,
     Float16Accuracy,
-    Float16Room,
+    Float16Headroom,
 )
 from engine.language.rules.chips import ACCUMULATOR
 from engine.numerics.dtypes import FLOAT16_MAX
@@ -94,7 +94,7 @@ class Float16Findings:
             op, peak, limit = min(peaks, key=lambda each: each[2] / each[1])
             times, peak = (float(f"{number:.4g}") for number in (limit / peak, peak))
             input_times = input_times and math.floor(100 * input_times) / 100
-            self._log.headroom = OpLocation.of(op), Float16Room(times, peak, limit, input_times=input_times)
+            self._log.headroom = OpLocation.of(op), Float16Headroom(times, peak, limit, input_times=input_times)
 
     def _add(self, op: Any, finding: Finding) -> None:
         self._log.findings.append((OpLocation.of(op), finding))

@@ -87,7 +87,7 @@ class Float16Fitter(Float16Hook):
         neural_engine: bool,
         outputs: Sequence[str],
     ) -> None:
-        """Without `samples`, nothing is measured. Sums are checked only if `neural_engine` is allowed.
+        """Without `samples`, nothing is measured. Sums are measured only if `neural_engine` is allowed.
 
         `outputs` names the delegate's outputs in order. MIL renames one that a no-op makes, such as a clone.
         """

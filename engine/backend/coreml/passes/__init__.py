@@ -1,1 +1,1 @@
-"""Runs the MIL passes: the rules that guard them, and the check that none changes a result."""
+"""Runs the MIL passes: the rules that guard them, and the validation that none changes a result."""

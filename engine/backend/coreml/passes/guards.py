@@ -9,19 +9,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from engine.backend.coreml import internals
-from engine.backend.coreml.equivalence import MilReplacementCheck
+from engine.backend.coreml.equivalence import MilReplacementValidator
 from engine.backend.coreml.facts import MilOp, MilProgram, WholeProgram
 from engine.backend.coreml.passes.replacement import replace_op
 from engine.backend.coreml.specs import compute_units_without
 from engine.backend.coreml.weights.inventory import stored_weights
 from engine.errors import LimitError, first_line
-from engine.graph.planning.records import Finding, Float16Accuracy, Float16Room, QuietRule, StoredWeight
+from engine.graph.planning.records import Finding, Float16Accuracy, Float16Headroom, QuietRule, StoredWeight
 from engine.graph.planning.verdicts import finding_of
 from engine.language.patterns.matcher import can_match
 from engine.language.rules.compiled_rule import CompiledRule
 from engine.language.rules.format import SAVING, Passes
 from engine.language.rules.rulebook import Firing, Rulebook, failure, rejection
-from engine.numerics.equivalence import Mismatch, Unchecked, unchecked_note
+from engine.numerics.equivalence import Mismatch, Unvalidated, unvalidated_note
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class ConversionLog:
     handles: dict[str, int | None] = field(default_factory=dict)
     # Each with the ops that read it.
     weights: list[tuple[list[OpLocation], StoredWeight]] = field(default_factory=list)
-    headroom: tuple[OpLocation, Float16Room] | None = None
+    headroom: tuple[OpLocation, Float16Headroom] | None = None
     accuracy: Float16Accuracy | None = None
 
 
@@ -98,10 +98,10 @@ class GuardedPasses:
         explains: bool = False,
         float16_hook: Float16Hook | None = None,
         compute_units: str | None = None,
-        check: MilReplacementCheck | None = None,
+        validator: MilReplacementValidator | None = None,
     ) -> None:
-        """Without a `check`, a replacement is trusted once its shape is right."""
-        self._check = check
+        """Without a `validator`, a replacement is trusted once its shape is right."""
+        self._validator = validator
         self.outcome, self._compute_units = ConversionLog(), compute_units
         self._rulebook, self._observer, self._explains = rulebook, observer, explains
         self._skipped, self._float16_hook = set(skipped), float16_hook or Float16Hook()
@@ -197,7 +197,11 @@ class GuardedPasses:
         # Replace the last op first, so that the values bound by earlier matches still exist.
         function = replacements[0][0].program.function
         order = {operation: n for n, operation in enumerate(function.operations)}
-        with self._check.on_example(function, self._observer.example()) if self._check else contextlib.nullcontext():
+        with (
+            self._validator.on_example(function, self._observer.example())
+            if self._validator
+            else contextlib.nullcontext()
+        ):
             for op, firing in sorted(replacements, key=lambda pair: -order.get(pair[0].operation, 0)):
                 self._record(op.operation, self._replaced(op, firing, order))
 
@@ -213,13 +217,13 @@ class GuardedPasses:
         return firing
 
     def _compare(self, op: MilOp, firing: Firing, earlier: Container[Any], old: Any, new: Any) -> Mismatch | None:
-        if self._check is None:
+        if self._validator is None:
             return None
         matched = {each.operation for each in self._rulebook.matched_nodes(firing)}
-        outcome = self._check(op.program.function, old, new, matched, earlier, firing.branch.assumes)
-        if not isinstance(outcome, Unchecked):
+        outcome = self._validator(op.program.function, old, new, matched, earlier, firing.branch.assumes)
+        if not isinstance(outcome, Unvalidated):
             return outcome
-        if (note := unchecked_note("replace", firing.rule.rule.id, outcome)) not in self.outcome.notes:
+        if (note := unvalidated_note("replace", firing.rule.rule.id, outcome)) not in self.outcome.notes:
             self.outcome.notes.append(note)
         return None
 

@@ -50,8 +50,8 @@ def _as_tensor(value: Any) -> Any:
     return MilTensor(value.var) if isinstance(value, MilValue) else value
 
 
-def replace_op(op: MilOp, firing: Firing, check: Callable[[Any, Any], Mismatch | None]) -> Mismatch | None:
-    """Replaces the op, unless `check` finds that the old and the new value differ.
+def replace_op(op: MilOp, firing: Firing, validator: Callable[[Any, Any], Mismatch | None]) -> Mismatch | None:
+    """Replaces the op, unless `validator` finds that the old and the new value differ.
 
     Anything built before a failure is dead code, which a later pass removes.
     """
@@ -66,7 +66,7 @@ def replace_op(op: MilOp, firing: Firing, check: Callable[[Any, Any], Mismatch |
         # A size that was dynamic may turn out to be fixed, once it is broadcast with a fixed one.
         if new.rank != old.rank or any(type(b) is int and a != b for a, b in zip(new.shape, old.shape, strict=True)):
             raise ValueError(f"it gives shape {list(new.shape)} for {list(old.shape)}")
-        if mismatch := check(old, new):
+        if mismatch := validator(old, new):
             return mismatch
         if old in block.outputs:
             new = mb.identity(x=new)  # The new value takes the output's name, and an input must keep its own.

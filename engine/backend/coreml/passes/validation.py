@@ -1,4 +1,4 @@
-"""Checks that no MIL pass crashes or changes what the program computes.
+"""Validates that no MIL pass crashes or changes what the program computes.
 
 The first conversion compares values only at the start and the end. If that fails, a second conversion compares them
 after every pass that changed the program, which finds the pass to skip.
@@ -54,8 +54,8 @@ class PassValidator(PassObserver):
         # Why there are no values now, and the unsupported op type whose removal may change that.
         self._obstacle: str | None = None
         self._unsupported_op: str | None = None
-        # The first reason why some passes went unchecked. Values that can be computed later do not clear it.
-        self.unchecked: str | None = None
+        # The first reason why some passes went unvalidated. Values that can be computed later do not clear it.
+        self.unvalidated: str | None = None
 
     @property
     def _function(self) -> Any:
@@ -88,7 +88,7 @@ class PassValidator(PassObserver):
 
     def _end_stretch(self) -> None:
         self._require_same_values()
-        self.unchecked = self.unchecked or self._obstacle
+        self.unvalidated = self.unvalidated or self._obstacle
 
     def _record_values(self) -> None:
         self._values = self._unsupported_op = None
@@ -178,7 +178,7 @@ class PerPassValidator(PassValidator):
         return _structure(self._function) != structure or _weight_samples(self._function) != weights
 
     def _require_same_values(self) -> None:
-        """Each pass has been checked already."""
+        """Each pass has been validated already."""
 
     def _record_values(self) -> None:
         super()._record_values()

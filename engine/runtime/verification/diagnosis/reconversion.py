@@ -88,7 +88,7 @@ class DelegateDiagnosis:
         self._threshold = max(1.0, _SHARE_OF_THE_ERROR * self.error) if self.error < torch.inf else GROSS_ERROR
         self._node_named: dict[str, Any] = {}
         self._folded: dict[Any, torch.Tensor] = {}
-        self._checked_wiring: list[Any] = []
+        self._compared_wiring: list[Any] = []
         self._culprit: Culprit | None = None
 
     def culprit(self) -> Culprit | None:
@@ -116,11 +116,11 @@ class DelegateDiagnosis:
             self._note_variables(variable_of)
         # Most passes change nothing, and running the program is what takes time.
         wiring = [*function.outputs, *(var for op in function.operations for var in op.get_flattened_inputs())]
-        if len(wiring) == len(self._checked_wiring) and all(
-            a is b for a, b in zip(wiring, self._checked_wiring, strict=True)
+        if len(wiring) == len(self._compared_wiring) and all(
+            a is b for a, b in zip(wiring, self._compared_wiring, strict=True)
         ):
             return False
-        self._checked_wiring = wiring
+        self._compared_wiring = wiring
         try:
             if self._error(self.call.interpret(function, wide=True)) <= self._threshold:
                 return False

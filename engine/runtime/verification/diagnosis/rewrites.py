@@ -12,7 +12,7 @@ from engine.graph.evaluation.example_values import ExampleValues
 from engine.graph.program import user_inputs
 from engine.graph.rewriting.rewriter import Rewriter
 from engine.graph.rewriting.validation import Replacement, Sides
-from engine.numerics.equivalence import EquivalenceCheck, Mismatch
+from engine.numerics.equivalence import EquivalenceValidator, Mismatch
 from engine.runtime.execution.delegates import SavedDelegate
 from engine.runtime.verification.calls.schedule import MethodCall
 from engine.runtime.verification.diagnosis.float16 import blame
@@ -33,12 +33,12 @@ def rewrite_culprit(program: Any, call: MethodCall, delegates: Sequence[SavedDel
     buffers = functional.graph_signature.inputs_to_buffers
     state = {name: call.wanted.before[target] for name, target in buffers.items() if target in call.wanted.before}
     examples = ExampleValues({"this call's values": state | dict(zip(names, call.inputs, strict=True))})
-    check = EquivalenceCheck(conversion.rulebook.environment.precision)
+    validator = EquivalenceValidator(conversion.rulebook.environment.precision)
 
     def stop_if_wrong(replacement: Replacement) -> None:
         sides = Sides(replacement)
         for label, given in examples.of(replacement.graph, sides.inputs):
-            if isinstance(mismatch := sides.on_values(check, given, label), Mismatch):
+            if isinstance(mismatch := sides.on_values(validator, given, label), Mismatch):
                 detail = f"the `replace:` of rule {replacement.rule} is wrong: {mismatch}"
                 node = next(iter(replacement.results))
                 raise _Found(blame("rewrite", node.args[0] if node.target is operator.getitem else node, detail))
