@@ -71,14 +71,20 @@ class LoweringOptions:
 
     def validate(self, model: str | None = None) -> None:
         """Raises for a mistake in the options or in MODEL, before torch is imported, and then for one in a rule."""
-        variants = self._checked_variants
+        # Both properties raise, and are cached since a command validates its options several times.
+        _ = self._checked_variants
         if model is not None:
             require_model(model)
-        for given in variants:
+        _ = self._compiled_variants
+
+    @functools.cached_property
+    def _compiled_variants(self) -> list[RuleSet]:
+        for given in self._checked_variants:
             if own := [rule for rule in given if not rule.bundled]:
                 from engine.backend.coreml.early_errors import check_early
 
                 check_early(given, own)
+        return self._checked_variants
 
     @functools.cached_property
     def _checked_variants(self) -> list[RuleSet]:

@@ -10,7 +10,7 @@ from engine.driver.export import agreement
 from engine.driver.export.checkpoint import Checkpoint
 from engine.driver.export.manifest import Prefill
 from engine.driver.export.modules.cache import Chunk
-from engine.driver.export.modules.substitutes import substitutes
+from engine.driver.export.modules.substitutes import Substitutes
 from engine.driver.export.rehearsal import rehearse
 from engine.driver.export.tasks.base import Sizes
 from engine.driver.export.tasks.task_detection import load_task
@@ -117,7 +117,7 @@ def test_the_whole_context_is_judged_at_each_length_of_call(tmp_path):
 
 def test_alibi_is_small_near_each_query(tmp_path):
     model = checkpoints.language_model(tmp_path, "bloom")
-    with substitutes(model, Chunk(torch.arange(2000, 2002), 2048, 4)):
+    with Substitutes(model).during(Chunk(torch.arange(2000, 2002), 2048, 4)):
         bias = model.transformer.build_alibi_tensor(torch.ones(1, 2048), 2, torch.float32)
     assert bias[0, :2, 1999:2002].tolist() == [[-1 / 16, 0, 0], [-2 / 16, -1 / 16, 0]]
 

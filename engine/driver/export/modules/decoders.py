@@ -13,7 +13,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 from engine.driver.export.modules.cache import CacheBuffers, CacheLayout, Chunk
 from engine.driver.export.modules.masks import unstored_attention_masks
 from engine.driver.export.modules.padding import PaddingOutsideCoreML
-from engine.driver.export.modules.substitutes import has_delta_rule, substitutes
+from engine.driver.export.modules.substitutes import Substitutes
 
 EXTRA_LOGITS_RULES = Path(__file__).with_name("extra_logits.yaml")
 
@@ -31,13 +31,14 @@ class LanguageModel(torch.nn.Module):
         """`padded_to` is the number of tokens that a call is padded to, and `width` that of logits."""
         super().__init__()
         self.model, self.cache, self.padded_to = model, CacheBuffers(model, context, layout), padded_to
+        self.substitutes = Substitutes(model)
         self.padding_outside_coreml = PaddingOutsideCoreML(padded_to, 0) if padded_to else torch.nn.Identity()
         self.extra_logits_outside_coreml = PaddingOutsideCoreML(width, -torch.inf) if width else torch.nn.Identity()
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
         chunk = Chunk(positions, self.cache.context, self.padded_to)
         keywords = accepted(self.model, position_ids=chunk.positions[None], cache_position=chunk.positions)
-        keywords[self.cache.keyword] = self.cache.at(chunk, chunk.is_padded and not has_delta_rule(self.model))
+        keywords[self.cache.keyword] = self.cache.at(chunk, chunk.is_padded and not self.substitutes.has_delta_rule)
         if self.cache.has_attention and self.cache.layout is not CacheLayout.JOINED:
             keywords["attention_mask"] = torch.ones(1, self.cache.context, dtype=torch.long)
 
@@ -46,7 +47,7 @@ class LanguageModel(torch.nn.Module):
             return (rows * chunk.last[:, None]).sum(1, keepdim=True) if chunk.is_padded else rows[:, -1:]
 
         head = self.model.get_output_embeddings() or torch.nn.Identity()
-        with substitutes(self.model, chunk), head.register_forward_pre_hook(lambda _, given: last_token(*given)):
+        with self.substitutes.during(chunk), head.register_forward_pre_hook(lambda _, given: last_token(*given)):
             logits = self.model(input_ids=self.padding_outside_coreml(tokens), use_cache=True, **keywords).logits
         return self.extra_logits_outside_coreml((logits if logits.shape[1] == 1 else last_token(logits))[:, 0])
 

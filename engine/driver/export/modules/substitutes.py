@@ -16,22 +16,38 @@ from engine.driver.export.modules.cache import Chunk
 from engine.driver.export.modules.delta_rule import gated_delta_rule
 
 
-@contextlib.contextmanager
-def substitutes(model: Any, chunk: Chunk) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        use = stack.enter_context
-        for module in model.modules():
-            if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
-                # Both look at the text's length, and change their frequencies only past `longest_context`.
+class Substitutes:
+    """Finds those parts once, since a text takes many calls."""
+
+    def __init__(self, model: Any) -> None:
+        modules = list(model.modules())
+        # Both kinds look at the text's length, and change their frequencies only past `longest_context`.
+        self._rotaries = [each for each in modules if getattr(each, "rope_type", None) in ("dynamic", "longrope")]
+        self._alibi_builders = [each for each in modules if getattr(each, "build_alibi_tensor", None)]
+        self._experts = list(filter(_is_experts, modules))
+        # By name, since a Python module cannot be copied along with the model.
+        families = {type(each).__module__ for each in modules}
+        self._delta_families = [n for n in families if hasattr(sys.modules.get(n), "torch_chunk_gated_delta_rule")]
+
+    @property
+    def has_delta_rule(self) -> bool:
+        return bool(self._delta_families)
+
+    @contextlib.contextmanager
+    def during(self, chunk: Chunk) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            use = stack.enter_context
+            for module in self._rotaries:
                 use(hooks.patched(module, "RotaryEmbedding.rope_type", "default"))
-            if build := getattr(module, "build_alibi_tensor", None):
-                use(hooks.patched(module, "Model.build_alibi_tensor", functools.partial(_alibi, build, chunk)))
-            if chunk.is_padded and _is_experts(module):
+            for module in self._alibi_builders:
+                build = functools.partial(_alibi, module.build_alibi_tensor, chunk)
+                use(hooks.patched(module, "Model.build_alibi_tensor", build))
+            for module in self._experts if chunk.is_padded else ():
                 use(hooks.patched(module, "Experts.forward", functools.partial(_all_experts, module)))
-        for family in _families_with_delta_rule(model) if chunk.is_padded else ():
-            rule = functools.partial(gated_delta_rule, chunk.real)
-            use(hooks.patched(family, "modeling.torch_chunk_gated_delta_rule", rule))
-        yield
+            for family in map(sys.modules.get, self._delta_families if chunk.is_padded else ()):
+                rule = functools.partial(gated_delta_rule, chunk.real)
+                use(hooks.patched(family, "modeling.torch_chunk_gated_delta_rule", rule))
+            yield
 
 
 def longest_context(config: Any) -> int | None:
@@ -44,15 +60,6 @@ def longest_context(config: Any) -> int | None:
 
 def has_experts(model: Any) -> bool:
     return any(map(_is_experts, model.modules()))
-
-
-def has_delta_rule(model: Any) -> bool:
-    return bool(_families_with_delta_rule(model))
-
-
-def _families_with_delta_rule(model: Any) -> set[Any]:
-    families = {sys.modules.get(type(module).__module__) for module in model.modules()}
-    return {family for family in families if hasattr(family, "torch_chunk_gated_delta_rule")}
 
 
 def _alibi(build: Any, chunk: Chunk, *args: Any, **keywords: Any) -> Tensor:
