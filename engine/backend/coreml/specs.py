@@ -29,6 +29,11 @@ NO_SHARING = CoreMLBackend.generate_multimethod_weight_sharing_strategy_compile_
 )
 
 
+def with_specs(given: Sequence[Any], *own: Any) -> list[Any]:
+    """`own` take the place of the given specs that have their keys."""
+    return [*own, *(spec for spec in given if all(spec.key != mine.key for mine in own))]
+
+
 def specs_for(precision: str, compute_units: str = "all") -> list[Any]:
     if precision not in PRECISIONS:
         raise EngineError(f"precision is fp16 or fp32, not {precision!r}")
@@ -73,8 +78,7 @@ def enumerate_inner_inputs(specs: list[Any], delegate: Any) -> None:
         }
         for name in dynamic:
             shapes[name].append(torch_internals.shape_where(examples[name], sizes))
-    own = enumerated_shapes_spec(delegate, shapes)
-    specs[:] = [own, *(spec for spec in specs if spec.key != own.key)]
+    specs[:] = with_specs(specs, enumerated_shapes_spec(delegate, shapes))
 
 
 def sharing_asked(specs: Sequence[Any]) -> bool | None:
@@ -115,7 +119,7 @@ def remove_compute_units(specs: list[Any], avoided: Collection[str]) -> None:
     given = compute_units_of(specs)
     if (name := compute_units_without(given, avoided)) != given:
         own = CoreMLBackend.generate_compute_unit_compile_spec(ct.ComputeUnit[name.upper()])
-        specs[:] = [own, *(spec for spec in specs if spec.key != own.key)]
+        specs[:] = with_specs(specs, own)
 
 
 def passes_in(specs: Sequence[Any]) -> list[str]:
@@ -127,7 +131,7 @@ def delegate_specs(given: Sequence[Any], ios: int, skip: list[str], add: list[st
     if skip or add:
         passes = [name for name in passes_in(given) if name not in skip] + add
         own.append(CoreMLBackend.generate_pass_pipeline_compile_spec(passes))
-    return own + [spec for spec in given if all(spec.key != mine.key for mine in own)]
+    return with_specs(given, *own)
 
 
 def remove_skipped_passes(specs: list[Any], skipped: Sequence[str]) -> None:

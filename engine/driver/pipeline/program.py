@@ -118,7 +118,7 @@ def _settle_sharing(methods: list[MethodStages]) -> None:
     why = f"sharing needs iOS{STATEFUL_TARGET}" if alike else "their numbers of delegates differ"
     for method in methods:
         for own in method.delegate_specs:
-            own[:] = [spec for spec in own if spec.key != specs.NO_SHARING.key] + [specs.NO_SHARING]
+            own[:] = specs.with_specs(own, specs.NO_SHARING)
         method.add_notes([] if asked else [f"The methods do not share weights: {why}."])
 
 
