@@ -5,8 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from engine.graph.inputs.input_roles import keeps_values
 from engine.graph.op_groups import is_in_group
 from engine.graph.program import user_inputs
@@ -31,7 +29,7 @@ def mark_bookkeeping(program: Any) -> None:
     for fx in nodes:
         if fx.op == "call_function" and fx in outside:
             _move(fx, "positions_outside_coreml")
-        elif fx.target is torch.ops.aten.index_put_.default and fx.args[0].name in cache:
+        elif is_in_group(fx, "CACHE_ROW_WRITES") and fx.args[0].name in cache:
             _move(fx, "cache_write_outside_coreml")
 
 
