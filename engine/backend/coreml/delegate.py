@@ -12,7 +12,8 @@ import torch
 from engine import hooks
 from engine.backend.coreml import internals, specs
 from engine.backend.coreml.equivalence import MilReplacementValidator
-from engine.backend.coreml.float16.fit import Float16Fitter, Float16Overrides
+from engine.backend.coreml.float16.fit import Float16Fitter
+from engine.backend.coreml.float16.overrides import Float16Overrides
 from engine.backend.coreml.passes.draft_rules import draft_guard
 from engine.backend.coreml.passes.guards import ConversionLog, Float16Hook, GuardedPasses, OpLocation, PassObserver
 from engine.backend.coreml.passes.validation import GivenCalls, PassFault, PassValidator, PerPassValidator

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
-from engine.backend.coreml.float16.fit import Float16Overrides, RuleScale
+from engine.backend.coreml.float16.overrides import Float16Overrides, RuleScale
 from engine.backend.coreml.passes.guards import ConversionLog, OpLocation
 from engine.backend.coreml.source_nodes import NodeFinder
 from engine.graph.facts.edges import Partition

@@ -19,7 +19,7 @@ from engine.backend.coreml import specs
 from engine.backend.coreml.conversion.trial import Trial
 from engine.backend.coreml.conversion.validation import ConversionValidator
 from engine.backend.coreml.delegate import DelegateContext, DelegateConversion
-from engine.backend.coreml.float16.fit import Float16Overrides
+from engine.backend.coreml.float16.overrides import Float16Overrides
 from engine.backend.coreml.passes.guards import ConversionLog, OpLocation
 from engine.backend.coreml.source_nodes import NodeFinder
 from engine.backend.executorch import internals, node_tags, preserved_ops, refusals

@@ -8,9 +8,8 @@ Engine.
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,15 +18,17 @@ from engine.backend.coreml import internals
 from engine.backend.coreml.float16.bounds import WeightBounds
 from engine.backend.coreml.float16.findings import Float16Findings
 from engine.backend.coreml.float16.float32_ops import can_be_widened, widen
-from engine.backend.coreml.float16.float32_search import minimal_float32_set
-from engine.backend.coreml.float16.headroom import RangeEvidence, ScaleChooser, input_headroom
+from engine.backend.coreml.float16.float32_search import ops_needing_float32
+from engine.backend.coreml.float16.headroom import RangeEvidence, ScaleChooser
 from engine.backend.coreml.float16.measurement import Measurement, Miss, OutputRoles, SurveyedCalls
 from engine.backend.coreml.float16.outputs import OutputCasts
+from engine.backend.coreml.float16.overrides import Float16Overrides
 from engine.backend.coreml.float16.powers import PowerChains
+from engine.backend.coreml.float16.remaining_headroom import RemainingHeadroom
 from engine.backend.coreml.float16.scales import ScaleAlgebra, is_float, rescale, scale_inside
 from engine.backend.coreml.float16.sum_accuracy import SumsFit
 from engine.backend.coreml.float16.sum_survey import SumSurvey
-from engine.backend.coreml.float16.survey import ScaledValues, Survey, all_ops, kind_of
+from engine.backend.coreml.float16.survey import ScaledValues, Survey, all_ops, kind_of, values_in_float16
 from engine.backend.coreml.function_runner import MilInputs
 from engine.backend.coreml.passes.guards import ConversionLog, Float16Hook
 from engine.errors import first_line
@@ -40,8 +41,6 @@ from engine.numerics.dtypes import FLOAT16_MAX
 from engine.numerics.interpreter.execution import NotChecked
 from engine.numerics.thresholds import (
     FIX_BELOW_DB,
-    FIX_TARGET_DB,
-    FIX_TARGET_TIE_SHARE,
     LEAST_HEADROOM,
     MIN_SNR_DB,
     PROMISED_HEADROOM,
@@ -51,27 +50,6 @@ from engine.numerics.thresholds import (
 _MEASURED_ON = (InputSource.SAMPLES, InputSource.STAND_IN, InputSource.OTHER_IDS, InputSource.LARGEST)
 
 Samples = list[dict[str, torch.Tensor]]
-
-
-@dataclass(frozen=True)
-class RuleScale:
-    rule: str
-    node: str
-    scale: float
-
-
-@dataclass(frozen=True)
-class Float16Overrides:
-    """The float16 settings that rules give a delegate's nodes, by debug handle."""
-
-    float32: Set[int] = frozenset()
-    scales: Mapping[Any, RuleScale] = field(default_factory=dict)
-    # Whether other methods use the same weights. They can be shared only if none is scaled.
-    shares_weights: bool = False
-    # The names of the delegate's outputs that the model itself returns.
-    returned: Set[str] = frozenset()
-    # The names of those that are float32 or float64 in torch.
-    float32_outputs: Set[str] = frozenset()
 
 
 class _NeedsWidening(Exception):
@@ -166,17 +144,10 @@ class Float16Fitter(Float16Hook):
         return op is not None and op not in self._measured.always_float32 and not self._stays_float32(op)
 
     def _apply_scales_of_rules(self) -> None:
-        """Scales each such node's MIL result: the value with its name, or else the last one built for it."""
-        given, results = self._overrides.scales, dict[Any, Any]()
-        for op in self._function.operations if given else ():
-            handle, result = internals.debug_handle(op), op.outputs[0]
-            if handle in given and result.val is None and result.is_tensor_or_scalar_of("fp32"):
-                is_settled = handle in results and results[handle].name == given[handle].node
-                results[handle] = results[handle] if is_settled else result
-        rules = {result: given[handle] for handle, result in results.items()}
+        rules = self._overrides.scaled_results(self._function)
         touched, _ = self._rescale({result: each.scale for result, each in rules.items()})
         for op, cause in touched.items():
-            if internals.debug_handle(op) not in given:
+            if internals.debug_handle(op) not in self._overrides.scales:
                 self._findings.touched_by_scale(op, cause, rules[cause].scale, rules[cause].rule)
 
     def _rescale(self, scales: Mapping[Any, float]) -> tuple[dict[Any, Any], ScaledValues]:
@@ -201,8 +172,8 @@ class Float16Fitter(Float16Hook):
         elif miss and not self._keep_float32_until_accurate(miss):
             self._warn()
         self._fit_sums()
-        values = self._float16_values(self._measured.survey.peaks)
-        self._findings.headroom(values, self._float16_sums(self._measured), self._input_headroom())
+        left = RemainingHeadroom(self._measured, self._loud, self._in_float16, self._stays_float32)
+        self._findings.headroom(left.values, left.sums, left.of_inputs(self._example_peaks))
 
     def _fit_sums(self) -> None:
         fit = SumsFit(self._measured, self._loud, self._in_float16, self._stays_float32)
@@ -277,12 +248,7 @@ class Float16Fitter(Float16Hook):
         self._example_peaks = scaled.magnitudes(self._example_peaks)
 
     def _float16_values(self, magnitudes: Mapping[Any, float]) -> Iterator[tuple[Any, float]]:
-        """Yields each op that makes or reads one of these values in float16, with the value's magnitude."""
-        for variable, magnitude in magnitudes.items():
-            yield from ((op, magnitude) for op in (variable.op, *variable.child_ops) if self._in_float16(op))
-
-    def _float16_sums(self, measured: Measurement) -> dict[Any, float]:
-        return {op: record.peak for op, record in measured.survey.sums.items() if self._in_float16(op)}
+        return values_in_float16(magnitudes, self._in_float16)
 
     def _keep_large_values_float32(self) -> None:
         for op, peak in self._float16_values(self._measured.survey.peaks):
@@ -303,53 +269,13 @@ class Float16Fitter(Float16Hook):
             for op, peak in overflows:
                 self._keep_float32(op, FLOAT16_RANGE, f"a value here reaches {peak:.3g} {where}")
 
-    def _input_headroom(self) -> float | None:
-        """Returns how many times larger the float inputs may become, if the delegate ran on the loud probe."""
-        if not self._loud.has_run:
-            return None
-        peaks, loud = self._measured.survey.peaks, self._loud.survey.peaks
-        is_harmless = self._first_overflow(loud) and not self._loud.miss(self._stays_float32, MIN_SNR_DB)
-
-        def growth(variable: Any) -> float:
-            return loud.get(variable, 0.0) / (self._example_peaks.get(variable) or math.inf)
-
-        # A value that is larger on another probe than on the example is taken to grow there by the same factor.
-        times = {
-            variable: input_headroom(peak, max(loud.get(variable, 0.0), peak * growth(variable)), FLOAT16_MAX)
-            for variable, peak in peaks.items()
-            if not (is_harmless and loud.get(variable, 0.0) > FLOAT16_MAX)
-        }
-        found = [each for _, each in self._float16_values(times)]
-        sums, loud_sums = self._float16_sums(self._measured), self._float16_sums(self._loud)
-        for op, peak in sums.items():
-            found.append(
-                input_headroom(peak, max(loud_sums.get(op, 0.0), peak * growth(op.outputs[0])), ACCUMULATOR.limit)
-            )
-        return min(found, default=PROMISED_HEADROOM)
-
     def _keep_float32_until_accurate(self, miss: Miss) -> bool:
         """Keeps as few ops in float32 as give accurate results. Returns False if even all of them would not."""
         self._require_widened()
-        peaks, narrowed = self._measured.survey.peaks, filter(self._in_float16, all_ops(self._function))
-        floats = [op for op in narrowed if any(v in peaks for v in (*op.outputs, *op.get_flattened_inputs()))]
-        by_node = {internals.debug_handle(op): op for op in floats}
-        costly = {internals.debug_handle(op) for op in floats if kind_of(op) in ops_in_group("MIL_COSTLY")}
-
-        def is_accurate(nodes: Set[Any]) -> bool:
-            return not self._measured.miss(
-                lambda op: self._stays_float32(op) or internals.debug_handle(op) in nodes,
-                FIX_TARGET_DB,
-                FIX_TARGET_TIE_SHARE,
-            )
-
-        if not is_accurate(by_node.keys()):
-            return False
-        float32_nodes = minimal_float32_set(
-            [n for n in by_node if n in costly], [n for n in by_node if n not in costly], is_accurate
-        )
-        for node in (node for node in by_node if node in float32_nodes):
-            self._keep_float32(by_node[node], FLOAT16_ERROR, str(miss))
-        return True
+        needed = ops_needing_float32(self._function, self._measured, self._in_float16, self._stays_float32)
+        for op in needed or ():
+            self._keep_float32(op, FLOAT16_ERROR, str(miss))
+        return needed is not None
 
     def _first_overflow(self, magnitudes: Mapping[Any, float]) -> tuple[Any, float] | None:
         return next((each for each in self._float16_values(magnitudes) if each[1] > FLOAT16_MAX), None)

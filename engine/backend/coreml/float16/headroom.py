@@ -148,13 +148,3 @@ def _scale_for(magnitude: float) -> float:
 def _scale_keeping(level: float, floor: float) -> float:
     """Returns the smallest power of two that keeps the level at or above the floor."""
     return 2.0 ** math.ceil(math.log2(floor / level)) if math.isfinite(level) else 0.0
-
-
-def input_headroom(peak: float, when_loud: float, limit: float) -> float:
-    """Returns how many times larger the inputs may become, up to the loud probe's gain, before a value is at its limit.
-
-    Between the two runs the value is taken to grow along a straight line. A power or an exponential stays below that.
-    """
-    if peak > limit:
-        return limit / peak
-    return 1 + (PROMISED_HEADROOM - 1) * (limit - peak) / (when_loud - peak) if when_loud > limit else PROMISED_HEADROOM

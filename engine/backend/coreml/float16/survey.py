@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -137,3 +137,11 @@ def _has_unit_rows(value: torch.Tensor, peak: float) -> bool:
         return False
     roots = value.norm(dim=-1) / math.sqrt(value.shape[-1])
     return bool((((roots - 1).abs() < _NORMALIZED_WITHIN) | (roots == 0)).all())
+
+
+def values_in_float16(
+    magnitudes: Mapping[Any, float], in_float16: Callable[[Any], bool]
+) -> Iterator[tuple[Any, float]]:
+    """Yields each op that makes or reads one of these values in float16, with the value's magnitude."""
+    for variable, magnitude in magnitudes.items():
+        yield from ((op, magnitude) for op in (variable.op, *variable.child_ops) if in_float16(op))
