@@ -189,7 +189,7 @@ def operator_infos() -> list[Any]:
     """PyTorch's descriptions of its ops, with their samples. Importing them takes seconds."""
     with private_names():
         from torch.testing._internal.common_methods_invocations import op_db
-    return [info for info in op_db if not info.has_nondeterministic_output and "empty" not in info.name]
+    return op_db
 
 
 def _strides(meta: Any) -> list[Any]:

@@ -8,7 +8,7 @@ delegates, so a difference lies in memory, instructions, kernels or the checks o
 from __future__ import annotations
 
 import argparse
-import copy
+import functools
 import random
 import sys
 from collections import Counter
@@ -20,62 +20,66 @@ import torch
 from executorch.exir import to_edge_transform_and_lower
 
 import engine
+from engine.authoring.examples.builder import ExampleModel, compile_call
 from engine.authoring.export_cache import many_small_programs
 from engine.backend.coreml.pte_files import read_pte
 from engine.backend.coreml.specs import specs_for
+from engine.language.expressions.parser import Source
+from engine.numerics.notation import Input
 from engine.numerics.tolerance import Tolerance
 from engine.process_settings import silence
 from engine.runtime.execution.native import NativeProgram
 
 WIDTH, ROWS, CALLS = 8, 4, 8
-# Each step is a statement on `x`, of shape [rows, WIDTH], and on the buffers of `m`.
-IN_COREML = ["x = x.tanh()", "x = x @ m.weight", "x = x.cos() * 2", "x = x.softmax(-1) + x", "x = x - x.mean(0)"]
+# Each step is an example's call on `x`, of shape [rows, WIDTH], and on the buffers. Its result is the next `x`.
+IN_COREML = [
+    "aten.tanh(x)",
+    "aten.matmul(x, weight)",
+    "aten.mul.Tensor(aten.cos(x), 2)",
+    "aten.add(aten.softmax(x, -1), x)",
+    "aten.sub(x, aten.mean(x, [0]))",
+]
 ON_THE_CPU = [
-    "x = x.asinh()",
-    "x = x.reshape(-1, 2).asinh().reshape(-1, WIDTH)",
-    "x = torch.cond(m.count % 2 == 0, lambda x: x.sin(), lambda x: x.abs(), (x,))",
+    "aten.asinh(x)",
+    f"aten.reshape(aten.asinh(aten.reshape(x, [-1, 2])), [-1, {WIDTH}])",
+    "cond(aten.eq(aten.remainder(count, 2), 0), 'aten.sin', 'aten.abs', x)",
 ]
+_CACHE_WRITE = f"aten.index_put_(cache, [aten.view(aten.remainder(count, {ROWS}), [1])], aten.slice(x, 0, 0, 1))"
 WITH_STATE = [
-    "x = x + m.total.add_(x.mean(0))",
-    "x = x * m.gain.mul_(0.5).add_(x.amax(0).sigmoid())",
-    "x = x + m.count.add_(1) * 0.25",
-    "m.cache[(m.count % ROWS).view(1)] = x[:1]; x = x + m.cache.sum(0)",
-    "m.total.copy_(x[0].sin())",
-    "x = x - m.total",
-    "x = x * m.gain",
+    "aten.add(x, aten.add_(total, aten.mean(x, [0])))",
+    "aten.mul(x, aten.add_(aten.mul_.Tensor(gain, 0.5), aten.sigmoid(aten.amax(x, [0]))))",
+    "aten.add(x, aten.mul.Tensor(aten.add_.Tensor(count, 1), 0.25))",
+    f"aten.add(x, aten.sum({_CACHE_WRITE}, [0]))",
+    "[aten.copy_(total, aten.sin(aten.select(x, 0, 0))), x][1]",
+    "aten.sub(x, total)",
+    "aten.mul(x, gain)",
 ]
-
-
-class RandomMethod(torch.nn.Module):
-    def __init__(self, steps: list[str], buffers: dict[str, torch.Tensor]) -> None:
-        super().__init__()
-        self.steps = steps
-        for name, value in buffers.items():
-            self.register_buffer(name, value)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        names = {"torch": torch, "m": self, "x": x, "WIDTH": WIDTH, "ROWS": ROWS}
-        exec("\n".join(self.steps), names)
-        return names["x"]
 
 
 @dataclass
 class RandomProgram:
-    methods: dict[str, RandomMethod]
+    # Each method's steps.
+    methods: dict[str, list[str]]
+    buffers: dict[str, torch.Tensor]
     # The methods whose number of rows is dynamic, from 2 to 6.
     dynamic: set[str]
     rules: str
     # Whether the file is made by `engine.to_executorch`. Otherwise its methods may overwrite each other's buffers.
     saved_by_engine: bool
 
+    def run(self, method: str, values: dict[str, torch.Tensor]) -> torch.Tensor:
+        """`values` has `x` and the buffers, which it changes in place."""
+        for step in self.methods[method]:
+            values = values | {"x": compile_call(Source.loose(step), values)(values)}
+        return values["x"]
+
+    def _export(self, method: str) -> Any:
+        inputs = {name: Input(tensor, "state", {}) for name, tensor in self.buffers.items()}
+        inputs["x"] = Input(torch.ones(ROWS, WIDTH), "input", {0: (2, 6)} if method in self.dynamic else {})
+        return ExampleModel(functools.partial(self.run, method), inputs).export()
+
     def lower(self) -> bytes:
-        rows = ({0: torch.export.Dim("rows", min=2, max=6)},)
-        programs = {
-            name: torch.export.export(
-                copy.deepcopy(method), (torch.ones(ROWS, WIDTH),), dynamic_shapes=rows if name in self.dynamic else None
-            )
-            for name, method in self.methods.items()
-        }
+        programs = {method: self._export(method) for method in self.methods}
         partitioner = engine.RulesPartitioner(self.rules, compile_specs=specs_for("fp32"), trial=False)
         edge = to_edge_transform_and_lower(programs, partitioner=[partitioner])
         return (engine.to_executorch(edge) if self.saved_by_engine else edge.to_executorch()).buffer
@@ -90,12 +94,12 @@ def generate(seed: int) -> RandomProgram:
         "count": torch.tensor(rng.randrange(2)),
         "cache": torch.zeros(ROWS, WIDTH),
     }
-    methods: dict[str, RandomMethod] = {}
+    methods: dict[str, list[str]] = {}
     for name in ("first", "second", "third")[: rng.randint(2, 3)]:
         steps = [rng.choice(IN_COREML), rng.choice(ON_THE_CPU), *rng.sample(WITH_STATE, rng.randint(not methods, 2))]
-        methods[name] = RandomMethod(rng.sample(steps, len(steps)), buffers)
+        methods[name] = rng.sample(steps, len(steps))
     dynamic = {name for name in methods if rng.random() < 0.4}
-    return RandomProgram(methods, dynamic, rng.choice(["ios17", "ios18"]), rng.random() < 0.75)
+    return RandomProgram(methods, buffers, dynamic, rng.choice(["ios17", "ios18"]), rng.random() < 0.75)
 
 
 def first_difference(seed: int) -> str | None:
@@ -112,7 +116,7 @@ def first_difference(seed: int) -> str | None:
             return f"call {number}, to {name}: the runtime refuses it"
         found = {"interpret": _result(interpreted, name, x)}
         if program.saved_by_engine and number < CALLS:
-            found["eager"] = program.methods[name](x)
+            found["eager"] = program.run(name, program.buffers | {"x": x})
         for source, got in found.items():
             difference = Tolerance("fp32", reference="the runtime").compare(got, want)
             if not difference.passed:
@@ -137,8 +141,7 @@ def main() -> int:
     with silence(), many_small_programs():
         for seed in range(args.seed, args.seed + args.count):
             if problem := first_difference(seed):
-                steps = {name: method.steps for name, method in generate(seed).methods.items()}
-                print(f"seed {seed}: {problem}\n  {steps}", flush=True)
+                print(f"seed {seed}: {problem}\n  {generate(seed).methods}", flush=True)
             outcomes[problem is None] += 1
     print(f"{outcomes[True]} of {args.count} programs agree")
     return int(outcomes[False] > 0)

@@ -26,63 +26,56 @@ import torch
 from executorch.exir import to_edge_transform_and_lower
 
 from engine import RulesPartitioner
+from engine.authoring.examples.builder import ExampleModel
 from engine.authoring.export_cache import many_small_programs
+from engine.authoring.fuzz.operator_samples import OperatorSample
+from engine.authoring.fuzz.programs import Setting, example_text
 from engine.backend.coreml import specs
 from engine.backend.coreml.packages import coreml_delegates
 from engine.backend.executorch.refusals import require_kernels
 from engine.driver.pipeline.lowering import stock_partitioner
 from engine.errors import first_line
+from engine.numerics.notation import Input
 from engine.numerics.tolerance import Tolerance
 from engine.process_settings import silence
 from engine.runtime.verification.verifier import verify_lowered
-from tools.chains import PATTERNS, Chain
-from tools.random_programs import Program, generate
-from tools.samples import Sample, samples
+from tools.programs import as_model, chain_for, random_program
+from tools.samples import samples
+from tools.step_templates import CHAINS
 
-Model = tuple[str, torch.nn.Module, tuple[torch.Tensor, ...]]
 FAULTS = ("crash", "wrong", "rule failed")
 
 
-class SampleModule(torch.nn.Module):
-    def __init__(self, sample: Sample, weights: list[torch.Tensor]) -> None:
-        super().__init__()
-        self.sample = sample.__call__
-        for position, weight in enumerate(weights):
-            self.register_buffer(f"w{position}", weight)
-
-    def forward(self, *inputs: torch.Tensor) -> Any:
-        return self.sample(*inputs, *self.buffers())
-
-
-def models(args: argparse.Namespace) -> Iterator[Model]:
+def models(args: argparse.Namespace) -> Iterator[tuple[str, ExampleModel]]:
+    """Each with its description."""
+    if args.kind == "samples":
+        for sample in samples(args.seed, args.per_op, args.ops):
+            yield str(sample), sample_model(sample, args.constants)
+        return
+    setting, rng = Setting(args.target, args.precision), random.Random(args.seed)
     if args.kind == "programs":
-        for seed in range(args.seed, args.seed + args.count):
-            program = generate(seed)
-            yield f"seed {seed}\n{program}", program, (program.example(),)
-        return
-    if args.kind == "chains":
-        rng = random.Random(args.seed)
-        torch.manual_seed(args.seed)
-        for name in [name for name in PATTERNS if any(word in name for word in args.ops.split(","))] * args.per_op:
-            try:
-                chain = Chain(name, rng)
-            except (RuntimeError, AttributeError, IndexError, ValueError):
-                continue  # The random steps do not fit together.
-            yield " ".join(chain.description), chain, (chain.example,)
-        return
-    for sample in samples(args.seed, args.per_op, args.ops):
-        tensors = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in sample.tensors]
-        split = 1 if args.constants else len(tensors)
-        yield str(sample), SampleModule(sample, tensors[split:]), tuple(tensors[:split])
+        drawn = ((f"seed {seed}", random_program(seed, setting)) for seed in range(args.seed, args.seed + args.count))
+    else:
+        passes = [name for name in CHAINS if any(word in name for word in args.ops.split(","))] * args.per_op
+        drawn = ((name, chain_for(name, rng, setting)) for name in passes)
+    for label, program in drawn:
+        yield f"{label} {example_text(program.as_example())}", as_model(program)
 
 
-def export(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], dynamic: bool) -> Any:
-    if isinstance(module, Program):
-        return module.export()
-    shapes = torch.export.ShapesCollection()
-    for tensor in inputs if dynamic else ():
+def sample_model(sample: OperatorSample, constants: bool) -> ExampleModel:
+    """With `constants`, every tensor but the first is a weight."""
+    tensors = (tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in sample.tensors)
+    inputs = {f"x{n}": Input(tensor, "const" if constants and n else "input", {}) for n, tensor in enumerate(tensors)}
+    return ExampleModel(lambda values: sample(*(values[name] for name in inputs)), inputs)
+
+
+def export(model: ExampleModel, dynamic: bool) -> Any:
+    if not dynamic:
+        return model.export()
+    inputs, shapes = model.example_inputs(), torch.export.ShapesCollection()
+    for tensor in inputs:
         shapes[tensor] = {dim: torch.export.Dim.AUTO(max=4 * size) for dim, size in enumerate(tensor.shape) if size > 1}
-    return torch.export.export(module, inputs, dynamic_shapes=shapes if dynamic else None)
+    return torch.export.export(model, inputs, dynamic_shapes=shapes)
 
 
 def runs_on_cpu(program: Any, tolerance: Tolerance) -> bool:
@@ -104,11 +97,11 @@ def placement(program: Any) -> str:
     return "all" if len(targets) == 1 else "part"
 
 
-def check_model(model: Model, args: argparse.Namespace) -> tuple[str, str]:
-    _, module, inputs = model
+def outcome_of(model: ExampleModel, args: argparse.Namespace) -> tuple[str, str]:
+    inputs = model.example_inputs()
     tolerance = Tolerance("fp16" if any(tensor.dtype == torch.float16 for tensor in inputs) else args.precision)
     try:
-        program = export(module, inputs, args.dynamic)
+        program = export(model, args.dynamic)
     except Exception:
         return "unfair", ""
     if not runs_on_cpu(program, tolerance):
@@ -162,11 +155,11 @@ def main() -> int:
     outcomes: Counter[str] = Counter()
     deadline = time.monotonic() + args.seconds
     with silence(), many_small_programs():
-        for model in models(args):
-            outcome, detail = check_model(model, args)
+        for description, model in models(args):
+            outcome, detail = outcome_of(model, args)
             outcomes[outcome] += 1
             if detail:
-                print(outcome, model[0], detail, sep="\t", flush=True)
+                print(outcome, description, detail, sep="\t", flush=True)
             if time.monotonic() > deadline:
                 break
     print(dict(sorted(outcomes.items())))

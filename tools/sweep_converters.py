@@ -21,6 +21,7 @@ from coremltools.converters.mil.mil import Function, types
 from torch.export import graph_signature as gs
 
 from engine import torch_internals
+from engine.authoring.fuzz.operator_samples import OperatorSample
 from engine.backend.coreml import internals, specs
 from engine.backend.coreml.conversion.expressions import Conversion, convert_call
 from engine.backend.coreml.conversion.trial import check_conversion
@@ -36,7 +37,7 @@ from engine.numerics.dtypes import dtype_name
 from engine.numerics.interpreter.execution import Interpreter, NotChecked
 from engine.numerics.tolerance import Tolerance
 from engine.process_settings import silence
-from tools.samples import Sample, samples
+from tools.samples import samples
 
 
 class Sweep(torch_internals.TorchDispatchMode):
@@ -50,7 +51,7 @@ class Sweep(torch_internals.TorchDispatchMode):
         self.seen: dict[str, bool] = {}
 
     def __torch_dispatch__(self, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = Sample(op, tuple(args), kwargs or {})
+        call = OperatorSample(op, tuple(args), kwargs or {})
         support = libraries()
         aliases = op._schema.is_mutable or op.is_view or (op._can_decompose() and not support.decomposes(op))
         whole = support.has_converter(op) and not (
@@ -66,12 +67,12 @@ class Sweep(torch_internals.TorchDispatchMode):
                 return result
         return op(*args, **call.kwargs)
 
-    def _stays(self, call: Sample) -> bool:
+    def _stays(self, call: OperatorSample) -> bool:
         tensors = [tensor.clone(memory_format=torch.contiguous_format) for tensor in call.tensors]
         wanted = call(*tensors)
         fx = torch.fx.Graph()
         inputs = [fx.placeholder("p_weight" if self.constants and i else "x") for i in range(len(tensors))]
-        node = Sample(lambda *a, **k: fx.call_function(call.op, a, k), call.args, call.kwargs)(*inputs)
+        node = OperatorSample(lambda *a, **k: fx.call_function(call.op, a, k), call.args, call.kwargs)(*inputs)
         for each, value in zip([*inputs, node], [*tensors, wanted], strict=True):
             each.meta["val"] = value
         first = fx.call_function(operator.getitem, (node, 0)) if isinstance(wanted, list | tuple) and wanted else node

@@ -14,15 +14,16 @@ from coremltools.converters.mil.mil import get_new_symbol, types
 
 from engine import limits, torch_internals
 from engine.backend.coreml import internals
-from engine.backend.coreml.conversion.tensors import MilTensor, unwrap
+from engine.backend.coreml.conversion.tensors import unwrap, wrap
 from engine.backend.coreml.vocabulary import MIL_NAMESPACE
 from engine.errors import LimitError, RuleError, first_line
 from engine.graph import ops
 from engine.graph.facts.declarations import Declared, fact
 from engine.graph.facts.tensors import SYMBOLIC, MetaTensor
-from engine.language.expressions.compiler import Expression, compile_expression
+from engine.language.expressions.compiler import compile_expression
 from engine.language.expressions.frame import Frame
 from engine.language.expressions.functions import FUNCTIONS
+from engine.language.expressions.parser import Source
 from engine.language.expressions.vocabulary import Entry, Function, Namespace, Vocabulary
 from engine.language.rules.chips import CHIPS
 from engine.language.rules.devices import Device
@@ -137,19 +138,38 @@ class Names:
         return self.values[name]
 
 
-class _Model(torch.nn.Module):
-    def __init__(self, call: Expression, inputs: dict[str, Input]) -> None:
+# Takes the tensors by their names, and returns the results.
+Computation = Callable[[dict[str, Any]], Any]
+
+
+class ExampleModel(torch.nn.Module):
+    """Its constants and its state are buffers."""
+
+    def __init__(self, compute: Computation, inputs: Mapping[str, Input]) -> None:
         super().__init__()
-        self.call, self.given = call, [name for name, given in inputs.items() if given.role == "input"]
-        self.stored = [name for name in inputs if name not in self.given]
-        for name in self.stored:
+        self._compute, self._fed = compute, {name: given for name, given in inputs.items() if given.role == "input"}
+        self._stored = [name for name in inputs if name not in self._fed]
+        for name in self._stored:
             self.register_buffer(f"stored_{name}", inputs[name].tensor.clone())
 
     def forward(self, *tensors: torch.Tensor) -> Any:
-        values = dict(zip(self.given, tensors, strict=True)) | {
-            name: getattr(self, f"stored_{name}") for name in self.stored
-        }
-        return _unwrapped(self.call(Frame(Names({name: _Tensor(tensor) for name, tensor in values.items()}))))
+        stored = {name: getattr(self, f"stored_{name}") for name in self._stored}
+        return self._compute(dict(zip(self._fed, tensors, strict=True)) | stored)
+
+    def example_inputs(self) -> tuple[torch.Tensor, ...]:
+        return tuple(given.tensor.clone() for given in self._fed.values())
+
+    def export(self) -> Any:
+        shapes = tuple({dim: _dynamic(*ends) for dim, ends in given.dynamic.items()} for given in self._fed.values())
+        return torch.export.export(self, self.example_inputs(), dynamic_shapes=(shapes,) if any(shapes) else None)
+
+
+def compile_call(source: Source, inputs: Collection[str], is_mil: bool = False) -> Computation:
+    """It runs on torch's tensors or, with `is_mil`, on MilTensors."""
+    call = compile_expression(source, example_vocabulary(inputs, is_mil, _call_op, EXAMPLE_FUNCTIONS), {})
+    if is_mil:
+        return lambda values: call(Frame(Names(values)))
+    return lambda values: _unwrapped(call(Frame(Names({name: _Tensor(each) for name, each in values.items()}))))
 
 
 def example_vocabulary(
@@ -185,18 +205,13 @@ class BuiltExample:
         self.is_mil = rule.spec.scope == "mil" and self.spec.call.lstrip("[").startswith("mil.")
         called = (name for name in ops.OPTIONAL_LIBRARIES if f"{name}." in self.spec.call)
         self.missing_library = next((name for name in called if not ops.import_library(name)), None)
-        words = example_vocabulary(self.inputs, self.is_mil, _call_op, EXAMPLE_FUNCTIONS)
-        self.call = compile_expression(rule.source(self.spec.call, "examples", position, "call"), words, {})
+        source = rule.source(self.spec.call, "examples", position, "call")
+        self.call, self._compute = source, compile_call(source, self.inputs, self.is_mil)
 
     def export(self) -> Any:
         """Exported anew each time, since ExecuTorch may fix a dynamic size of the program that it lowers."""
-        given = [value for value in self.inputs.values() if value.role == "input"]
-        shapes = tuple({dim: _dynamic(*bounds) for dim, bounds in value.dynamic.items()} for value in given)
         try:
-            tensors = tuple(value.tensor.clone() for value in given)
-            program = torch.export.export(
-                _Model(self.call, self.inputs), tensors, dynamic_shapes=(shapes,) if any(shapes) else None
-            )
+            program = ExampleModel(self._compute, self.inputs).export()
         except RuleError:
             raise
         except Exception as error:
@@ -216,21 +231,13 @@ class BuiltExample:
 
     def build_mil(self) -> Any:
         try:
-            fed = {name: mil_placeholder(given) for name, given in self.inputs.items() if given.role != "const"}
-            function = MilFunction(fed, opset_version=internals.opset(self.ios))
-            with internals.building(function):
-                stored = {n: mb.const(val=v.tensor.numpy()[()].copy()) for n, v in self.inputs.items() if n not in fed}
-                results = self.call(
-                    Frame(Names({name: MilTensor(v) for name, v in (function.inputs | stored).items()}))
-                )
-                function.set_outputs(torch_internals.tree_leaves(unwrap(results)))
+            return mil_function(self._compute, self.inputs, self.ios)
         except RuleError:
             raise
         except Exception as error:
             raise RuleError(self.where, f"the example does not build: {first_line(error)}") from error
         finally:
             internals.forget_scratch_names()
-        return function
 
 
 def _dynamic(low: int, high: int | None) -> Any:
@@ -238,7 +245,17 @@ def _dynamic(low: int, high: int | None) -> Any:
     return torch.export.Dim.DYNAMIC(min=low, max=high) if low else torch.export.Dim(f"up_to_{high}", max=high)
 
 
-def mil_placeholder(given: Input) -> Any:
+def mil_function(compute: Computation, inputs: Mapping[str, Input], ios: int) -> Any:
+    fed = {name: _mil_placeholder(given) for name, given in inputs.items() if given.role != "const"}
+    function = MilFunction(fed, opset_version=internals.opset(ios))
+    with internals.building(function):
+        stored = {name: mb.const(val=v.tensor.numpy()[()].copy()) for name, v in inputs.items() if name not in fed}
+        results = compute({name: wrap(variable) for name, variable in (function.inputs | stored).items()})
+        function.set_outputs(torch_internals.tree_leaves(unwrap(results)))
+    return function
+
+
+def _mil_placeholder(given: Input) -> Any:
     shape = [get_new_symbol() if dim in given.dynamic else size for dim, size in enumerate(given.tensor.shape)]
     dtype = dtype_name(given.tensor.dtype).replace("float", "fp").replace("int64", "int32")
     if given.role == "state":

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from coremltools.converters.mil import Builder as mb
-from coremltools.converters.mil.mil import Function as MilFunction
 from torch.export.graph_signature import (
     ExportGraphSignature,
     InputKind,
@@ -20,9 +18,8 @@ from torch.export.graph_signature import (
 )
 
 from engine import limits, torch_internals
-from engine.authoring.examples.builder import mil_placeholder
+from engine.authoring.examples.builder import mil_function
 from engine.authoring.fuzz.programs import ITEM, SIZE, Ref, SmallProgram, Step
-from engine.backend.coreml import internals
 from engine.backend.coreml.conversion import tensors as mil_tensors
 from engine.graph import ops
 from engine.graph.evaluation.eager import repeatable
@@ -61,7 +58,9 @@ def call_arguments(step: Step, resolve: Callable[[Any], Any]) -> tuple[tuple[Any
     return ops.with_arguments(step.op, (), {}, changes)
 
 
-def _evaluate(program: SmallProgram, values: dict[str, Any], apply: Callable[..., Any]) -> dict[str, Any]:
+def run_steps(program: SmallProgram, values: dict[str, Any], apply: Callable[..., Any]) -> dict[str, Any]:
+    """Adds each step's result to `values`, which has the inputs. `apply` takes an op, its args and its kwargs."""
+
     def resolve(leaf: Any) -> Any:
         # MIL names a dtype by its text.
         return values[leaf.name] if isinstance(leaf, Ref) else leaf if program.is_mil else ops.as_argument(leaf)
@@ -85,7 +84,7 @@ def evaluate(program: SmallProgram) -> dict[str, Any]:
     """The value of every input and step, from torch. Raises if the program is not valid."""
     inputs = {name: given.tensor for name, given in program.inputs.items()}
     with repeatable():
-        return _evaluate(program, inputs, _call)
+        return run_steps(program, inputs, _call)
 
 
 def values_of(program: SmallProgram) -> dict[str, Any]:
@@ -141,7 +140,7 @@ def as_graph(program: SmallProgram) -> GraphProgram:
     output = graph.output(())
     builder = FxBuilder(output, torch_internals.fake_like(mode, "", torch.zeros(()), {}))
     inputs = {fx.name: FxTensor(builder, fx) for fx in graph.find_nodes(op="placeholder")}
-    values = _evaluate(program, inputs, builder.add)
+    values = run_steps(program, inputs, builder.add)
     results = [leaf.fx for ref in program.outputs for leaf in torch_internals.tree_leaves(values[ref.name])]
     if any(fx.meta.get("val") is None for fx in results):
         raise ValueError("an op that returns nothing, such as an assertion, is no output of an exported graph")
@@ -168,11 +167,9 @@ def _mistakes_a_size(fx: Any) -> bool:
 
 def as_mil(program: SmallProgram) -> Any:
     """For a program of mil.* steps."""
-    fed = {name: mil_placeholder(given) for name, given in program.inputs.items() if given.role != "const"}
-    function = MilFunction(fed, opset_version=internals.opset(program.setting.ios))
-    with internals.building(function):
-        stored = {n: mb.const(val=v.tensor.numpy()[()].copy()) for n, v in program.inputs.items() if n not in fed}
-        inputs = {name: mil_tensors.wrap(variable) for name, variable in (function.inputs | stored).items()}
-        values = _evaluate(program, inputs, lambda op, _, kwargs: mil_tensors.call(op.removeprefix("mil."), **kwargs))
-        function.set_outputs(torch_internals.tree_leaves(mil_tensors.unwrap([values[r.name] for r in program.outputs])))
-    return function
+
+    def compute(inputs: dict[str, Any]) -> list[Any]:
+        values = run_steps(program, inputs, lambda op, _, kwargs: mil_tensors.call(op.removeprefix("mil."), **kwargs))
+        return [values[ref.name] for ref in program.outputs]
+
+    return mil_function(compute, program.inputs, program.setting.ios)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import random
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -11,94 +10,27 @@ from typing import Any
 import torch
 
 from engine import torch_internals
-from engine.authoring.examples.builder import SIZE_FUNCTIONS, BuiltExample, Names, example_vocabulary
+from engine.authoring.examples.builder import BuiltExample
 from engine.authoring.fuzz.builder import values_of
-from engine.authoring.fuzz.programs import ITEM, SIZE, Ref, Setting, SmallProgram, Step
+from engine.authoring.fuzz.operator_samples import is_comparable, samples_of
+from engine.authoring.fuzz.programs import Ref, Setting, SmallProgram, Step
+from engine.authoring.fuzz.recorder import ProgramRecorder
 from engine.errors import LimitError
 from engine.graph import ops
-from engine.graph.facts.declarations import Declared, fact
 from engine.graph.facts.nodes import literal
-from engine.language.expressions.compiler import compile_expression
-from engine.language.expressions.frame import Frame
-from engine.language.expressions.vocabulary import Function
 from engine.numerics.notation import Input
 
 _SAMPLES_AN_OP = 12
 _MOST_SAMPLE_ELEMENTS = 4000
 
 
-class _Symbol(Declared):
-    """A tensor or a size of an example that is being recorded."""
-
-    kind = "example"
-
-    def __init__(self, recorder: _Recorder, ref: Ref, value: Any) -> None:
-        self.recorder, self.ref, self.value = recorder, ref, value
-
-    @fact("list[any]")
-    def shape(self) -> list[Any]:
-        return [self.recorder.add(SIZE, {"a": self, "b": dim}, size) for dim, size in enumerate(self.value.shape)]
-
-
-def _operator(name: str, reflected: bool) -> Any:
-    def apply(self: _Symbol, other: Any) -> Any:
-        a, b = (other, self) if reflected else (self, other)
-        if self.recorder.is_mil:
-            return self.recorder.add(f"mil.{name}", {"x": a, "y": b}, None)
-        return self.recorder.add(f"sym.{name}", {"a": a, "b": b}, ops.SIZE_OPS[f"sym.{name}"](_value(a), _value(b)))
-
-    return apply
-
-
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod"):
-    setattr(_Symbol, f"__{_name}__", _operator(_name, reflected=False))
-    setattr(_Symbol, f"__r{_name}__", _operator(_name, reflected=True))
-
-
-def _value(leaf: Any) -> Any:
-    return leaf.value if isinstance(leaf, _Symbol) else ops.as_argument(leaf)
-
-
-class _Recorder:
-    def __init__(self, program: SmallProgram, is_mil: bool) -> None:
-        self.program, self.is_mil = program, is_mil
-
-    def add(self, op: str, arguments: dict[str, Any], value: Any) -> Any:
-        written = torch_internals.tree_map(lambda leaf: leaf.ref if isinstance(leaf, _Symbol) else leaf, arguments)
-        self.program, ref = self.program.with_step(Step(op, written))
-        if not isinstance(value, list | tuple):
-            return _Symbol(self, ref, value)
-        return [self.add(ITEM, {"a": ref, "b": position}, item) for position, item in enumerate(value)]
-
-    def call(self, namespace: str, frame: Frame, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if self.is_mil:
-            return self.add(f"mil.{name}", kwargs, None)
-        kwargs = {key.removesuffix("_"): value for key, value in kwargs.items()}
-        real_args, real_kwargs = torch_internals.tree_map(_value, (args, kwargs))
-        packet = functools.reduce(getattr, [namespace, *name.split(".")], torch.ops)
-        op = torch_internals.overload_for(packet, real_args, real_kwargs)
-        if torch_internals.schema(op).is_mutable:
-            raise ValueError("a generated program writes nothing in place")
-        return self.add(str(op), ops.bind(str(op), tuple(args), kwargs), op(*real_args, **real_kwargs))
-
-
 def from_example(example: BuiltExample) -> SmallProgram | None:
     """None for one that cannot be written as steps, such as one with state or control flow."""
     setting = Setting(example.ios, example.precision, example.chip, example.spec.os)
-    recorder = _Recorder(SmallProgram(setting, dict(example.inputs)), example.is_mil)
-
-    def on_sizes(op: str) -> Function:
-        def run(*sizes: Any) -> Any:
-            return recorder.add(op, dict(zip("ab", sizes, strict=False)), ops.SIZE_OPS[op](*map(_value, sizes)))
-
-        return Function(run, "any", "", "")
-
-    functions = {op.replace(".", "_"): on_sizes(op) for op in SIZE_FUNCTIONS}
-    words = example_vocabulary(example.inputs, example.is_mil, recorder.call, functions)
-    names = {name: _Symbol(recorder, Ref(name), given.tensor) for name, given in example.inputs.items()}
+    recorder = ProgramRecorder(SmallProgram(setting, dict(example.inputs)), example.is_mil)
+    names = {name: recorder.symbol(Ref(name), given.tensor) for name, given in example.inputs.items()}
     try:
-        results = compile_expression(example.call.source, words, {})(Frame(Names(names)))
-        outputs = tuple(leaf.ref for leaf in torch_internals.tree_leaves(results))
+        outputs = recorder.record(example.call, names)
     except LimitError:
         raise
     except Exception:  # The example's own test reports a mistake in it.
@@ -127,19 +59,19 @@ def from_operator_samples(
     wanted: Collection[str] | None, setting: Setting, rng: random.Random
 ) -> Iterator[SmallProgram]:
     """Calls of the wanted overloads, or of any for None, as PyTorch's OpInfo samples make them."""
-    infos = torch_internals.operator_infos()
+    infos = list(filter(is_comparable, torch_internals.operator_infos()))
     stems = {op.split(".")[1].strip("_").removesuffix("_copy") for op in wanted or ()}
     chosen = [info for info in infos if _related(info, stems)] if wanted else rng.sample(infos, 40)
     for info in chosen:
         dtypes = [dtype for dtype in (torch.float32, torch.int64, torch.complex64) if info.supports_dtype(dtype, "cpu")]
         with torch.random.fork_rng(devices=[]), contextlib.suppress(Exception):
             torch.manual_seed(rng.getrandbits(31))
-            samples = list(info.sample_inputs("cpu", dtypes[0]))
+            samples = samples_of(info, dtypes[0])
             found = _CallsOf(wanted)
             for sample in rng.sample(samples, min(len(samples), _SAMPLES_AN_OP)):
                 # Only in inference mode do composite ops reach the recorder whole.
                 with contextlib.suppress(Exception), torch.inference_mode(), found:
-                    info(sample.input, *sample.args, **sample.kwargs)
+                    sample.op(*sample.args, **sample.kwargs)
             programs = [program for op, arguments in found.calls if (program := _of_call(op, arguments, setting))]
             yield from filter(values_of, programs[: 2 * _SAMPLES_AN_OP])
 

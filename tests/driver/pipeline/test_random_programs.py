@@ -2,10 +2,11 @@
 
 import pytest
 
+from engine.authoring.fuzz.programs import Setting
 from tests.models import lower
-from tools.random_programs import generate
+from tools.programs import as_model, random_program
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_a_random_program_lowers_and_is_right(seed):
-    assert lower(generate(seed).export(), precision="fp32").plan.partitions
+    assert lower(as_model(random_program(seed, Setting(18, "fp32"))).export(), precision="fp32").plan.partitions
