@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -57,18 +56,19 @@ def load_rules(rules: Rules = "ios18") -> RuleSet:
     return check_rules(read_rules(rules))
 
 
-@dataclass(frozen=True)
-class Explanation:
-    """It prints as the text of `engine explain`, and `to_dict()` has the same facts as data."""
+class Explanation(str):
+    """The text of `engine explain`, with the same facts as data in `to_dict()`."""
 
-    text: str
     data: dict[str, Any]
 
     def to_dict(self) -> dict[str, Any]:
         return self.data
 
-    def __str__(self) -> str:
-        return self.text
+
+def _explanation(text: str, data: dict[str, Any]) -> Explanation:
+    explanation = Explanation(text)
+    explanation.data = data
+    return explanation
 
 
 def explain(
@@ -92,7 +92,7 @@ def explain(
         raise EngineError(f"explain takes a torch.fx.Node, not a {type(node).__name__}")
     if node.op in ("placeholder", "get_attr", "output"):
         role = "gathers the program's outputs" if node.op == "output" else "is an input or a weight"
-        return Explanation(
+        return _explanation(
             f"{node.name} {role}, not an op: explain the nodes next to it", {"name": node.name, "findings": []}
         )
     given = specs.specs_for(precision)
@@ -103,11 +103,11 @@ def explain(
     if answer.explanation is None:
         op = ops.name_of(node.target)
         text = f"{node.name} ({op}) runs nowhere: it is removed, or becomes part of another op, before partitioning"
-        return Explanation(text, {"name": node.name, "op": op, "placement": None, "findings": []})
+        return _explanation(text, {"name": node.name, "op": op, "placement": None, "findings": []})
     if answer.pieces is None:
-        return Explanation(describe_node(answer.explanation, unfolded), answer.explanation.to_dict())
+        return _explanation(describe_node(answer.explanation, unfolded), answer.explanation.to_dict())
     data = answer.explanation.to_dict() | {"pieces": [piece.to_dict() for piece in answer.pieces]}
-    return Explanation(describe_pieces(answer.explanation, answer.pieces, unfolded), data)
+    return _explanation(describe_pieces(answer.explanation, answer.pieces, unfolded), data)
 
 
 def verify(

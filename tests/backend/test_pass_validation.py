@@ -139,6 +139,6 @@ def test_repairs_survive_the_weight_quantizer(body, example):
 
 def test_a_guards_finding_and_its_near_miss_reach_explain():
     program = export(lambda s, x: s.head(x) + 1.0, values(3, 4), head=nn.Linear(4, 1))
-    text = str(engine.explain(list(program.graph.nodes)[-2], "ios18", program=program, unfolded=True))
+    text = engine.explain(list(program.graph.nodes)[-2], "ios18", program=program, unfolded=True)
     assert "repair: scalar-bias-fusion" in text and "rules/passes/products.yaml" in text
     assert "matmul-bias-fusion: false that it matches" in text and "but found" in text

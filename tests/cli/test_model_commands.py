@@ -142,9 +142,9 @@ def test_explain_offers_near_matches_and_lists_an_ops_rules(saved):
 @pytest.mark.parametrize("to_graph", [lambda p: p, lambda p: to_edge(p).exported_program()])
 def test_explain_takes_any_fx_node(to_graph):
     nodes = list(to_graph(torch.export.export(*camera_policy.build())).graph.nodes)
-    answers = [engine.explain(node, rules="ios18") for node in nodes]
-    assert any("`frame`, which is uint8" in str(answer) for answer in answers)
-    (gelu,) = (answer for node, answer in zip(nodes, answers, strict=True) if "gelu" in node.name)
+    texts = [engine.explain(node, rules="ios18") for node in nodes]
+    assert any("`frame`, which is uint8" in text for text in texts)
+    (gelu,) = (text for node, text in zip(nodes, texts, strict=True) if "gelu" in node.name)
     assert gelu.to_dict()["findings"][0]["rule"] == "gelu-tanh"
 
 

@@ -69,7 +69,7 @@ def test_a_part_that_others_read_stays_and_so_do_strides_and_dynamic_sizes(rule_
 def test_explain_shows_the_match_and_where_a_near_miss_ended(rule_file):
     def last(body):
         program = export(body, values(4))
-        return str(engine.explain(list(program.graph.nodes)[-2], ["ios18", rule_file(SOFTSIGN)], program=program))
+        return engine.explain(list(program.graph.nodes)[-2], ["ios18", rule_file(SOFTSIGN)], program=program)
 
     assert "matched = abs_1, add, div" in last(lambda s, x: x / (x.abs() + 1))
     missed = last(lambda s, x: x / (x.exp() + 1))

@@ -27,16 +27,16 @@ def test_explain_says_what_the_lowering_does():
     before = [dict(node.meta) for node in program.graph.nodes]
     (node,) = (node for node in program.graph.nodes if node.name == "add_")
     answer, plan = engine.explain(node, program=program), lower(program, None).plan
-    assert "runs in Core ML, in delegate 0 at iOS18" in str(answer) and "total is Core ML state" in str(answer)
+    assert "runs in Core ML, in delegate 0 at iOS18" in answer and "total is Core ML state" in answer
     assert (answer.to_dict()["target"], answer.to_dict()["placement"]) == (plan.target, plan.nodes[0].placement)
-    assert "iOS18" in str(engine.explain(node)) and "CPU" not in str(engine.explain(node))
+    assert "iOS18" in engine.explain(node) and "CPU" not in engine.explain(node)
     assert [node.meta.keys() for node in program.graph.nodes] == [meta.keys() for meta in before]
 
 
 def test_explain_answers_for_an_op_that_is_named_like_a_buffer():
     program = export(lambda s, x: x[:, s.index], values(2, 70), index=torch.arange(4) ** 2)
     (node,) = (node for node in program.graph.nodes if node.name == "index")
-    assert "runs in Core ML" in str(engine.explain(node, "ios18", program=program))
+    assert "runs in Core ML" in engine.explain(node, "ios18", program=program)
 
 
 @pytest.mark.slow
@@ -44,8 +44,8 @@ def test_explain_answers_for_an_op_that_is_named_like_a_buffer():
 def test_explain_follows_a_node_to_its_pieces_and_a_changed_rule(as_given, rule_file):
     program = as_given(export(lambda s, x: x.triu().asinh(), values(4, 4)))
     last = list(program.graph.nodes)[-2]
-    assert "runs on the CPU" in str(engine.explain(last, program=program))
-    assert "runs in Core ML" in str(engine.explain(last, program=program, fix=True))
+    assert "runs on the CPU" in engine.explain(last, program=program)
+    assert "runs in Core ML" in engine.explain(last, program=program, fix=True)
     inside = [engine.explain(node, program=program).to_dict().get("placement") for node in program.graph.nodes]
     assert set(inside[1:-2]) == {"coreml"}
     with pytest.raises(EngineError, match="not a node of this program"):
