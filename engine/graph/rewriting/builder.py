@@ -24,16 +24,29 @@ _OWN_META = ("val", "tensor_meta", "example_value", "unbacked_bindings", "origin
 
 
 def _operator(on_tensors: Any, on_sizes: Any, reflected: bool = False) -> Any:
+    """An operator has torch's meaning on a tensor, and Python's on sizes. MilTensor's operators mean the same."""
+
     def apply(self: FxTensor, other: Any) -> Any:
-        operands = [other, self] if reflected else [self, other]
-        if not any(isinstance(operand, FxTensor) and not operand.is_size for operand in operands):
-            return self.builder.add(on_sizes, operands, {})
-        if not isinstance(first := operands[0], FxTensor) or first.is_size:
-            wanted = torch.result_type(operands[1].meta, 1.0 if isinstance(first, float) else 1)
-            operands[0] = self.builder.add(_aten.scalar_tensor, [first], {"dtype": wanted})
-        return self.builder.add(on_tensors, operands, {})
+        builder = self.builder
+        left, right = builder.operand([other, self] if reflected else [self, other])
+        if not (_is_tensor(left) or _is_tensor(right)):
+            return builder.add(on_sizes, [left, right], {})
+        if not _is_tensor(left):  # These ops take a number only on their right.
+            left = builder.add(_aten.scalar_tensor, [left], {"dtype": _dtype_for(left, right, on_sizes)})
+        return builder.add(on_tensors, [left, right], {})
 
     return apply
+
+
+def _is_tensor(operand: Any) -> bool:
+    return isinstance(operand, FxTensor) and not operand.is_size
+
+
+def _dtype_for(number: Any, tensor: FxTensor, operation: Any) -> torch.dtype:
+    """The dtype in which torch computes an operation on a number, or a size, and a tensor."""
+    if isinstance(number, FxTensor):
+        number = 1.0 if number.dtype == "float32" else 1
+    return torch.result_type(tensor.meta, 1.0 * number if operation is operator.truediv else number)
 
 
 class FxTensor(MetaTensor):
@@ -75,7 +88,7 @@ class FxTensor(MetaTensor):
         return self.builder.add(operator.neg if self.is_size else _aten.neg, [self], {})
 
     def __abs__(self) -> Any:
-        return self.builder.add(_aten.abs, [self], {})
+        return self.apply(torch.sym_max, -self) if self.is_size else self.apply(_aten.abs)
 
     __add__, __radd__ = _operator(_aten.add.Tensor, operator.add), _operator(_aten.add.Tensor, operator.add, True)
     __sub__, __rsub__ = _operator(_aten.sub.Tensor, operator.sub), _operator(_aten.sub.Tensor, operator.sub, True)
@@ -84,7 +97,8 @@ class FxTensor(MetaTensor):
     __truediv__ = _operator(_aten.div.Tensor, operator.truediv)
     __rtruediv__ = _operator(_aten.div.Tensor, operator.truediv, True)
     __floordiv__ = _operator(_aten.floor_divide.default, operator.floordiv)
-    __mod__ = _operator(_aten.remainder, operator.mod)
+    __rfloordiv__ = _operator(_aten.floor_divide.default, operator.floordiv, True)
+    __mod__, __rmod__ = _operator(_aten.remainder, operator.mod), _operator(_aten.remainder, operator.mod, True)
     __lt__, __le__ = _operator(_aten.lt, operator.lt), _operator(_aten.le, operator.le)
     __gt__, __ge__ = _operator(_aten.gt, operator.gt), _operator(_aten.ge, operator.ge)
     __eq__, __ne__ = _operator(_aten.eq, operator.eq), _operator(_aten.ne, operator.ne)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -43,12 +44,49 @@ def free_variable(function: Any, value: Any, symbols: dict[Any, Any]) -> Any:
     return internals.free_variable(function, types.string_to_builtin(name.replace("float", "fp")), shape)
 
 
-def _operator(op: str, reflected: bool = False, at_least: str = "int32") -> Any:
+def _operator(build: str | Callable[[Any, Any], Any], reflected: bool = False, at_least: str = "int32") -> Any:
+    """An operator has torch's meaning, as on FxTensor. `build` is a MIL op, or a function if no op means the same."""
+
     def apply(self: MilTensor, other: Any) -> Any:
-        x, y = promote([self, other], at_least)
-        return call(op, x=y, y=x) if reflected else call(op, x=x, y=y)
+        x, y = promote([self, other], at_least)[:: -1 if reflected else 1]
+        return call(build, x=x, y=y) if isinstance(build, str) else build(x, y)
 
     return apply
+
+
+def _keeping_bools(op: str, x: MilTensor, y: MilTensor) -> MilTensor:
+    """In torch the sum of two bools is their `or`, and the product their `and`. MIL has no arithmetic on bools."""
+    if x.dtype != "bool":
+        return call(op, x=x, y=y)
+    return cast(call(op, x=cast(x, "int32"), y=cast(y, "int32")), "bool")
+
+
+_add, _multiply = functools.partial(_keeping_bools, "add"), functools.partial(_keeping_bools, "mul")
+
+
+def _is_float_constant(x: MilTensor, number: float) -> bool:
+    return x.dtype == "float32" and x.var.val is not None and bool(np.all(x.var.val == number))
+
+
+def _floor_divide(x: MilTensor, y: MilTensor) -> MilTensor:
+    # A MIL pass drops a floor_div by 1 as if it were a plain division.
+    return call("floor", x=x / y) if _is_float_constant(y, 1) else call("floor_div", x=x, y=y)
+
+
+def _remainder(x: MilTensor, y: MilTensor) -> MilTensor:
+    """It has the divisor's sign. That of MIL's mod is not defined, so mod gets only magnitudes."""
+    if x.dtype == "int32":
+        return x - x // y * y
+    # A quotient of floats is rounded, which would leave noise in the remainder.
+    rest = call("sign", x=x) * call("mod", x=abs(x), y=abs(y))
+    return call("select", cond=rest * call("sign", x=y) < 0, a=rest + y, b=rest)
+
+
+def _power(x: MilTensor, y: MilTensor) -> MilTensor:
+    # The runtime is reported to compute pow(2, y) as y ** 2, as the rule power-of-two says.
+    if _is_float_constant(x, 2) and not y.constant:
+        return call("exp2", x=y) * (x / 2)
+    return call("pow", x=x, y=y)
 
 
 class MilTensor(TensorFacts):
@@ -90,13 +128,14 @@ class MilTensor(TensorFacts):
         return self * -1
 
     def __abs__(self) -> Any:
-        return call("abs", x=self)
+        return call("abs", x=self if self.dtype in FLOAT_DTYPES else cast(self, "int32"))
 
-    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __add__, __radd__ = _operator(_add, False, "bool"), _operator(_add, True, "bool")
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
-    __floordiv__, __rfloordiv__ = _operator("floor_div"), _operator("floor_div", True)
+    __mul__, __rmul__ = _operator(_multiply, False, "bool"), _operator(_multiply, True, "bool")
+    __pow__, __rpow__ = _operator(_power), _operator(_power, True)
+    __floordiv__, __rfloordiv__ = _operator(_floor_divide), _operator(_floor_divide, True)
+    __mod__, __rmod__ = _operator(_remainder), _operator(_remainder, True)
     __truediv__, __rtruediv__ = _operator("real_div", False, "float32"), _operator("real_div", True, "float32")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
