@@ -16,6 +16,8 @@ INTEGER_BITS = 256
 EXAMPLE_ELEMENTS = 20_000_000
 TABLE_ELEMENTS = 4096 * 4096
 REPORT_BYTES = 200_000_000
+# The ops that one `replace` may add to the graph.
+REPLACEMENT_OPS = 10_000
 # Rules that are applied more often than this, in all and for each node of the graph, do not settle.
 REPLACEMENTS = 2_000
 REPLACEMENTS_A_NODE = 200

@@ -29,21 +29,16 @@ rules:
     through: [mil.identity, mil.cast]
     let:
       count: queries.shape[-2]
-      bounds: "[[count * i // 16, count * (i + 1) // 16] for i in range(16)]"
-      scores: "[mil.matmul(x=cut(queries, -2, a, b), y=keys, transpose_y=turned) for a, b in bounds]"
-      scaled: "[part * factor if factor is not None else part / divisor if divisor is not None else part for part in scores]"
-      is_one_row: mask.rank < 2 or static(mask.shape[-2]) and mask.shape[-2] == 1
-      masked: >-
-        scaled if mask is None
-        else [part + (mask if is_one_row else cut(mask, -2, ends[0], ends[1])) for part, ends in zip(scaled, bounds)]
+      is_over_keys: along.value in [-1, weights.rank - 1]
+      is_scaled_by_number: all(t is None or t.numel == 1 for t in [factor, divisor])
     when: >-
-      queries.rank > 1 and values.rank > 1 and static(count) and count >= 1280 and along.value in [-1, weights.rank - 1]
+      queries.rank > 1 and values.rank > 1 and static(count) and count >= 1280 and is_over_keys
       and all(t.dtype == 'float32' for t in [queries, keys, values])
-      and all(t is None or t.numel == 1 for t in [factor, divisor]) and len(weights.users) == 1 and not weights.is_output
+      and is_scaled_by_number and len(weights.users) == 1 and not weights.is_output
     verdict: repair
     reason: its {count} queries are processed in 16 slices
     help: The timing is from coremltools' pull request 2418. No device has run this model with the rewrite.
-    replace: mil.concat(values=[stock(x=mil.softmax(x=part, axis=-1)) for part in masked], axis=-2)
+    replace: attention_in_slices(queries, keys, turned, factor, divisor, mask, slices=16)
     evidence: [{grade: measured, source: "https://github.com/apple/coremltools/pull/2418"}]
     examples:
       - {call: "aten.scaled_dot_product_attention(q, k, k, m)", q: "f32[1,2,1283,4]", k: "f32[1,2,3,4]", m: "f32[1,1,1283,3]"}
@@ -66,24 +61,21 @@ rules:
     let:
       heads: keys.shape[1]
       group: query.shape[1] // heads
-      given: aten.tril(aten.ones([query.shape[2], keys.shape[2]], dtype='bool')) if is_causal else attn_mask
-      stacked: >-
-        given if given is None or given.rank < 2 or static(given.shape[-2]) and given.shape[-2] == 1
-        else aten.repeat(given, [1] * (given.rank - 2) + [group, 1])
-      attended: >-
-        stock(reshape(query, [query.shape[0], heads, group * query.shape[2], query.shape[3]]), keys, values, stacked,
-        is_causal=False, enable_gqa=False)
+      has_heads: query.rank == keys.rank == values.rank == 4 and static([query.shape[1], heads]) and values.shape[1] == heads
+      # Attention reads the keys and values with more heads, and otherwise as they are.
+      only_heads_grow: >-
+        all(t.shape[:1] + t.shape[2:] == read.shape[:1] + read.shape[2:] for t, read in [[keys, key], [values, value]])
+      only_copies_are_expanded: >-
+        all(copies is None or copies.shape[:2] + copies.shape[3:] == t.shape
+        for copies, t in [[key_copies, keys], [value_copies, values]])
+      heads_share_mask: attn_mask is None or attn_mask.rank < 3 or attn_mask.shape[-3] == 1
     when: >-
-      query.rank == keys.rank == values.rank == 4 and static([query.shape[1], heads]) and values.shape[1] == heads
-      and keys.shape[0] == query.shape[0]
-      and all(t.shape[:1] + t.shape[2:] == read.shape[:1] + read.shape[2:] for t, read in [[keys, key], [values, value]])
-      and all(copies is None or copies.shape[:2] + copies.shape[3:] == t.shape
-      for copies, t in [[key_copies, keys], [value_copies, values]])
-      and group > 1 and (attn_mask is None or attn_mask.rank < 3 or attn_mask.shape[-3] == 1)
+      has_heads and keys.shape[0] == query.shape[0] and only_heads_grow and only_copies_are_expanded and group > 1
+      and heads_share_mask
     verdict: repair
     reason: the {group} query heads of each key head are stacked, so that no key or value is repeated
     help: The timing is from ExecuTorch's pull request 16144. No device has run this model with the rewrite.
-    replace: reshape(attended, result.shape)
+    replace: attention_on_shared_keys(query, keys, values, attn_mask, is_causal)
     assumes: {finite: [query, key, value]}
     evidence: [{grade: measured, source: "https://github.com/pytorch/executorch/pull/16144"}]
     examples:

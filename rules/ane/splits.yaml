@@ -87,49 +87,43 @@ rules:
     applies: {precision: fp16}
     let:
       shape: result.shape
-      long_axes: "[d for d in range(len(shape)) if static(shape[d]) and 65536 < shape[d] <= 64 * 65536]"
+      is_long: "[static(n) and 65536 < n <= 64 * 65536 for n in shape]"
       outputs_axis: 1 if node.op == 'mil.conv' else len(shape) - 1
       padded: >-
         [x.shape[2 + d] + (sum(pad.values[2 * d:2 * d + 2]) if pad_type == 'custom' else 0) for d in range(x.rank - 2)]
       # The dilated kernel must be small compared with each part.
       kernel_fits: static(padded) and all(size * step < 4096 for size, step in zip(weight.shape[2:], dilations.values))
-      longest: "[2 + d for d in range(len(padded)) if padded[d] == max(padded)][0]"
     when: worth_splitting
     cases:
       outputs:
         ops: [mil.linear, mil.conv]
         applies: {chip: "<A19"}
-        when: outputs_axis in long_axes and (groups is None or groups.value == 1) and not factor_is_tied
+        when: is_long[outputs_axis] and (groups is None or groups.value == 1) and not factor_is_tied
         reason: an M4 accepted axes up to 65,536 long, so its {shape[outputs_axis]} outputs should be computed in parts
-        replace: >-
-          mil.concat(axis=outputs_axis, values=[stock(weight=part(weight, 0, a, b), bias=part(bias, 0, a, b))
-          for a, b in spans(shape[outputs_axis], 65536)])
+        replace: concat_of_parts(outputs_axis, 65536, weight=0, bias=0)
       columns:
         ops: [mil.matmul]
-        when: y.rank > 1 and outputs_axis in long_axes and not factor_is_tied
+        when: y.rank > 1 and is_long[-1] and not factor_is_tied
         reason: an M4 accepted axes up to 65,536 long, so its {shape[-1]} columns should be computed in parts
-        replace: >-
-          mil.concat(axis=-1, values=[stock(y=part(y, -2 if transpose_y.value else -1, a, b))
-          for a, b in spans(shape[-1], 65536)])
+        replace: concat_of_parts(-1, 65536, y=-2 if transpose_y.value else -1)
       rows:
         ops: [mil.linear, mil.matmul]
-        when: x.rank > 1 and factor.rank > 1 and len(shape) - 2 in long_axes
+        when: x.rank > 1 and factor.rank > 1 and is_long[-2]
         reason: an M4 accepted axes up to 65,536 long, so its {shape[-2]} rows should be computed in parts
-        replace: >-
-          mil.concat(axis=-2, values=[stock(x=part(x, -3 - summed_axis, a, b)) for a, b in spans(shape[-2], 65536)])
+        replace: concat_of_parts(-2, 65536, x=-3 - summed_axis)
       spatial:
         ops: [mil.conv]
         applies: {chip: ">=M4"}
         when: kernel_fits and 65536 < max(padded) <= 64 * 65536
         reason: an M4 accepted axes up to 65,536 long, so this axis of {max(padded)} should be convolved in parts
-        replace: input_in_parts(longest, 65536)
+        replace: input_in_parts(2 + argmax(padded), 65536)
       spatial-before-m4:
         ops: [mil.conv]
         applies: {chip: "<M4"}
         when: kernel_fits and 16384 < max(padded) <= 64 * 16384
         reason: >-
           an M2 accepted spatial axes up to 16,384 long, so this axis of {max(padded)} should be convolved in parts
-        replace: input_in_parts(longest, 16384)
+        replace: input_in_parts(2 + argmax(padded), 16384)
       activation:
         ops: [mil.silu]
         applies: {chip: "<M4"}
@@ -137,7 +131,7 @@ rules:
         before: saving
         when: len(shape) > 0 and static(shape[-1]) and 16384 < shape[-1] <= 65536
         reason: an M3 Max accepted silu up to 16,384 wide, so this width of {shape[-1]} should be computed in parts
-        replace: mil.concat(axis=-1, values=[stock(x=part(x, -1, a, b)) for a, b in spans(shape[-1], 16384)])
+        replace: concat_of_parts(-1, 16384, x=-1)
     verdict: not_ane
     fixed: it is computed in parts, since one of its axes is too long for the Neural Engine
     help: >-
@@ -180,24 +174,18 @@ rules:
         ops: [mil.matmul]
         when: size > 32768
         reason: an M4 summed up to 32,768 entries in a matmul, so these {size} should be summed in parts
-        replace: >-
-          added([stock(x=part(x, summed_axis, a, b), y=part(y, summed_axis_of_factor, a, b))
-          for a, b in spans(size, 32768)])
+        replace: sum_of_parts(spans(size, 32768), x=summed_axis, y=summed_axis_of_factor)
       layer:
         ops: [mil.linear, mil.conv]
         when: size > 65536 and (groups is None or groups.value == 1)
         reason: an M4 accepted axes up to 65,536 long, so these {size} inputs should be summed in parts
-        replace: >-
-          added([stock(x=part(x, summed_axis, a, b), weight=part(weight, 1, a, b), bias=None if a else bias)
-          for a, b in spans(size, 32768)])
+        replace: sum_of_parts(spans(size, 32768), x=summed_axis, weight=1)
       linear-before-m4:
         ops: [mil.linear]
         applies: {chip: "<M4"}
         when: size > 16384
         reason: an M3 Max accepted inputs up to 16,384 wide, so these {size} should be summed in parts
-        replace: >-
-          added([stock(x=part(x, -1, a, b), weight=part(weight, 1, a, b), bias=None if a else bias)
-          for a, b in spans(size, 16384)])
+        replace: sum_of_parts(spans(size, 16384), x=-1, weight=1)
     verdict: not_ane
     fixed: its sum over {size} entries is done in parts, since that axis is too long for the Neural Engine
     help: fix=True adds up those parts. The limits are from 751K's study of the M4, and from larql for the M3 Max.
@@ -232,30 +220,20 @@ rules:
       outputs: result.shape[1 if node.op == 'mil.conv' else -1]
       # The bytes of float16 weight that one core reads for one entry of the summed axis.
       entry_bytes: 2 * -(-outputs // 16) * prod(factor.shape[2:])
-      # Candidate splits, with the fewest parts first. The first candidate does not split at all. The slack of 127 lets
-      # long parts end on aligned boundaries.
-      splits: "[spans(size, -(-size // count) + (127 if size > 1024 else 0)) for count in range(1, 9)]"
-      stall_free: >-
-        [split for split in splits
-         if all((b - a) * entry_bytes < 16384 or 16384 <= (b - a) * entry_bytes % 1048576 <= 1032192
-        for a, b in split)]
-      parts: stall_free[0]
+      parts: stall_free_spans(size, entry_bytes, 1048576, 16384)
     when: >-
       factor.numel > 16384 and factor.known and (groups.value == 1 if node.op == 'mil.conv' else factor.rank == 2)
-      and size * entry_bytes > 1032192 and may_sum_in_parts and len(stall_free) > 0 and len(parts) > 1
+      and size * entry_bytes > 1048576 - 16384 and may_sum_in_parts and len(parts) > 1
     reason: >-
       each core of a Neural Engine reads {size * entry_bytes // 1024} KiB of its weight, which took an M4 up to twice
       as long as reading it in {len(parts)} parts
     cases:
       layer:
         ops: [mil.linear, mil.conv]
-        replace: >-
-          added([stock(x=part(x, summed_axis, a, b), weight=part(weight, 1, a, b), bias=None if a else bias)
-          for a, b in parts])
+        replace: sum_of_parts(parts, x=summed_axis, weight=1)
       matmul:
         ops: [mil.matmul]
-        replace: >-
-          added([stock(x=part(x, summed_axis, a, b), y=part(y, summed_axis_of_factor, a, b)) for a, b in parts])
+        replace: sum_of_parts(parts, x=summed_axis, y=summed_axis_of_factor)
     verdict: warn
     fixed: its weight is read in {len(parts)} parts, which took an M4 as little as half the time
     help: >-

@@ -17,20 +17,10 @@ rules:
   - id: elu-scales
     summary: the converter of elu ignores scale and input_scale, and fails on an integer alpha
     ops: [aten.elu]
-    let:
-      exponent: mil.minimum(x=self, y=0.0) * abs(input_scale)
-      # exp(x) - 1, without the subtraction that would cancel for a small x.
-      expm1: mil.elu(x=exponent, alpha=1.0)
-      # A negative input_scale makes the exponential grow. It is applied in two halves, since it may overflow alone.
-      half_growth: mil.exp(x=exponent * -0.5)
-      negative_side: expm1 * (alpha * scale) if input_scale >= 0 else expm1 * -(alpha * scale) * half_growth * half_growth
     when: not is_float(alpha) or not written('alpha') or scale != 1 or input_scale != 1
     verdict: repair
     reason: converted with its scale, input_scale and a float alpha, which the stock converter mishandles
-    convert: >-
-      mil.elu(x=self, alpha=float(alpha)) * scale if input_scale == 1
-      else mil.relu(x=self) * scale if alpha * scale == 0
-      else where(self > 0, self * scale, negative_side)
+    convert: scaled_elu(self, alpha, scale, input_scale)
     evidence: [{grade: reproduced}]
     examples:
       - {call: "aten.elu(x)", x: "f32[8]"}
@@ -124,15 +114,9 @@ rules:
   - id: log-softmax-underflow
     summary: log_softmax is converted as log(softmax), which loses small classes to underflow
     ops: [aten.log_softmax, aten._log_softmax]
-    let:
-      x: cast(self, 'float32')
-      below_top: x - mil.reduce_max(x=x, axes=[dim], keep_dims=True)
-      # Each term of the sum is at most 1, so in float16 the terms of a very long sum must be smaller.
-      is_long: precision == 'fp16' and x.rank > 0 and static(x.shape[dim]) and x.shape[dim] > 60000
-      shifted: below_top - mil.log(x=x.shape[dim] / 60000, epsilon=0.0) if is_long else below_top
     verdict: repair
     reason: converted as x - logsumexp(x), since log(softmax) loses small classes to underflow
-    convert: shifted - mil.log(x=mil.reduce_sum(x=mil.exp(x=shifted), axes=[dim], keep_dims=True), epsilon=0.0)
+    convert: log_softmax(self, dim, in_float16=precision == 'fp16')
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/42b8300b540bffe35103be6dba668383858ae064"}]
     examples:
       - {call: "aten.log_softmax(x, -1)", x: [[30.0, 0.0, -5.0, 2.0]], precision: fp16}

@@ -14,26 +14,26 @@ rules:
       grow. In wav2vec2 it lifts the scores to 18,000, where float16 has steps of 16. Without it they stay below 500.
     applies: {precision: fp16}
     let:
-      plain_keys: aten.transpose(aten.view(aten.linear(hidden, key_weight), rows.shape), 1, 2)
-    # Keys that something else reads, such as a cache, would have to be computed twice.
-    when: >-
-      key_bias is not None and key_bias.constant and static(key_bias.peak) and key_bias.peak >= 4 and key_bias.rank == 1
-      and projected.rank == 3 and rows.rank == 4 and rows.shape[:2] == projected.shape[:2]
-      and all(t.dtype == result.dtype and len(t.users) == 1 and not t.is_output for t in [projected, rows, rows.users[0].result])
+      has_large_bias: >-
+        key_bias is not None and key_bias.constant and static(key_bias.peak) and key_bias.peak >= 4 and key_bias.rank == 1
+      is_split_into_heads: projected.rank == 3 and rows.rank == 4 and rows.shape[:2] == projected.shape[:2]
+      # Keys that something else reads, such as a cache, would have to be computed twice.
+      keys_have_one_reader: >-
+        all(t.dtype == result.dtype and len(t.users) == 1 and not t.is_output for t in [projected, rows, rows.users[0].result])
+      unbiased_keys: aten.transpose(aten.view(aten.linear(hidden, key_weight), rows.shape), 1, 2)
+    when: has_large_bias and is_split_into_heads and keys_have_one_reader
     cases:
       fused:
         match: scaled_dot_product_attention(query, KEY_HEADS, ...)
-        replace: stock(key=plain_keys)
+        replace: stock(key=unbiased_keys)
       written-out:
         match: ["softmax(KEY_SCORES + mask, dim, ...)", "softmax(KEY_SCORES, dim, ...)"]
-        when: >-
-          dim in [-1, 3] and sorted([first % 4, second % 4]) == [2, 3] and self.shape == product.shape and product.rank == 4
-          and all(t is None or not is_tensor(t) or t.rank == 0 for t in [factor, divisor])
-          and all(t.dtype == result.dtype and len(t.users) == 1 and not t.is_output for t in [columns, product, self])
         let:
-          plain: aten.matmul(query, aten.transpose(plain_keys, 2, 3))
-          scaled: plain * factor if factor is not None else plain / divisor if divisor is not None else plain
-        replace: stock(scaled if mask is None else scaled + mask)
+          is_over_keys: dim in [-1, 3] and sorted([first % 4, second % 4]) == [2, 3] and self.shape == product.shape and product.rank == 4
+          is_scaled_by_number: all(t is None or not is_tensor(t) or t.rank == 0 for t in [factor, divisor])
+          scores_have_one_reader: all(t.dtype == result.dtype and len(t.users) == 1 and not t.is_output for t in [columns, product, self])
+        when: is_over_keys and is_scaled_by_number and scores_have_one_reader
+        replace: stock(attention_scores(query, unbiased_keys, factor, divisor, mask))
     verdict: repair
     reason: its keys' bias of up to {key_bias.peak} is left out, since it only makes the scores large
     assumes: {finite: [query, input], steps_fit: true}

@@ -1,14 +1,8 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Bitwise ops on integers. MIL has none, but the bits can be extracted by dividing by powers of two.
+# Bitwise ops on integers, which MIL lacks.
 format: 3
 let:
-  powers_of_two: mil.const(val=[2 ** n for n in range(31)])
-  # The bits of each operand along a new last axis: the 31 low bits, then the sign bit.
-  bit_planes: >-
-    [mil.concat(values=[x // powers_of_two - x // powers_of_two // 2 * 2, cast(x < 0, 'int32')], axis=-1)
-    for x in [mil.expand_dims(x=cast(t, 'int32'), axes=[-1]) for t in [self, other]]]
-  bit_values: mil.const(val=[2 ** n for n in range(31)] + [-2 ** 31])
-  shared_bits: mil.reduce_sum(x=bit_planes[0] * bit_planes[1] * bit_values, axes=[-1])
+  # The bits are taken apart along one more axis.
   has_bit_planes: result.dtype in ['int32', 'int64'] and result.rank < 5
 rules:
   - id: integer-bitwise-and
@@ -19,7 +13,7 @@ rules:
       by-planes:
         when: has_bit_planes
         help: If both are masks, make them bool. fix=True converts it bit by bit, for values that fit in 32 bits.
-        convert: shared_bits
+        convert: bitwise_and(self, other)
       other: not has_bit_planes
     verdict: cpu
     fixed: computed one bit at a time, since MIL has no bitwise and of integers
@@ -35,7 +29,8 @@ rules:
     summary: coremltools has no converter for |, ^ or a shift of integers
     ops: [aten.bitwise_or, aten.bitwise_xor, aten.bitwise_left_shift, aten.bitwise_right_shift]
     let:
-      factor: mil.gather(x=powers_of_two, indices=cast(other, 'int32'))
+      shared_bits: bitwise_and(self, other)
+      factor: power_of_two(other)
     when: has_bit_planes
     cases:
       or: {ops: [aten.bitwise_or], convert: self - shared_bits + other}
@@ -83,20 +78,10 @@ rules:
     why: At float16 precision the value has been rounded before it gets here, so its bits would not be torch's.
     ops: [aten.view.dtype]
     applies: {precision: fp32}
-    let:
-      x: reshape(self, [-1])
-      size: aten.where(aten.ne(x, x), 0.0, abs(x))
-      powers: stored(aten.pow(2.0, aten.arange(-126, 128, dtype='float32')))
-      # The rounded logarithm is the exponent or one more. A comparison with the exact power tells which.
-      guess: aten._to_copy(aten.clamp(aten.round(aten.log2(size)), -125, 127) + 126, dtype='int32')
-      exponent: guess - aten._to_copy(size < aten.index_select(powers, 0, guess), dtype='int32')
-      significand: aten.clamp(size / aten.index_select(powers, 0, exponent), None, 2.0) * 8388608
-      magnitude: aten.where(aten.ne(x, x), 2143289344, exponent * 8388608 + aten._to_copy(significand, dtype='int32'))
-      sign: aten._to_copy(aten.minimum(x, 1 / x) < 0, dtype='int32') * -2147483648
     when: self.dtype == 'float32' and result.dtype == 'int32'
     verdict: repair
     reason: its bits are computed with arithmetic, since neither Core ML nor ExecuTorch can reinterpret a float32
-    replace: reshape(magnitude + sign, result.shape)
+    replace: reshape(float_bits(self), result.shape)
     examples:
       - {call: "aten.view.dtype(x, 'int32')", x: "f32[8] = [0.0, -0.0, 1.0, -1.9999999, 1.5e-38, 3.0e+38, -inf, 0.3]"}
       - {call: "aten.view(x, [2, 2])", x: "f32[4]", fires: false}

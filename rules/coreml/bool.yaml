@@ -54,7 +54,7 @@ rules:
     when: (self.dtype == 'bool') != (other.dtype == 'bool')
     verdict: repair
     reason: a bool and an integer share only the lowest bit
-    convert: cast(self if self.dtype == 'bool' else other, 'int32') * (number - number // 2 * 2)
+    convert: cast(self if self.dtype == 'bool' else other, 'int32') * (number % 2)
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/pull/2668"}]
     examples:
       - {call: "aten.bitwise_and(a, i)", a: [true, true, true, false], i: [1, 2, -3, 1]}

@@ -11,114 +11,79 @@ groups:
     aten.squeeze, aten.expand, aten.slice, aten.select, aten.repeat, aten.tile, aten.clone, aten.alias, aten.detach,
     aten.lift_fresh_copy, aten.flip, aten.roll, aten.index, aten.index_select, aten.gather, aten.embedding,
     aten.index_put, aten.neg, aten.sum, aten.mean, aten.cumsum, aten.repeat_interleave, SPLITS]
-  PRODUCTS: [aten.mul, aten.matmul, aten.mm, aten.bmm, aten.outer, aten.einsum]
+  PRODUCTS: [aten.mul, aten.matmul, aten.mm, aten.bmm, aten.outer]
+let:
+  # The value that a fill op writes, under whichever name that op has for it.
+  filler: "[v for v in [s, value, fill_value] if v is not None][0]"
 rules:
   - id: complex-as-pairs
     summary: Core ML has no complex tensors, so this is computed on the real and the imaginary part
-    ops: [ON_EACH_PART, JOINS, PRODUCTS, aten.pad, aten.constant_pad_nd, aten.add, aten.sub, aten.rsub, aten.div.Tensor,
-          aten.div.Scalar, aten.reciprocal, aten.pow.Tensor_Scalar, aten.square, aten._conj, aten._conj_physical,
+    ops: [ON_EACH_PART, JOINS, PRODUCTS, aten.einsum, aten.pad, aten.constant_pad_nd, aten.add, aten.sub, aten.rsub,
+          aten.div.Tensor, aten.div.Scalar, aten.reciprocal, aten.pow.Tensor_Scalar, aten.square, aten._conj, aten._conj_physical,
           aten.conj_physical, aten.exp, aten.polar, aten.view_as_complex, aten._to_copy, aten.copy, aten.where.self,
           aten.where.ScalarSelf, aten.where.ScalarOther, aten.masked_fill, aten.fill, aten.full, aten.full_like,
           aten.new_full, aten.scalar_tensor, aten.zeros, aten.new_zeros, aten.zeros_like, aten.ones, aten.new_ones,
           aten.ones_like]
-    let:
-      # The operands are a + bi and c + di.
-      a: parts(self)[0]
-      b: parts(self)[1]
-      c: parts(other)[0]
-      d: parts(other)[1]
     when: len(results) > 0 and result.dtype in COMPLEX and is_read_in_parts
     cases:
       each-part:
         ops: [ON_EACH_PART]
         when: dtype is None and args[0].dtype in COMPLEX
-        let:
-          re: stock_on([real(t) for t in inputs])
-          im: stock_on([imag(t) if t.dtype in COMPLEX else t for t in inputs])
-        replace: "[aten.complex(p, q) for p, q in zip(re, im)] if is_list(re) else aten.complex(re, im)"
-      joined:
-        ops: [JOINS]
-        replace: from_parts(stock_on([parts(t)[0] for t in inputs]), stock_on([parts(t)[1] for t in inputs]))
-      padded:
-        ops: [aten.pad, aten.constant_pad_nd]
-        replace: from_parts(stock(a, value=value and real(value)), stock(b, value=value and imag(value)))
+        replace: on_each_part()
+      joined: {ops: [JOINS], replace: "linear_in(args[0], src=src)"}
+      padded: {ops: [aten.pad, aten.constant_pad_nd], replace: "linear_in(self, value=value)"}
       product:
         ops: [PRODUCTS]
-        when: node.op != 'aten.einsum' and args[0].dtype in COMPLEX and args[1].dtype in COMPLEX
-        let:
-          x: parts(args[0])
-          y: parts(args[1])
-        replace: from_parts(stock(x[0], y[0]) - stock(x[1], y[1]), stock(x[0], y[1]) + stock(x[1], y[0]))
+        when: self.dtype in COMPLEX and args[1].dtype in COMPLEX
+        replace: bilinear_in(self, args[1])
       by-real:
         ops: [aten.mul, aten.outer, aten.div.Tensor, aten.div.Scalar]
         when: args[1].dtype not in COMPLEX
-        replace: from_parts(stock(a), stock(b))
+        replace: linear_in(self)
       real-by:
         ops: [aten.mul, aten.outer]
         when: self.dtype not in COMPLEX
-        replace: from_parts(stock(a, parts(args[1])[0]), stock(a, parts(args[1])[1]))
+        replace: bilinear_in(self, args[1])
       einsum:
         ops: [aten.einsum]
         when: len(tensors) == 2
-        let:
-          terms: "[[stock(tensors=[p, q]) for q in parts(tensors[1])] for p in parts(tensors[0])]"
-        replace: from_parts(terms[0][0] - terms[1][1], terms[0][1] + terms[1][0])
+        replace: bilinear_in(tensors=tensors)
       unary-einsum:
         ops: [aten.einsum]
         when: len(tensors) == 1
-        replace: from_parts(stock(tensors=[real(tensors[0])]), stock(tensors=[imag(tensors[0])]))
+        replace: linear_in(tensors=tensors)
       sum:
         ops: [aten.add, aten.sub, aten.rsub]
         when: (is_int(alpha) or is_float(alpha)) and (is_tensor(other) or static(other))
-        replace: from_parts(stock(a, c), stock(b, d))
+        replace: linear_in(self, other)
       quotient:
         ops: [aten.div.Tensor]
         when: is_tensor(other) and other.dtype in COMPLEX
-        let:
-          # Divided by its peak, the divisor can be squared in float16.
-          peak: aten.maximum(abs(c), abs(d))
-          u: c / peak
-          v: d / peak
-          norm: u * u + v * v
-        replace: from_parts((a * (u / norm) + b * (v / norm)) / peak, (b * (u / norm) - a * (v / norm)) / peak)
+        replace: complex_div(self, other)
       over-number:
         ops: [aten.div.Tensor, aten.div.Scalar]
         when: not is_tensor(other) and other.dtype in COMPLEX and other != 0
-        let:
-          u: c / (c * c + d * d)
-          v: d / (c * c + d * d)
-        replace: from_parts(a * u + b * v, b * u - a * v)
-      reciprocal:
-        ops: [aten.reciprocal]
-        let:
-          peak: aten.maximum(abs(a), abs(b))
-          u: a / peak
-          v: b / peak
-          norm: u * u + v * v
-        replace: from_parts(u / norm / peak, -v / norm / peak)
+        replace: complex_div(self, other)
+      reciprocal: {ops: [aten.reciprocal], replace: complex_reciprocal(self)}
       square:
         ops: [aten.square, aten.pow.Tensor_Scalar]
-        when: node.op == 'aten.square' or exponent == 2
-        replace: from_parts((a - b) * (a + b), a * b * 2)
-      conjugate: {ops: [aten._conj, aten._conj_physical, aten.conj_physical], replace: "from_parts(a, -b)"}
-      exp: {ops: [aten.exp], replace: "from_parts(aten.exp(a) * aten.cos(b), aten.exp(a) * aten.sin(b))"}
-      polar: {ops: [aten.polar], replace: "from_parts(args[0] * aten.cos(angle), args[0] * aten.sin(angle))"}
-      viewed: {ops: [aten.view_as_complex], replace: "from_parts(aten.select(self, -1, 0), aten.select(self, -1, 1))"}
-      cast: {ops: [aten._to_copy], replace: "from_parts(a, b)"}
-      copied: {ops: [aten.copy], replace: "from_parts(parts(src)[0], parts(src)[1])"}
+        when: exponent in [None, 2]
+        replace: complex_square(self)
+      conjugate: {ops: [aten._conj, aten._conj_physical, aten.conj_physical], replace: conjugate(self)}
+      exp: {ops: [aten.exp], replace: complex_exp(self)}
+      polar: {ops: [aten.polar], replace: "from_polar(args[0], angle)"}
+      viewed: {ops: [aten.view_as_complex], replace: from_pairs(self)}
+      cast: {ops: [aten._to_copy], replace: to_complex(self)}
+      copied: {ops: [aten.copy], replace: to_complex(src)}
       choice:
         ops: [aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther]
-        replace: from_parts(aten.where(condition, a, c), aten.where(condition, b, d))
-      masked:
-        ops: [aten.masked_fill]
-        replace: from_parts(stock(a, value=parts(value)[0]), stock(b, value=parts(value)[1]))
+        replace: linear_in(self=self, other=other)
+      masked: {ops: [aten.masked_fill], replace: "linear_in(self, value=value)"}
       filled:
         ops: [aten.fill, aten.full, aten.full_like, aten.new_full, aten.scalar_tensor]
-        let:
-          filler: s if node.op == 'aten.scalar_tensor' else value if node.op == 'aten.fill' else fill_value
-        replace: from_parts(real(filler), imag(filler))
-      zeros: {ops: [aten.zeros, aten.new_zeros, aten.zeros_like], replace: "from_parts(0.0, 0.0)"}
-      ones: {ops: [aten.ones, aten.new_ones, aten.ones_like], replace: "from_parts(1.0, 0.0)"}
+        replace: to_complex(filler)
+      zeros: {ops: [aten.zeros, aten.new_zeros, aten.zeros_like], replace: to_complex(0)}
+      ones: {ops: [aten.ones, aten.new_ones, aten.ones_like], replace: to_complex(1)}
     verdict: repair
     reason: computed on the real and the imaginary part, since Core ML has no complex tensors
     examples:

@@ -164,23 +164,19 @@ rules:
     ops: [quantized_decomposed.embedding_byte, quantized_decomposed.embedding_4bit, quantized_decomposed.embedding_2bit]
     applies: {ios: ">=16"}
     let:
-      # The fields of a byte in the order of their columns, each stored above the smallest code.
-      fields: >-
-        [weight // 16, weight % 16] if node.op == 'quantized_decomposed.embedding_4bit'
-        else [weight % 4, weight // 4 % 4, weight // 16 % 4, weight // 64]
       is_byte: node.op == 'quantized_decomposed.embedding_byte'
+      is_4bit: node.op == 'quantized_decomposed.embedding_4bit'
       codes: >-
-        weight if is_byte
-        else stored(aten._to_copy(reshape(aten.stack(fields, -1), [weight.shape[0], -1]), dtype='int8') + weight_quant_min)
+        weight if is_byte else stored(unpacked_codes(weight, 4 if is_4bit else 2, weight_quant_min, high_first=is_4bit))
       lowest: 0 if is_byte and weight.dtype == 'uint8' else -128
       groups: weight_scales.numel // weight.shape[0]
       table: >-
         torchao.dequantize_affine(codes, [1, result.shape[-1] // groups], weight_scales, weight_zero_points, codes.dtype,
         weight_quant_min, weight_quant_max, result.dtype)
-    when: >-
-      weight.constant and weight_scales.constant and (weight_zero_points is None or weight_zero_points.constant)
-      and (is_byte or weight.dtype == 'uint8') and (ios >= 18 or is_byte and groups == 1)
-      and lowest <= weight_quant_min <= weight_quant_max <= lowest + 255
+      is_stored: all(t is None or t.constant for t in [weight, weight_scales, weight_zero_points])
+      target_has_format: ios >= 18 or is_byte and groups == 1
+      codes_fit_byte: lowest <= weight_quant_min <= weight_quant_max <= lowest + 255
+    when: is_stored and (is_byte or weight.dtype == 'uint8') and target_has_format and codes_fit_byte
     verdict: repair
     reason: replaced with a lookup in a compressed table, since the quantized embedding has no converter
     replace: aten.embedding(table, indices)

@@ -8,14 +8,12 @@ rules:
     let:
       n: weight.rank - 2
       is_transposed: output_padding is not None and (transposed is None or transposed)
-      before: padding * (n // len(padding))
-      extra: output_padding * (n // len(output_padding))
+      before: per_axis(padding, n)
+      extra: per_axis(output_padding, n)
       x: input if input.rank == weight.rank else mil.expand_dims(x=input, axes=[0])
       # A transposed convolution is computed in full, and then cropped or extended.
-      unbiased: >-
-        pad_exactly(stock(input=x, bias=None, padding=[0] * n, output_padding=[0] * n),
-        [amount for d in range(n - 1, -1, -1) for amount in [-before[d], extra[d] - before[d]]], 0.0)
-        if is_transposed else stock(input=x, bias=None)
+      full: stock(input=x, bias=None, padding=[0] * n, output_padding=[0] * n)
+      unbiased: with_output_padding(full, before, extra) if is_transposed else stock(input=x, bias=None)
       out: unbiased if bias is None else unbiased + reshape(bias, [-1] + [1] * n)
     cases:
       unbatched: {when: input.rank < weight.rank, reason: the input is given a batch dim}

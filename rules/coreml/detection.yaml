@@ -12,30 +12,16 @@ rules:
     ops: [torchvision.nms]
     let:
       slots: largest(node.args[0].shape[0])
-      boxes_and_scores: "[aten._to_copy(t, dtype='float32') for t in [dets, scores]]"
     when: 0 < slots <= most_boxes and iou_threshold >= 0
     cases:
       all-boxes:
-        let:
-          kept: surviving_boxes(boxes_and_scores[0], boxes_and_scores[1], iou_threshold, slots)
         when: not node.args[0].data_dependent
         reason: Core ML suppresses into {slots} slots, and the unused ones are trimmed outside
-        replace: aten.index(kept, [kept >= 0])
+        replace: nms(dets, scores, iou_threshold, slots)
       filtered-boxes:
-        let:
-          # Export does not always know that there are as many scores as boxes.
-          spare_boxes: slots - dets.shape[0]
-          spare_scores: slots - scores.shape[0]
-          is_real: aten.constant_pad_nd(aten.ones_like(boxes_and_scores[1]), [0, spare_scores]) > 0
-          # The padding comes last and is all one box, so it suppresses no real box and is removed in one step.
-          padded: >-
-            aten.where(aten.unsqueeze(is_real, 1), aten.constant_pad_nd(boxes_and_scores[0], [0, 0, 0, spare_boxes]),
-            aten._to_copy(aten.arange(4) > 1, dtype='float32'))
-          padded_scores: aten.constant_pad_nd(boxes_and_scores[1], [0, spare_scores], -inf)
-          kept: surviving_boxes(padded, padded_scores, iou_threshold, slots)
         when: node.args[0].data_dependent
         reason: its boxes are padded to {slots} for Core ML, and the unused slots are trimmed outside
-        replace: aten.index(kept, [aten.logical_and(kept >= 0, kept < aten.sum(is_real))])
+        replace: nms_after_padding(dets, scores, iou_threshold, slots)
     verdict: repair
     examples:
       - call: torchvision.nms(b, s, 0.4)
@@ -69,18 +55,9 @@ rules:
   - id: surviving-boxes
     summary: suppression at a fixed size is MIL's non_maximum_suppression, which takes centers and extents
     ops: [coreml_rules.surviving_boxes]
-    let:
-      extents: cut(boxes, 1, 2, 4) - cut(boxes, 1, 0, 2)
-      centered: mil.expand_dims(x=mil.concat(values=[cut(boxes, 1, 0, 2) + extents * 0.5, extents], axis=1), axes=[0])
-      # Before iOS 17 the op drops the scores below a threshold, so none may be -inf.
-      found: >-
-        mil.non_maximum_suppression(boxes=mil.transpose(x=centered, perm=[0, 2, 1]), scores=reshape(scores, [1, 1, -1]),
-        iou_threshold=float(iou_threshold), max_boxes=slots) if ios >= 17
-        else mil.non_maximum_suppression(boxes=centered, scores=reshape(mil.maximum(x=scores, y=-3.3e38), [1, -1, 1]),
-        iou_threshold=float(iou_threshold), score_threshold=-3.4e38, max_boxes=slots)
     verdict: repair
     reason: it is converted as MIL's non_maximum_suppression
-    convert: reshape(found[2], [slots])
+    convert: nms_in_slots(boxes, scores, iou_threshold, slots)
     examples:
       - {call: "coreml_rules.surviving_boxes(b, s, 0.4, 4)", b: *boxes, s: *scores, target: 16}
       - {call: "aten.topk(s, 2)", s: *scores, fires: false}

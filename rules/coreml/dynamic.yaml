@@ -91,7 +91,7 @@ rules:
     cases:
       min: {ops: [sym.min], convert: "mil.minimum(x=both[0], y=both[1])"}
       max: {ops: [sym.max], convert: "mil.maximum(x=both[0], y=both[1])"}
-      mod: {ops: [sym.mod], convert: "both[0] - both[0] // both[1] * both[1]"}
+      mod: {ops: [sym.mod], convert: "both[0] % both[1]"}
     verdict: repair
     reason: computed with MIL's integer ops, since coremltools has no converter for it
     examples:

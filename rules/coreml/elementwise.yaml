@@ -5,26 +5,9 @@ rules:
   - id: acosh-asinh
     summary: the converters of acosh and asinh call MIL ops that do not exist
     ops: [aten.acosh, aten.asinh]
-    let:
-      x: cast(self, 'float32')
-      # Dividing by this keeps the square within float16's range.
-      scale: mil.maximum(x=abs(x), y=1.0)
-      unit: mil.minimum(x=abs(x), y=1.0)
     cases:
-      acosh:
-        ops: [aten.acosh]
-        let:
-          closeness: where(x > 4, 1 - mil.square(x=1 / x), (x - 1) / x * ((x + 1) / x))
-        convert: mil.log(x=x, epsilon=0.0) + mil.log(x=1 + mil.sqrt(x=closeness), epsilon=0.0)
-      asinh:
-        ops: [aten.asinh]
-        let:
-          logarithms: >-
-            mil.log(x=scale, epsilon=0.0)
-            + mil.log(x=unit + mil.sqrt(x=mil.square(x=unit) + mil.square(x=1 / scale)), epsilon=0.0)
-          # Near 0 the logarithm's operand rounds to 1, so the series takes over.
-          series: unit * (1 - mil.square(x=unit) * (1 / 6 - mil.square(x=unit) * (3 / 40)))
-        convert: mil.sign(x=x) * where(unit < 0.1, series, logarithms)
+      acosh: {ops: [aten.acosh], convert: acosh(self)}
+      asinh: {ops: [aten.asinh], convert: asinh(self)}
     verdict: cpu
     fixed: built from logarithms, since the stock converter calls a MIL op that does not exist
     help: fix=True converts it through log and sqrt.
@@ -93,14 +76,9 @@ rules:
   - id: atan2-axes
     summary: the converter of atan2 gives 0 on the negative x axis, where the angle is pi
     ops: [aten.atan2]
-    let:
-      y: cast(self, 'float32')
-      x: cast(other, 'float32')
-      # Two infinities have no quotient, and lie on a diagonal.
-      angle: mil.atan(x=where(abs(y) == abs(x), mil.sign(x=y) * mil.sign(x=x), y / where(x == 0, 1.0, x)))
     verdict: repair
     reason: converted so that the negative x axis gives pi, where the stock converter gives 0
-    convert: where(x == 0, mil.sign(x=y) * (pi / 2), angle + where(x < 0, where(y < 0, -pi, pi), 0.0))
+    convert: atan2(self, other)
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/c6dbc42d48ddcc56bf3ec38d17e2d27e69757ea8"}]
     examples:
       - {call: "aten.atan2(y, x)", y: [0.0, 0.0, 2.0, -2.0, -1.0], x: [-0.5, 0.0, -1.0, 0.0, 3.0]}

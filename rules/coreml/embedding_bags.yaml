@@ -7,31 +7,25 @@ rules:
     ops: [aten.embedding_bag]
     let:
       rows: aten.embedding(weight, indices)
-      bag_of_entry: aten.sum(aten.unsqueeze(offsets, 1) <= aten.arange(indices.shape[0]), [0]) - 1
-      in_bag: aten.unsqueeze(aten.arange(offsets.shape[0] - int(include_last_offset)), 1) == bag_of_entry
-      members: >-
-        in_bag if padding_idx is None
-        else aten.logical_and(in_bag, indices != (padding_idx if padding_idx >= 0 else weight.shape[0] + padding_idx))
-      shares: aten._to_copy(members, dtype=result.dtype)
-      counts: aten.sum(shares, [1], True)
+      members: bag_members(weight, indices, offsets, include_last_offset, padding_idx)
       # The mask grows with the product of the bags and the entries, and a maximum copies the rows for each bag.
       mask_elements: largest(offsets.numel) * largest(indices.numel) * (largest(weight.shape[-1]) if mode == 2 else 1)
+      # The mask's zeros would turn an infinite weight into NaN.
+      has_finite_weight: not weight.constant or max(-weight.low, weight.high) < (65504 if precision == 'fp16' else inf)
     when: >-
       indices.rank == 1 and (not static(indices.numel) or indices.numel > 0) and not any(used(i) for i in [1, 2, 3])
-      and (mask_elements <= 2 ** 24 or mask_elements == inf)
-      and (not weight.constant or max(-weight.low, weight.high) < (65504 if precision == 'fp16' else inf))
+      and (mask_elements <= 2 ** 24 or mask_elements == inf) and has_finite_weight
     cases:
       sum:
         when: mode == 0
-        replace: >-
-          [aten.matmul(shares if per_sample_weights is None else shares * per_sample_weights, rows)]
+        replace: "[bag_sums(rows, members, per_sample_weights)]"
       mean:
         # Float16 must hold a bag's count.
         when: mode == 1 and not 2 ** 15 < largest(indices.numel) < inf
-        replace: "[aten.matmul(shares, rows) / aten.clamp(counts, 1)]"
+        replace: "[bag_means(rows, members)]"
       max:
         when: mode == 2
-        replace: "[aten.masked_fill(window_maxima(rows, [members, None]), counts == 0, 0)]"
+        replace: "[bag_maxima(rows, members)]"
     verdict: repair
     reason: replaced with a lookup and a mask for each bag, since it has no converter and no portable kernel
     assumes: {finite: [weight]}

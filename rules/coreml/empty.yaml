@@ -36,13 +36,9 @@ rules:
     cases:
       split:
         ops: [aten.split_with_sizes]
-        let:
-          filled: stock(split_sizes=[n for n in split_sizes if n > 0])
         when: static(split_sizes) and 0 in split_sizes
         reason: it is split without its empty parts
-        replace: >-
-          [filled[len([n for n in split_sizes[:i] if n > 0])] if split_sizes[i] > 0 else aten.slice(self, dim, 0, 0)
-          for i in range(len(split_sizes))]
+        replace: split_around_empty_parts(self, split_sizes, dim)
       join:
         ops: [aten.cat, aten.concat, aten.concatenate, aten.hstack, aten.vstack]
         let:

@@ -5,8 +5,12 @@ format: 3
 groups:
   # The last axis holds a one-sided spectrum: in the result of a transform from real values, and in the input of a
   # transform to real values.
-  FFTS_FROM_REAL: [aten.fft_rfft, aten.fft_rfft2, aten.fft_rfftn, aten.fft_ihfft, aten.fft_ihfft2, aten.fft_ihfftn]
-  FFTS_TO_REAL: [aten.fft_irfft, aten.fft_irfft2, aten.fft_irfftn, aten.fft_hfft, aten.fft_hfft2, aten.fft_hfftn]
+  FFTS_FROM_REAL: [aten.fft_rfft, aten.fft_rfft2, aten.fft_rfftn, aten.fft_ihfft, aten.fft_ihfft2, aten.fft_ihfftn,
+    aten._fft_r2c]
+  FFTS_TO_REAL: [aten.fft_irfft, aten.fft_irfft2, aten.fft_irfftn, aten.fft_hfft, aten.fft_hfft2, aten.fft_hfftn,
+    aten._fft_c2r]
+  ALWAYS_INVERSE: [aten.fft_ifft, aten.fft_ifft2, aten.fft_ifftn, aten.fft_irfft, aten.fft_irfft2, aten.fft_irfftn,
+    aten.fft_ihfft, aten.fft_ihfft2, aten.fft_ihfftn, aten._fft_c2r]
 rules:
   - id: fft-as-products
     summary: Core ML has no Fourier transform, so it becomes a matrix product with a precomputed DFT basis
@@ -14,17 +18,15 @@ rules:
       Above 1,024 points it is factored into two shorter transforms. Any axis may be dynamic, but not the number of
       points.
     ops: [FFTS_FROM_REAL, FFTS_TO_REAL, aten.fft_fft, aten.fft_fft2, aten.fft_fftn, aten.fft_ifft, aten.fft_ifft2,
-          aten.fft_ifftn, aten._fft_r2c, aten._fft_c2r, aten._fft_c2c]
+          aten.fft_ifftn, aten._fft_c2c]
     let:
-      named: range(-len(self.shape if s is None else s), 0) if dim is None else dim if is_list(dim) else [dim]
-      axes: "[d % self.rank for d in named]"
+      # Without dims, it transforms as many of the last axes as `s` has sizes, or else all.
+      axes: dim_list(range(-len(s), 0) if dim is None and s is not None else dim, self.rank)
+      # The result has the number of points of each axis, except of one that it halves.
       asked: n or (s[-1] if s and s[-1] != -1 else self.shape[axes[-1]])
-      lengths: >-
-        [result.shape[d] for d in axes[:-1]]
-        + [asked if node.op in FFTS_FROM_REAL or node.op == 'aten._fft_r2c' else result.shape[axes[-1]]]
-      is_inverse: >-
-        forward == False or node.op in ['aten.fft_ifft', 'aten.fft_ifft2', 'aten.fft_ifftn', 'aten.fft_irfft',
-        'aten.fft_irfft2', 'aten.fft_irfftn', 'aten.fft_ihfft', 'aten.fft_ihfft2', 'aten.fft_ihfftn', 'aten._fft_c2r']
+      last_length: asked if node.op in FFTS_FROM_REAL else result.shape[axes[-1]]
+      lengths: "[result.shape[d] for d in axes[:-1]] + [last_length]"
+      is_inverse: forward == False or node.op in ALWAYS_INVERSE
       # The result is divided by the number of points to this power.
       power: >-
         normalization / 2 if normalization is not None
@@ -51,46 +53,18 @@ rules:
     let:
       hop: hop_length or n_fft // 4
       width: win_length or n_fft
-      before: (n_fft - width) // 2
-      taps: >-
-        aten.constant_pad_nd(aten.ones([width]) if window is None else aten._to_copy(window, dtype='float32'),
-        [before, n_fft - width - before])
-      bins: >-
-        self.shape[-2] if node.op == 'aten.istft' else n_fft if onesided == False else n_fft // 2 + 1
-      # The inverse reads only the lower half of the spectrum. Each bin except those at the ends also represents its
-      # mirror image.
-      count: n_fft // 2 + 1 if node.op == 'aten.istft' else bins
-      scale: n_fft ** (-0.5 if normalized else -1 if node.op == 'aten.istft' else 0)
-      kernels: "[aten.unsqueeze(wave * (taps * (scale * sign)), 1) for wave, sign in zip(waves(n_fft, count), [1, -1])]"
+      taps: centered_window(window, width, n_fft)
     when: >-
       static([n_fft, hop, width]) and n_fft <= 4096 and (window is None or window.dtype in FLOATS) and is_read_in_parts
     cases:
       forward:
         ops: [aten.stft.default]
         when: self.dtype == 'float32' and not align_to_window
-        let:
-          signal: aten.unsqueeze(self if self.rank == 2 else aten.unsqueeze(self, 0), 1)
-          spectrum: "[reshape(aten.conv1d(signal, k, None, [hop]), result.shape[:self.rank + 1]) for k in kernels]"
-        replace: aten.complex(spectrum[0], spectrum[1]) if result.dtype in COMPLEX else aten.stack(spectrum, -1)
+        replace: stft(self, taps, n_fft, hop, normalized)
       inverse:
         ops: [aten.istft]
         when: self.dtype == 'complex64' and not return_complex
-        let:
-          mirrored: aten._to_copy(aten.view(aten.arange(count), [count, 1, 1]) * 2 % n_fft > 0, dtype='float32') + 1
-          halves: "[aten.slice(t if t.rank == 3 else aten.unsqueeze(t, 0), 1, 0, count) for t in [real(self), imag(self)]]"
-          overlaps: "[aten.conv_transpose1d(half, k * mirrored, None, [hop]) for half, k in zip(halves, kernels)]"
-          frames: aten.ones([1, 1, halves[0].shape[-1]])
-          envelope: aten.conv_transpose1d(frames, aten.view(taps * taps, [1, 1, n_fft]), None, [hop])
-          start: n_fft // 2 if center else 0
-          stop: start + length if length is not None else -start if center else None
-          # torch pads the signal with zeros up to `length`. How many are missing may be known only at run time.
-          missing: >-
-            0 if length is None else length if not static([length, self.shape[-1]])
-            else max(0, stop - n_fft - hop * (self.shape[-1] - 1))
-          padded: >-
-            [t if static(missing) and missing == 0 else aten.constant_pad_nd(t, [0, missing], filler)
-            for t, filler in [[overlaps[0] + overlaps[1], 0.0], [envelope, 1.0]]]
-        replace: reshape(aten.slice(padded[0], 2, start, stop) / aten.slice(padded[1], 2, start, stop), result.shape)
+        replace: istft(self, taps, n_fft, hop, normalized, center, length)
     verdict: repair
     reason: replaced with a convolution with windowed sinusoids, since Core ML has no Fourier transform
     assumes: {finite: true}

@@ -7,10 +7,6 @@ patterns:
   INVERSE_ROOT: rsqrt(MEAN_SQUARE + eps) | (MEAN_SQUARE + eps) ** -0.5
   SUMMED_SQUARES: (spread := sum(SQUARES, dims, _) | mean(SQUARES, dims, _))
   ANY_VARIANCE: (spread := var(x, dims, correction=_, keepdim=_) | var(x, dims, unbiased=_, keepdim=_))
-  # No bundled rule uses this, but other rule files may.
-  SPREAD: >-
-    mean(SQUARES, dims, _) | (total := sum(SQUARES, dims, _))
-    | (variance := var(x, dims, correction=correction, keepdim=_) | var(x, dims, unbiased=unbiased, keepdim=_))
   CENTERED: x - mean(x, dims, True)
   VARIANCE: mean(CENTERED ** 2, dims, True) | var(x, dims, unbiased=False, keepdim=True) | var(x, dims, correction=0, keepdim=True)
 let:
@@ -63,51 +59,25 @@ rules:
     through: [aten.unsqueeze]
     let:
       axes: dims if is_list(dims) and len(dims) > 0 else range(x.rank)
-      wide: aten._to_copy(x, dtype='float32')
-      root_eps: 0.0 if eps is None else float(eps.value) ** 0.5
-      # The upper bound keeps an infinite element from being divided by itself.
-      peak: aten.clamp(aten.amax(abs(wide), axes, True), max(root_eps, 1e-4), 60000.0)
-      # The square of each scaled element is at most 1, so a long sum needs smaller ones to stay below 32,768.
-      count: prod([x.shape[d] for d in axes])
-      headroom: 1 if spread.producer.op == 'aten.mean' else max(1, (count / 32768) ** 0.5) if static(count) else 4
-      scaled: wide / peak if headroom == 1 else wide / peak / headroom
-      scale: reshape(peak, result.shape)
-      squares: reshape(with_operand(spread, scaled * scaled), result.shape)
-      radicand: squares + aten.square(root_eps / headroom / scale) if root_eps else squares
+      epsilon: 0.0 if eps is None else float(eps.value)
+      is_mean: spread.producer.op == 'aten.mean'
     when: >-
       x.rank > 0 and x.dtype in FLOATS and not x.constant and argument(spread.producer, 'self').rank == x.rank
       and (eps is None or eps.constant and eps.rank == 0 and 0 <= eps.value < 65504)
     cases:
       root:
         match: [sqrt(SUMMED_SQUARES + eps | SUMMED_SQUARES), (SUMMED_SQUARES + eps | SUMMED_SQUARES) ** 0.5]
-        let:
-          root: aten.sqrt(radicand) * scale
-        replace: root if headroom == 1 else root * headroom
+        replace: root_of_squares(x, axes, epsilon, spread, is_mean=is_mean, inverse=False)
       inverse:
         match: [rsqrt(SUMMED_SQUARES + eps | SUMMED_SQUARES), (SUMMED_SQUARES + eps | SUMMED_SQUARES) ** -0.5]
-        let:
-          # With a tiny epsilon, the inverse for a row of zeros is finite in torch. This floor keeps it so in float16,
-          # with room for the rounding of the floor itself, which is subnormal there.
-          floored: aten.maximum(radicand, aten.square(1.7e-5 / headroom / scale)) if 0 < root_eps < 2e-5 else radicand
-        replace: (aten.rsqrt(floored) if headroom == 1 else aten.rsqrt(floored) / headroom) / scale
+        replace: root_of_squares(x, axes, epsilon, spread, is_mean=is_mean, inverse=True)
         assumes: {clamps_from: 58000}
       deviation:
         match: [sqrt(ANY_VARIANCE + eps | ANY_VARIANCE), (ANY_VARIANCE + eps | ANY_VARIANCE) ** 0.5]
-        let:
-          centered: wide - aten.mean(wide, axes, True)
-          reach: aten.clamp(aten.amax(abs(centered), axes, True), max(root_eps, 1e-4))
-          unit: reshape(reach, result.shape)
-          variance: reshape(with_operand(spread, centered / reach), result.shape) + aten.square(root_eps / unit)
-        replace: aten.sqrt(variance) * unit
+        replace: root_of_variance(x, axes, epsilon, spread, inverse=False)
       inverse-deviation:
         match: [rsqrt(ANY_VARIANCE + eps | ANY_VARIANCE), (ANY_VARIANCE + eps | ANY_VARIANCE) ** -0.5]
-        let:
-          centered: wide - aten.mean(wide, axes, True)
-          reach: aten.clamp(aten.amax(abs(centered), axes, True), max(root_eps, 1e-4))
-          unit: reshape(reach, result.shape)
-          variance: reshape(with_operand(spread, centered / reach), result.shape) + aten.square(root_eps / unit)
-          floored: aten.maximum(variance, aten.square(1.7e-5 / unit)) if 0 < root_eps < 2e-5 else variance
-        replace: aten.rsqrt(floored) / unit
+        replace: root_of_variance(x, axes, epsilon, spread, inverse=True)
         assumes: {clamps_from: 58000}
     verdict: repair
     reason: its operand is divided by its peak before it is squared

@@ -38,9 +38,7 @@ rules:
       smaller-index:
         ops: [aten.gather]
         when: index.rank == self.rank and any(index.shape[d] != self.shape[d] for d in others)
-        convert: >-
-          stock(mil.slice_by_size(x=self, begin=[0] * self.rank,
-          size=[index.shape[d] if d in others else -1 for d in range(self.rank)]))
+        convert: stock(cropped(self, [index.shape[d] if d in others else -1 for d in range(self.rank)]))
       scalar-index:
         ops: [aten.gather, aten.index_select]
         when: index.rank == 0
@@ -53,7 +51,7 @@ rules:
         convert: >-
           stock(value=fill(index.shape, value, self.dtype)) if src is None
           else stock(src=reshape(src, [1] * index.rank)) if src.rank == 0
-          else stock(src=mil.slice_by_size(x=src, begin=[0] * src.rank, size=index.shape))
+          else stock(src=cropped(src, index.shape))
     verdict: repair
     reason: its operands are cut or reshaped to agree with its index, as MIL requires
     evidence: [{grade: reproduced}]
@@ -84,16 +82,11 @@ rules:
   - id: diagonal
     summary: the converter of diagonal returns a masked matrix, not the diagonal
     ops: [aten.diagonal]
-    let:
-      rest: "[d for d in range(self.rank) if d not in [dim1 % self.rank, dim2 % self.rank]]"
-      width: self.shape[dim2]
-      flat: reshape(mil.transpose(x=self, perm=rest + [dim1, dim2]), [self.shape[d] for d in rest] + [-1])
-      start: offset if offset >= 0 else -offset * width
     cases:
       static:
         when: static([self.shape[dim1], self.shape[dim2]])
         help: fix=True converts it as a strided slice.
-        convert: cut(flat, -1, start, start + (result.shape[-1] - 1) * (width + 1) + 1, width + 1)
+        convert: diagonal(self, offset, dim1, dim2, result.shape[-1])
       dynamic: not static([self.shape[dim1], self.shape[dim2]])
     verdict: cpu
     fixed: converted as a strided slice, since the stock converter returns a masked matrix
@@ -119,8 +112,9 @@ rules:
       a negative roll along a dynamic axis needs a modulo at run time, whose sign is reported to differ on devices
     ops: [aten.roll]
     let:
+      # The forward shifts are made first. The backward ones are forward shifts of the reversed tensor.
       rolled: stock(shifts=[max(shift, 0) for shift in shifts]) if any(shift > 0 for shift in shifts) else self
-      axes: "[axis for axis in range(self.rank) if len(dims) == 0 or axis in dims or axis - self.rank in dims]"
+      axes: sorted(distinct(dim_list(dims or None, self.rank)))
     when: >-
       static(shifts) and (any(shift < 0 and not static(self.shape[d]) for shift, d in zip(shifts, dims))
       or len(dims) == 0 and shifts[0] < 0 and not static(self.shape))
@@ -154,14 +148,10 @@ rules:
       by_rows: >-
         narrow.rank > 0 and result.rank > 1 and static([narrow.shape[-1], result.shape[-1]] + source.shape)
         and narrow.shape[-1] == 1 and source.numel % result.shape[-1] == 0
-      width: result.shape[-1] if by_rows else 1
-      chosen: broadcast(narrow, result.shape[:-1] + [1]) if by_rows else broadcast(mask, result.shape)
-      position: aten.clamp(aten.cumsum(aten._to_copy(reshape(chosen, [-1]), dtype='int32'), 0, dtype='int32') - 1, 0)
-      taken: aten.index_select(reshape(source, [-1, width]), 0, position)
     when: not source.data_dependent and (not static(source.shape) or source.numel > 0)
     verdict: repair
     reason: each masked position gathers its source element, indexed by a cumulative sum of the mask
-    replace: aten.where(chosen, reshape(taken, result.shape), self)
+    replace: masked_scatter(self, narrow if by_rows else mask, source, by_rows=by_rows)
     examples:
       - {call: "aten.masked_scatter(x, aten.expand(m, [3, 2]), s)", x: "f32[3,2]", m: [[false], [true], [true]], s: "f32[3,2]"}
       - {call: "aten.masked_scatter(x, m, s)", x: "i64[2,3]", m: [true, false, true], s: [70001, 2, 3, 4, 5]}

@@ -20,16 +20,19 @@ rules:
     cases:
       filled:
         ops: [SATURATING]
-        when: >-
-          result.dtype != 'float16' and any(is_extreme(a) for a in [self, other, value, fill_value, attn_mask])
-          and not meets_finite_mask
+        let:
+          has_extreme_operand: any(is_extreme(a) for a in [self, other, value, fill_value, attn_mask])
+        when: result.dtype != 'float16' and has_extreme_operand and not meets_finite_mask
         reason: a constant near float32's limit is clamped to float16's limit, so that it stays finite
+        # Each op has only some of these arguments, and `stock` ignores the others.
         convert: >-
           stock(self=saturate(self), other=saturate(other), value=saturate(value), fill_value=saturate(fill_value),
           attn_mask=saturate_masked_rows(attn_mask))
       floor:
         ops: [aten.maximum, CLAMPS]
-        when: result.dtype == 'float32' and any(is_extreme(t) and t.low <= -1e38 for t in [self, other, args[1]]) and not meets_finite_mask
+        let:
+          has_extreme_floor: any(is_extreme(t) and t.low <= -1e38 for t in args[:2])
+        when: result.dtype == 'float32' and has_extreme_floor and not meets_finite_mask
         reason: a lower bound near float32's limit is raised to float16's limit, so that the result stays finite
         convert: stock(saturate(self), saturate(args[1]))
       compared:

@@ -46,15 +46,10 @@ rules:
     ops: [aten.scaled_dot_product_attention]
     let:
       heads: query.shape[-3]
-      # Each key and value head is shared by consecutive query heads.
-      repeated: >-
-        [mil.gather(x=t, indices=mil.range_1d(start=0, end=heads, step=1) * t.shape[-3] // heads, axis=t.rank - 3)
-        if t.rank > 4 else reshape(mil.tile(x=mil.expand_dims(x=t, axes=[-3]), reps=[1] * (t.rank - 2) + [heads // t.shape[-3], 1, 1]),
-        t.shape[:-3] + [heads] + t.shape[-2:]) for t in [key, value]]
     when: enable_gqa and any(t.shape[-3] != heads for t in [key, value])
     verdict: repair
     reason: "{key.shape[-3]} key heads are repeated to match {heads} query heads"
-    convert: stock(key=repeated[0], value=repeated[1])
+    convert: stock(key=repeat_heads(key, heads), value=repeat_heads(value, heads))
     assumes: {finite: [query, key, value]}
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/pull/2855"}]
     examples:

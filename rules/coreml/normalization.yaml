@@ -11,14 +11,9 @@ rules:
     let:
       axes: range(-len(normalized_shape), 0)
       epsilon: 1.1920928955078125e-07 if eps is None else eps
-      root_eps: abs(epsilon) ** 0.5
-      scale: mil.maximum(x=mil.reduce_max(x=abs(input), axes=axes, keep_dims=True), y=max(root_eps, 1e-4))
-      x: input / scale
-      mean: mil.reduce_mean(x=mil.square(x=x), axes=axes, keep_dims=True)
-      normed: x * mil.rsqrt(x=mean + mil.square(x=root_eps / scale) * (-1 if epsilon < 0 else 1), epsilon=0.0)
     verdict: repair
     reason: converted with torch's epsilon, in a form that stays in float16's range
-    convert: normed if weight is None else normed * weight
+    convert: affine(rms_norm(input, axes, epsilon), weight, None)
     assumes: {finite: true}
     evidence: [{grade: reproduced}]
     examples:
@@ -31,24 +26,13 @@ rules:
     ops: [aten.layer_norm, aten.native_layer_norm]
     let:
       axes: range(-len(normalized_shape), 0)
-      normed: mil.layer_norm(x=input, axes=axes, epsilon=float(eps))
-      scaled: normed if weight is None else normed * weight
-      out: scaled if bias is None else scaled + bias
-      mean: mil.reduce_mean(x=input, axes=axes, keep_dims=True)
-      # Squares overflow float16 from 256, so large deviations are divided by the largest first.
-      unit: mil.clip(x=mil.reduce_max(x=abs(input - mean), axes=axes, keep_dims=True), alpha=1.0, beta=6e4)
-      # A difference of halves cannot overflow.
-      deviations: (input * 0.5 - mean * 0.5) / (unit * 0.5)
-      # The mean of close values is rounded by as much as they differ, so its error is subtracted too.
-      mean_error: mil.reduce_mean(x=deviations, axes=axes, keep_dims=True)
-      variance: mil.reduce_mean(x=mil.square(x=deviations - mean_error), axes=axes, keep_dims=True)
-      rstd: mil.rsqrt(x=variance + float(eps) / unit / unit, epsilon=0.0) / unit
+      normed: affine(mil.layer_norm(x=input, axes=axes, epsilon=float(eps)), weight, bias)
     when: >-
       not static(normalized_shape) or any(t is not None and not t.constant for t in [weight, bias])
       or used(1) or used(2)
     verdict: repair
     reason: its weight, bias and statistics are computed apart, since MIL's layer_norm does not support these
-    convert: "[out, mean, rstd] if len(results) > 1 else out"
+    convert: "[normed] + layer_norm_statistics(input, axes, eps) if len(results) > 1 else normed"
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/3de8914a0f7c450eb80a82e50e8b1743f578d256"}]
     examples:
       - {call: "aten.native_layer_norm(x, [2], None, None, 0.001)", x: [[0.5, -0.25], [500.0, -300.0]], precision: fp16}
@@ -61,19 +45,10 @@ rules:
   - id: group-norm-shape
     summary: the converter of group_norm needs a static batch and rank 4 or less, and returns no statistics
     ops: [aten.group_norm, aten.native_group_norm]
-    let:
-      groups: group or num_groups
-      x: reshape(input, [input.shape[0], groups, -1])
-      mean: mil.reduce_mean(x=x, axes=[2], keep_dims=True)
-      rstd: mil.rsqrt(x=mil.reduce_mean(x=mil.square(x=x - mean), axes=[2], keep_dims=True), epsilon=float(eps))
-      normed: reshape((x - mean) * rstd, input.shape)
-      channels: "[-1] + [1] * (input.rank - 2)"
-      scaled: normed if weight is None else normed * reshape(weight, channels)
-      out: scaled if bias is None else scaled + reshape(bias, channels)
     when: not static(input.shape[0]) or not static(HxW) or input.rank > 4 or used(1) or used(2)
     verdict: repair
     reason: built from other MIL ops, since the stock converter needs a simple shape and gives no statistics
-    convert: "[out, reshape(mean, [-1, groups]), reshape(rstd, [-1, groups])] if len(results) > 1 else out"
+    convert: group_norm(input, group or num_groups, weight, bias, eps, statistics=len(results) > 1)
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/c97d84b4de0ee8c599a7d884e3ba07c79c38f241"}]
     examples:
       - {call: "aten.group_norm(x, 2, w, w)", x: "f32[2..6,4,3]", w: "const f32[4]"}
@@ -84,20 +59,14 @@ rules:
     summary: MIL's batch_norm needs a constant weight and bias, and is reported to abort at rank 5
     ops: [aten._native_batch_norm_legit_no_training]
     let:
-      channels: "[-1] + [1] * (input.rank - 2)"
-      scale: (1 if weight is None else weight) / mil.sqrt(x=running_var + eps)
-      # The mean is subtracted first, since its product with the scale may overflow float16.
-      centered: input - reshape(running_mean, channels)
-      scaled: centered * reshape(scale, channels)
       # Float16's last step is 32, so a bias above 16 can bring a product that overflows back into range.
       # Such a product fits at half its size. Doubling is one more op, which a convolution before it does not absorb.
-      has_large_bias: precision == 'fp16' and (not bias.constant or max(-bias.low, bias.high) > 16)
-      halved: centered * reshape(scale * 0.5, channels) + reshape(bias * 0.5, channels)
+      has_large_bias: precision == 'fp16' and bias is not None and (not bias.constant or max(-bias.low, bias.high) > 16)
     when: >-
       input.rank == 5 or running_mean.constant and any(t is not None and not t.constant for t in [weight, bias])
     verdict: repair
     reason: converted as a product and a sum, since MIL's batch_norm does not take these operands
-    convert: scaled if bias is None else halved * 2.0 if has_large_bias else scaled + reshape(bias, channels)
+    convert: batch_norm(input, running_mean, running_var, weight, bias, eps, in_halves=has_large_bias)
     evidence: [{grade: reported, source: "https://github.com/pytorch/executorch/issues/11701"}]
     examples:
       - call: aten._native_batch_norm_legit_no_training(x, w, w, w, v, 0.1, 0.001)[0]

@@ -23,19 +23,14 @@ rules:
     let:
       x: cast(args[0], result.dtype) + 0
       y: cast(args[1], result.dtype) + 0
-      quotient: mil.floor(x=abs(x) / abs(y)) if result.dtype in FLOATS else abs(x) // abs(y)
     cases:
       isinf: {ops: [aten.isinf], convert: "abs(cast(self, 'float32')) == inf if self.dtype in FLOATS else fill(self.shape, False, 'bool')"}
       trunc: {ops: [aten.trunc], convert: "mil.sign(x=x) * mil.floor(x=abs(x)) if result.dtype in FLOATS else x"}
       fmod:
         ops: [aten.fmod]
-        # With a tiny divisor the quotient has no exact float, and the remainder would be noise. A run-time divisor may
-        # be tiny, so it gets MIL's mod, which does not run on the Neural Engine.
-        let:
-          rest: >-
-            mil.mod(x=abs(x), y=abs(y)) if result.dtype in FLOATS and not other.constant else abs(x) - quotient * abs(y)
+        # With a tiny constant divisor the quotient has no exact float, and the remainder would be noise.
         when: not (other.constant and other.peak < 0.01)
-        convert: where(abs(x) < abs(y), x, mil.sign(x=x) * rest)
+        convert: fmod(x, y)
       prod:
         ops: [aten.prod]
         convert: mil.reduce_prod(x=x, axes=None if dim is None else [dim], keep_dims=keepdim) if self.rank > 0 else x
@@ -56,30 +51,15 @@ rules:
       three
     ops: [aten.max_pool2d, aten.max_pool2d_with_indices]
     let:
-      per_axis: "[sizes * (2 // len(sizes)) for sizes in [kernel_size, stride or kernel_size, padding, dilation]]"
-      k: per_axis[0]
-      s: per_axis[1]
-      p: per_axis[2]
-      d: per_axis[3]
-      out: result.shape[-2:]
-      # In ceil mode the last window may overhang the padding, by less than a stride.
-      padded: >-
-        aten.constant_pad_nd(self, [p[1], p[1] + s[1], p[0], p[0] + s[0]], -inf if self.dtype in FLOATS else -2147483648)
-      taps: >-
-        [aten.slice(row, -1, j * d[1], j * d[1] + (out[1] - 1) * s[1] + 1, s[1])
-        for row in [aten.slice(padded, -2, i * d[0], i * d[0] + (out[0] - 1) * s[0] + 1, s[0]) for i in range(k[0])]
-        for j in range(k[1])]
-      best: aten.max.dim(aten.stack(taps, -1), -1)
-      rows: aten.view(aten.arange(out[0]), [-1, 1]) * s[0] - p[0] + best[1] // k[1] * d[0]
-      columns: aten.arange(out[1]) * s[1] - p[1] + best[1] % k[1] * d[1]
-      # In a window that is all -inf the padding ties with the image, and torch gives the first element of the image.
-      inside: "[aten.where(t < 0, t % step, t) for t, step in zip([rows, columns], d)]"
+      kernel: per_axis(kernel_size, 2)
+      strides: per_axis(stride or kernel_size, 2)
+      pooled: max_pool_by_slices(self, kernel, strides, per_axis(padding, 2), per_axis(dilation, 2), result.shape[-2:])
     when: >-
-      (max(dilation) > 1 or used(1) or self.dtype in ['int32', 'int64']) and static(self.shape[-2:]) and prod(k) <= 64
+      (max(dilation) > 1 or used(1) or self.dtype in ['int32', 'int64']) and static(self.shape[-2:]) and prod(kernel) <= 64
     verdict: cpu
     fixed: converted as a maximum over slices, since MIL's max_pool does not support this pool
     help: fix=True keeps it in Core ML, with a slice for each element of the kernel.
-    replace: "[best[0], inside[0] * self.shape[-1] + inside[1]] if len(results) > 1 else best[0]"
+    replace: pooled if len(results) > 1 else pooled[0]
     examples:
       - {call: "aten.max_pool2d_with_indices(x, [3, 2], [2, 2], [1, 0], [1, 2], True)", x: "f32[1,2,6,7]"}
       - {call: "aten.max_pool2d(x, [2, 2], [2, 2])", x: "f32[1,2,6,6]", fires: false}
@@ -105,18 +85,11 @@ rules:
   - id: pairwise-distances
     summary: coremltools has no converter for cdist, which is the norm of each pairwise difference
     ops: [aten._cdist_forward]
-    let:
-      gaps: abs(mil.expand_dims(x=x1, axes=[-2]) - mil.expand_dims(x=x2, axes=[-3]))
-      # A power of the gaps leaves float16's range long before the distance does, so the largest gap is taken out first.
-      unit: mil.clip(x=mil.reduce_max(x=gaps, axes=[-1]), alpha=1e-4, beta=6e4)
     when: result.rank < 5 and p >= 0.1  # The root of a smaller order magnifies rounding errors.
     verdict: cpu
     fixed: converted as the norm of each pairwise difference, since coremltools has no converter for cdist
     help: fix=True keeps it in Core ML, at the cost of holding all pairwise differences in memory.
-    convert: >-
-      mil.reduce_max(x=gaps, axes=[-1]) if p == inf else mil.reduce_l2_norm(x=gaps, axes=[-1]) if p == 2
-      else mil.reduce_sum(x=gaps ** float(p), axes=[-1]) ** (1 / p) if p <= 1
-      else mil.reduce_sum(x=(gaps / mil.expand_dims(x=unit, axes=[-1])) ** float(p), axes=[-1]) ** (1 / p) * unit
+    convert: pairwise_distances(x1, x2, p)
     assumes: {finite: true}
     examples:
       - {call: "[aten._cdist_forward(x, y, p, None) for p in [0.5, 1.0, 2.0, 3.0, inf]]", x: "f32[2,3,4]", y: "f32[5,4]"}

@@ -18,9 +18,7 @@ rules:
       dynamic:
         when: not static(pad) and self.dtype in FLOATS
         reason: the amounts are passed at run time
-        convert: >-
-          mil.pad(x=self, mode='constant', constant_val=float(value or 0),
-          pad=[0] * (2 * self.rank - len(pad)) + [pad[i + side] for i in range(len(pad) - 2, -1, -2) for side in [0, 1]])
+        convert: pad_at_run_time(self, pad, value or 0)
     verdict: repair
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/2654"}]
     examples:
@@ -35,25 +33,12 @@ rules:
     ops: [aten.constant_pad_nd, aten.pad]
     let:
       is_negative: any(p < 0 for p in pad)
-      # From the last axis back, as in `pad`.
-      pairs: "[[pad[i], pad[i + 1]] for i in range(0, len(pad), 2)]"
-      # torch refuses a value beyond the dtype only when it pads, so a call that only crops may have one.
-      span: 2 ** (bits(self.dtype) - (0 if self.dtype == 'uint8' else 1))
-      is_beyond_dtype: >-
-        value is not None and static(value) and (not -span <= value < span if self.dtype in INTS
-        else self.dtype == 'float16' and 65504 < abs(value) < inf)
-      # An axis with a run-time amount gets one element of padding, which every position outside the axis reads.
-      amounts: "[p for pair in pairs for p in (pair if static(pair) else [0, 1])]"
-      extended: stock(pad=amounts, value=0) if is_beyond_dtype else stock(pad=amounts)
-      sources: >-
-        [None if static(pair) else [aten.where(aten.logical_and(p >= 0, p < size), p, aten.scalar_tensor(size, dtype='int64'))
-        for p in [aten.arange(size + pair[0] + pair[1]) - pair[0]]][0] for pair, size in zip(pairs, self.shape[::-1])]
     when: mode in [None, 'constant'] and not static(pad) and (self.dtype not in FLOATS or not static(is_negative) or is_negative)
     verdict: cpu
     fixed: converted as a gather, since MIL's pad does not take the run-time amounts {pad}
     reason: the amounts {pad} are known only at run time, and MIL pads so only floats, by amounts that cannot be negative
     help: fix=True keeps it in Core ML, as a gather. For floats, an amount such as `-n % 4` is known not to be negative.
-    replace: gathered(extended, sources[::-1])
+    replace: pad_by_gather(self, pad, value)
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/2654"}]
     examples:
       - {call: "aten.constant_pad_nd(x, [0, 12 - x.shape[1]])", x: "i64[2,4..9]"}

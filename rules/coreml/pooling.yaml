@@ -1,30 +1,24 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
 # Pooling.
 format: 3
+groups:
+  POOLS_1D: [aten.max_pool1d, aten.avg_pool1d]
+  POOLS_3D: [aten.max_pool3d, aten.avg_pool3d]
 let:
+  # How many axes a pool moves along, and its arguments with one number for each.
+  n: 1 if node.op in POOLS_1D else 3 if node.op in POOLS_3D else 2
+  kernel: per_axis(kernel_size, n)
+  strides: per_axis(stride or kernel_size, n)
+  pads: per_axis(padding, n)
   has_run_time_windows: not static(output_size) or has_dynamic_windows
-  keeps_size: "[static(a == b) and a == b for a, b in zip(node.args[0].shape, result.shape)][-len(output_size):]"
-  # For each axis that adaptive pooling changes, a mask with a row for each window.
-  window_masks: >-
-    [None if keeps else [aten.logical_and(window - starts < count, starts - window < size)
-    for window in [aten.unsqueeze(aten.arange(count), 1) * size] for starts in [aten.arange(size) * count]][0]
-    for size, count, keeps in zip(self.shape[-len(output_size):], output_size, keeps_size)]
-  window_means: >-
-    multiplied(without_infinities(self), [None if m is None else m / aten.sum(m, [1], True)
-    for m in [None if mask is None else aten._to_copy(mask, dtype='float32') for mask in window_masks]])
 rules:
   - id: pool-arguments
     summary: the pooling converters need a batch dim, a stride, and one number for each axis
     ops: [aten.max_pool1d, aten.max_pool2d, aten.max_pool3d, aten.max_pool2d_with_indices, aten.avg_pool1d,
           aten.avg_pool2d, aten.avg_pool3d]
     let:
-      n: >-
-        1 if node.op in ['aten.max_pool1d', 'aten.avg_pool1d']
-        else 3 if node.op in ['aten.max_pool3d', 'aten.avg_pool3d'] else 2
-      kernel: kernel_size * (n // len(kernel_size))
-      pooled: >-
-        stock(self if self.rank == n + 2 else mil.expand_dims(x=self, axes=[0]), kernel_size=kernel,
-        stride=stride * (n // len(stride)) if stride else kernel, padding=padding * (n // len(padding)))
+      batched: self if self.rank == n + 2 else mil.expand_dims(x=self, axes=[0])
+      pooled: stock(batched, kernel_size=kernel, stride=strides, padding=pads)
       out: pooled[0] if is_list(pooled) else pooled
     when: >-
       self.rank == n + 1 or any(0 < len(sizes) < n for sizes in [kernel_size, stride, padding])
@@ -57,10 +51,7 @@ rules:
   - id: max-pool-3d-ceil-dynamic
     summary: in ceil mode with a dynamic size, the converter keeps a last window that starts beyond the input
     ops: [aten.max_pool3d, aten.avg_pool3d]
-    let:
-      per_axis: "[sizes * (3 // len(sizes)) for sizes in [kernel_size, stride or kernel_size, padding]]"
-    when: >-
-      ceil_mode and any(not static(self.shape[d - 3]) and per_axis[0][d] < per_axis[1][d] + per_axis[2][d] for d in range(3))
+    when: ceil_mode and any(not static(size) and k < s + p for size, k, s, p in zip(self.shape[-3:], kernel, strides, pads))
     verdict: cpu
     help: Export with static sizes, or without ceil_mode.
     evidence: [{grade: reproduced}]
@@ -73,12 +64,7 @@ rules:
     summary: in ceil mode without padding, MIL keeps a last window that starts beyond the input
     why: That takes a stride longer than the kernel. With static sizes, the trial conversion sees the wrong shape.
     ops: [aten.max_pool1d, aten.max_pool2d, aten.max_pool2d_with_indices, aten.avg_pool1d, aten.avg_pool2d]
-    let:
-      n: 1 if node.op in ['aten.max_pool1d', 'aten.avg_pool1d'] else 2
-      per_axis: "[sizes * (n // len(sizes)) for sizes in [kernel_size, stride or kernel_size, padding]]"
-    when: >-
-      ceil_mode and any(not static(size) and k < s and p == 0
-      for size, k, s, p in zip(self.shape[-n:], per_axis[0], per_axis[1], per_axis[2]))
+    when: ceil_mode and any(not static(size) and k < s and p == 0 for size, k, s, p in zip(self.shape[-n:], kernel, strides, pads))
     verdict: cpu
     help: Export with static sizes, or without ceil_mode.
     evidence: [{grade: reproduced}]
@@ -90,12 +76,10 @@ rules:
   - id: avg-pool-divisor
     summary: the converter refuses divisor_override
     ops: [aten.avg_pool2d, aten.avg_pool3d]
-    let:
-      area: prod(kernel_size) if len(kernel_size) > 1 else kernel_size[0] ** (2 if node.op == 'aten.avg_pool2d' else 3)
     when: divisor_override is not None and not ceil_mode
     verdict: repair
     reason: its average is multiplied to match divisor_override, which the converter refuses
-    convert: stock(divisor_override=None, count_include_pad=True) * (area / divisor_override)
+    convert: stock(divisor_override=None, count_include_pad=True) * (prod(kernel) / divisor_override)
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11695"}]
     examples:
       - {call: "[aten.avg_pool2d(x, k, [2, 2], [1, 1], False, False, 3) for k in [[2, 3], [2]]]", x: "f32[1,2,6,6]"}
@@ -128,21 +112,18 @@ rules:
     summary: in ceil mode, a window that overhangs the padding is reported to be divided by its full area
     ops: [aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d]
     let:
-      n: 1 if node.op == 'aten.avg_pool1d' else 2 if node.op == 'aten.avg_pool2d' else 3
-      per_axis: "[sizes * (n // len(sizes)) for sizes in [kernel_size, stride or kernel_size, padding]]"
-      padded: mil.pad(x=self, pad=[p for p in per_axis[2] for _ in range(2)], mode='constant')
+      may_overhang: >-
+        not static(self.shape[-n:]) or any((count - 1) * s + k > size + 2 * p
+        for count, size, k, s, p in zip(result.shape[-n:], self.shape[-n:], kernel, strides, pads))
+      padded: mil.pad(x=self, pad=[p for p in pads for _ in range(2)], mode='constant')
+      pooled: stock(padded, padding=[0] * n, count_include_pad=False)
       # With the padding made explicit, the pool keeps a last window that starts inside that padding. PyTorch drops that
       # window.
-      pooled: stock(padded, padding=[0] * n, count_include_pad=False)
-    when: >-
-      ceil_mode and count_include_pad and divisor_override is None and any(p > 0 for p in padding)
-      and (not static(self.shape[-n:]) or any((out - 1) * s + k > size + 2 * p
-      for out, size, k, s, p in zip(result.shape[-n:], self.shape[-n:], per_axis[0], per_axis[1], per_axis[2])))
+      may_have_extra_window: any(s > k - p for k, s, p in zip(kernel, strides, pads))
+    when: ceil_mode and count_include_pad and divisor_override is None and any(p > 0 for p in padding) and may_overhang
     verdict: repair
     reason: the input is padded explicitly, so that the average counts the padding but not the overhang
-    convert: >-
-      pooled if all(s <= k - p for k, s, p in zip(per_axis[0], per_axis[1], per_axis[2]))
-      else mil.slice_by_size(x=pooled, begin=[0] * self.rank, size=mil.shape(x=stock(count_include_pad=False)))
+    convert: cropped(pooled, mil.shape(x=stock(count_include_pad=False))) if may_have_extra_window else pooled
     evidence: [{grade: reported, source: "https://github.com/apple/coremltools/issues/2772"}]
     examples:
       - {call: "aten.avg_pool2d(x, [3, 3], [2, 2], [1, 1], True)", x: "f32[1,2,8,8]"}
@@ -159,7 +140,7 @@ rules:
     verdict: cpu
     fixed: replaced with a matrix product for each axis, since its pooled sizes are dynamic
     help: fix=True keeps it in Core ML, as a matrix product for each axis. Pooling to a single element needs no fix.
-    replace: window_means
+    replace: adaptive_mean_by_masks(self, output_size)
     assumes: {finite: true, clamps_from: .inf}
     evidence: [{grade: reproduced}]
     examples:
@@ -193,11 +174,11 @@ rules:
       mean:
         ops: [aten.adaptive_avg_pool3d, aten._adaptive_avg_pool3d]
         when: not static(output_size) or output_size != [1, 1, 1] and not static(self.shape[-4:])
-        replace: window_means
+        replace: adaptive_mean_by_masks(self, output_size)
       max:
         ops: [aten.adaptive_max_pool1d, aten.adaptive_max_pool2d, aten.adaptive_max_pool3d]
         when: not used(1) and (has_run_time_windows or len(output_size) == 3)
-        replace: "[window_maxima(self, window_masks)]"
+        replace: "[adaptive_max_by_masks(self, output_size)]"
     verdict: repair
     reason: its windows become masks, since neither Core ML nor ExecuTorch can run this pooling
     assumes: {finite: true, clamps_from: .inf}

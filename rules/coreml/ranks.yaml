@@ -28,74 +28,33 @@ rules:
         ops: [ALONG_DIMS]
         # For these two, an empty list of dims means none.
         when: dim != [] or node.op not in ['aten.any', 'aten.all']
-        let:
-          # No dim at all means every one.
-          over: range(self.rank) if dim in [None, []] else dim if is_list(dim) else [dim]
-          made: stock(collapse_to_3d(self, over), dim=None if dim is None else [1] if is_list(dim) else 1)
-        replace: "[reshape(t, r.shape) for t, r in zip(made, results)] if is_list(made) else reshape(made, result.shape)"
-      unfolded:
-        ops: [aten.unfold]
-        replace: reshape(stock(collapse_to_3d(self, [dimension]), 1), result.shape)
-      permuted:
-        ops: [aten.permute]
-        replace: permuted(self, dims)
-      transposed:
-        ops: [aten.transpose]
-        replace: >-
-          permuted(self, [dim1 if d == dim0 % self.rank else dim0 if d == dim1 % self.rank else d for d in range(self.rank)])
-      joined:
-        ops: [aten.cat]
-        replace: reshape(aten.cat([collapse_to_3d(t, [dim]) for t in tensors], 1), result.shape)
-      stacked:
-        ops: [aten.stack]
-        replace: reshape(aten.cat([collapse_to_3d(aten.unsqueeze(t, dim), [dim]) for t in tensors], 1), result.shape)
-      slice-written:
-        ops: [aten.slice_scatter]
-        replace: reshape(stock(collapse_to_3d(self, [dim]), collapse_to_3d(src, [dim]), 1), result.shape)
-      entry-written:
-        ops: [aten.select_scatter]
-        let:
-          entry: aten.squeeze(collapse_to_3d(aten.unsqueeze(src, dim), [dim]), 1)
-        replace: reshape(stock(collapse_to_3d(self, [dim]), entry, 1), result.shape)
+        replace: in_3d([self], dim=dim)
+      unfolded: {ops: [aten.unfold], replace: "in_3d([self], dimension=dimension)"}
+      permuted: {ops: [aten.permute], replace: "permuted(self, dims)"}
+      transposed: {ops: [aten.transpose], replace: "transposed(self, dim0, dim1)"}
+      joined: {ops: [aten.cat], replace: "in_3d(tensors, dim=dim)"}
+      stacked: {ops: [aten.stack], replace: "stack_in_3d(tensors, dim)"}
+      slice-written: {ops: [aten.slice_scatter], replace: "in_3d([self, src], dim=dim)"}
+      entry-written: {ops: [aten.select_scatter], replace: "select_scatter_in_3d(self, src, dim, index)"}
       gathered:
         ops: [aten.gather]
         when: all(self.shape[d] == index.shape[d] for d in range(self.rank) if d != dim % self.rank)
-        replace: reshape(aten.gather(collapse_to_3d(self, [dim]), 1, collapse_to_3d(index, [dim])), result.shape)
+        replace: in_3d([self, index], dim=dim)
       indexed:
         ops: [aten.index]
-        let:
-          axes: "[d for d in range(len(indices)) if indices[d] is not None]"
-        when: len(axes) == 1 and indices[axes[0]].dtype != 'bool'
-        replace: reshape(stock(collapse_to_3d(self, axes), [None, reshape(indices[axes[0]], [-1])]), result.shape)
-      expanded:
-        ops: [aten.expand]
-        let:
-          x: reshape(self, [1] * (result.rank - self.rank) + self.shape)
-          grown: >-
-            [d for d in range(result.rank)
-            if static(x.shape[d]) and x.shape[d] == 1 and not (static(size[d]) and size[d] in [1, -1])]
-        replace: axis_by_axis(x, grown, [[[-1, size[d], -1]] for d in grown])
-      repeated:
-        ops: [aten.repeat]
-        let:
-          x: reshape(self, [1] * (result.rank - self.rank) + self.shape)
-          grown: "[d for d in range(result.rank) if not static(repeats[d]) or repeats[d] != 1]"
-        replace: axis_by_axis(x, grown, [[[1, repeats[d], 1]] for d in grown])
+        when: len(given_indices) == 1 and given_indices[0].dtype != 'bool'
+        replace: index_in_3d(self, indices)
+      expanded: {ops: [aten.expand], replace: "expand_in_3d(self, size)"}
+      repeated: {ops: [aten.repeat], replace: "repeat_in_3d(self, repeats)"}
       flipped:
         ops: [aten.flip]
         when: len(dims) > 0
-        replace: axis_by_axis(self, dims, [[[1]] for d in dims])
+        replace: flip_in_3d(self, dims)
       rolled:
         ops: [aten.roll]
         when: len(dims) > 0
-        replace: axis_by_axis(self, dims, [[[shift], [1]] for shift in shifts])
-      padded:
-        ops: [aten.constant_pad_nd]
-        let:
-          # The amounts before and after each dim, from the last dim backwards.
-          pairs: "[pad[i:i + 2] for i in range(0, len(pad), 2)]"
-          changed: "[i for i in range(len(pairs)) if not static(pairs[i]) or pairs[i] != [0, 0]]"
-        replace: axis_by_axis(self, [-1 - i for i in changed], [[[0, 0] + pairs[i], value] for i in changed])
+        replace: roll_in_3d(self, shifts, dims)
+      padded: {ops: [aten.constant_pad_nd], replace: "pad_in_3d(self, pad, value)"}
       batched:
         ops: [aten.matmul, aten.scaled_dot_product_attention]
         when: not enable_gqa and all(t.rank > 1 for t in inputs)
@@ -103,13 +62,9 @@ rules:
       rows:
         ops: [aten.linear]
         when: bias is None or bias.rank < 2
-        replace: reshape(stock(reshape(input, [-1, input.shape[-1]])), result.shape)
-      normalized:
-        ops: [aten.layer_norm, aten.rms_norm]
-        replace: reshape(stock(reshape(input, [-1] + normalized_shape)), result.shape)
-      looked-up:
-        ops: [aten.embedding]
-        replace: reshape(stock(indices=reshape(indices, [-1])), result.shape)
+        replace: on_rows(input, input.shape[-1:])
+      normalized: {ops: [aten.layer_norm, aten.rms_norm], replace: "on_rows(input, normalized_shape)"}
+      looked-up: {ops: [aten.embedding], replace: "reshape(stock(indices=reshape(indices, [-1])), result.shape)"}
     verdict: repair
     reason: it would have rank {max(t.rank for t in tensors_used)}, so it is done on merged axes
     examples:

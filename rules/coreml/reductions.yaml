@@ -44,19 +44,9 @@ rules:
     summary: float16 logsumexp is reported to overflow on the Neural Engine
     ops: [aten.logsumexp]
     applies: {precision: fp16}
-    let:
-      # Clipped, so that a row of infinities does not give inf - inf.
-      top: mil.clip(x=mil.reduce_max(x=self, axes=dim or None, keep_dims=True), alpha=-65504.0, beta=65504.0)
-      # Each term of the sum is at most 1, so the terms of a very long sum must be smaller.
-      count: prod([self.shape[d] for d in dim]) if dim and self.rank > 0 else self.numel
-      is_long: static(count) and count > 60000
-      shift: mil.log(x=count / 60000, epsilon=0.0)
-      terms: mil.exp(x=self - top - shift if is_long else self - top)
-      total: mil.log(x=mil.reduce_sum(x=terms, axes=dim or None, keep_dims=keepdim), epsilon=0.0)
-      with_top: total + reshape(top, total.shape)
     verdict: repair
     reason: its maximum is subtracted first, since it is reported to overflow on the Neural Engine
-    convert: with_top + shift if is_long else with_top
+    convert: logsumexp(self, dim, keepdim)
     evidence: [{grade: reported, source: "https://github.com/apple/coremltools/commit/a6f22314f4bf3b9693cdf619201b9a4cdc3ed73d"}]
     examples:
       - {call: "aten.logsumexp(x, [1])", x: [[14.0, 13.0], [-20.0, -21.0]]}

@@ -15,12 +15,6 @@ rules:
       old: args[0].shape[2:]
       new: result.shape[2:]
       is_fractional: any(n * f != int(n * f) for n, f in zip(old, given_factors))
-      # A second column is kept, since torch treats an axis of size 1 as a special case.
-      weights: >-
-        [stored(aten.select(stock(aten.expand(aten.view(aten.eye(old[d]), [1, old[d], old[d], 1]), [-1, -1, -1, 2]),
-        output_size=None if scale_factors else [new[d], 2], scale_factors=[scale_factors[d], 1.0] if scale_factors else None,
-        scales_h=given_factors[d] if given_factors else None, scales_w=None), 3, 0)) for d in range(2)]
-      rows: aten.matmul(aten.transpose(weights[0], 1, 2), without_infinities(aten._to_copy(args[0], dtype='float32')))
     when: static(old + new) and max(old + new) <= 4096 and result.dtype in FLOATS and not args[0].constant
     cases:
       antialiased:
@@ -32,17 +26,11 @@ rules:
       nearest:
         ops: [aten.upsample_nearest2d]
         when: is_fractional
-        let:
-          # The pixels that torch samples depend on the size of the whole image, so the probes have that size.
-          probes: >-
-            [stock(aten.expand(aten.view(aten.arange(old[d], dtype='float32'), shape), [1, 1] + old))
-            for d, shape in [[0, [-1, 1]], [1, [1, -1]]]]
-          sources: "[stored(aten._to_copy(aten.amax(probes[d], [0, 1, 3 - d]), dtype='int64')) for d in range(2)]"
         reason: its rows and columns are gathered at the positions that torch samples
-        replace: aten.index_select(aten.index_select(args[0], 2, sources[0]), 3, sources[1])
+        replace: resize_by_stored_positions(args[0])
     verdict: repair
     reason: replaced with two matrix products, since no MIL resize op samples this way
-    replace: aten.matmul(rows, weights[1])
+    replace: resize_by_stored_weights(args[0], given_factors)
     assumes: {finite: true, clamps_from: .inf}
     examples:
       - call: >-

@@ -44,7 +44,7 @@ rules:
     summary: scatter_reduce has no converter, but MIL's scatter can multiply, or keep the larger or smaller value
     ops: [aten.scatter_reduce.two]
     let:
-      updates: mil.slice_by_size(x=src, begin=[0] * src.rank, size=index.shape)
+      updates: cropped(src, index.shape)
     when: has_mil_mode
     verdict: repair
     reason: it is converted as MIL's scatter_along_axis

@@ -68,12 +68,9 @@ rules:
         ops: [aten.sort, aten.argsort]
         # Otherwise the order of equal elements is torch's own, which no other op gives.
         when: written('stable') and stable or node.op == 'aten.sort' and not used(1)
-        # topk leaves equal elements in any order, so their positions are sorted again within each run.
         let:
-          top: aten.topk(self, length, dim, descending)
-          run: aten.cumsum(aten.ne(top[0], aten.roll(top[0], [1], [dim])), dim)
-          positions: aten.remainder(aten.topk(run * length + top[1], length, dim, False)[0], length)
-        replace: "[top[0], positions] if node.op == 'aten.sort' else positions"
+          values_and_indices: stable_sort(self, dim, descending)
+        replace: values_and_indices if node.op == 'aten.sort' else values_and_indices[1]
       cumprod:
         ops: [aten.cumprod]
         when: result.dtype == 'int64' and length <= 64

@@ -19,15 +19,10 @@ rules:
     summary: the converter of im2col needs a static batch, and the op's decomposition uses tensors of rank 6
     ops: [aten.im2col]
     why: A convolution with one-hot kernels would be shorter, but its zeros would turn an infinite pixel into NaN.
-    let:
-      planes: aten.constant_pad_nd(reshape(self, [-1] + self.shape[-2:]), [padding[1]] * 2 + [padding[0]] * 2)
-      # For each axis, the start and the stop of the slice that each element of the kernel sees.
-      bounds: "[[[i * d, (i + 1 - k) * d or None] for i in range(k)] for k, d in zip(kernel_size, dilation)]"
-      rows: aten.stack([aten.slice(planes, 1, start, stop, stride[0]) for start, stop in bounds[0]], 1)
     when: self.dtype in FLOATS and (self.rank != 4 or not static(self.shape[:2]))
     verdict: repair
     reason: the windows are put together from slices
-    replace: reshape(aten.stack([aten.slice(rows, 3, start, stop, stride[1]) for start, stop in bounds[1]], 2), result.shape)
+    replace: reshape(im2col(self, kernel_size, dilation, padding, stride), result.shape)
     examples:
       - {call: "aten.im2col(x, [3, 2], [1, 2], [1, 0], [2, 1])", x: "f32[2..4,2,5,6..9]"}
       - {call: "aten.im2col(x, [2, 2], [1, 1], [0, 0], [1, 1])", x: "f32[2,4,4]"}
@@ -37,23 +32,13 @@ rules:
     summary: the converter of col2im needs a static batch of windows that tile the image
     ops: [aten.col2im]
     let:
-      area: prod(kernel_size)
-      counts: >-
-        [(n + 2 * p - d * (k - 1) - 1) // s + 1
-        for n, p, d, k, s in zip(output_size, padding, dilation, kernel_size, stride)]
-      # Each channel of a window goes to its own pixel.
-      spread: >-
-        aten.conv_transpose2d(reshape(without_infinities(self), [-1, area] + counts),
-        aten.view(aten.eye(area, dtype=self.dtype), [area, 1] + kernel_size), None, stride, [0, 0], [0, 0], 1, dilation)
-      # The last window may end before the image does.
-      extended: aten.constant_pad_nd(spread, [0, stride[1] - 1, 0, stride[0] - 1]) if max(stride) > 1 else spread
-      rows: aten.slice(extended, 2, padding[0], padding[0] + output_size[0])
-    when: >-
-      self.dtype in FLOATS and (self.rank != 3 or stride != kernel_size or dilation != [1, 1] or not static(self.shape)
-      or not static(output_size) or any((n + 2 * p) % k != 0 for n, p, k in zip(output_size, padding, kernel_size)))
+      tiles_image: >-
+        stride == kernel_size and dilation == [1, 1] and static(output_size)
+        and all((n + 2 * p) % k == 0 for n, p, k in zip(output_size, padding, kernel_size))
+    when: self.dtype in FLOATS and not (self.rank == 3 and static(self.shape) and tiles_image)
     verdict: repair
     reason: the windows are added up by a transposed convolution
-    replace: reshape(aten.slice(rows, 3, padding[1], padding[1] + output_size[1]), result.shape)
+    replace: reshape(col2im(without_infinities(self), output_size, kernel_size, dilation, padding, stride), result.shape)
     # An infinity counts as 30,000, which must outweigh the values that it overlaps.
     assumes: {largest_float: 1000, clamps_from: .inf}
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/issues/1912"}]
@@ -77,16 +62,11 @@ rules:
     summary: coremltools has no converter for as_strided
     why: ExecuTorch applies it to a contiguous copy, so it is a gather from the flat tensor.
     ops: [aten.as_strided]
-    let:
-      steps: >-
-        [reshape(mil.range_1d(start=0, end=size[d], step=1), [-1] + [1] * (len(size) - d - 1)) * stride[d]
-        for d in range(len(size))]
-      flat: reshape(promote([self, 0])[0], [-1])
     when: static(size + stride + [storage_offset]) and max(self.numel, result.numel) <= 1048576 and self.contiguous
     verdict: cpu
     fixed: converted as a gather, since coremltools has no converter for it
     help: Write it with unfold, slices and views, or pass fix=True to convert it as a gather.
-    convert: reshape(mil.gather(x=flat, indices=reshape(cast(sum(steps) + (storage_offset or 0), 'int32'), [-1])), size)
+    convert: as_strided(self, size, stride, storage_offset or 0)
     examples:
       - {call: "aten.as_strided(x, [2, 3], [1, 2], 1)", x: "f32[3,3]"}
       - {call: "aten.slice(x, 0, 1)", x: "f32[3,3]", fires: false}

@@ -52,25 +52,20 @@ rules:
       / (MASK_COUNT | MASK_COUNT + _ | CLAMPS(MASK_COUNT, ...) | maximum(MASK_COUNT, _))
     through: [aten.unsqueeze, aten.view, aten.expand, aten._to_copy]
     let:
-      # Nothing is pooled along an axis that one of the factors lacks.
-      dynamic: >-
-        [d for d in dims if all(not static(([1] * product.rank + t.shape)[d % product.rank - product.rank])
-        for t in product.producer.args)]
-      factors_cast: >-
-        [t if t.dtype == 'float32' else aten._to_copy(t, dtype='float32') for t in product.producer.args]
-      summed: >-
-        aten._to_copy(aten.sum(summed_product(factors_cast[0], factors_cast[1], dynamic[0]), dims, keeps), dtype=total.dtype)
-      count_operand: count.producer.args[0]
-      narrow: unexpanded(count_operand, argument(count.producer, 'dim') or range(count_operand.rank))
+      operands: product.producer.args
+      # Nothing is pooled along an axis that one of the operands lacks.
+      shapes: "[[1] * (product.rank - t.rank) + t.shape for t in operands]"
+      dynamic: "[d for d in dims if not any(static(shape[d]) for shape in shapes)]"
+      counts_its_mask: origin(mask, MASK_SHAPERS).expression == origin(counted, MASK_SHAPERS).expression
+      has_product_shape: total.producer.args[0].shape == product.shape
+      new_total: aten._to_copy(sum_as_product(operands, dims, keeps, dynamic[0]), dtype=total.dtype)
+      new_count: sum_before_expand(count, count.producer.args[0], argument(count.producer, 'dim'))
     when: >-
       is_tensor(x) and is_tensor(mask) and x.rank >= mask.rank and is_list(dims) and product.dtype not in COMPLEX
-      and origin(mask, MASK_SHAPERS).expression == origin(counted, MASK_SHAPERS).expression
-      and static(total.producer.args[0].shape == product.shape) and total.producer.args[0].shape == product.shape
-      and len(dynamic) > 0
+      and counts_its_mask and static(has_product_shape) and has_product_shape and len(dynamic) > 0
     verdict: repair
     reason: it pools with a matrix product, since a masked mean over a dynamic length is reported to crash
-    replace: >-
-      stock(recomputed(self, total, summed), recomputed(other, count, broadcast(with_operand(count, narrow), count.shape)))
+    replace: stock(recomputed(self, total, new_total), recomputed(other, count, new_count))
     evidence: [{grade: reported, source: "https://github.com/apple/coremltools/issues/2825"}]
     examples:
       - call: &pooled aten.div(aten.sum(aten.mul(x, m), [1]), aten.clamp(aten.sum(m, [1]), 1e-9))

@@ -29,16 +29,10 @@ rules:
     scope: mil
     before: common::const_elimination
     ops: [mil.conv]
-    let:
-      group_in: x.shape[1] // 2
-      group_out: weight.shape[0] // 2
-      halves: >-
-        [stock(x=cut(x, 1, g * group_in, (g + 1) * group_in), weight=cut(weight, 0, g * group_out, (g + 1) * group_out),
-        bias=None if bias is None else cut(bias, 0, g * group_out, (g + 1) * group_out), groups=1) for g in range(2)]
     when: is_grouped_dilated and weight.known
     verdict: repair
     reason: each of its 2 groups becomes a separate convolution, since the dilated grouped form is reported to crash
-    replace: mil.concat(values=halves, axis=1)
+    replace: conv_by_group(2, whole_weight=False)
     evidence: &dilated
       - {grade: reported, source: "https://github.com/apple/coremltools/issues/2574"}
       - {grade: reported, source: "https://github.com/pytorch/executorch/issues/11688"}
@@ -51,17 +45,11 @@ rules:
     scope: mil
     before: saving
     ops: [mil.conv]
-    let:
-      group_in: x.shape[1] // 2
-      group_out: weight.shape[0] // 2
-      halves: >-
-        [cut(stock(x=cut(x, 1, g * group_in, (g + 1) * group_in), groups=1), 1, g * group_out, (g + 1) * group_out)
-        for g in range(2)]
     when: is_grouped_dilated and not weight.known
     verdict: repair
     reason: each of its 2 groups is convolved with the whole weight, since the dilated grouped form is reported to crash
     help: That doubles its work. An uncompressed weight is split instead.
-    replace: mil.concat(values=halves, axis=1)
+    replace: conv_by_group(2, whole_weight=True)
     evidence: *dilated
     examples:
       - call: mil.conv(x=x, weight=mil.constexpr_blockwise_shift_scale(data=w, scale=s), dilations=[2], groups=2)
@@ -113,15 +101,14 @@ rules:
     before: common::const_elimination
     ops: [mil.concat]
     let:
-      # Each run of constants is one group, and so is each other operand.
-      starts: "[i for i in range(len(values)) if i == 0 or not (values[i].constant and values[i - 1].constant)]"
-      groups: "[values[a:b] for a, b in zip(starts, starts[1:] + [len(values)])]"
+      has_two_constants_first: >-
+        any(a.constant and b.constant and not c.constant for a, b, c in zip(values, values[1:], values[2:]))
     when: >-
       result.dtype in FLOATS and not interleave.value and all(t.known or not t.constant for t in values)
-      and any(len(group) > 1 for group in groups[:-1])
+      and has_two_constants_first
     verdict: repair
     reason: its neighbouring constants are joined into one, since several were measured to shift rows on the Neural Engine
-    replace: stock(values=[stock(values=group) if len(group) > 1 else group[0] for group in groups])
+    replace: stock(values=join_constants(values, axis.value))
     evidence:
       - grade: measured
         source: https://github.com/oilst/dinov3-mlx/blob/2c479b6c921681631ae74687093d99820093d054/docs/adr/0016-neural-engine-embeddings-with-one-constant-prefix-and-a-concat-guard.md
@@ -136,17 +123,12 @@ rules:
     before: saving
     match: mil.quantize(input=(operand := mil.dequantize(scale=operand_scale)) * _)
     through: [mil.cast]
-    let:
-      codes: "[-128, 127] if result.dtype == 'int8' else [0, 255]"
-      offsets: "[0, 0] if zero_point is None else [zero_point.high, zero_point.low]"
-      # The widest range that any channel can represent, so the clip changes no result.
-      bounds: "[max(min((code - offset) * scale.high, 65504), -65504) for code, offset in zip(codes, offsets)]"
     when: >-
       not operand.constant and scale.low > 0 and node.compute_units in ['all', 'cpu_and_ne']
       and distinct([scale.low, scale.high, operand_scale.low, operand_scale.high]) != [scale.low]
     verdict: repair
     reason: the product is clipped to the range of its quantize op, which was measured to keep its scale right
-    replace: stock(input=mil.clip(x=input, alpha=float(bounds[0]), beta=float(bounds[1])))
+    replace: stock(input=clip_to_codes(input, scale, zero_point, result.dtype))
     evidence:
       - grade: measured
         source: https://github.com/cadamcat/llms-on-apple-neural-engine/blob/2159b565c825e48daa7a46b8b6ac227761d5eecc/findings/coreai-qdq-multiply-scale/README.md

@@ -72,7 +72,7 @@ rules:
     ops: [aten.squeeze, aten.sym_size]
     applies: {ios: ">=17", precision: fp16}
     let:
-      named: range(self.rank) if dim is None else [d % self.rank for d in (dim if is_list(dim) else [dim])]
+      named: dim_list(dim, self.rank)
       dropped: "[d in named and static(self.shape[d]) and self.shape[d] == 1 for d in range(self.rank)]"
       zeros: "[0] * self.rank"
     cases:

@@ -11,17 +11,18 @@ import torch
 from engine import torch_internals
 from engine.authoring.examples.builder import EXAMPLE_FUNCTIONS
 from engine.backend.coreml.conversion.expressions import STOCK_FUNCTIONS
-from engine.backend.coreml.conversion.helpers import HELPERS
+from engine.backend.coreml.conversion.functions import MIL_DECOMPOSITIONS, MIL_HELPERS
 from engine.backend.coreml.facts import WholeProgram
 from engine.backend.coreml.internals import environment
-from engine.backend.coreml.passes.split_ops import SPANS, SPLITTING
+from engine.backend.coreml.passes.split_ops import SPANS, SPLIT_DECOMPOSITIONS, SPLIT_HELPERS
 from engine.backend.coreml.vocabulary import LANGUAGE, MIL_OBJECTS, for_installed_libraries
 from engine.backend.executorch import internals
 from engine.graph import ops
 from engine.graph.facts.functions import CALL_FUNCTIONS, GRAPH_FUNCTIONS
 from engine.graph.facts.nodes import CALL_NAMES, GRAPH_NAMES, TARGET_NAMES
+from engine.graph.facts.shape_functions import SHAPE_FUNCTIONS
 from engine.graph.facts.vocabulary import GRAPH_OBJECTS, SUBJECT_NAMES
-from engine.graph.rewriting.functions import REPLACE_FUNCTIONS
+from engine.graph.rewriting.functions import REPLACE_DECOMPOSITIONS, REPLACE_HELPERS
 from engine.language.expressions.functions import CONSTANTS, FUNCTIONS
 from engine.language.expressions.vocabulary import Entry, Function
 from engine.language.rules.compiled_rule import CompiledRule
@@ -152,6 +153,13 @@ def _functions(functions: Mapping[str, Function]) -> str:
     return _table(["function", "gives"], ([f"`{function.signature}`", function.doc] for function in functions.values()))
 
 
+def _helpers_and_decompositions(helpers: Mapping[str, Function], decompositions: Mapping[str, Function]) -> str:
+    note = "Each of these is the algorithm of one bundled rule, or of a few related ones."
+    return "\n\n".join(
+        ["### General helpers", _functions(helpers), "### Decompositions", note, _functions(decompositions)]
+    )
+
+
 def _definition(value: list[str] | str) -> str:
     return _code(" ".join(value.split()) if isinstance(value, str) else ", ".join(value)).replace("|", "\\|")
 
@@ -169,12 +177,14 @@ def _language_page(rules: RuleSet) -> str:
         "Names in a guard on the whole program": _entries(WholeProgram.facts),
         **{f"Facts of a {kind}": _entries(facts) for kind, facts in (GRAPH_OBJECTS | MIL_OBJECTS).items()},
         "Functions": _functions(FUNCTIONS),
+        "Functions on shapes": _functions(SHAPE_FUNCTIONS),
         "Functions over the graph": _functions(CALL_FUNCTIONS | GRAPH_FUNCTIONS),
-        "Functions in convert": "Beside `mil.<op>(name=value, ...)`:\n\n" + _functions(STOCK_FUNCTIONS | HELPERS),
-        "Functions in replace": "Beside `aten.<op>(...)`, `torchao.<op>(...)` or, on MIL, "
-        "`mil.<op>(...)` and the helpers above:\n\n" + _functions(REPLACE_FUNCTIONS),
-        "Functions that split a MIL op": "In a guard's `replace`; `spans` also in its conditions:\n\n"
-        + _functions(SPANS | SPLITTING),
+        "Functions in convert": "Beside `mil.<op>(name=value, ...)`. A `replace` on MIL can call these too.\n\n"
+        + _helpers_and_decompositions(STOCK_FUNCTIONS | MIL_HELPERS, MIL_DECOMPOSITIONS),
+        "Functions in replace": "On torch's graph, beside `aten.<op>(...)` and `torchao.<op>(...)`.\n\n"
+        + _helpers_and_decompositions(REPLACE_HELPERS, REPLACE_DECOMPOSITIONS),
+        "Functions that split a MIL op": "In a `replace` on MIL. Its conditions can call those that give spans.\n\n"
+        + _helpers_and_decompositions(SPANS | SPLIT_HELPERS, SPLIT_DECOMPOSITIONS),
         "Shared definitions": "Every rule file can name these, from `rules/definitions.yaml`:\n\n"
         + _table(["name", "stands for"], ([f"`{d.name}`", _definition(d.value)] for d in rules.definitions)),
         "Functions in examples": "Beside `aten.<op>(...)`:\n\n" + _functions(EXAMPLE_FUNCTIONS),

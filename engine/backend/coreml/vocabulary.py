@@ -10,7 +10,7 @@ from engine.backend.coreml import facts as mil
 from engine.backend.coreml import internals
 from engine.backend.coreml.conversion import tensors
 from engine.backend.coreml.conversion.expressions import STOCK_FUNCTIONS
-from engine.backend.coreml.conversion.helpers import HELPERS
+from engine.backend.coreml.conversion.functions import MIL_FUNCTIONS
 from engine.backend.coreml.early_errors import MIL_OPERATORS, STOCK_PASSES
 from engine.backend.coreml.passes import custom_passes  # noqa: F401 (it registers our passes)
 from engine.backend.coreml.passes.replacement import STOCK_OP
@@ -18,6 +18,7 @@ from engine.backend.coreml.passes.split_ops import SPANS, SPLITTING
 from engine.graph import ops
 from engine.graph.facts.functions import GRAPH_FUNCTIONS
 from engine.graph.facts.nodes import CALL_NAMES, TARGET_NAMES
+from engine.graph.facts.shape_functions import SHAPE_FUNCTIONS
 from engine.graph.facts.vocabulary import SUBJECT_NAMES, graph_dialect, graph_vocabulary
 from engine.graph.rewriting.functions import NAMESPACES, REPLACE_FUNCTIONS
 from engine.language.expressions.functions import FUNCTIONS
@@ -65,14 +66,14 @@ class InstalledLanguage:
         return replace(
             vocabulary,
             names={**vocabulary.names, **SUBJECT_NAMES.get(scope, {})},
-            functions={**vocabulary.functions, **HELPERS, **STOCK_FUNCTIONS},
+            functions={**vocabulary.functions, **MIL_FUNCTIONS, **STOCK_FUNCTIONS},
             namespaces={"mil": MIL_NAMESPACE},
         )
 
     def replacements(self, scope: Scope, op_names: Collection[str]) -> Vocabulary:
         vocabulary = self.conditions(scope, op_names)
         functions, namespaces = (
-            (HELPERS | SPLITTING | {"stock": STOCK_OP}, {"mil": MIL_NAMESPACE})
+            (MIL_FUNCTIONS | SPLITTING | {"stock": STOCK_OP}, {"mil": MIL_NAMESPACE})
             if scope == "mil"
             else (REPLACE_FUNCTIONS, NAMESPACES)
         )
@@ -82,7 +83,7 @@ class InstalledLanguage:
         return self._on_mil(mil.WholeProgram.facts)
 
     def _on_mil(self, names: Mapping[str, Entry]) -> Vocabulary:
-        functions = FUNCTIONS | GRAPH_FUNCTIONS | SPANS
+        functions = FUNCTIONS | GRAPH_FUNCTIONS | SHAPE_FUNCTIONS | SPANS
         return Vocabulary({**names, **TARGET_NAMES}, functions, MIL_OBJECTS, check_op=self._check_op)
 
     def _check_op(self, name: str) -> str | None:

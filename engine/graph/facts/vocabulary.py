@@ -9,6 +9,7 @@ from engine.graph import ops
 from engine.graph.facts.edges import Buffer, Crossing, Partition
 from engine.graph.facts.functions import CALL_FUNCTIONS, GRAPH_FUNCTIONS
 from engine.graph.facts.nodes import CALL_NAMES, GRAPH_NAMES, TARGET_NAMES, Call, Value
+from engine.graph.facts.shape_functions import SHAPE_FUNCTIONS
 from engine.graph.facts.tensors import Number
 from engine.language.expressions.functions import FUNCTIONS
 from engine.language.expressions.vocabulary import Entry, Vocabulary, common_kind
@@ -28,7 +29,7 @@ def graph_dialect(resolve: Callable[[str], Collection[str]]) -> Dialect:
 
 def graph_vocabulary(scope: Scope, op_names: Collection[str], check_op: Callable[[str], str | None]) -> Vocabulary:
     names = _arguments(op_names) | CALL_NAMES | GRAPH_NAMES if scope == "node" else SUBJECT_NAMES[scope]
-    functions = FUNCTIONS | (CALL_FUNCTIONS if scope == "node" else {}) | GRAPH_FUNCTIONS
+    functions = FUNCTIONS | (CALL_FUNCTIONS if scope == "node" else {}) | GRAPH_FUNCTIONS | SHAPE_FUNCTIONS
     return Vocabulary(names | TARGET_NAMES, functions, GRAPH_OBJECTS, check_op=check_op, wrap_number=Number)
 
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from engine import torch_internals
+from engine import limits, torch_internals
 from engine.graph import ops
 from engine.graph.facts.declarations import fact
 from engine.graph.facts.nodes import Call, Value
 from engine.graph.facts.tensors import MetaTensor, plain_number
 from engine.graph.rewriting.size_nodes import SizeNodes
+from engine.language.expressions.frame import OutOfSteps
 from engine.language.expressions.unknowns import Size
 from engine.language.expressions.vocabulary import COMPLEX_DTYPES
 
@@ -77,6 +78,14 @@ class FxTensor(MetaTensor):
     def data(self) -> Any:
         return self._known.data() if self._known else None
 
+    def to(self, dtype: torch.dtype) -> FxTensor:
+        """As in torch, a tensor that has this dtype already is returned as it is."""
+        return self if self.meta.dtype == dtype else self.apply(_aten._to_copy.default, dtype=dtype)
+
+    def with_operand(self, x: Any) -> Any:
+        """The op that computed this value, with `x` as its first operand."""
+        return self.builder.add(self.fx.target, (x, *self.fx.args[1:]), self.fx.kwargs)
+
     def apply(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """For helpers: an op with this as its first operand."""
         return self.builder.add(op, [self, *args], kwargs)
@@ -104,6 +113,19 @@ class FxTensor(MetaTensor):
     __eq__, __ne__ = _operator(_aten.eq, operator.eq), _operator(_aten.ne, operator.ne)
 
 
+class _Ops:
+    """Lets Python write `aten.slice(x, 0, 1)` as a rule does. Calling an op adds its node."""
+
+    def __init__(self, builder: FxBuilder, target: Any) -> None:
+        self._builder, self._target = builder, target
+
+    def __getattr__(self, name: str) -> _Ops:
+        return _Ops(self._builder, getattr(self._target, name))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._builder.add(self._target, args, kwargs)
+
+
 class FxBuilder:
     """Adds nodes to a graph, just before one of its nodes."""
 
@@ -112,6 +134,10 @@ class FxBuilder:
         self._before, self._example = before, example
         self.added: list[Any] = []
         self._sizes = SizeNodes(before, lambda op, *args: self.add(op, args, {}).fx)
+
+    @property
+    def aten(self) -> _Ops:
+        return _Ops(self, _aten)
 
     def operand(self, value: Any) -> Any:
         """A value of the graph, or a dynamic size, as an operand to build on."""
@@ -168,6 +194,25 @@ class ReplacementBuilder(FxBuilder):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.call, name)
+
+    def stock(self, /, *args: Any, **changes: Any) -> Any:
+        """The call itself, with the given arguments replaced."""
+        call = self.call
+        changes = dict(zip(call.parameter_names, args, strict=False)) | changes
+        return self.add(call.fx.target, *ops.with_arguments(call.target_name, call.fx.args, call.fx.kwargs, changes))
+
+    def stock_on(self, operands: list[Any]) -> Any:
+        """The call itself, with these in the place of the values that it reads."""
+        call = self.call
+        new = dict(zip(call.reads, operands, strict=True))
+        given = torch.fx.map_arg((call.fx.args, call.fx.kwargs), lambda fx: new[call.graph.values[fx]])
+        return self.add(call.fx.target, *given)
+
+    def node(self, op: Any, args: Any, kwargs: Any, result: Any) -> Any:
+        # A loop in a decomposition costs the rule no steps, so its ops are counted here.
+        if len(self.added) >= limits.REPLACEMENT_OPS:
+            raise OutOfSteps(f"a replacement may add {limits.REPLACEMENT_OPS:,} ops")
+        return super().node(op, args, kwargs, result)
 
     def constant(self, tensor: torch.Tensor) -> FxTensor:
         with torch_internals.like(self._example):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,17 +14,29 @@ from engine.graph.evaluation.eager import EagerInterpreter
 from engine.graph.facts.tensors import plain_number
 from engine.graph.program import cone
 from engine.graph.rewriting.decompositions import (
+    attention,
     axes,
+    bits,
+    complex_arithmetic,
     complex_pairs,
     deformable_convolution,
+    embeddings,
     fourier,
+    high_ranks,
     masks,
     non_maximum_suppression,
+    norms,
+    padding,
+    pooling,
     resampling,
+    resizing,
     scatters,
+    sequences,
+    short_time_fourier,
+    windows,
 )
 from engine.language.expressions.frame import Frame
-from engine.language.expressions.vocabulary import Function, Namespace
+from engine.language.expressions.vocabulary import Function, Namespace, by_name
 
 
 def _call_op(namespace: str, frame: Frame, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -32,26 +44,19 @@ def _call_op(namespace: str, frame: Frame, name: str, args: list[Any], kwargs: d
     return frame.subject.add(op, args, {key.removesuffix("_"): value for key, value in kwargs.items()})
 
 
-def stock(frame: Frame, *args: Any, **changes: Any) -> Any:
+def stock(frame: Frame, /, *args: Any, **changes: Any) -> Any:
     """The call itself, with the given arguments replaced."""
-    call = frame.subject.call
-    changes = dict(zip(call.parameter_names, args, strict=False)) | changes
-    return frame.subject.add(
-        call.fx.target, *ops.with_arguments(call.target_name, call.fx.args, call.fx.kwargs, changes)
-    )
+    return frame.subject.stock(*args, **changes)
 
 
 def stock_on(frame: Frame, operands: list[Any]) -> Any:
     """The call itself, with these in the place of its `inputs`."""
-    call = frame.subject.call
-    new = dict(zip(call.reads, operands, strict=True))
-    given = torch.fx.map_arg((call.fx.args, call.fx.kwargs), lambda fx: new[call.graph.values[fx]])
-    return frame.subject.add(call.fx.target, *given)
+    return frame.subject.stock_on(operands)
 
 
 def with_operand(frame: Frame, value: Any, x: Any) -> Any:
     """The op that computed a matched `value`, with `x` as its first operand."""
-    return frame.subject.add(value.fx.target, (x, *value.fx.args[1:]), value.fx.kwargs)
+    return frame.subject.operand(value).with_operand(x)
 
 
 def recomputed(frame: Frame, value: Any, old: Any, new: Any) -> Any:
@@ -94,80 +99,116 @@ def stored(frame: Frame, x: Any = None) -> Any:
     return builder.constant(values[last])
 
 
-def waves(frame: Frame, length: int, count: int) -> Any:
-    """The cosines and the sines of the first `count` frequencies over `length` samples, each `[count, length]`."""
-    return fourier.waves(frame.subject, length, count)
+def _on_graph(*decompositions: Callable[..., Any]) -> dict[str, Function]:
+    return {run.__name__: _callable_from_rules(run) for run in decompositions}
 
 
-def parts(frame: Frame, x: Any) -> list[Any]:
-    """The real and the imaginary part of any tensor or number, in the dtype of the parts of the call's result."""
-    return complex_pairs.parts(frame.subject.operand(x), frame.subject.call.fx.meta["val"].dtype.to_real())
+def _callable_from_rules(run: Callable[..., Any]) -> Function:
+    """A function whose first parameter is `builder` gets the builder there, and a rule leaves that argument out."""
+    function = Function.of(run, implicit="builder")
 
+    def with_builder(frame: Frame, /, *args: Any, **kwargs: Any) -> Any:
+        return run(frame.subject, *args, **kwargs)
 
-def from_parts(frame: Frame, re: Any, im: Any) -> Any:
-    """The call's complex result. Each part is a number, or a tensor that broadcasts to it."""
-    return complex_pairs.from_parts(frame.subject, re, im)
+    def on_operand(frame: Frame, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A value that a function over the graph has found is an operand like any other.
+        return run(frame.subject.operand(first), *args, **kwargs)
 
-
-def without_infinities(x: Any) -> Any:
-    """`x` with 30,000 of the same sign for each infinity, so that a product with a weight of 0 is not NaN."""
-    aten = torch.ops.aten
-    return (abs(x) == math.inf).apply(aten.where.self, x.apply(aten.clamp.default, -30000.0, 30000.0), x)
-
-
-def _on_call(run: Callable[..., Any], parameters: str, **options: bool) -> tuple[str, Function]:
-    doc = " ".join((run.__doc__ or "").split())
-    return run.__name__, Function(run, "any", f"{run.__name__}({parameters})", doc, takes_frame=True, **options)
-
-
-def _helper(run: Callable[..., Any], parameters: str) -> tuple[str, Function]:
-    """A value that a function over the graph has found is an operand like any other."""
-
-    @functools.wraps(run)
-    def on_operands(frame: Frame, first: Any, *args: Any) -> Any:
-        return run(frame.subject.operand(first), *args)
-
-    return _on_call(on_operands, parameters)
+    return replace(function, run=with_builder if function.takes_frame else on_operand, takes_frame=True)
 
 
 NAMESPACES = {
     name: Namespace(functools.partial(ops.callable_ops, name), functools.partial(_call_op, name))
     for name in ("aten", "torchao")
 }
-REPLACE_FUNCTIONS = dict(
-    [
-        _on_call(stock, "first, ..., name=value", names_arguments=True),
-        _on_call(stock_on, "operands"),
-        _on_call(with_operand, "value, x"),
-        _on_call(recomputed, "value, old, new"),
-        _on_call(stored, "x"),
-        _on_call(pieces, ""),
-        _on_call(in_integers, ""),
-        _helper(axes.reshape, "x, shape"),
-        _helper(axes.broadcast, "x, shape"),
-        _helper(axes.collapse_to_3d, "x, dims"),
-        _helper(axes.permuted, "x, order"),
-        _helper(axes.aligned, "operands, last"),
-        _on_call(axis_by_axis, "x, dims, arguments"),
-        _helper(axes.unexpanded, "x, dims"),
-        _helper(axes.summed_product, "a, b, dim"),
-        _helper(resampling.gathered, "x, indices"),
-        _helper(resampling.interpolated, "x, taps"),
-        _helper(resampling.multiplied, "x, matrices"),
-        _helper(resampling.window_maxima, "x, masks"),
-        _helper(resampling.running_maximum, "x, dim, longest"),
-        _helper(resampling.running_logsumexp, "x, dim, longest"),
-        _helper(scatters.scatter_reduced, "x, dim, index, src, reduce, include_self"),
-        _helper(deformable_convolution.deformed_patches, "x, offset, mask, kernel, geometry, groups"),
-        _helper(non_maximum_suppression.surviving_boxes, "boxes, scores, iou_threshold, slots"),
-        _helper(masks.mask_normalized, "x, dim"),
-        _helper(masks.attention_written_out, "query, key, value, mask, scale"),
-        _helper(without_infinities, "x"),
-        _helper(complex_pairs.real, "x"),
-        _helper(complex_pairs.imag, "x"),
-        _on_call(parts, "x"),
-        _on_call(from_parts, "re, im"),
-        _helper(fourier.fourier, "x, axes, lengths, inverse, power, like"),
-        _on_call(waves, "length, count"),
-    ]
+# The functions that many rules can use.
+REPLACE_HELPERS = by_name(
+    stock, stock_on, with_operand, recomputed, stored, pieces, in_integers, axis_by_axis
+) | _on_graph(
+    axes.reshape,
+    axes.broadcast,
+    axes.collapse_to_3d,
+    axes.permuted,
+    axes.transposed,
+    axes.aligned,
+    axes.unexpanded,
+    axes.summed_product,
+    high_ranks.in_3d,
+    high_ranks.on_rows,
+    resampling.gathered,
+    resampling.interpolated,
+    resampling.multiplied,
+    resampling.window_maxima,
+    resampling.without_infinities,
+    complex_pairs.real,
+    complex_pairs.imag,
+    complex_pairs.parts,
+    complex_pairs.from_parts,
+    complex_arithmetic.to_complex,
+    complex_arithmetic.linear_in,
+    complex_arithmetic.bilinear_in,
+    fourier.waves,
 )
+# Each of these is the algorithm of one bundled rule, or of a few related ones.
+REPLACE_DECOMPOSITIONS = _on_graph(
+    attention.attention_scores,
+    attention.attention_on_shared_keys,
+    masks.attention_written_out,
+    masks.mask_normalized,
+    bits.float_bits,
+    bits.unpacked_codes,
+    complex_arithmetic.on_each_part,
+    complex_arithmetic.conjugate,
+    complex_arithmetic.complex_div,
+    complex_arithmetic.complex_reciprocal,
+    complex_arithmetic.complex_square,
+    complex_arithmetic.complex_exp,
+    complex_arithmetic.from_polar,
+    complex_arithmetic.from_pairs,
+    deformable_convolution.deformed_patches,
+    embeddings.bag_members,
+    embeddings.bag_sums,
+    embeddings.bag_means,
+    embeddings.bag_maxima,
+    fourier.fourier,
+    short_time_fourier.centered_window,
+    short_time_fourier.stft,
+    short_time_fourier.istft,
+    high_ranks.stack_in_3d,
+    high_ranks.select_scatter_in_3d,
+    high_ranks.index_in_3d,
+    high_ranks.expand_in_3d,
+    high_ranks.repeat_in_3d,
+    high_ranks.flip_in_3d,
+    high_ranks.roll_in_3d,
+    high_ranks.pad_in_3d,
+    non_maximum_suppression.surviving_boxes,
+    non_maximum_suppression.nms,
+    non_maximum_suppression.nms_after_padding,
+    norms.hypot,
+    norms.root_of_squares,
+    norms.root_of_variance,
+    padding.pad_by_gather,
+    pooling.max_pool_by_slices,
+    pooling.adaptive_max_by_slices,
+    pooling.adaptive_max_by_masks,
+    pooling.adaptive_mean_by_masks,
+    pooling.adaptive_mean_of_volume,
+    pooling.sum_as_product,
+    pooling.sum_before_expand,
+    resizing.resize_nearest,
+    resizing.resize_linear,
+    resizing.resize_cubic,
+    resizing.resize_antialiased,
+    resizing.resize_by_stored_weights,
+    resizing.resize_by_stored_positions,
+    scatters.scatter_reduced,
+    scatters.masked_scatter,
+    sequences.running_maximum,
+    sequences.running_logsumexp,
+    sequences.stable_sort,
+    sequences.split_around_empty_parts,
+    windows.im2col,
+    windows.col2im,
+)
+REPLACE_FUNCTIONS = REPLACE_HELPERS | REPLACE_DECOMPOSITIONS

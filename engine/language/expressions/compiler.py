@@ -355,8 +355,9 @@ class _Compiler:
                     self.fail(
                         part, f"unknown argument {argument!r}{near_matches(str(argument), self.vocabulary.names)}"
                     )
-        elif node.keywords:
-            self.fail(node.keywords[0], f"{function.signature} takes no keywords")
+        elif unknown := [keyword for keyword in node.keywords if keyword.arg not in function.keywords]:
+            which = f"keyword {unknown[0].arg!r}" if function.keywords else "keywords"
+            self.fail(unknown[0], f"{function.signature} takes no {which}")
         arguments = self._arguments(node)
 
         def run(frame: Frame) -> Any:

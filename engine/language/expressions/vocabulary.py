@@ -5,6 +5,7 @@ A kind is "bool", "number", "str", "dtype", "op", "any", "list[<kind>]", or the 
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
@@ -13,6 +14,12 @@ FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "f
 INT_DTYPES = ("int4", "uint4", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
 COMPLEX_DTYPES = ("complex32", "complex64", "complex128")
 DTYPES = ("bool", *INT_DTYPES, *FLOAT_DTYPES, *COMPLEX_DTYPES)
+# How the reference writes these kinds of parameter.
+_SPELLINGS: dict[Any, str] = {
+    inspect.Parameter.VAR_POSITIONAL: "first, ...",
+    inspect.Parameter.KEYWORD_ONLY: "{}=...",
+    inspect.Parameter.VAR_KEYWORD: "name=value",
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,31 @@ class Function:
     takes_unknown: bool = False
     # Its string or keyword arguments name arguments of the op.
     names_arguments: bool = False
+    # The parameters that a call gives by name.
+    keywords: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, run: Callable[..., Any], kind: str = "any", implicit: str = "frame") -> Function:
+        """Describes a Python function by its signature and its docstring.
+
+        A call leaves out the parameter `implicit`, and names those that are keyword-only. Any `**keywords` stand for
+        arguments of the op.
+        """
+        declared = inspect.signature(run).parameters
+        parameters = [parameter for parameter in declared.values() if parameter.name != implicit]
+        return cls(
+            run,
+            kind,
+            f"{run.__name__}({', '.join(_SPELLINGS.get(p.kind, '{}').format(p.name) for p in parameters)})",
+            " ".join((run.__doc__ or "").split()),
+            takes_frame=implicit in declared,
+            names_arguments=any(p.kind is p.VAR_KEYWORD for p in parameters),
+            keywords=tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY),
+        )
+
+
+def by_name(*functions: Callable[..., Any], kind: str = "any") -> dict[str, Function]:
+    return {run.__name__: Function.of(run, kind) for run in functions}
 
 
 class Facts:

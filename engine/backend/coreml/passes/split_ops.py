@@ -5,20 +5,20 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from engine.backend.coreml.conversion.helpers import cut
+from engine.backend.coreml.conversion.helpers import cut, is_one
 from engine.backend.coreml.conversion.tensors import MilTensor, call
 from engine.backend.coreml.passes.replacement import STOCK_OP
 from engine.language.expressions.frame import Frame
-from engine.language.expressions.vocabulary import Function
+from engine.language.expressions.vocabulary import by_name
 
 # Long parts end at multiples of this, so that a weight quantizer's blocks still divide them.
 _BLOCK = 128
 _MAX_PARTS = 1024
+_MAX_STREAMS = 8
 _stock = STOCK_OP.run
 
 
@@ -30,6 +30,20 @@ def spans(size: int, most: int) -> list[list[int]]:
     if step > 4 * _BLOCK:
         step = min(math.ceil(step / _BLOCK) * _BLOCK, most)
     return [[start, min(start + step, size)] for start in range(0, size, step)]
+
+
+def stall_free_spans(size: int, entry_bytes: int, period: int, margin: int) -> list[list[int]]:
+    """The fewest spans of `size` entries of which none has within `margin` of a multiple of `period` bytes. It is empty
+    if 8 spans do not do."""
+
+    def stalls(start: int, stop: int) -> bool:
+        length = (stop - start) * entry_bytes
+        return length >= margin and not margin <= length % period <= period - margin
+
+    # The slack lets long parts end at a multiple of the block.
+    slack = _BLOCK - 1 if size > 8 * _BLOCK else 0
+    splits = (spans(size, math.ceil(size / count) + slack) for count in range(1, _MAX_STREAMS + 1))
+    return next((split for split in splits if not any(itertools.starmap(stalls, split))), [])
 
 
 def part(x: MilTensor | None, axis: int, start: int, stop: int | None) -> Any:
@@ -46,6 +60,72 @@ def part(x: MilTensor | None, axis: int, start: int, stop: int | None) -> Any:
 def added(items: list[MilTensor]) -> MilTensor:
     """The sum of tensors, in their own dtype."""
     return functools.reduce(lambda total, item: call("add", x=total, y=item), items)
+
+
+def concat_of_parts(frame: Frame, axis: int, most: int, /, **cuts: int) -> MilTensor:
+    """The op in parts that each give at most `most` entries along the result's `axis`. Each keyword names an operand,
+    and the axis along which it is cut, as in `concat_of_parts(-1, 65536, weight=0, bias=0)`."""
+    size = frame.subject.lookup("result").shape[axis]
+    parts = [_stock(frame, **_cut_operands(frame, cuts, start, stop)) for start, stop in spans(size, most)]
+    return call("concat", values=parts, axis=axis)
+
+
+def sum_of_parts(frame: Frame, bounds: list[list[int]], /, **cuts: int) -> MilTensor:
+    """A product as a sum of products, one for each [start, stop] pair of the summed axis. Each keyword names a factor,
+    and its summed axis. A bias goes into the first part only."""
+    no_bias = {} if frame.subject.lookup("bias") is None else {"bias": None}
+    operands = [_cut_operands(frame, cuts, start, stop) | (no_bias if start else {}) for start, stop in bounds]
+    return added([_stock(frame, **each) for each in operands])
+
+
+def _cut_operands(frame: Frame, cuts: dict[str, int], start: int, stop: int) -> dict[str, Any]:
+    return {name: part(frame.subject.lookup(name), axis, start, stop) for name, axis in cuts.items()}
+
+
+def conv_by_group(frame: Frame, groups: int, *, whole_weight: bool) -> MilTensor:
+    """The grouped convolution as one convolution for each group. With `whole_weight`, for a weight that cannot be cut,
+    each group is convolved with all of it, and keeps only its own outputs."""
+    x, weight, bias = map(frame.subject.lookup, ("x", "weight", "bias"))
+    inputs, outputs = x.shape[1] // groups, weight.shape[0] // groups
+    parts = []
+    for group in range(groups):
+        channels, own = cut(x, 1, group * inputs, (group + 1) * inputs), (group * outputs, (group + 1) * outputs)
+        if whole_weight:
+            parts.append(cut(_stock(frame, x=channels, groups=1), 1, *own))
+        else:
+            own_bias = None if bias is None else cut(bias, 0, *own)
+            parts.append(_stock(frame, x=channels, weight=cut(weight, 0, *own), bias=own_bias, groups=1))
+    return call("concat", values=parts, axis=1)
+
+
+def attention_in_slices(
+    frame: Frame,
+    queries: MilTensor,
+    keys: MilTensor,
+    transpose_keys: Any,
+    factor: MilTensor | None,
+    divisor: MilTensor | None,
+    mask: MilTensor | None,
+    *,
+    slices: int,
+) -> MilTensor:
+    """The op, which is attention's product with the values, for one slice of the queries at a time. The scores are
+    multiplied by `factor`, divided by `divisor` and added to `mask`. Any of those may be None."""
+    count = queries.shape[-2]
+    if not 0 < slices <= min(count, _MAX_PARTS):
+        raise ValueError(f"{count} queries do not make {slices} slices")
+    parts = []
+    for start, stop in itertools.pairwise(count * n // slices for n in range(slices + 1)):
+        scores = call("matmul", x=cut(queries, -2, start, stop), y=keys, transpose_y=transpose_keys)
+        if factor is not None:
+            scores = scores * factor
+        if divisor is not None:
+            scores = scores / divisor
+        if mask is not None:
+            is_one_row = mask.rank < 2 or is_one(mask.var.shape[-2])
+            scores = scores + (mask if is_one_row else cut(mask, -2, start, stop))
+        parts.append(_stock(frame, x=call("softmax", x=scores, axis=-1)))
+    return call("concat", values=parts, axis=-2)
 
 
 class _Windows:
@@ -138,18 +218,8 @@ def _steps(width: int, stride: int, pad: list[int], most: int) -> list[tuple[int
     return [(reach + 1, 1, own), *_steps(width - reach, stride, [pad[0] - own[0], pad[1] - own[1]], most)]
 
 
-def _helper(run: Callable[..., Any], parameters: str, takes_frame: bool = False) -> tuple[str, Function]:
-    signature = f"{run.__name__}({parameters})"
-    return run.__name__, Function(run, "any", signature, run.__doc__ or "", takes_frame=takes_frame)
-
-
-SPANS = dict([_helper(spans, "size, most")])
-SPLITTING = dict(
-    [
-        _helper(part, "x, axis, start, stop"),
-        _helper(added, "items"),
-        _helper(kernel_in_parts, "most", takes_frame=True),
-        _helper(input_in_parts, "axis, most", takes_frame=True),
-        _helper(maximum_in_steps, "most", takes_frame=True),
-    ]
-)
+# These build nothing, so a condition may call them too.
+SPANS = by_name(spans, stall_free_spans)
+SPLIT_HELPERS = by_name(part, added, concat_of_parts, sum_of_parts)
+SPLIT_DECOMPOSITIONS = by_name(kernel_in_parts, input_in_parts, maximum_in_steps, conv_by_group, attention_in_slices)
+SPLITTING = SPLIT_HELPERS | SPLIT_DECOMPOSITIONS

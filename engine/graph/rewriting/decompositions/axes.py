@@ -16,18 +16,18 @@ from engine.language.expressions.unknowns import Size
 _aten = torch.ops.aten
 
 
-def _is_dynamic(size: Any) -> bool:
+def is_dynamic(size: Any) -> bool:
     return isinstance(plain_number(size), Size | FxTensor)
 
 
-def _is_one(size: Any) -> bool:
-    return not _is_dynamic(size) and plain_number(size) == 1
+def is_one(size: Any) -> bool:
+    return not is_dynamic(size) and plain_number(size) == 1
 
 
 def reshape(x: Any, shape: Sequence[Any]) -> FxTensor:
     """As `aten.reshape`, but a lone dynamic size is written as -1, so that no size has to reach the op."""
-    if sum(map(_is_dynamic, shape)) == 1 and not any(type(size) is int and size <= 0 for size in shape):
-        shape = [-1 if _is_dynamic(size) else size for size in shape]
+    if sum(map(is_dynamic, shape)) == 1 and not any(type(size) is int and size <= 0 for size in shape):
+        shape = [-1 if is_dynamic(size) else size for size in shape]
     try:
         return x.apply(_aten.view.default, shape)
     except (RuntimeError, ValueError):  # Its strides allow no such view.
@@ -37,13 +37,20 @@ def reshape(x: Any, shape: Sequence[Any]) -> FxTensor:
 def broadcast(x: FxTensor, shape: Sequence[Any]) -> FxTensor:
     """As `aten.expand`, but `x` itself where that changes nothing."""
     own = [1] * (len(shape) - x.rank) + list(x.meta.shape)
-    sizes = [wanted if _is_one(size) else -1 for size, wanted in zip(own, shape, strict=True)]
-    grows = x.rank < len(shape) or any(_is_one(a) and not _is_one(b) for a, b in zip(own, shape, strict=True))
+    sizes = [wanted if is_one(size) else -1 for size, wanted in zip(own, shape, strict=True)]
+    grows = x.rank < len(shape) or any(is_one(a) and not is_one(b) for a, b in zip(own, shape, strict=True))
     return x.apply(_aten.expand.default, sizes) if grows else x
 
 
 def with_rank(x: FxTensor, rank: int) -> FxTensor:
     return x if x.rank >= rank else with_rank(x.apply(_aten.unsqueeze.default, 0), rank)
+
+
+def before_axes(x: FxTensor, count: int) -> FxTensor:
+    """`x` with this many new last axes of size 1."""
+    for _ in range(count):
+        x = x.apply(_aten.unsqueeze.default, -1)
+    return x
 
 
 def unexpanded(x: FxTensor, dims: list[int]) -> FxTensor:
@@ -65,14 +72,14 @@ def unexpanded(x: FxTensor, dims: list[int]) -> FxTensor:
 def summed_product(a: FxTensor, b: FxTensor, dim: int) -> FxTensor:
     """`sum(a * b, dim, keepdim=True)` as a matrix product. An operand that was expanded is read as it was before."""
     a, b = with_rank(a, b.rank), with_rank(a.builder.operand(b), a.rank)
-    dim, length = dim % a.rank, b.meta.shape[dim] if _is_one(a.meta.shape[dim]) else a.meta.shape[dim]
+    dim, length = dim % a.rank, b.meta.shape[dim] if is_one(a.meta.shape[dim]) else a.meta.shape[dim]
     a, b = (broadcast(unexpanded(x, []), [length if d == dim else 1 for d in range(x.rank)]) for x in (a, b))
     # The columns of the product are an axis that only one operand has.
-    columns = [d for d in range(a.rank) if _is_one(a.meta.shape[d]) != _is_one(b.meta.shape[d])][-1:]
+    columns = [d for d in range(a.rank) if is_one(a.meta.shape[d]) != is_one(b.meta.shape[d])][-1:]
     if not columns:
         a, b = (x.apply(_aten.unsqueeze.default, -1) for x in (a, b))
     column = columns[0] if columns else a.rank - 1
-    row, matrix = (a, b) if _is_one(a.meta.shape[column]) else (b, a)
+    row, matrix = (a, b) if is_one(a.meta.shape[column]) else (b, a)
     batch = [d for d in range(a.rank) if d not in (dim, column)]
     order = [*batch, dim, column]
     product = _in_order(row, [*batch, column, dim]).apply(_aten.matmul.default, _in_order(matrix, order))
@@ -102,10 +109,17 @@ def permuted(x: FxTensor, order: list[int]) -> FxTensor:
     return reshape(_moved(x, [dim % x.rank for dim in order]), [x.meta.shape[dim] for dim in order])
 
 
+def transposed(x: FxTensor, dim0: int, dim1: int) -> FxTensor:
+    """`aten.transpose`, in steps of at most 5 dims."""
+    order = list(range(x.rank))
+    order[dim0], order[dim1] = order[dim1], order[dim0]
+    return permuted(x, order)
+
+
 def _moved(x: FxTensor, order: list[int]) -> FxTensor:
     """The elements in their new order, in whatever shape the last step left."""
     sizes = list(x.meta.shape)
-    wanted = [dim for dim in order if not _is_one(sizes[dim])]
+    wanted = [dim for dim in order if not is_one(sizes[dim])]
     now = sorted(wanted)
     while now != wanted:
         runs = _runs(now, wanted)
@@ -142,17 +156,17 @@ def aligned(operands: list[Any], last: int = 0) -> list[Any]:
     tensors = {n: x for n, x in enumerate(operands) if isinstance(x, FxTensor) and x.rank > last}
     rank = max(x.rank for x in tensors.values())
     shapes = {n: [1] * (rank - x.rank) + list(x.meta.shape) for n, x in tensors.items()}
-    long = [dim for dim in range(rank - last) if not all(_is_one(shape[dim]) for shape in shapes.values())]
-    alike = itertools.groupby(long, lambda dim: [_is_one(shape[dim]) for shape in shapes.values()])
+    long = [dim for dim in range(rank - last) if not all(is_one(shape[dim]) for shape in shapes.values())]
+    alike = itertools.groupby(long, lambda dim: [is_one(shape[dim]) for shape in shapes.values()])
     starts = [next(run) for _, run in alike]
     # Where that leaves too many, the leading axes are broadcast for real, and then merge too.
     if (extra := len(starts) + last - MOST_AXES) > 0:
         starts = starts[extra:]
         leading = [dim for dim in long if dim < starts[1]]
-        sizes = {dim: next(shape[dim] for shape in shapes.values() if not _is_one(shape[dim])) for dim in leading}
+        sizes = {dim: next(shape[dim] for shape in shapes.values() if not is_one(shape[dim])) for dim in leading}
         for n, shape in shapes.items():
-            if not all(_is_one(shape[dim]) for dim in leading):
-                steps = [(dim, _expander(sizes[dim])) for dim in leading if _is_one(shape[dim])]
+            if not all(is_one(shape[dim]) for dim in leading):
+                steps = [(dim, _expander(sizes[dim])) for dim in leading if is_one(shape[dim])]
                 tensors[n] = axis_by_axis(reshape(tensors[n], shape), steps)
                 shapes[n] = list(tensors[n].meta.shape)
     bounds = [*starts[1:], *range(rank - last, rank)]

@@ -37,20 +37,22 @@ def _part(x: FxTensor, position: int) -> FxTensor:
     return FxTensor(builder, both).apply(_aten.select.int, -1, position)
 
 
-def parts(x: Any, dtype: torch.dtype) -> list[Any]:
-    """A size stays as it is, since it is no data."""
+def parts(builder: ReplacementBuilder, x: Any) -> list[Any]:
+    """The real and the imaginary part of any tensor or number, in the dtype of the parts of the call's result."""
+    x, dtype = builder.operand(x), _dtype_of_parts(builder)
     if not isinstance(x, FxTensor):
         return [float(real(x)), float(imag(x))]
-    if x.is_size:
+    if x.is_size:  # It stays as it is, since it is no data.
         return [x, x]
-    re = _cast(real(x), dtype)
-    return [re, _cast(imag(x), dtype) if is_complex(x) else re.apply(_aten.zeros_like.default)]
+    re = real(x).to(dtype)
+    return [re, imag(x).to(dtype) if is_complex(x) else re.apply(_aten.zeros_like.default)]
 
 
 def from_parts(builder: ReplacementBuilder, re: Any, im: Any) -> FxTensor:
-    dtype, shape = builder.call.fx.meta["val"].dtype.to_real(), builder.call.result.shape
+    """The call's complex result. Each part is a number, or a tensor that broadcasts to it."""
+    dtype, shape = _dtype_of_parts(builder), builder.result.shape
     both = [
-        broadcast(_cast(part, dtype), shape)
+        broadcast(part.to(dtype), shape)
         if isinstance(part, FxTensor) and not part.is_size
         else builder.add(_aten.full.default, [shape, part], {"dtype": dtype})
         for part in (re, im)
@@ -58,5 +60,5 @@ def from_parts(builder: ReplacementBuilder, re: Any, im: Any) -> FxTensor:
     return builder.add(_aten.complex.default, both, {})
 
 
-def _cast(x: FxTensor, dtype: torch.dtype) -> FxTensor:
-    return x if x.meta.dtype == dtype else x.apply(_aten._to_copy.default, dtype=dtype)
+def _dtype_of_parts(builder: ReplacementBuilder) -> torch.dtype:
+    return builder.result.meta.dtype.to_real()

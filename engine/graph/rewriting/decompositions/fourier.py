@@ -29,6 +29,7 @@ def _turns(rows: int, columns: int, length: int) -> torch.Tensor:
 
 
 def waves(builder: ReplacementBuilder, length: int, count: int) -> list[FxTensor]:
+    """The cosines and the sines of the first `count` frequencies over `length` samples, each `[count, length]`."""
     turns = _turns(count, length, length)
     return [builder.constant(part.float()) for part in (turns.real, turns.imag)]
 

@@ -92,11 +92,11 @@ def _terms_of_call(builder: Any, call: Any, whole: FxTensor) -> _Terms | None:
 
     if is_in("MASK_SUMS"):
         first, second = (_terms(builder, each) for each in call.args[:2])
-        factor = call.argument("alpha") * (-1 if call.op == "aten.sub" else 1)
+        factor = call.argument("alpha") * (-1 if is_in("MASK_SUBTRACTIONS") else 1)
         second = _each(second, lambda term: term if factor == 1 else term * factor)
         return _Terms(_sum(first.scores, second.scores), _sum(first.mask, second.mask), True)
     if is_in("MASK_FILLS"):
-        order = ("mask", "value", "self") if "mask" in call.parameter_names else ("condition", "self", "other")
+        order = ("mask", "value", "self") if is_in("MASKED_FILLS") else ("condition", "self", "other")
         condition, *branches = map(call.argument, order)
         then, otherwise = (_terms(builder, each) for each in branches)
         if not any(isinstance(each.scores, FxTensor) and not each.scores.constant for each in (then, otherwise)):
@@ -112,7 +112,7 @@ def _terms_of_call(builder: Any, call: Any, whole: FxTensor) -> _Terms | None:
         return terms and _each(terms, lambda term: _tensor(whole, term).apply(call.fx.target, *rest))
     if is_in("MASK_RESHAPES") and source.dtype == whole.dtype:
         terms = _terms(builder, source)
-        if terms.scores is None or (call.op != "aten.view" and call.op != "aten._unsafe_view"):
+        if terms.scores is None or not is_in("MASK_VIEWS"):
             return terms
         shape = builder.operand(source).shape
         return _each(terms, lambda term: reshape(broadcast(_tensor(whole, term), shape), whole.shape))

@@ -1,14 +1,16 @@
-"""An op of our own that carries non-maximum suppression, at a fixed size, from a `replace:` to a `convert:`.
+"""Non-maximum suppression at a fixed size, and an op of our own that carries it from a `replace:` to a `convert:`.
 
 No ATen op does that, and torchvision's has a data-dependent shape, which a delegate cannot return.
 """
 
 from __future__ import annotations
 
-from typing import Any
+import math
 
 import torch
 from torch import Tensor
+
+from engine.graph.rewriting.builder import FxTensor
 
 
 @torch.library.custom_op("coreml_rules::surviving_boxes", mutates_args=())
@@ -36,6 +38,28 @@ def _declared(boxes: Tensor, scores: Tensor, iou_threshold: float, slots: int) -
     return boxes.new_empty((slots,), dtype=torch.int64)
 
 
-def surviving_boxes(boxes: Any, scores: Any, iou_threshold: float, slots: int) -> Any:
+def surviving_boxes(boxes: FxTensor, scores: FxTensor, iou_threshold: float, slots: int) -> FxTensor:
     """The indices that non-maximum suppression keeps, best first, followed by -1 up to a length of `slots`."""
     return boxes.apply(torch.ops.coreml_rules.surviving_boxes.default, scores, iou_threshold, slots)
+
+
+def nms(boxes: FxTensor, scores: FxTensor, iou_threshold: float, slots: int) -> FxTensor:
+    """torchvision's `nms` of at most `slots` boxes: `surviving_boxes`, without its unused slots."""
+    aten = boxes.builder.aten
+    boxes, scores = (aten._to_copy(each, dtype=torch.float32) for each in (boxes, scores))
+    kept = surviving_boxes(boxes, scores, iou_threshold, slots)
+    return aten.index(kept, [kept >= 0])
+
+
+def nms_after_padding(boxes: FxTensor, scores: FxTensor, iou_threshold: float, slots: int) -> FxTensor:
+    """`nms` of boxes whose number depends on data. They are padded to `slots`, so that Core ML gets a fixed shape."""
+    aten = boxes.builder.aten
+    # Export does not always know that there are as many scores as boxes.
+    spare_boxes, spare_scores = slots - boxes.shape[0], slots - scores.shape[0]
+    boxes, scores = (aten._to_copy(each, dtype=torch.float32) for each in (boxes, scores))
+    is_real = aten.constant_pad_nd(aten.ones_like(scores), [0, spare_scores]) > 0
+    # The padding comes last and is all one box, so it suppresses no real box and is removed in one step.
+    unit_box = (aten.arange(4) > 1).to(torch.float32)
+    boxes = aten.where(aten.unsqueeze(is_real, 1), aten.constant_pad_nd(boxes, [0, 0, 0, spare_boxes]), unit_box)
+    kept = surviving_boxes(boxes, aten.constant_pad_nd(scores, [0, spare_scores], -math.inf), iou_threshold, slots)
+    return aten.index(kept, [aten.logical_and(kept >= 0, kept < aten.sum(is_real))])

@@ -1,4 +1,4 @@
-"""Brings a scatter that reduces into the form that MIL has: one that includes the data's own values."""
+"""Scatters that MIL lacks, built from its gathers and from scatters that include the data's own values."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from engine.graph.rewriting.builder import FxTensor
-from engine.graph.rewriting.decompositions.axes import reshape
+from engine.graph.rewriting.builder import FxTensor, ReplacementBuilder
+from engine.graph.rewriting.decompositions.axes import broadcast, reshape
 
 _aten = torch.ops.aten
 
@@ -61,3 +61,15 @@ def _reduced(x: FxTensor, dim: int, index: FxTensor, src: FxTensor, reduce: str,
     if reduce == "sum":
         return x.apply(_aten.scatter_add.default, dim, index, src)
     return x.apply(_aten.scatter_reduce.two, dim, index, src, reduce)
+
+
+def masked_scatter(
+    builder: ReplacementBuilder, x: FxTensor, mask: FxTensor, source: FxTensor, *, by_rows: bool
+) -> FxTensor:
+    """`aten.masked_scatter` as a gather from `source`. With `by_rows`, the mask has one entry for each row."""
+    aten, shape = builder.aten, builder.result.shape
+    chosen = broadcast(mask, [*shape[:-1], 1] if by_rows else shape)
+    # The count of chosen positions so far says which entry of the source is next. The others read any entry.
+    counts = aten.cumsum(reshape(chosen, [-1]).to(torch.int32), 0, dtype=torch.int32)
+    entries = reshape(source, [-1, shape[-1] if by_rows else 1])
+    return aten.where(chosen, reshape(aten.index_select(entries, 0, aten.clamp(counts - 1, 0)), shape), x)
