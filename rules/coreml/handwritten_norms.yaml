@@ -94,6 +94,7 @@ rules:
           aten.sqrt(aten.add(aten.var(x, [1], correction=0), 0.1))]
         x: [[900.0, 0.0, 5.0], [0.0, 0.0, 0.0]]
         fires: [deviation, inverse-deviation]
+      - {call: "aten.sqrt(aten.var(x, [0]))", x: [60000.0, 60000.0, 60000.0, 0.0, -60000.0], fires: deviation}
       - call: >-
           [[aten.sqrt(s), aten.rsqrt(s)]
           for s in [aten.sum(aten.mul(aten.unsqueeze(x, 1), aten.unsqueeze(x, 2)), [1, 2]), aten.add(aten.var(x, [1]), y)]]

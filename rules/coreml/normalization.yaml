@@ -53,6 +53,7 @@ rules:
     examples:
       - {call: "aten.group_norm(x, 2, w, w)", x: "f32[2..6,4,3]", w: "const f32[4]"}
       - {call: "aten.native_group_norm(x, None, None, 2, 4, 3, 2, 0.001)", x: "f32[2,4,3]"}
+      - {call: "aten.group_norm(x, 1)", x: "f32[1,2,1,1,2] = [900.0, -300.0, 0.5, 40.0]", precision: fp16}
       - {call: "aten.group_norm(x, 2)", x: "f32[2,4,3]", fires: false}
 
   - id: batch-norm-operands

@@ -11,7 +11,7 @@ from tests.graph.decompositions.support import assert_same, result_of
 from tests.models import values
 
 IMAGE = values(1, 2, 5, 7)
-each_ratio = pytest.mark.parametrize(("size", "factors"), [([3, 16], None), ([2, 2], None), (None, [1.5, 0.6])])
+each_ratio = pytest.mark.parametrize(("size", "factors"), [([3, 16], None), ([1, 2], None), (None, [1.5, 0.6])])
 each_alignment = pytest.mark.parametrize("align_corners", [False, True])
 
 

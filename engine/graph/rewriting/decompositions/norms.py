@@ -61,10 +61,11 @@ def root_of_variance(
     """The call's `sqrt(variance + eps)` or its inverse, where `variance` is that of `x`."""
     aten, shape, root_eps = builder.aten, builder.result.shape, eps**0.5
     wide = aten._to_copy(x, dtype=torch.float32)
-    centered = wide - aten.mean(wide, dims, True)
-    peak = aten.clamp(aten.amax(abs(centered), dims, True), max(root_eps, _FLOAT16_PEAKS[0]))
-    unit = reshape(peak, shape)
-    radicand = reshape(variance.with_operand(centered / peak), shape) + aten.square(root_eps / unit)
+    mean = aten.mean(wide, dims, True)
+    peak = aten.clamp(aten.amax(abs(wide - mean), dims, True), max(root_eps, _FLOAT16_PEAKS[0]), _FLOAT16_PEAKS[1])
+    # A difference of halves cannot overflow.
+    deviations, unit = (wide * 0.5 - mean * 0.5) / (peak * 0.5), reshape(peak, shape)
+    radicand = reshape(variance.with_operand(deviations), shape) + aten.square(root_eps / unit)
     return _finite_rsqrt(radicand, root_eps, unit) / unit if inverse else aten.sqrt(radicand) * unit
 
 

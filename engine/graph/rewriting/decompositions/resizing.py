@@ -23,16 +23,16 @@ class _Axis:
     """
 
     def __init__(self, aten: Any, old: Any, new: Any, factor: float | None, align_corners: bool) -> None:
-        self.aten, self.old, self.align_corners = aten, old, align_corners
+        self.aten, self.old, self.new, self.align_corners = aten, old, new, align_corners
         # The step is how far apart the new pixels are, in old pixels.
         if align_corners:
-            self.step = (self._number(old) - 1) / aten.clamp(self._number(new) - 1, 1)
+            self.step = (self.number(old) - 1) / aten.clamp(self.number(new) - 1, 1)
         else:
-            self.step = self._number(old) / self._number(new) if factor is None else aten.scalar_tensor(1 / factor)
+            self.step = self.number(old) / self.number(new) if factor is None else aten.scalar_tensor(1 / factor)
         self.pixels = aten.arange(new).to(torch.float32)
         self._last = aten.scalar_tensor(old - 1, dtype=torch.int64)
 
-    def _number(self, size: Any) -> FxTensor:
+    def number(self, size: Any) -> FxTensor:
         return self.aten.scalar_tensor(size, dtype=torch.float32)
 
     def starts(self) -> FxTensor:
@@ -108,6 +108,8 @@ def resize_antialiased(
 
 def _filter_matrix(axis: _Axis, cubic: bool) -> FxTensor:
     aten = axis.aten
+    if axis.align_corners:  # A single new pixel has no step in torch, and so its filter is not stretched.
+        axis.step = axis.step * aten.clamp(axis.number(axis.new) - 1, None, 1)
     gaps = abs(aten.arange(axis.old).to(torch.float32) - aten.unsqueeze(axis.centers(), 1) + 0.5)
     # The distance from each new pixel to each old one. The filter is stretched where the image shrinks.
     t = aten.clamp(gaps * (1 / aten.clamp(axis.step, 1)), None, 2)

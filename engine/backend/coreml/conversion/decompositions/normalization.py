@@ -18,27 +18,31 @@ def rms_norm(x: MilTensor, axes: list[int], eps: float) -> MilTensor:
 
 def layer_norm_statistics(x: MilTensor, axes: list[int], eps: float) -> list[MilTensor]:
     """The mean and the inverse standard deviation that `native_layer_norm` returns."""
+    mean, unit, _, inverse = _moments(x, axes, eps)
+    return [mean, inverse / unit]
+
+
+def _moments(x: MilTensor, axes: list[int], eps: float) -> tuple[MilTensor, MilTensor, MilTensor, MilTensor]:
+    """The mean, a unit, and in that unit the deviations from the mean and the inverse standard deviation."""
     mean = _mean(x, axes)
     # Squares overflow float16 from 256, so large deviations are divided by the largest first.
     unit = call("clip", x=call("reduce_max", x=abs(x - mean), axes=axes, keep_dims=True), alpha=1.0, beta=6e4)
     # A difference of halves cannot overflow.
     deviations = (x * 0.5 - mean * 0.5) / (unit * 0.5)
     # The mean of close values is rounded by as much as they differ, so its error is subtracted too.
-    variance = _mean_square(deviations - _mean(deviations, axes), axes)
-    return [mean, call("rsqrt", x=variance + float(eps) / unit / unit, epsilon=0.0) / unit]
+    deviations = deviations - _mean(deviations, axes)
+    inverse = call("rsqrt", x=_mean_square(deviations, axes) + float(eps) / unit / unit, epsilon=0.0)
+    return mean, unit, deviations, inverse
 
 
 def group_norm(
     x: MilTensor, groups: int, weight: MilTensor | None, bias: MilTensor | None, eps: float, *, statistics: bool
 ) -> MilTensor | list[MilTensor]:
     """torch's `group_norm`. With `statistics`, it is followed by each group's mean and inverse standard deviation."""
-    grouped = reshape(x, [x.shape[0], groups, -1])
-    mean = _mean(grouped, [2])
-    centered = grouped - mean
-    rstd = call("rsqrt", x=_mean_square(centered, [2]), epsilon=float(eps))
+    mean, unit, deviations, inverse = _moments(reshape(x, [x.shape[0], groups, -1]), [2], eps)
     weight, bias = (None if each is None else _by_channel(each, x) for each in (weight, bias))
-    normed = affine(reshape(centered * rstd, x.shape), weight, bias)
-    return [normed, reshape(mean, [-1, groups]), reshape(rstd, [-1, groups])] if statistics else normed
+    normed = affine(reshape(deviations * inverse, x.shape), weight, bias)
+    return [normed, reshape(mean, [-1, groups]), reshape(inverse / unit, [-1, groups])] if statistics else normed
 
 
 def batch_norm(
