@@ -63,24 +63,24 @@ GROSS_ERROR, STALE_BUFFER_ERROR = 30.0, 50.0
 # How many times larger than its measured peak a value may become. With less than the first, it stays in float32
 # if it cannot be scaled. The second is what a scale leaves, and the third what it leaves where a norm absorbs it.
 LEAST_HEADROOM, PROMISED_HEADROOM, WIDE_HEADROOM = 2, 8, 32
-# A bound that is derived through several layers, or a louder probe, counts up to this many times the measured peak.
+# A bound that comes through several layers, or the amplified probe, counts up to this many times the measured peak.
 MOST_HEADROOM = 512
-# A quiet input, as a share of the example.
-QUIET_GAIN = 0.003
+# An attenuated input, as a share of the example.
+ATTENUATION = 0.003
 # Headroom beyond the least is given up before a row's peak falls below the first. Beyond the promised, it is given up
-# before the peak falls below the second, also on a quiet input. Float16's subnormals begin at 2^-14.
+# before the peak falls below the second, also on an attenuated input. Float16's subnormals begin at 2^-14.
 LOWEST_LEVEL, COMFORTABLE_LEVEL = 2.0**-10, 2.0**-6
 # A norm's epsilon shrinks with the square of a scale, and float16 rounds it coarsely. From this level on, that is lost
 # in the variance.
 LEVEL_ABOVE_EPSILON = 1.0
 SMALLEST_SCALE = 2.0**-12
-# With more than this share of a method's FLOPs kept in float32 to mend float16, the plan warns.
+# With more than this share of a method's FLOPs kept in float32 to repair float16, the plan warns.
 FLOAT32_SHARE = 0.1
 # A delegate's products are scaled up if the Neural Engine's sums cost more than the first and leave less than the
 # second. With fewer multiply-adds than the third it is hardly worth a switch of devices, and FIX_BELOW_DB applies.
 SUMS_MENDED_LOSS_DB, SUMS_MENDED_BELOW_DB, LEAST_NEURAL_ENGINE_WORK = 2, 60, 500_000
 # An op is scaled if its sums add more noise than the first, which is over twice float16's own, until it has the second.
-NOISY_SUMS, QUIET_SUMS = 2.0**-11, 2.0**-13
+NOISY_SUMS, CLEAN_SUMS = 2.0**-11, 2.0**-13
 # One op with this much noise is reason enough, since the few inputs that are measured may hide what it costs on others.
 VERY_NOISY_SUMS = 2.0**-8
 # A sum or an operand that is scaled up keeps the first as its headroom at least, and needs no more than the second.

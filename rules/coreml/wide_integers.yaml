@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Integers beyond 32 bits, which stay outside Core ML. ../integers.yaml says how their `bound` is found.
+# Integers beyond 32 bits, which stay outside Core ML. ../analyses/integers.yaml says how their `bound` is found.
 format: 3
 let:
   is_wide: any(t.dtype == 'int64' and t.bound > 2147483647 for t in tensors_used)

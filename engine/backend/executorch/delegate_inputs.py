@@ -101,7 +101,7 @@ class DelegateInputs:
         if not self._from(InputSource.SAMPLES):
             return []
         probes = self._probes = self._probes or self._probes_of_a_valid_call()
-        wanted, buffers, recorded = set(self._names.values()), self._own[probes.loudest].buffers, []
+        wanted, buffers, recorded = set(self._names.values()), self._own[probes.largest_call].buffers, []
         for inputs in probes.of(source):
             values, error = _run(*self._programs[self._method], inputs, wanted, buffers, writes=False)
             self._note(source, source.value, error)
@@ -115,10 +115,10 @@ class DelegateInputs:
         results = {fx.name for fx in program[0].graph.output_node().all_input_nodes}
         while True:
             probes = self._make_probes([call.sample.inputs for call in self._own])
-            call = self._own[probes.loudest]
+            call = self._own[probes.largest_call]
             if len(self._own) == 1 or not _run(*program, call.sample.inputs, results, call.buffers, writes=False)[1]:
                 return probes
-            del self._own[probes.loudest]
+            del self._own[probes.largest_call]
 
     def _note(self, source: InputSource, call: str, error: str | None) -> None:
         if error:

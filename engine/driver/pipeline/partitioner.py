@@ -38,7 +38,7 @@ class RulesPartitioner(CoreMLPartitioner):
     rules: a path, a bundled pack's name, a loaded rule set, or a list of them.
     fix: True, or the ids of the rules whose optional conversions are wanted.
     ignore: the ids of rules to turn off.
-    trial: whether to try each conversion before relying on it. Float16 is measured and mended either way.
+    trial: whether to try each conversion before relying on it. Float16 is measured and repaired either way.
     samples: calls to measure the model on, in order. Without them, the export's example inputs.
     chip, os: the device that Neural Engine findings and their fixes are for, such as "M4" or "iPhone 15 Pro", and 18.
     weights: the format to store large learned weights in, such as "int8", "int4", "palette4" or "palette6".

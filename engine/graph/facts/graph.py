@@ -53,7 +53,7 @@ class Graph:
         """
         self.environment, self.support = source.environment, source.support
         self.sizes_cross_edges = sizes_cross_edges
-        # While ExecuTorch's own kernels are mended: the FX nodes that are forecast to run outside Core ML.
+        # While ExecuTorch's own kernels are repaired: the FX nodes that are forecast to run outside Core ML.
         self.outside: Container[Any] = ()
         self.call_at: dict[Any, Call] = {}
         self.values: dict[Any, Value] = {}

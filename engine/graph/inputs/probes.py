@@ -15,7 +15,7 @@ from engine.graph.inputs.generator import InputGenerator, is_mask, is_ordinary, 
 from engine.graph.inputs.input_roles import InputRole, roles_of
 from engine.graph.inputs.shapes import DynamicSizes, Enumerated
 from engine.graph.program import weights_of
-from engine.numerics.thresholds import PROMISED_HEADROOM, QUIET_GAIN
+from engine.numerics.thresholds import ATTENUATION, PROMISED_HEADROOM
 
 # Pixels and sound samples, which may take any value of their dtype.
 _RAW_DTYPES = (torch.uint8, torch.int8, torch.int16)
@@ -34,8 +34,8 @@ class InputSource(enum.Enum):
     STAND_IN = "random inputs that stand in for the example"
     LARGEST = "the example at the largest declared size"
     OTHER_IDS = "other token ids"
-    LOUD = f"the example times {PROMISED_HEADROOM}"
-    QUIET = f"the example times {QUIET_GAIN}"
+    AMPLIFIED = f"the example times {PROMISED_HEADROOM}"
+    ATTENUATED = f"the example times {ATTENUATION}"
     SILENT = "the example times 0"
     FULL_SCALE = "a tone at full scale"
 
@@ -53,7 +53,7 @@ class Probes:
         self._roles, self._generator = roles_of(program), InputGenerator()
         self._seeded = torch.Generator().manual_seed(1)
         # The call that the probes are made from.
-        self.loudest = max(range(len(calls)), key=lambda number: self._peak(calls[number]))
+        self.largest_call = max(range(len(calls)), key=lambda number: self._peak(calls[number]))
         # What a reader of the plan should know about the probes that were made so far.
         self.notes: list[str] = []
 
@@ -63,8 +63,8 @@ class Probes:
             InputSource.STAND_IN: lambda: [self._example] * bool(self._stand_ins),
             InputSource.LARGEST: self._at_largest_size,
             InputSource.OTHER_IDS: self._with_other_ids,
-            InputSource.LOUD: lambda: self._with_signals(lambda value: value * PROMISED_HEADROOM),
-            InputSource.QUIET: lambda: self._with_signals(lambda value: value * QUIET_GAIN),
+            InputSource.AMPLIFIED: lambda: self._with_signals(lambda value: value * PROMISED_HEADROOM),
+            InputSource.ATTENUATED: lambda: self._with_signals(lambda value: value * ATTENUATION),
             InputSource.SILENT: lambda: self._with_signals(torch.zeros_like),
             InputSource.FULL_SCALE: lambda: self._with_signals(_tone_like),
         }
@@ -72,14 +72,14 @@ class Probes:
 
     @cached_property
     def _example(self) -> list[Any]:
-        found, given = self._stand_ins, self._calls[self.loudest]
+        found, given = self._stand_ins, self._calls[self.largest_call]
         self.notes += [stand_in.note for stand_in in found.values()]
         return [found[n].value if n in found else value for n, value in enumerate(given)]
 
     @cached_property
     def _stand_ins(self) -> dict[int, _StandIn]:
         """Replaces the inputs that hold one value in every sample, unless they may be a mask or an initial state."""
-        given = self._calls[self.loudest]
+        given = self._calls[self.largest_call]
         data = [n for n, role in enumerate(self._roles) if _is_data(given[n], role)]
         uniform = [n for n in data if _is_uniform([call[n] for call in self._calls])]
         main = max((n for n in data if not self._roles[n].vocabulary), key=lambda n: given[n].numel(), default=None)

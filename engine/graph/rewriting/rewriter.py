@@ -53,8 +53,8 @@ class Rewriter:
         return _Worklist(self, program, sizes_cross_edges=True).run()
 
     def rewrite_outside(self, program: Any, outside: Collection[Any]) -> bool:
-        """Mends ExecuTorch's own kernels for the FX nodes that run outside Core ML. Says whether any needed it."""
-        rules = [rule for rule in self.rulebook.compiled if rule.mends_portable_kernel]
+        """Repairs ExecuTorch's own kernels for the FX nodes that run outside Core ML. Says whether any needed it."""
+        rules = [rule for rule in self.rulebook.compiled if rule.repairs_portable_kernel]
         covered = {fx for fx in outside if any(rule.covers(ops.name_of(fx.target)) for rule in rules)}
         return bool(covered) and _Worklist(self, program, sizes_cross_edges=False, outside=covered).run()
 
@@ -148,7 +148,7 @@ class _Worklist:
     def _due(self, call: Call) -> Firing | None:
         """The last rule that fits wins. None is applied to a node that it has made itself, or has failed on."""
         rules = [rule for rule in self._rulebook.rules_for("node", call.target_name) if rule.changes_graph]
-        rules = [rule for rule in rules if rule.mends_portable_kernel == bool(self._outside)]
+        rules = [rule for rule in rules if rule.repairs_portable_kernel == bool(self._outside)]
         done = node_metadata.rules_on(call.fx)
         for rule in reversed(rules):
             if rule.rule.id not in done and rule.covers_module(call.module_path):

@@ -66,7 +66,7 @@ class CompiledRule:
         return any(branch.replace for branch in self.branches)
 
     @property
-    def mends_portable_kernel(self) -> bool:
+    def repairs_portable_kernel(self) -> bool:
         return self.when is not None and "runs_outside" in self.when.calls
 
     @functools.cached_property

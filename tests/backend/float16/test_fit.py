@@ -94,7 +94,7 @@ def test_a_mask_is_no_peak():
     assert lowered.float32_ops() == [] and "float16-range" not in lowered.rules("repair")
 
 
-def test_what_no_scale_can_mend_stays_in_float32_inside_the_delegate():
+def test_what_no_scale_can_repair_stays_in_float32_inside_the_delegate():
     lowered = lower(export(lambda s, x: s.fc((x * 9).exp().log().tanh()), values(2, 8), fc=nn.Linear(8, 8)))
     assert (len(lowered.plan.partitions), lowered.float32_ops()) == (1, ["exp", "log"])
 
@@ -126,7 +126,7 @@ def oscillator():
 
 
 @pytest.mark.slow
-def test_rounding_is_mended_with_few_ops_and_no_costly_one():
+def test_rounding_is_repaired_with_few_ops_and_no_costly_one():
     ignored = lower(oscillator(), ignore=["float16-error"], right=False)
     assert ignored.float32_ops() == [] and "float16-error is ignored" in ignored.plan.notes[0]
     kept = lower(oscillator()).float32_ops()
@@ -200,7 +200,7 @@ def test_results_that_are_all_nan_are_said_to_check_nothing():
 
 
 @pytest.mark.slow
-def test_codes_that_float16_gets_wrong_in_bulk_are_mended_for_other_inputs_too():
+def test_codes_that_float16_gets_wrong_in_bulk_are_repaired_for_other_inputs_too():
     def body(s, x):
         return (x.square().sum(-1, keepdim=True) - 2 * x @ s.book.T + s.book.square().sum(-1)).argmin(-1)
 
@@ -232,7 +232,7 @@ FLOAT16_MODELS = {
 
 
 @pytest.mark.parametrize("name", FLOAT16_MODELS)
-def test_a_model_that_comes_in_float16_is_mended(name):
+def test_a_model_that_comes_in_float16_is_repaired(name):
     x = values(4, 16).half()
     narrow, wide = in_float16(FLOAT16_MODELS[name], x, fc=loud_layer(500), total=torch.zeros(4, 16))
     lowered = lower(narrow, right=False)

@@ -1,4 +1,4 @@
-"""A lowering mends what `verify` would fail on the example, and leaves alone what it excuses."""
+"""A lowering repairs what `verify` would fail on the example, and leaves alone what it excuses."""
 
 import math
 
@@ -36,11 +36,11 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_lowering_mends_exactly_what_verify_would_fail(name):
+def test_a_lowering_repairs_exactly_what_verify_would_fail(name):
     torch.manual_seed(0)
     build, is_right = MODELS[name]
     program = build()
     assert lower(program, ignore=MEASURED, right=False).verify().passed == is_right
-    mended = lower(program)
-    assert {*MEASURED}.isdisjoint(mended.rules("warn"))
-    assert {*MEASURED}.isdisjoint(mended.rules("repair") | mended.rules("float32")) == is_right
+    repaired = lower(program)
+    assert {*MEASURED}.isdisjoint(repaired.rules("warn"))
+    assert {*MEASURED}.isdisjoint(repaired.rules("repair") | repaired.rules("float32")) == is_right

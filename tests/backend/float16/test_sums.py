@@ -37,7 +37,7 @@ def with_sums(lowered, *inputs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("fault", "words"), [(OVERFLOWS, "reaches 40,000"), (UNDERFLOWS, "loses their digits")])
-def test_verify_fails_and_names_the_line_unless_the_lowering_mends_it(fault, words):
+def test_verify_fails_and_names_the_line_unless_the_lowering_repairs_it(fault, words):
     program = layer(**fault)
     report = engine.verify(program, **OFF)
     assert (report.status, report.culprit.cause) == ("failed", "Neural Engine sums") and words in report.culprit.detail
@@ -95,7 +95,7 @@ def written_out(q, k, v, mask):
 @pytest.mark.parametrize(
     ("attention", "ignore"), [(written_out, []), (functional.scaled_dot_product_attention, ["fused-attention"])]
 )
-def test_long_attention_is_mended_even_if_the_example_sees_one_key(attention, ignore):
+def test_long_attention_is_repaired_even_if_the_example_sees_one_key(attention, ignore):
     q, k, v = values(1, 2, 16, 16) / 2, values(1, 2, 4096, 16), values(1, 2, 4096, 16).flip(2) / 4
     first_only = torch.full((16, 4096), -torch.inf).triu(1)[:1].expand(16, -1).clone()
     program = export(lambda s, *given: attention(*given), q, k, v, first_only)
@@ -104,7 +104,7 @@ def test_long_attention_is_mended_even_if_the_example_sees_one_key(attention, ig
     assert with_sums(lower(program, ignore=ignore), *unseen) > 50
 
 
-def test_scores_that_overflow_on_their_way_are_mended():
+def test_scores_that_overflow_on_their_way_are_repaired():
     q, k = values(1, 1, 4, 64) / 100, values(1, 1, 6, 64) / 100
     q[..., :4], k[..., :4] = 400, torch.tensor([400.0, 400, -400, -400])
     inputs = q, k * (k.abs() > 1), values(1, 1, 6, 8)
@@ -113,7 +113,7 @@ def test_scores_that_overflow_on_their_way_are_mended():
 
 
 @pytest.mark.parametrize("module", [nn.Conv2d(64, 64, 3, groups=2), nn.ConvTranspose2d(64, 64, 3, 2)])
-def test_convolutions_and_compressed_weights_are_mended_too(module):
+def test_convolutions_and_compressed_weights_are_repaired_too(module):
     module.bias.data /= 1000
     x = values(1, 64, 8, 8) / 300
     for options, least in (({}, 55), ({"weights": "int8"}, 35)):

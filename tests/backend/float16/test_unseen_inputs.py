@@ -92,7 +92,7 @@ UNSEEN = {
 
 
 @pytest.mark.parametrize("evidence", UNSEEN)
-def test_what_the_example_does_not_show_is_mended(evidence):
+def test_what_the_example_does_not_show_is_repaired(evidence):
     program, unseen = UNSEEN[evidence]()
     plain = lower(program, ignore=["float16-range"], right=False)
     assert evidence in plain.plan.notes[0] and decibels(plain, unseen) < 0
@@ -206,7 +206,7 @@ def test_the_stated_headroom_holds_at_the_largest_size():
     assert 2 < lowered.plan.partitions[0].float16_room.input_times < 4
 
 
-LOUD_OVERFLOWS = {
+AMPLIFIED_OVERFLOWS = {
     "exponential": lambda s, x: (1 + x.exp()).log(),
     "softmax by hand": lambda s, x: x.exp() / x.exp().sum(),
     "power": lambda s, x: (x**4 + 1).rsqrt() * x,
@@ -214,14 +214,14 @@ LOUD_OVERFLOWS = {
 }
 
 
-@pytest.mark.parametrize("name", LOUD_OVERFLOWS)
-def test_what_overflows_on_the_loud_probe_is_mended(name):
+@pytest.mark.parametrize("name", AMPLIFIED_OVERFLOWS)
+def test_what_overflows_on_the_amplified_probe_is_repaired(name):
     x = softplus_by_hand()[1]
-    lowered = lower(export(LOUD_OVERFLOWS[name], x))
+    lowered = lower(export(AMPLIFIED_OVERFLOWS[name], x))
     assert decibels(lowered, x * 8) > 40
 
 
-def test_an_overflow_on_the_loud_probe_that_does_no_harm_is_left():
+def test_an_overflow_on_the_amplified_probe_that_does_no_harm_is_left():
     x = softplus_by_hand()[1]
     lowered = lower(export(lambda s, x: 1 / (1 + x.exp()), x))
     assert lowered.float32_ops() == [] and lowered.plan.partitions[0].float16_room.input_times == 8

@@ -25,7 +25,7 @@ from engine.language.rules.chips import ACCUMULATOR
 from engine.numerics.dtypes import FLOAT16_MAX
 
 _HELP = (
-    "No choice of float32 ops mends this, since its inputs or its state are float16. Keep its buffers outside Core ML "
+    "No choice of float32 ops helps, since its inputs or its state are float16. Keep its buffers outside Core ML "
     "with take_over_mutable_buffer=False, or try precision fp32."
 )
 _SUMS_HELP = "Keep this op in float32 with a `float32` rule, or use the compute units cpu_and_gpu."
@@ -82,7 +82,7 @@ class Float16Findings:
 
     def ignored(self, rule: str, problem: str) -> None:
         """A note and no warning, since the user has asked for this."""
-        self._log.notes.append(f"{rule} is ignored, so this is not mended: {problem}")
+        self._log.notes.append(f"{rule} is ignored, so this is not repaired: {problem}")
 
     def headroom(
         self, values: Iterable[tuple[Any, float]], sums: Mapping[Any, float], input_times: float | None

@@ -78,7 +78,9 @@ class Float16Fitter(Float16Hook):
         self._neural_engine = neural_engine
         self._float32_nodes: set[Any] = set(overrides.float32)
         self._inputs: dict[str, Any] | None = None
-        self._mends_range, self._mends_error = (rule not in rulebook.ignore for rule in (FLOAT16_RANGE, FLOAT16_ERROR))
+        self._repairs_range, self._repairs_error = (
+            rule not in rulebook.ignore for rule in (FLOAT16_RANGE, FLOAT16_ERROR)
+        )
 
     def begin(self, function: Any) -> None:
         self._inputs = self._inputs or dict(function.inputs)
@@ -94,7 +96,7 @@ class Float16Fitter(Float16Hook):
             self._widen()
         self._apply_scales_of_rules()
         try:
-            if not (self._mends_range or self._mends_error):
+            if not (self._repairs_range or self._repairs_error):
                 log.notes.append(f"float16 was not measured, since {FLOAT16_RANGE} and {FLOAT16_ERROR} are ignored")
             elif self._samples:
                 log.notes += self._fit_widening_if_needed()
@@ -160,25 +162,27 @@ class Float16Fitter(Float16Hook):
         self._measure((*_MEASURED_ON, *self._guard_powers()))
         if not self._measured.has_run:
             return
-        if self._mends_range:
+        if self._repairs_range:
             self._scale_values()
             self._keep_large_values_float32()
-            self._keep_loud_values_float32()
+            self._keep_amplified_values_float32()
         else:
             self._leave_range_alone()
-        miss = self._measured.miss(self._stays_float32, FIX_BELOW_DB if self._mends_error else MIN_SNR_DB)
-        if miss and not self._mends_error:
+        miss = self._measured.miss(self._stays_float32, FIX_BELOW_DB if self._repairs_error else MIN_SNR_DB)
+        if miss and not self._repairs_error:
             self._findings.ignored(FLOAT16_ERROR, str(miss))
         elif miss and not self._keep_float32_until_accurate(miss):
             self._warn()
         self._fit_sums()
-        left = RemainingHeadroom(self._measured, self._loud, self._in_float16, self._stays_float32)
+        left = RemainingHeadroom(self._measured, self._amplified, self._in_float16, self._stays_float32)
         self._findings.headroom(left.values, left.sums, left.of_inputs(self._example_peaks))
 
     def _fit_sums(self) -> None:
-        fit = SumsFit(self._measured, self._loud, self._in_float16, self._stays_float32)
-        quiet = (inputs for source in (InputSource.QUIET, InputSource.SILENT) for inputs in self._calls(source))
-        chosen = fit.scales(quiet, self._bounds.attainable, self._overrides.scales, self._overrides.shares_weights)
+        fit = SumsFit(self._measured, self._amplified, self._in_float16, self._stays_float32)
+        attenuated = (
+            inputs for source in (InputSource.ATTENUATED, InputSource.SILENT) for inputs in self._calls(source)
+        )
+        chosen = fit.scales(attenuated, self._bounds.attainable, self._overrides.scales, self._overrides.shares_weights)
         if chosen and ANE_SUMS in self._rulebook.ignore:
             self._findings.ignored(ANE_SUMS, chosen[0].reason)
         elif chosen:
@@ -193,23 +197,23 @@ class Float16Fitter(Float16Hook):
                 self._findings.warn_of_sums(fit.noisiest, accuracy)
 
     def _survey(self, source: InputSource) -> Survey:
-        survey = Survey(self._function, with_levels=source is InputSource.QUIET)
+        survey = Survey(self._function, with_levels=source is InputSource.ATTENUATED)
         list(self._runs.run(survey, source))
         return survey
 
     def _measure(self, sources: tuple[InputSource, ...]) -> None:
-        scales, roles = self._mends_range, self._roles
+        scales, roles = self._repairs_range, self._roles
         survey = Survey(self._function, self._sum_survey(ACCUMULATOR.limit / PROMISED_HEADROOM), scales)
         self._measured = Measurement(self._function, survey, roles, self._outputs.ops)
         for source in sources:
             self._measured.add(self._runs, source)
             if source is InputSource.STAND_IN:
-                # The loud probe is made from these calls, so it tells how much each of these peaks grows.
+                # The amplified probe is made from these calls, so it tells how much each of these peaks grows.
                 self._example_peaks = dict(survey.peaks)
         self._bounds = WeightBounds(self._function, survey, beyond_first_layer=scales)
-        loud = Survey(self._function, self._sum_survey(ACCUMULATOR.limit))
-        self._loud = Measurement(self._function, loud, roles, self._outputs.ops)
-        self._loud.add(self._runs, InputSource.LOUD)
+        amplified = Survey(self._function, self._sum_survey(ACCUMULATOR.limit))
+        self._amplified = Measurement(self._function, amplified, roles, self._outputs.ops)
+        self._amplified.add(self._runs, InputSource.AMPLIFIED)
 
     def _sum_survey(self, floor: float) -> SumSurvey | None:
         return SumSurvey(floor) if self._neural_engine else None
@@ -217,19 +221,19 @@ class Float16Fitter(Float16Hook):
     def _guard_powers(self) -> tuple[InputSource, ...]:
         """Returns the further probes that a log of a power needs. Its ops stay in float32."""
         chains = PowerChains(self._function)
-        levels = (InputSource.QUIET, InputSource.LOUD, InputSource.FULL_SCALE)
+        levels = (InputSource.ATTENUATED, InputSource.AMPLIFIED, InputSource.FULL_SCALE)
         if not (chains.candidates and (ops := chains.beyond_float16(*map(self._survey_of, levels)))):
             return ()
-        if not self._mends_range:
-            return (InputSource.QUIET,)
+        if not self._repairs_range:
+            return (InputSource.ATTENUATED,)
         for op in ops:
             reason = "a log reads this power of the input, which spans more than float16 from quiet to full scale"
             self._keep_float32(op, FLOAT16_RANGE, reason)
-        return InputSource.QUIET, InputSource.FULL_SCALE
+        return InputSource.ATTENUATED, InputSource.FULL_SCALE
 
     def _scale_values(self) -> None:
-        quiet = functools.partial(self._survey_of, InputSource.QUIET)
-        evidence = RangeEvidence(self._measured.survey, self._bounds, self._loud.survey, quiet)
+        attenuated = functools.partial(self._survey_of, InputSource.ATTENUATED)
+        evidence = RangeEvidence(self._measured.survey, self._bounds, self._amplified.survey, attenuated)
         chosen = ScaleChooser(self._function, self._algebra, evidence, self._stays_float32).scales()
         for each in chosen:
             self._require_widened()
@@ -244,7 +248,7 @@ class Float16Fitter(Float16Hook):
 
     def _follow(self, scaled: ScaledValues) -> None:
         self._measured.follow(scaled)
-        self._loud.follow(scaled)
+        self._amplified.follow(scaled)
         self._example_peaks = scaled.magnitudes(self._example_peaks)
 
     def _float16_values(self, magnitudes: Mapping[Any, float]) -> Iterator[tuple[Any, float]]:
@@ -261,11 +265,11 @@ class Float16Fitter(Float16Hook):
                 reason = f"the weights let a value here reach {bound:,.0f}, and it cannot be scaled down"
                 self._keep_float32(op, FLOAT16_RANGE, reason)
 
-    def _keep_loud_values_float32(self) -> None:
+    def _keep_amplified_values_float32(self) -> None:
         """An overflow may do no harm, as in 1 / (1 + exp(x)), so the results decide."""
-        overflows = [each for each in self._float16_values(self._loud.survey.peaks) if each[1] > FLOAT16_MAX]
-        where = f"on {InputSource.LOUD.value}, and it cannot be scaled down"
-        if overflows and self._loud.miss(self._stays_float32, MIN_SNR_DB):
+        overflows = [each for each in self._float16_values(self._amplified.survey.peaks) if each[1] > FLOAT16_MAX]
+        where = f"on {InputSource.AMPLIFIED.value}, and it cannot be scaled down"
+        if overflows and self._amplified.miss(self._stays_float32, MIN_SNR_DB):
             for op, peak in overflows:
                 self._keep_float32(op, FLOAT16_RANGE, f"a value here reaches {peak:.3g} {where}")
 
@@ -281,7 +285,7 @@ class Float16Fitter(Float16Hook):
         return next((each for each in self._float16_values(magnitudes) if each[1] > FLOAT16_MAX), None)
 
     def _leave_range_alone(self) -> None:
-        """Says what overflows, and keeps the search for float32 ops from mending it after all."""
+        """Says what overflows, and keeps the search for float32 ops from repairing it after all."""
         overflow = self._first_overflow(self._measured.survey.peaks)
         if overflow and (miss := self._measured.miss(self._stays_float32, MIN_SNR_DB)):
             self._findings.ignored(FLOAT16_RANGE, f"a value reaches {overflow[1]:,.0f}, and {miss}")

@@ -1,4 +1,4 @@
-"""Turns the ops that a model itself computes in float16 into float32 ops, so that they can be mended like any others.
+"""Turns the ops that a model itself computes in float16 into float32 ops, so that they can be repaired like any others.
 
 The cast to float16 then narrows again all that is not kept. Inputs, outputs and state keep their dtypes.
 """

@@ -29,9 +29,9 @@ class RangeEvidence:
     # The runs on the samples, and on the probes that a model can get as they are.
     measured: Survey
     bounds: WeightBounds
-    # The runs on louder and on quieter inputs. The second are made only if they are asked for.
-    loud: Survey
-    quiet: Callable[[], Survey]
+    # The runs on amplified and on attenuated inputs. The second are made only if they are asked for.
+    amplified: Survey
+    attenuated: Callable[[], Survey]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class _Magnitude:
 
     variable: Any
     peak: float
-    when_loud: float
+    when_amplified: float
     attainable: float
     bound: float
 
@@ -76,17 +76,19 @@ class ScaleChooser:
         attainable, bound = max(each.attainable for each in magnitudes), max(each.bound for each in magnitudes)
         credible, is_free = MOST_HEADROOM * top.peak, self._is_absorbed(members)
         least = _scale_for(max(LEAST_HEADROOM * top.peak, LEAST_HEADROOM * attainable))
-        promised = _scale_for(max(PROMISED_HEADROOM * top.peak, min(max(m.when_loud for m in magnitudes), credible)))
+        promised = _scale_for(
+            max(PROMISED_HEADROOM * top.peak, min(max(m.when_amplified for m in magnitudes), credible))
+        )
         wide = _scale_for(max(WIDE_HEADROOM * top.peak * is_free, min(bound, credible)))
         level = self._level(members, self._evidence.measured)
         if min(least, promised, wide) >= 1:
             return self._raised(top, level, min(least, promised, wide)) if is_free else None
         scale = min(least, max(promised, _scale_keeping(level, LOWEST_LEVEL)), 1.0)
         if wide < scale:
-            quietest = min(level, self._level(members, self._evidence.quiet()))
+            lowest = min(level, self._level(members, self._evidence.attenuated()))
             has_epsilon = any(kind_of(op) in self._algebra.norms for v in members for op in self._readers(v))
             for_epsilon = _scale_keeping(level, LEVEL_ABOVE_EPSILON) if has_epsilon else 0
-            scale = min(scale, max(wide, _scale_keeping(quietest, COMFORTABLE_LEVEL), for_epsilon))
+            scale = min(scale, max(wide, _scale_keeping(lowest, COMFORTABLE_LEVEL), for_epsilon))
         if scale >= 1 or least < SMALLEST_SCALE:
             return None
         scale, allowed = max(scale, SMALLEST_SCALE), max(attainable, min(bound, credible))
@@ -102,11 +104,11 @@ class ScaleChooser:
 
     def _magnitudes(self) -> Iterator[_Magnitude]:
         """Yields what a scale could bring down."""
-        measured, bounds, loud = self._evidence.measured, self._evidence.bounds, self._evidence.loud
+        measured, bounds, amplified = self._evidence.measured, self._evidence.bounds, self._evidence.amplified
         for variable, peak in measured.peaks.items():
             if peak and variable.op and not self._stays_float32(variable.op) and self._can_be_scaled(variable):
                 limits = bounds.attainable.get(variable, 0.0), bounds.of(variable)
-                yield _Magnitude(variable, peak, loud.peaks.get(variable, 0.0), *limits)
+                yield _Magnitude(variable, peak, amplified.peaks.get(variable, 0.0), *limits)
 
     def _can_be_scaled(self, variable: Any) -> bool:
         """Whether the value's producer and all its consumers can work with it scaled. If not, no scale helps."""

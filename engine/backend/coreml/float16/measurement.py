@@ -23,9 +23,9 @@ from engine.numerics.tolerance import ElementErrors, Tolerance
 
 # A delegate's inputs in each call from a source.
 Calls = Callable[[InputSource], list[MilInputs]]
-# Random ids are no text, and a model is not trained on inputs so loud, so accuracy on them would mislead. It would on a
+# Random ids are no text, and no model is trained on such large inputs, so accuracy on them would mislead. It would on a
 # tone too, since no signal is as pure.
-_COMPARED_ON_OVERFLOW = (InputSource.OTHER_IDS, InputSource.LOUD)
+_COMPARED_ON_OVERFLOW = (InputSource.OTHER_IDS, InputSource.AMPLIFIED)
 _CALLS_FOR_FIGURES = 4
 # A figure is given as at most this, so that it is a number. Float16 itself keeps about 74 dB.
 _EXACT_DB = 99.0

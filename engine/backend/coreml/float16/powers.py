@@ -11,10 +11,10 @@ from engine.backend.coreml.float16.scales import float_operands, is_stored
 from engine.backend.coreml.float16.survey import Survey, kind_of
 from engine.graph.op_groups import ops_in_group
 from engine.numerics.dtypes import FLOAT16_MAX
-from engine.numerics.thresholds import LEAST_HEADROOM, PROMISED_HEADROOM, QUIET_GAIN
+from engine.numerics.thresholds import ATTENUATION, LEAST_HEADROOM, PROMISED_HEADROOM
 
-# Between the loud probe and the quiet one, a value that follows the square of the input falls by more than this.
-_FASTER_THAN_THE_INPUT = (QUIET_GAIN / PROMISED_HEADROOM) ** 1.5
+# From the amplified probe to the attenuated one, a value that follows the square of the input falls by more than this.
+_FASTER_THAN_THE_INPUT = (ATTENUATION / PROMISED_HEADROOM) ** 1.5
 # Below this, float16 has lost most of its digits.
 _NEARLY_UNDERFLOWED = 2.0**-17
 
@@ -26,15 +26,15 @@ class PowerChains:
         # For each log that a power may reach, the ops on the way.
         self.candidates = {log: ops for log, ops in chains.items() if any(map(self._is_power, ops))}
 
-    def beyond_float16(self, quiet: Survey, loud: Survey, full_scale: Survey) -> list[Any]:
-        """Returns the ops of each chain that underflows on a quiet input or overflows at full scale, with its log."""
+    def beyond_float16(self, attenuated: Survey, amplified: Survey, full_scale: Survey) -> list[Any]:
+        """Returns the ops of each chain that underflows when attenuated or overflows at full scale, with its log."""
         found: list[Any] = []
         for log, ops in self.candidates.items():
             powers: dict[Any, Any] = {}
             for op, result in ((each, result) for each in ops for result in each.outputs):
-                falls = quiet.peaks.get(result, 0) < _FASTER_THAN_THE_INPUT * loud.peaks.get(result, 0)
+                falls = attenuated.peaks.get(result, 0) < _FASTER_THAN_THE_INPUT * amplified.peaks.get(result, 0)
                 powers |= {result: op} if falls or not powers.keys().isdisjoint(float_operands(op)) else {}
-            underflows = quiet.smallest.get(float_operands(log)[0], 1) < _NEARLY_UNDERFLOWED
+            underflows = attenuated.smallest.get(float_operands(log)[0], 1) < _NEARLY_UNDERFLOWED
             overflows = any(full_scale.peaks.get(result, 0) * LEAST_HEADROOM > FLOAT16_MAX for result in powers)
             found += [*powers.values(), log] if powers and (underflows or overflows) else []
         return list(dict.fromkeys(found))

@@ -17,49 +17,61 @@ class RemainingHeadroom:
     def __init__(
         self,
         measured: Measurement,
-        loud: Measurement,
+        amplified: Measurement,
         in_float16: Callable[[Any], bool],
         stays_float32: Callable[[Any], bool],
     ) -> None:
-        self._measured, self._loud, self._in_float16, self._stays_float32 = measured, loud, in_float16, stays_float32
+        self._measured, self._amplified, self._in_float16, self._stays_float32 = (
+            measured,
+            amplified,
+            in_float16,
+            stays_float32,
+        )
         # The peak of each float16 value with an op that has it, and the peak of each float16 op's running sum.
         self.values, self.sums = list(values_in_float16(measured.survey.peaks, in_float16)), self._sums(measured)
 
     def of_inputs(self, example_peaks: Mapping[Any, float]) -> float | None:
-        """Returns how many times larger the float inputs may become, if the delegate ran on the loud probe.
+        """Returns how many times larger the float inputs may become, if the delegate ran on the amplified probe.
 
-        `example_peaks` are those of the calls that the loud probe was made from.
+        `example_peaks` are those of the calls that the amplified probe was made from.
         """
-        if not self._loud.has_run:
+        if not self._amplified.has_run:
             return None
-        peaks, loud = self._measured.survey.peaks, self._loud.survey.peaks
-        overflows = any(peak > FLOAT16_MAX for _, peak in values_in_float16(loud, self._in_float16))
-        is_harmless = overflows and not self._loud.miss(self._stays_float32, MIN_SNR_DB)
+        peaks, amplified = self._measured.survey.peaks, self._amplified.survey.peaks
+        overflows = any(peak > FLOAT16_MAX for _, peak in values_in_float16(amplified, self._in_float16))
+        is_harmless = overflows and not self._amplified.miss(self._stays_float32, MIN_SNR_DB)
 
         def growth(variable: Any) -> float:
-            return loud.get(variable, 0.0) / (example_peaks.get(variable) or math.inf)
+            return amplified.get(variable, 0.0) / (example_peaks.get(variable) or math.inf)
 
         # A value that is larger on another probe than on the example is taken to grow there by the same factor.
         times = {
-            variable: _input_headroom(peak, max(loud.get(variable, 0.0), peak * growth(variable)), FLOAT16_MAX)
+            variable: _input_headroom(peak, max(amplified.get(variable, 0.0), peak * growth(variable)), FLOAT16_MAX)
             for variable, peak in peaks.items()
-            if not (is_harmless and loud.get(variable, 0.0) > FLOAT16_MAX)
+            if not (is_harmless and amplified.get(variable, 0.0) > FLOAT16_MAX)
         }
-        found, loud_sums = [each for _, each in values_in_float16(times, self._in_float16)], self._sums(self._loud)
+        found, amplified_sums = (
+            [each for _, each in values_in_float16(times, self._in_float16)],
+            self._sums(self._amplified),
+        )
         for op, peak in self.sums.items():
-            when_loud = max(loud_sums.get(op, 0.0), peak * growth(op.outputs[0]))
-            found.append(_input_headroom(peak, when_loud, ACCUMULATOR.limit))
+            when_amplified = max(amplified_sums.get(op, 0.0), peak * growth(op.outputs[0]))
+            found.append(_input_headroom(peak, when_amplified, ACCUMULATOR.limit))
         return min(found, default=PROMISED_HEADROOM)
 
     def _sums(self, measured: Measurement) -> dict[Any, float]:
         return {op: record.peak for op, record in measured.survey.sums.items() if self._in_float16(op)}
 
 
-def _input_headroom(peak: float, when_loud: float, limit: float) -> float:
-    """Returns how many times larger the inputs may become, up to the loud probe's gain, before a value is at its limit.
+def _input_headroom(peak: float, when_amplified: float, limit: float) -> float:
+    """Returns how many times larger the inputs may become, up to the probe's gain, before a value is at its limit.
 
     Between the two runs the value is taken to grow along a straight line. A power or an exponential stays below that.
     """
     if peak > limit:
         return limit / peak
-    return 1 + (PROMISED_HEADROOM - 1) * (limit - peak) / (when_loud - peak) if when_loud > limit else PROMISED_HEADROOM
+    return (
+        1 + (PROMISED_HEADROOM - 1) * (limit - peak) / (when_amplified - peak)
+        if when_amplified > limit
+        else PROMISED_HEADROOM
+    )

@@ -22,11 +22,11 @@ class SumsFit:
     def __init__(
         self,
         measured: Measurement,
-        loud: Measurement,
+        amplified: Measurement,
         in_float16: Callable[[Any], bool],
         stays_float32: Callable[[Any], bool],
     ) -> None:
-        self._measured, self._loud, self._stays_float32 = measured, loud, stays_float32
+        self._measured, self._amplified, self._stays_float32 = measured, amplified, stays_float32
         self._records = {op: record for op, record in measured.survey.sums.items() if in_float16(op)}
         work = sum(record.multiply_adds for record in self._records.values())
         self.is_worth_a_switch = work >= thresholds.LEAST_NEURAL_ENGINE_WORK
@@ -56,14 +56,14 @@ class SumsFit:
 
     def scales(
         self,
-        quiet_calls: Iterable[MilInputs],
+        attenuated_calls: Iterable[MilInputs],
         attainable: Mapping[Any, float],
         scaled_by_rules: Container[Any],
         keeps_weights: bool,
     ) -> list[SumScale]:
         loses = self._loses()
-        noisy = self._noisy_ops(quiet_calls) if loses else {}
-        surveyed = SumScaleChooser(self._measured.survey, self._loud.survey, attainable, keeps_weights, noisy)
+        noisy = self._noisy_ops(attenuated_calls) if loses else {}
+        surveyed = SumScaleChooser(self._measured.survey, self._amplified.survey, attainable, keeps_weights, noisy)
         traced = SumScaleChooser(*self._traced(noisy), attainable, keeps_weights, noisy) if noisy else surveyed
         raises = loses or self.is_worth_a_switch
         found = (
@@ -78,15 +78,15 @@ class SumsFit:
     def _traced(self, ops: Container[Any]) -> tuple[Survey, Survey]:
         """Follows these ops' running sums term by term, since a scale may bring any of them near the limit.
 
-        Returns the survey of the ordinary calls, and that of the loudest probes.
+        Returns the survey of the ordinary calls, and that of the largest probes.
         """
-        ordinary, loud = (self._measured.survey.repeated(SumSurvey(0, ops)) for _ in range(2))
-        for source, inputs in (*self._measured.surveyed, *self._loud.surveyed):
-            (loud if source in (InputSource.LOUD, InputSource.FULL_SCALE) else ordinary).run(inputs)
-        for first, again in ((self._measured.survey, ordinary), (self._loud.survey, loud)):
+        ordinary, amplified = (self._measured.survey.repeated(SumSurvey(0, ops)) for _ in range(2))
+        for source, inputs in (*self._measured.surveyed, *self._amplified.surveyed):
+            (amplified if source in (InputSource.AMPLIFIED, InputSource.FULL_SCALE) else ordinary).run(inputs)
+        for first, again in ((self._measured.survey, ordinary), (self._amplified.survey, amplified)):
             for op in first.sums.keys() & again.sums.keys():
                 first.sums[op].peak = max(first.sums[op].peak, again.sums[op].peak)
-        return ordinary, loud
+        return ordinary, amplified
 
     def _loses(self) -> bool:
         floor = thresholds.SUMS_MENDED_BELOW_DB if self.is_worth_a_switch else thresholds.FIX_BELOW_DB
@@ -96,11 +96,11 @@ class SumsFit:
         is_very_noisy = self.is_worth_a_switch and worst > thresholds.VERY_NOISY_SUMS
         return self.fails or is_very_noisy or sum(losses) > thresholds.SUMS_MENDED_LOSS_DB * len(losses)
 
-    def _noisy_ops(self, quiet_calls: Iterable[MilInputs]) -> dict[Any, float]:
-        """Also those that only a quiet input makes noisy, such as a first layer before a norm."""
-        when_quiet = SumNoise(self._records)
-        for inputs in quiet_calls:
+    def _noisy_ops(self, attenuated_calls: Iterable[MilInputs]) -> dict[Any, float]:
+        """Also those that only an attenuated input makes noisy, such as a first layer before a norm."""
+        when_attenuated = SumNoise(self._records)
+        for inputs in attenuated_calls:
             with contextlib.suppress(InvalidProgram, ValueError):  # A probe need not be an input that the model takes.
-                inputs.run(self._measured.function, arithmetic=when_quiet)
-        noisy = {op: share for op, share in when_quiet.shares.items() if share > thresholds.VERY_NOISY_SUMS}
+                inputs.run(self._measured.function, arithmetic=when_attenuated)
+        noisy = {op: share for op, share in when_attenuated.shares.items() if share > thresholds.VERY_NOISY_SUMS}
         return noisy | {op: share for op, share in self._noise.shares.items() if share > thresholds.NOISY_SUMS}

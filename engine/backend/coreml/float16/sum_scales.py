@@ -17,10 +17,10 @@ from engine.language.rules.chips import ACCUMULATOR
 from engine.numerics.dtypes import FLOAT16_MAX
 from engine.numerics.thresholds import (
     AMPLE_HEADROOM,
+    CLEAN_SUMS,
     LEAST_HEADROOM,
     MOST_HEADROOM,
     PROMISED_HEADROOM,
-    QUIET_SUMS,
     RAISED_HEADROOM,
     SMALLEST_SCALE,
 )
@@ -38,9 +38,9 @@ class SumScale:
 
 @dataclass(frozen=True)
 class SumScaleChooser:
-    # The runs on the samples and the probes, and on louder inputs.
+    # The runs on the samples and the probes, and on amplified inputs.
     measured: Survey
-    loud: Survey
+    amplified: Survey
     # The magnitudes that the weights let a value reach.
     attainable: Mapping[Any, float]
     keeps_weights: bool
@@ -72,13 +72,13 @@ class SumScaleChooser:
 
     def _raised(self, op: Any, record: SumRecord) -> SumScale | None:
         noise, peak = self.noisy.get(op, 0.0), record.peak
-        # Other inputs may be much quieter here, so a sum also takes the headroom that it can spare.
-        wanted = noise and max(noise / QUIET_SUMS, ACCUMULATOR.limit / (2 * AMPLE_HEADROOM * peak))
+        # Other inputs may be much smaller here, so a sum also takes the headroom that it can spare.
+        wanted = noise and max(noise / CLEAN_SUMS, ACCUMULATOR.limit / (2 * AMPLE_HEADROOM * peak))
         reason = f"the Neural Engine would round its small products by {noise:.2%} of the result"
         if record.averaged_peak:
             # Other inputs may spread the weights evenly, or put them all on the largest value.
             for_average, peak = _AVERAGED_PRODUCT * record.averaged_terms / record.averaged_peak, record.averaged_peak
-            if for_average >= max(noise / QUIET_SUMS, _LEAST_SCALE_OF_AVERAGE):
+            if for_average >= max(noise / CLEAN_SUMS, _LEAST_SCALE_OF_AVERAGE):
                 wanted = max(wanted, for_average)
                 reason = f"it averages {record.averaged_terms:,} values, with products too small for the Neural Engine"
         if wanted <= 1:
@@ -92,16 +92,16 @@ class SumScaleChooser:
         return SumScale(InnerScale(op, position, taken[position]), reason) if taken[position] > 1 else None
 
     def _reach(self, op: Any, record: SumRecord) -> float:
-        """How large the sum gets on louder inputs, or on those that the weights favour most."""
-        when_loud = self.loud.sums.get(op, record).peak
-        return max(when_loud, self.attainable.get(op.outputs[0], 0.0), record.peak)
+        """How large the sum gets on amplified inputs, or on those that the weights favour most."""
+        when_amplified = self.amplified.sums.get(op, record).peak
+        return max(when_amplified, self.attainable.get(op.outputs[0], 0.0), record.peak)
 
     def _largest_taken(self, factor: Any, scale: float) -> float:
         """As much of the scale as leaves the operand its own headroom."""
         if is_stored(factor):
             return scale if folds_into(factor, scale, self.keeps_weights) else 1.0
         peak = self.measured.peaks.get(factor, 0.0)
-        reach = max(self.loud.peaks.get(factor, 0.0), self.attainable.get(factor, 0.0))
+        reach = max(self.amplified.peaks.get(factor, 0.0), self.attainable.get(factor, 0.0))
         needed = max(RAISED_HEADROOM * peak, LEAST_HEADROOM * reach)
         return min(scale, _power_below(FLOAT16_MAX / needed)) if needed else 1.0
 

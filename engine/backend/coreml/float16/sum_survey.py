@@ -15,7 +15,7 @@ from engine.numerics.interpreter.fixed_point import estimated_sums, running_peak
 from engine.numerics.interpreter.products import Arithmetic, Product, Vectors
 from engine.numerics.thresholds import LONG_AVERAGE
 
-# An op's noise is that of the row at this quantile, since one loud row would hide the loss in all others.
+# An op's noise is that of the row at this quantile, since one large row would hide the loss in all others.
 _NOISY_ROWS = 0.9
 
 

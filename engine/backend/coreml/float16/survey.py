@@ -19,7 +19,7 @@ from engine.numerics.dtypes import FLOAT16_MAX
 from engine.numerics.thresholds import MASK_CONSTANT
 
 # A value's level is the peak of the row at this quantile. A few nearly empty rows say nothing about the signal.
-_QUIET_ROWS = 0.1
+_SMALL_ROWS = 0.1
 # A row counts as normalized if its root mean square is this near to 1.
 _NORMALIZED_WITHIN = 0.005
 
@@ -126,7 +126,7 @@ class Survey:
             self.latest_overflows[variable] = max(-low, high)
         if self._with_levels and (low or high):
             rows = value.abs().amax(-1).flatten()
-            level = float((rows := rows[rows > 0]).kthvalue(1 + int(_QUIET_ROWS * len(rows))).values)
+            level = float((rows := rows[rows > 0]).kthvalue(1 + int(_SMALL_ROWS * len(rows))).values)
             self.levels[variable] = min(self.levels.get(variable, math.inf), level)
             if high > 0 and any(kind_of(op) in self._logs for op in variable.child_ops):
                 self.smallest[variable] = min(self.smallest.get(variable, math.inf), float(value[value > 0].min()))
