@@ -15,6 +15,7 @@ from engine.graph.planning.records import FLOAT16_RANGE, Evidence, Finding
 from engine.reports.page.document import render_page
 from engine.reports.saved_plan import MethodAnswers, SavedPlan, read_saved_plan
 from examples import decoder
+from tests.cli.conftest import saved  # noqa: F401
 from tests.cli.support import ROOT, run, run_json
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
@@ -122,8 +123,8 @@ def two_methods(tmp_path_factory):
     programs = {"prefill": decoder.export(8, layers=1), "decode": decoder.export(1, layers=1)}
     rules = folder / "rules.yaml"
     rules.write_text("rules: [{id: attention-warning, summary: s, ops: [scaled_dot_product_attention], verdict: warn}]")
-    saved = Lowering(programs, RulesPartitioner(["ios18", rules], trial=False)).answers("decoder", {})
-    (folder / "page.html").write_text(render_page(saved))
+    answers = Lowering(programs, RulesPartitioner(["ios18", rules], trial=False)).answers("decoder", {})
+    (folder / "page.html").write_text(render_page(answers))
     return folder / "page.html"
 
 
@@ -185,7 +186,7 @@ def names(page):
     return page.locator("#nodes tbody td:first-child").all_text_contents()
 
 
-def test_search_filters_and_explanations(open_page, saved, tmp_path):
+def test_search_filters_and_explanations(open_page, saved, tmp_path):  # noqa: F811
     run("report", saved, "-o", tmp_path / "report.html")
     page = open_page(tmp_path / "report.html")
     assert page.locator("#run b").all_text_contents() == ["CPU", "Core ML 0", "CPU", "Core ML 1"]

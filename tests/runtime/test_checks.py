@@ -172,7 +172,7 @@ def test_written_inputs_integers_and_numbers_are_checked_without_core_ml(tmp_pat
 
 
 def test_checks_of_other_inputs_are_bad_input(saved):
-    other = ROOT / "tests/released/checks-format-1.checks"
+    other = ROOT / "tests/released/e2dcfa2/model.checks"
     assert "the checks do not fit" in run("run", saved / "m.pte", "--checks", other, status=2).stderr
     assert "leave out --method" in run("run", saved / "m.pte", "--checks", other, "--method", "f", status=2).stderr
 

@@ -54,7 +54,7 @@ def test_sigterm_leaves_no_folder_and_no_child(tmp_path):
 def test_sigterm_ends_a_command_whose_library_swallows_the_exit():
     script = """
 import signal, time
-from engine.runtime.isolation import exit_on_termination
+from engine.runtime.execution.isolation import exit_on_termination
 
 exit_on_termination()
 try:
