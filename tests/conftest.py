@@ -6,6 +6,7 @@ import sys
 import pytest
 
 os.environ["TQDM_DISABLE"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's idle threads would spin, on cores that other tests need.
 _TESTS_RUN = itertools.count()
 
 
