@@ -1,5 +1,5 @@
-"""Finite masks beyond float16's range. Each model is lowered on a call that masks no whole row, and judged on one that
-does."""
+"""Finite masks beyond float16's range. Most models are lowered on a call that masks no whole row, and judged on one
+that does."""
 
 import pytest
 import torch
@@ -109,3 +109,21 @@ def test_a_mask_of_infinities_spreads_no_nan_through_an_op_that_became_a_product
     assert not lowered.on_cpu
     for got, want in zip(interpret(to_executorch(lowered.edge).buffer)("forward", x), body(None, x), strict=True):
         torch.testing.assert_close(got[..., -1], want[..., -1], atol=1e-4, rtol=0)
+
+
+HIDDEN_ROW = torch.tensor([0.0, 1.0, 0.0, 0.0]).view(4, 1).repeat(1, 4)
+LOWEST = {
+    "stored": lambda x, m: (x + HIDDEN_ROW * MIN).softmax(-1),
+    "filled": lambda x, m: (x + torch.zeros(1).masked_fill(m, MIN)).softmax(-1),
+    "multiplied": lambda x, m: (m.float() * MIN + x).softmax(-1),
+}
+
+
+def test_a_row_that_the_lowest_float_masks_in_the_example_stays_uniform_and_in_float16():
+    assert "softmax" not in lowered_right(LOWEST, (X, ALL), (X, ALL)).float32_ops()
+
+
+def test_the_scores_survive_a_mask_of_float16s_lowest_number():
+    lowered = lower(export(lambda s, x: (x + HIDDEN_ROW * -65504).softmax(-1), X))
+    (got,) = interpret(to_executorch(lowered.edge).buffer)("forward", X)
+    torch.testing.assert_close(got, X.softmax(-1), atol=0.02, rtol=0)

@@ -14,6 +14,7 @@ from engine.backend.coreml.conversion.decompositions import (
     normalization,
     reductions,
 )
+from engine.numerics.thresholds import SATURATED
 from tests.backend.decompositions.support import assert_gives, count_of, stored
 from tests.models import values
 
@@ -113,11 +114,11 @@ def test_batch_norm(is_affine, in_halves):
 def test_a_saturated_mask_is_finite_and_is_compared_as_it_was():
     lowest = torch.finfo(torch.float32).min
     mask = torch.tensor([[lowest, 1.0, -math.inf], [lowest, lowest, -math.inf]])
-    saturated = torch.where(mask == lowest, -65504, mask)
+    saturated = torch.where(mask == lowest, -SATURATED, mask)
     assert_gives(saturated, lambda x: masks.saturate(stored(mask)), mask)
     assert_gives(torch.stack([mask[0], saturated[1]]), lambda x: masks.saturate_masked_rows(stored(mask)), mask)
     assert_gives(mask, masks.unsaturate, saturated)
-    assert [masks.saturate(each) for each in (lowest, 2.0, None)] == [-65504, 2.0, None]
+    assert [masks.saturate(each) for each in (lowest, 2.0, None)] == [-SATURATED, 2.0, None]
 
 
 @pytest.mark.parametrize(

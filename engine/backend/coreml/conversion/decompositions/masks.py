@@ -9,10 +9,11 @@ import numpy as np
 from engine.backend.coreml.conversion.helpers import where
 from engine.backend.coreml.conversion.tensors import MilTensor, call
 from engine.numerics.dtypes import FLOAT16_MAX
+from engine.numerics.thresholds import SATURATED
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 # A saturated value is beyond this, even after a score has been added to it.
-_SATURATED = 65000
+_NEAR_SATURATED = 65000
 
 
 def saturate(x: Any) -> Any:
@@ -20,7 +21,8 @@ def saturate(x: Any) -> Any:
     data = x.var.val if isinstance(x, MilTensor) and x.dtype == "float32" else x if isinstance(x, float) else None
     if data is None:
         return x
-    clamped = np.where(np.isfinite(data), np.clip(data, -FLOAT16_MAX, FLOAT16_MAX), data).astype(np.float32)
+    is_beyond = np.isfinite(data) & (np.abs(data) > FLOAT16_MAX)
+    clamped = np.where(is_beyond, np.sign(data) * SATURATED, data).astype(np.float32)
     return call("const", val=clamped[()]) if isinstance(x, MilTensor) else float(clamped)
 
 
@@ -36,5 +38,5 @@ def unsaturate(x: Any) -> Any:
     """A run-time tensor, with each value at float16's limit moved back to float32's. Anything else is unchanged."""
     if not isinstance(x, MilTensor) or x.constant or x.dtype != "float32":
         return x
-    highs = where(x > _SATURATED, call("maximum", x=x, y=_FLOAT32_MAX), x)
-    return where(x < -_SATURATED, call("minimum", x=x, y=-_FLOAT32_MAX), highs)
+    highs = where(x > _NEAR_SATURATED, call("maximum", x=x, y=_FLOAT32_MAX), x)
+    return where(x < -_NEAR_SATURATED, call("minimum", x=x, y=-_FLOAT32_MAX), highs)
