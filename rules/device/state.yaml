@@ -7,8 +7,10 @@ groups:
            aten.expand]
 let:
   allows_neural_engine: compute_units in ['all', 'cpu_and_ne']
-  # By the estimates of ane/times.yaml, less work than this does not pay for a switch to the Neural Engine.
-  may_reach_neural_engine: allows_neural_engine and flexibility != 'range' and partition_flops >= 1e6
+  # At the CPU's rates for slow convolutions and for linear layers in ane/times.yaml, this much work takes less time than
+  # a switch to the Neural Engine and back.
+  is_small: flexibility == 'fixed' and partition_flops < 5e6 and partition_elements < 5e5
+  may_reach_neural_engine: allows_neural_engine and flexibility != 'range' and not is_small
 rules:
   - id: state-returned
     summary: a model that returns the same value that it writes to state is reported to crash as it loads
@@ -61,10 +63,10 @@ rules:
       - {grade: reported, source: "https://github.com/apple/coremltools/issues/2631", note: "On an M4, 270 fails and 256 runs."}
       - {grade: reported, source: "https://github.com/apple/coremltools/issues/2553"}
     examples:
-      - {call: &large "aten.mm(aten.add_(s, x), w)", s: "state f32[64,100] = 0.0", x: "f32[100]", w: "const f32[100,100]"}
-      - {call: *large, s: "state f32[64,96] = 0.0", x: "f32[96]", w: "const f32[96,100]", fires: false}
-      - {call: *large, s: "state f32[2,100] = 0.0", x: "f32[100]", w: "const f32[100,100]", fires: false}
-      - {call: *large, s: "state f32[64,100] = 0.0", x: "f32[100]", w: "const f32[100,100]", compute_units: cpu_and_gpu, fires: false}
+      - {call: &large "aten.mm(aten.add_(s, x), w)", s: "state f32[64,100] = 0.0", x: "f32[100]", w: "const f32[100,512]"}
+      - {call: *large, s: "state f32[64,96] = 0.0", x: "f32[96]", w: "const f32[96,512]", fires: false}
+      - {call: *large, s: "state f32[2,100] = 0.0", x: "f32[100]", w: "const f32[100,512]", fires: false}
+      - {call: *large, s: "state f32[64,100] = 0.0", x: "f32[100]", w: "const f32[100,512]", compute_units: cpu_and_gpu, fires: false}
 
   - id: state-width
     summary: state whose last dim is not a multiple of 32 is reported to fail on the Neural Engine
@@ -89,21 +91,38 @@ rules:
   - id: state-count
     summary: a model with more than two states is reported to fail where the Neural Engine is allowed
     why: >-
-      All its buffers stay in the program, since caches that are passed as inputs are reported to run. With a range of
-      sizes, state-with-range takes the Neural Engine away instead.
+      All its buffers stay in the program, since caches that are passed as inputs are reported to run. A delegate that
+      would not use the Neural Engine anyway loses it instead, by state-count-small or state-with-range.
     scope: state
     applies: {ios: ">=18"}
-    when: in_one_partition and partition_states > 2 and allows_neural_engine and flexibility != 'range'
+    when: in_one_partition and partition_states > 2 and may_reach_neural_engine
     verdict: cpu
     reason: its delegate would have {partition_states} states, and more than two are reported to fail on the Neural Engine
     help: To save a copy on each call, pack the buffers into one or two, or use the compute units cpu_and_gpu.
-    evidence:
+    evidence: &count
       - grade: reported
         source: https://github.com/john-rocky/CoreML-LLM/blob/72178c6ada289b8e151a61d08e7bbc7e53025e05/docs/MLSTATE_PATTERN.md
         note: The compute plan shows the Neural Engine, and the prediction then fails. One or two packed states run.
       - {grade: reported, source: "https://github.com/pytorch/executorch/issues/19635"}
     examples:
-      - {call: &three "aten.cos(aten.add_(s, aten.add_(t, aten.add_(u, x))))", s: &state "state f32[32] = 0.0", t: *state, u: *state, x: "f32[32]", precision: fp16}
+      - {call: &three "aten.cos(aten.add_(s, aten.add_(t, aten.add_(u, x))))", s: &wide "state f32[65536] = 0.0", t: *wide, u: *wide, x: "f32[65536]", precision: fp16}
+      - {call: *three, s: *wide, t: *wide, u: "state f32[65536] = 1.0", x: "f32[65536]", precision: fp16, fires: false}
+      - {call: *three, s: *wide, t: *wide, u: *wide, x: "f32[65536]", precision: fp16, compute_units: cpu_and_gpu, fires: false}
+      - {call: *three, s: &state "state f32[32] = 0.0", t: *state, u: *state, x: "f32[32]", precision: fp16, fires: false}
+
+  - id: state-count-small
+    summary: a small model with more than two states keeps them, and gives up a Neural Engine that it would not use
+    why: After state-count, this is left with the delegates that are too little work for the Neural Engine.
+    scope: mil
+    before: saving
+    ops: [mil.coreml_update_state]
+    when: node.states > 2 and node.flexibility != 'range' and node.compute_units in ['all', 'cpu_and_ne']
+    verdict: repair
+    reason: its delegate's compute units leave out the Neural Engine, where more than two states are reported to fail
+    avoids: neural_engine
+    evidence: *count
+    examples:
+      - {call: *three, s: *state, t: *state, u: *state, x: "f32[32]", precision: fp16}
       - {call: *three, s: *state, t: *state, u: "state f32[32] = 1.0", x: "f32[32]", precision: fp16, fires: false}
       - {call: *three, s: *state, t: *state, u: *state, x: "f32[32]", precision: fp16, compute_units: cpu_and_gpu, fires: false}
 

@@ -84,15 +84,15 @@ def test_a_buffer_that_does_not_start_at_zero_stays_in_the_program_with_its_valu
     assert engine.verify(lowered.program, lowered=lowered.edge.to_executorch()).passed
 
 
-def with_buffers(count, dynamic=None):
+def with_buffers(count, dynamic=None, width=32):
     def body(s, x):
         total = x.sum(0)
         for n in range(count):
             total = getattr(s, f"memory{n}").mul_(0.5).add_(total).tanh()
         return total
 
-    buffers = {f"memory{n}": torch.zeros(32) for n in range(count)}
-    return export(body, values(4, 32), dynamic=dynamic, **buffers)
+    buffers = {f"memory{n}": torch.zeros(width) for n in range(count)}
+    return export(body, values(4, width), dynamic=dynamic, **buffers)
 
 
 def placements(lowered):
@@ -101,12 +101,19 @@ def placements(lowered):
 
 @pytest.mark.slow
 def test_more_than_two_buffers_stay_in_the_program_where_the_neural_engine_is_allowed():
-    lowered = lower(with_buffers(3))
+    lowered = lower(with_buffers(3, width=32768))
     assert (placements(lowered), len(lowered.plan.partitions), lowered.on_cpu) == (["cpu"] * 3, 1, [])
     assert "its delegate would have 3 states" in str(lowered.plan)
     assert "coreml_update_state" not in lowered.mil_ops()
-    assert placements(lower(with_buffers(2), right=False)) == ["coreml"] * 2
-    assert placements(lower(with_buffers(3), right=False, ignore=["state-count"])) == ["coreml"] * 3
+    assert placements(lower(with_buffers(2, width=32768), right=False)) == ["coreml"] * 2
+
+
+def test_a_small_delegate_keeps_more_than_two_buffers_and_loses_the_neural_engine():
+    lowering = configure_lowering({"forward": with_buffers(3)}, "ios18")
+    (delegate,) = read_pte(lowering.pte.buffer).coreml_delegates("forward")
+    assert compute_units_of(delegate.compile_specs) == "cpu_and_gpu"
+    assert [state.placement for state in lowering.plans[0].state] == ["coreml"] * 3
+    assert lowering.verify(Tolerance("fp16")).passed
 
 
 @pytest.mark.slow

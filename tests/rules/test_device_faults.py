@@ -133,7 +133,7 @@ def remembering(rows, dynamic=None):
 
 @pytest.mark.slow
 def test_state_of_an_odd_width_never_meets_the_neural_engine():
-    small, ranged, large = map(lower, (remembering(2), remembering(64, ({0: Dim("n", max=9)},)), remembering(64)))
+    small, ranged, large = map(lower, (remembering(2), remembering(64, ({0: Dim("n", max=9)},)), remembering(512)))
     for lowered in (small, ranged):
         assert (units_of(lowered), len(ops_of(lowered, "coreml_update_state"))) == (["cpu_and_gpu"], 1)
         assert "state-width" in lowered.rules("repair")

@@ -82,6 +82,7 @@ class Host:
     compute_units: str = "cpu_only"
     flexibility: str = "fixed"
     flops: int = 0
+    elements: int = 0
     states: int = 1
 
 
@@ -133,6 +134,11 @@ class Buffer(_Subject):
     def partition_flops(self) -> int:
         """With `in_one_partition`, the estimated arithmetic of that partition."""
         return self.host.flops
+
+    @fact("number")
+    def partition_elements(self) -> int:
+        """With `in_one_partition`, how many elements that partition's ops read and write, at the example's sizes."""
+        return self.host.elements
 
     @fact("number")
     def partition_states(self) -> int:

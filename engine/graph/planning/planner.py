@@ -16,7 +16,7 @@ from engine.graph.planning.records import DELEGATE_SIZE, Finding
 from engine.graph.planning.size_limit import SizeLimit, may_exceed
 from engine.graph.planning.state import decide_state, users_of_state
 from engine.graph.planning.verdicts import REFUSING, RuleEvaluator, finding_of
-from engine.language.expressions.unknowns import Size
+from engine.language.expressions.unknowns import UNKNOWN, Size
 from engine.language.rules.rulebook import Firing
 
 
@@ -135,7 +135,9 @@ class _Planner:
         flops = sum(self.rulebook.flops(c, c.target_name, c.result and c.result.numel) for c in partition.calls)
         is_fixed = not any(isinstance(size, Size) for value in partition.entering for size in value.shape)
         flexibility = "fixed" if is_fixed else "enumerated" if self.options.has_enumerated_shapes else "range"
-        return Host(self.options.compute_units, flexibility, flops)
+        counts = (value.numel for call in partition.calls for value in (*call.inputs, *call.results))
+        elements = sum(count.example if isinstance(count, Size) else count for count in counts if count is not UNKNOWN)
+        return Host(self.options.compute_units, flexibility, flops, int(elements))
 
     def _refuse(self, call: Call, finding: Finding | None = None) -> None:
         if finding and finding not in self.findings[call]:
