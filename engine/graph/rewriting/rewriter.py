@@ -266,7 +266,7 @@ def _comparable_shape(meta: Any) -> list[Any]:
 def _erase_unused(graph: Any, candidates: list[Any], within: set[Any] | None = None) -> set[Any]:
     """Erases the candidates that have no user, and then the nodes that only they read, if those are `within`.
 
-    A validator of a tensor's metadata does not count as a user.
+    An assertion on a tensor's metadata does not count as a user.
     """
     erased = set()
     while candidates:

@@ -21,12 +21,8 @@ class RemainingHeadroom:
         in_float16: Callable[[Any], bool],
         stays_float32: Callable[[Any], bool],
     ) -> None:
-        self._measured, self._amplified, self._in_float16, self._stays_float32 = (
-            measured,
-            amplified,
-            in_float16,
-            stays_float32,
-        )
+        self._measured, self._amplified = measured, amplified
+        self._in_float16, self._stays_float32 = in_float16, stays_float32
         # The peak of each float16 value with an op that has it, and the peak of each float16 op's running sum.
         self.values, self.sums = list(values_in_float16(measured.survey.peaks, in_float16)), self._sums(measured)
 
@@ -50,10 +46,8 @@ class RemainingHeadroom:
             for variable, peak in peaks.items()
             if not (is_harmless and amplified.get(variable, 0.0) > FLOAT16_MAX)
         }
-        found, amplified_sums = (
-            [each for _, each in values_in_float16(times, self._in_float16)],
-            self._sums(self._amplified),
-        )
+        found = [each for _, each in values_in_float16(times, self._in_float16)]
+        amplified_sums = self._sums(self._amplified)
         for op, peak in self.sums.items():
             when_amplified = max(amplified_sums.get(op, 0.0), peak * growth(op.outputs[0]))
             found.append(_input_headroom(peak, when_amplified, ACCUMULATOR.limit))
