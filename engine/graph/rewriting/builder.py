@@ -87,7 +87,7 @@ class FxTensor(MetaTensor):
         return self.builder.add(self.fx.target, (x, *self.fx.args[1:]), self.fx.kwargs)
 
     def apply(self, op: Any, *args: Any, **kwargs: Any) -> Any:
-        """For helpers: an op with this as its first operand."""
+        """Calls an op with this as its first operand. A decomposition names its ops through `builder.aten`."""
         return self.builder.add(op, [self, *args], kwargs)
 
     def __bool__(self) -> bool:

@@ -26,12 +26,13 @@ def is_one(size: Any) -> bool:
 
 def reshape(x: Any, shape: Sequence[Any]) -> FxTensor:
     """As `aten.reshape`, but a lone dynamic size is written as -1, so that no size has to reach the op."""
+    aten = x.builder.aten
     if sum(map(is_dynamic, shape)) == 1 and not any(type(size) is int and size <= 0 for size in shape):
         shape = [-1 if is_dynamic(size) else size for size in shape]
     try:
-        return x.apply(_aten.view.default, shape)
+        return aten.view.default(x, shape)
     except (RuntimeError, ValueError):  # Its strides allow no such view.
-        return x.apply(_aten.clone.default, memory_format=torch.contiguous_format).apply(_aten.view.default, shape)
+        return aten.view.default(aten.clone(x, memory_format=torch.contiguous_format), shape)
 
 
 def broadcast(x: FxTensor, shape: Sequence[Any]) -> FxTensor:
@@ -39,17 +40,17 @@ def broadcast(x: FxTensor, shape: Sequence[Any]) -> FxTensor:
     own = [1] * (len(shape) - x.rank) + list(x.meta.shape)
     sizes = [wanted if is_one(size) else -1 for size, wanted in zip(own, shape, strict=True)]
     grows = x.rank < len(shape) or any(is_one(a) and not is_one(b) for a, b in zip(own, shape, strict=True))
-    return x.apply(_aten.expand.default, sizes) if grows else x
+    return x.builder.aten.expand(x, sizes) if grows else x
 
 
 def with_rank(x: FxTensor, rank: int) -> FxTensor:
-    return x if x.rank >= rank else with_rank(x.apply(_aten.unsqueeze.default, 0), rank)
+    return x if x.rank >= rank else with_rank(x.builder.aten.unsqueeze(x, 0), rank)
 
 
 def before_axes(x: FxTensor, count: int) -> FxTensor:
     """`x` with this many new last axes of size 1."""
     for _ in range(count):
-        x = x.apply(_aten.unsqueeze.default, -1)
+        x = x.builder.aten.unsqueeze(x, -1)
     return x
 
 
@@ -71,24 +72,25 @@ def unexpanded(x: FxTensor, dims: list[int]) -> FxTensor:
 
 def summed_product(a: FxTensor, b: FxTensor, dim: int) -> FxTensor:
     """`sum(a * b, dim, keepdim=True)` as a matrix product. An operand that was expanded is read as it was before."""
+    aten = a.builder.aten
     a, b = with_rank(a, b.rank), with_rank(a.builder.operand(b), a.rank)
     dim, length = dim % a.rank, b.meta.shape[dim] if is_one(a.meta.shape[dim]) else a.meta.shape[dim]
     a, b = (broadcast(unexpanded(x, []), [length if d == dim else 1 for d in range(x.rank)]) for x in (a, b))
     # The columns of the product are an axis that only one operand has.
     columns = [d for d in range(a.rank) if is_one(a.meta.shape[d]) != is_one(b.meta.shape[d])][-1:]
     if not columns:
-        a, b = (x.apply(_aten.unsqueeze.default, -1) for x in (a, b))
+        a, b = (aten.unsqueeze(x, -1) for x in (a, b))
     column = columns[0] if columns else a.rank - 1
     row, matrix = (a, b) if is_one(a.meta.shape[column]) else (b, a)
     batch = [d for d in range(a.rank) if d not in (dim, column)]
     order = [*batch, dim, column]
-    product = _in_order(row, [*batch, column, dim]).apply(_aten.matmul.default, _in_order(matrix, order))
+    product = aten.matmul(_in_order(row, [*batch, column, dim]), _in_order(matrix, order))
     product = _in_order(product, [order.index(d) for d in range(a.rank)])
-    return product if columns else product.apply(_aten.squeeze.dim, -1)
+    return product if columns else aten.squeeze.dim(product, -1)
 
 
 def _in_order(x: FxTensor, order: list[int]) -> FxTensor:
-    return x if order == sorted(order) else x.apply(_aten.permute.default, order)
+    return x if order == sorted(order) else x.builder.aten.permute(x, order)
 
 
 def _merged(x: FxTensor, shape: Sequence[Any], bounds: Sequence[int]) -> FxTensor:
@@ -130,7 +132,7 @@ def _moved(x: FxTensor, order: list[int]) -> FxTensor:
             start = now.index(wanted[settled])
             stop = start + len(next(run for run in runs if run[0] == wanted[settled]))
             runs, step = [now[:settled], now[settled:start], now[start:stop], now[stop:]], [0, 2, 1, 3]
-        x = reshape(x, [math.prod(sizes[dim] for dim in run) for run in runs]).apply(_aten.permute.default, step)
+        x = x.builder.aten.permute(reshape(x, [math.prod(sizes[dim] for dim in run) for run in runs]), step)
         now = [dim for run in step for dim in runs[run]]
     return x
 
@@ -174,4 +176,4 @@ def aligned(operands: list[Any], last: int = 0) -> list[Any]:
 
 
 def _expander(size: Any) -> Callable[[FxTensor], FxTensor]:
-    return lambda x: x.apply(_aten.expand.default, [-1, size, -1])
+    return lambda x: x.builder.aten.expand(x, [-1, size, -1])

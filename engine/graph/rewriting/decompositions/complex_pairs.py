@@ -34,7 +34,7 @@ def _part(x: FxTensor, position: int) -> FxTensor:
         # torch has no such view of a tensor that it conjugates lazily, but a rule is about to replace that tensor.
         with torch_internals.like(x.meta):
             both = builder.node(view, [x.fx], {}, view(x.meta.resolve_conj()))
-    return FxTensor(builder, both).apply(_aten.select.int, -1, position)
+    return x.builder.aten.select(FxTensor(builder, both), -1, position)
 
 
 def parts(builder: ReplacementBuilder, x: Any) -> list[Any]:
@@ -45,7 +45,7 @@ def parts(builder: ReplacementBuilder, x: Any) -> list[Any]:
     if x.is_size:  # It stays as it is, since it is no data.
         return [x, x]
     re = real(x).to(dtype)
-    return [re, imag(x).to(dtype) if is_complex(x) else re.apply(_aten.zeros_like.default)]
+    return [re, imag(x).to(dtype) if is_complex(x) else builder.aten.zeros_like(re)]
 
 
 def from_parts(builder: ReplacementBuilder, re: Any, im: Any) -> FxTensor:
@@ -54,7 +54,7 @@ def from_parts(builder: ReplacementBuilder, re: Any, im: Any) -> FxTensor:
     both = [
         broadcast(part.to(dtype), shape)
         if isinstance(part, FxTensor) and not part.is_size
-        else builder.add(_aten.full.default, [shape, part], {"dtype": dtype})
+        else builder.aten.full(shape, part, dtype=dtype)
         for part in (re, im)
     ]
     return builder.add(_aten.complex.default, both, {})

@@ -10,7 +10,6 @@ import torch
 from engine.graph.rewriting.builder import FxTensor
 from engine.graph.rewriting.decompositions.axes import reshape
 
-_aten = torch.ops.aten
 # An offset this large leaves any image, and still fits float16.
 _FARTHEST = 60000.0
 
@@ -20,42 +19,39 @@ def deformed_patches(
 ) -> FxTensor:
     """The bilinear samples that a deformable convolution reads, with a channel for each channel and tap of `x`.
     `geometry` has the stride, the padding and the dilation of each axis."""
+    aten = x.builder.aten
     batch, channels, *image = x.shape
     taps, depth, result = kernel[0] * kernel[1], channels // groups, offset.shape[2:]
     # A border of zeros stands for all that is outside the image. Each pixel of each group is one row of the table.
-    bordered = x.apply(_aten.constant_pad_nd.default, [1, 1, 1, 1])
+    bordered = aten.constant_pad_nd(x, [1, 1, 1, 1])
     pixels = (image[0] + 2) * (image[1] + 2)
-    table = reshape(reshape(bordered, [batch * groups, depth, pixels]).apply(_aten.transpose.int, 1, 2), [-1, depth])
-    shifts = reshape(offset, [batch * groups, taps, 2, *result]).apply(_aten.clamp.default, -_FARTHEST, _FARTHEST)
+    table = reshape(aten.transpose(reshape(bordered, [batch * groups, depth, pixels]), 1, 2), [-1, depth])
+    shifts = aten.clamp.default(reshape(offset, [batch * groups, taps, 2, *result]), -_FARTHEST, _FARTHEST)
     tap = _counting(x, taps, 2)
     neighbours = []
     for axis, in_kernel in enumerate([tap // kernel[1], tap % kernel[1]]):
         stride, padding, dilation = geometry[axis]
         unshifted = _counting(x, result[axis], 1 - axis) * stride + (in_kernel * dilation + (1 - padding))
-        neighbours.append(_neighbours(shifts.apply(_aten.select.int, 2, axis), unshifted, image[axis] + 1))
+        neighbours.append(_neighbours(aten.select(shifts, 2, axis), unshifted, image[axis] + 1))
     start = _counting(x, batch * groups, 3) * pixels
     terms = []
     for (row, row_share), (column, column_share) in itertools.product(*neighbours):
-        found = table.apply(_aten.index_select.default, 0, reshape(start + row * (image[1] + 2) + column, [-1]))
+        found = aten.index_select(table, 0, reshape(start + row * (image[1] + 2) + column, [-1]))
         terms.append(found * reshape(row_share * column_share, [-1, 1]))
     samples = sum(terms[1:], terms[0])
     if mask is not None:
         samples = samples * reshape(mask, [-1, 1])
-    by_channel = reshape(samples, [batch * groups, taps * result[0] * result[1], depth]).apply(
-        _aten.transpose.int, 1, 2
-    )
+    by_channel = aten.transpose(reshape(samples, [batch * groups, taps * result[0] * result[1], depth]), 1, 2)
     return reshape(by_channel, [batch, channels * taps, *result])
 
 
 def _counting(like: FxTensor, count: Any, axes_after: int) -> FxTensor:
-    return reshape(like.builder.add(_aten.arange.default, [count], {}), [-1] + [1] * axes_after)
+    return reshape(like.builder.aten.arange.default(count), [-1] + [1] * axes_after)
 
 
 def _neighbours(shift: FxTensor, unshifted: FxTensor, last: Any) -> list[tuple[FxTensor, FxTensor]]:
     """The two positions around each sample, and their weights. Only the shift is a float, so a wide image is exact."""
-    whole = shift.apply(_aten.floor.default)
-    before, fraction = unshifted + whole.apply(_aten._to_copy.default, dtype=torch.int64), shift - whole
-    return [
-        (at.apply(_aten.clamp.default, 0, last), share)
-        for at, share in [(before, 1 - fraction), (before + 1, fraction)]
-    ]
+    aten = shift.builder.aten
+    whole = aten.floor(shift)
+    before, fraction = unshifted + aten._to_copy(whole, dtype=torch.int64), shift - whole
+    return [(aten.clamp.default(at, 0, last), share) for at, share in [(before, 1 - fraction), (before + 1, fraction)]]

@@ -43,8 +43,9 @@ def fourier(x: FxTensor, axes: list[int], lengths: list[int], inverse: bool, pow
 
     `like` is its result: that may keep half of the last axis, or be real and come of such a half.
     """
+    aten = x.builder.aten
     is_real, dtype = not like.meta.is_complex(), like.meta.dtype.to_real()
-    pair: _Pair = (real(x), imag(x)) if is_complex(x) else (x.apply(_aten._to_copy.default, dtype=dtype), None)
+    pair: _Pair = (real(x), imag(x)) if is_complex(x) else (aten._to_copy(x, dtype=dtype), None)
     # The axis that is halved goes first, and the one that turns real goes last.
     steps = list(zip(axes, lengths, strict=True))[:: 1 if is_real else -1]
     for axis, length in steps:
@@ -55,7 +56,7 @@ def fourier(x: FxTensor, axes: list[int], lengths: list[int], inverse: bool, pow
         pair = _each(pair, _aten.transpose.int, axis, -1) if axis != x.rank - 1 else pair
         pair = _transform(pair, weights, length, int(like.shape[axis]), inverse, ends_real)
         pair = _each(pair, _aten.transpose.int, axis, -1) if axis != x.rank - 1 else pair
-    return pair[0] if is_real else pair[0].apply(_aten.complex.default, pair[1])
+    return pair[0] if is_real else aten.complex(pair[0], pair[1])
 
 
 def _each(pair: _Pair, op: Any, *args: Any) -> _Pair:

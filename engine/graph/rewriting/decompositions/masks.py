@@ -14,7 +14,6 @@ from engine.graph.rewriting.builder import FxTensor
 from engine.graph.rewriting.decompositions.axes import broadcast, reshape, with_rank
 from engine.numerics.dtypes import FLOAT16_MAX
 
-_aten = torch.ops.aten
 # A float32 sum drops a term that is this many powers of two below the other.
 _FLOAT32_BITS = 24
 # No score that float16 can tell from its neighbours is above 2 to this power.
@@ -33,22 +32,23 @@ class _Terms(NamedTuple):
 def mask_normalized(x: FxTensor, dim: int) -> FxTensor:
     """`x`, a sum of scores and finite masks, less the largest entry of the masks along `dim`. It has the same softmax,
     and fits float16."""
+    aten = x.builder.aten
     scores, mask, overlap = _terms(x.builder, x.builder.call.graph.values[x.fx])
     if not isinstance(scores, FxTensor) or mask is None:
         return x
-    mask = with_rank(_tensor(x, mask), x.rank)
-    top = mask.apply(_aten.amax.default, [dim], True)
-    top = (top == -math.inf).apply(_aten.where.self, _tensor(x, 0.0), top)
+    scores, mask = scores.to(x.meta.dtype), with_rank(_tensor(x, mask), x.rank)
+    top = aten.amax(mask, [dim], True)
+    top = aten.where.self(top == -math.inf, _tensor(x, 0.0), top)
     below = mask - top
-    near = below.apply(_aten.clamp.default, -FLOAT16_MAX, 0.0)
+    near = aten.clamp.default(below, -FLOAT16_MAX, 0.0)
     # A finite mask stays finite, since it wins a row whose other scores are -inf.
-    bias = (below == -math.inf).apply(_aten.where.self, _tensor(x, -math.inf), near)
+    bias = aten.where.self(below == -math.inf, _tensor(x, -math.inf), near)
     _credit_to_mask(bias, x)
     if overlap:
         # No score may lift a mask that was clamped.
-        limit = (below < -FLOAT16_MAX).apply(_aten.where.self, _tensor(x, math.inf), _absorbed_below(top))
+        limit = aten.where.self(below < -FLOAT16_MAX, _tensor(x, math.inf), _absorbed_below(top))
         _credit_to_mask(limit, x)
-        scores = (abs(scores) < limit).apply(_aten.where.self, _tensor(x, 0.0), scores)
+        scores = aten.where.self(abs(scores) < limit, _tensor(x, 0.0), scores)
     return broadcast(scores + bias, x.shape)
 
 
@@ -63,15 +63,16 @@ def _credit_to_mask(result: FxTensor, masked: FxTensor) -> None:
 
 def _absorbed_below(top: FxTensor) -> FxTensor:
     """The size of the scores that vanish when float32 adds them to `top`, which makes a masked row uniform in torch."""
-    bits = (abs(top) + 1).apply(_aten.log2.default).apply(_aten.floor.default) - _FLOAT32_BITS
-    size = (bits.apply(_aten.clamp.default, -10, _SCORE_BITS) * math.log(2)).apply(_aten.exp.default)
-    return (bits > _SCORE_BITS).apply(_aten.where.self, _tensor(top, math.inf), size * (bits >= -10))
+    aten = top.builder.aten
+    bits = aten.floor(aten.log2(abs(top) + 1)) - _FLOAT32_BITS
+    size = aten.exp(aten.clamp.default(bits, -10, _SCORE_BITS) * math.log(2))
+    return aten.where.self(bits > _SCORE_BITS, _tensor(top, math.inf), size * (bits >= -10))
 
 
 def _tensor(like: FxTensor, term: Any) -> FxTensor:
     if isinstance(term, FxTensor):
         return term
-    return like.builder.add(_aten.scalar_tensor.default, [float(term or 0)], {"dtype": torch.float32})
+    return like.builder.aten.scalar_tensor(float(term or 0), dtype=torch.float32)
 
 
 def _terms(builder: Any, value: Any) -> _Terms:
@@ -102,7 +103,7 @@ def _terms_of_call(builder: Any, call: Any, whole: FxTensor) -> _Terms | None:
         if not any(isinstance(each.scores, FxTensor) and not each.scores.constant for each in (then, otherwise)):
             return None
         scores, mask = (
-            builder.add(_aten.where.self, [condition, _tensor(whole, a), _tensor(whole, b)], {})
+            builder.aten.where.self(condition, _tensor(whole, a), _tensor(whole, b))
             for a, b in zip(then[:2], otherwise[:2], strict=True)
         )
         return _Terms(scores, mask, then.overlap or otherwise.overlap)
@@ -130,19 +131,20 @@ def _sum(first: Any, second: Any) -> Any:
 
 def attention_written_out(query: Any, key: Any, value: Any, mask: Any, scale: float | None) -> FxTensor:
     """Attention with a float mask, as two products and a softmax. As in torch, a row of -inf gives zeros."""
+    aten = query.builder.aten
     keys, values = (_for_each_head(each, query) for each in (key, value))
     if isinstance(depth := query.shape[-1], FxTensor) and scale is None:
-        depth = query.builder.add(_aten.scalar_tensor.default, [depth], {"dtype": torch.float32})
+        depth = aten.scalar_tensor(depth, dtype=torch.float32)
     scaled = query * (depth**-0.5 if scale is None else scale)
-    scores = scaled.apply(_aten.matmul.default, keys.apply(_aten.transpose.int, -1, -2))
-    sees = with_rank(mask, 1).apply(_aten.amax.default, [-1], True) > -math.inf
-    opened = sees.apply(_aten.where.self, mask, _tensor(mask, 0.0))
+    scores = aten.matmul(scaled, aten.transpose(keys, -1, -2))
+    sees = aten.amax(with_rank(mask, 1), [-1], True) > -math.inf
+    opened = aten.where.self(sees, mask, _tensor(mask, 0.0))
     _credit_to_mask(opened, mask)
-    return (scores + opened).apply(_aten._softmax.default, -1, False).apply(_aten.matmul.default, values) * sees
+    return aten.matmul(aten._softmax(scores + opened, -1, False), values) * sees
 
 
 def _for_each_head(x: FxTensor, query: FxTensor) -> FxTensor:
     """With grouped queries, consecutive heads share one head of keys and values."""
     if min(x.rank, query.rank) < 3 or x.meta.shape[-3] in (1, query.meta.shape[-3]) or query.meta.shape[-3] == 1:
         return x
-    return x.apply(_aten.repeat_interleave.self_int, query.meta.shape[-3] // x.meta.shape[-3], -3)
+    return x.builder.aten.repeat_interleave.self_int(x, query.meta.shape[-3] // x.meta.shape[-3], -3)

@@ -6,12 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-
 from engine.graph.rewriting.builder import FxTensor
 from engine.graph.rewriting.decompositions.axes import before_axes
-
-_aten = torch.ops.aten
 
 
 def _last_axes(entries: Sequence[Any]) -> Iterator[tuple[int, Any]]:
@@ -22,7 +18,7 @@ def _last_axes(entries: Sequence[Any]) -> Iterator[tuple[int, Any]]:
 def gathered(x: FxTensor, indices: list[Any]) -> FxTensor:
     """`x` with each of its last axes read at a list of positions. None skips an axis."""
     for dim, index in _last_axes(indices):
-        x = x.apply(_aten.index_select.default, x.rank + dim, index)
+        x = x.builder.aten.index_select(x, x.rank + dim, index)
     return x
 
 
@@ -30,7 +26,7 @@ def interpolated(x: FxTensor, taps: list[Any]) -> FxTensor:
     """Along each of the last axes, a weighted sum of gathers. An axis has `[positions, weights]` pairs, or None."""
     for dim, pairs in _last_axes(taps):
         first, *others = (
-            x.apply(_aten.index_select.default, x.rank + dim, index) * before_axes(weight.to(x.meta.dtype), -dim - 1)
+            x.builder.aten.index_select(x, x.rank + dim, index) * before_axes(weight.to(x.meta.dtype), -dim - 1)
             for index, weight in pairs
         )
         x = sum(others, first)
@@ -39,20 +35,22 @@ def interpolated(x: FxTensor, taps: list[Any]) -> FxTensor:
 
 def multiplied(x: FxTensor, matrices: list[Any]) -> FxTensor:
     """`x` with a `[new size, old size]` matrix applied to each of its last axes. None skips an axis."""
+    aten = x.builder.aten
     for dim, matrix in _last_axes(matrices):
-        rows = x if dim == -1 else x.apply(_aten.transpose.int, dim, -1)
-        rows = rows.apply(_aten.matmul.default, matrix.to(x.meta.dtype).apply(_aten.transpose.int, 0, 1))
-        x = rows if dim == -1 else rows.apply(_aten.transpose.int, dim, -1)
+        rows = x if dim == -1 else aten.transpose(x, dim, -1)
+        rows = aten.matmul(rows, aten.transpose(matrix.to(x.meta.dtype), 0, 1))
+        x = rows if dim == -1 else aten.transpose(rows, dim, -1)
     return x
 
 
 def window_maxima(x: FxTensor, masks: list[Any]) -> FxTensor:
     """Along each of the last axes, the maximum under each row of a `[new size, old size]` mask. None skips an axis."""
+    aten = x.builder.aten
     for dim, mask in _last_axes(masks):
-        outside = before_axes(mask.apply(_aten.logical_not.default), -dim - 1)
-        spread = x.apply(_aten.unsqueeze.default, dim - 1)
-        lowest = x.builder.add(_aten.scalar_tensor.default, [-math.inf], {"dtype": x.meta.dtype})
-        x = outside.apply(_aten.where.self, lowest, spread).apply(_aten.amax.default, [dim])
+        outside = before_axes(aten.logical_not(mask), -dim - 1)
+        spread = aten.unsqueeze(x, dim - 1)
+        lowest = aten.scalar_tensor(-math.inf, dtype=x.meta.dtype)
+        x = aten.amax(aten.where.self(outside, lowest, spread), [dim])
     return x
 
 

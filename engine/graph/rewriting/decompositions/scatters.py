@@ -10,25 +10,24 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from engine.graph.rewriting.builder import FxTensor, ReplacementBuilder
 from engine.graph.rewriting.decompositions.axes import broadcast, reshape
 
-_aten = torch.ops.aten
-
 
 def scatter_reduced(x: FxTensor, dim: int, index: Any, src: Any, reduce: str, include_self: bool) -> FxTensor:
     """`scatter_reduce`, from scatters that include `x`, take no mean, and have an index that spans the other dims.
     `src` may be a number."""
+    aten = x.builder.aten
     if statically_known_true(index.meta.numel() == 0):
-        return x.apply(_aten.clone.default)
+        return aten.clone(x)
     if not isinstance(src, FxTensor):
-        src = index.apply(_aten.full_like.default, src, dtype=x.meta.dtype)
+        src = aten.full_like(index, src, dtype=x.meta.dtype)
     if x.dtype == "bool":
-        x, src = (each.apply(_aten._to_copy.default, dtype=torch.int32) for each in (x, src))
+        x, src = (aten._to_copy(each, dtype=torch.int32) for each in (x, src))
         return scatter_reduced(x, dim, index, src, reduce, include_self) > 0
     if min(x.rank, index.rank, src.rank) == 0:
         flat, index, src = (reshape(each, [-1]) for each in (x, index, src))
         return reshape(scatter_reduced(flat, 0, index, src, reduce, include_self), x.shape)
     for d in range(x.rank):
         if not _same_size(src, index, d):
-            src = src.apply(_aten.slice.Tensor, d, 0, index.shape[d])
+            src = aten.slice(src, d, 0, index.shape[d])
     return _on_spanned_part(x, dim % x.rank, index, src, reduce, include_self)
 
 
@@ -38,29 +37,31 @@ def _same_size(a: FxTensor, b: FxTensor, dim: int) -> bool:
 
 def _on_spanned_part(x: FxTensor, dim: int, index: FxTensor, *rest: Any, first: int = 0) -> FxTensor:
     """In the other dims, a shorter index reaches only the start of `x`."""
+    aten = x.builder.aten
     for d in range(first, x.rank):
         if d != dim and not _same_size(x, index, d):
             end = index.shape[d]
-            part = _on_spanned_part(x.apply(_aten.slice.Tensor, d, 0, end), dim, index, *rest, first=d + 1)
-            return x.builder.add(_aten.cat.default, [[part, x.apply(_aten.slice.Tensor, d, end)], d], {})
+            part = _on_spanned_part(aten.slice(x, d, 0, end), dim, index, *rest, first=d + 1)
+            return aten.cat([part, aten.slice(x, d, end)], d)
     return _reduced(x, dim, index, *rest)
 
 
 def _reduced(x: FxTensor, dim: int, index: FxTensor, src: FxTensor, reduce: str, include_self: bool) -> FxTensor:
+    aten = x.builder.aten
     if reduce == "mean":
         total = _reduced(x, dim, index, src, "sum", include_self)
         # Float16 cannot count beyond 2,048.
-        ones, votes = (each.apply(_aten.ones_like.default, dtype=torch.int32) for each in (x, index))
+        ones, votes = (aten.ones_like(each, dtype=torch.int32) for each in (x, index))
         count = _reduced(ones, dim, index, votes, "sum", include_self)
-        count = count.apply(_aten._to_copy.default, dtype=x.meta.dtype)
+        count = aten._to_copy(count, dtype=x.meta.dtype)
         return total / count if x.meta.is_floating_point() else total // count
     if not include_self:
         # Any one of a position's values is neutral for their maximum or minimum, whatever their dtype.
-        neutral = src if reduce in ("amax", "amin") else src.apply(_aten.full_like.default, int(reduce == "prod"))
-        x = x.apply(_aten.scatter.src, dim, index, neutral)
+        neutral = src if reduce in ("amax", "amin") else aten.full_like(src, int(reduce == "prod"))
+        x = aten.scatter.src(x, dim, index, neutral)
     if reduce == "sum":
-        return x.apply(_aten.scatter_add.default, dim, index, src)
-    return x.apply(_aten.scatter_reduce.two, dim, index, src, reduce)
+        return aten.scatter_add(x, dim, index, src)
+    return aten.scatter_reduce(x, dim, index, src, reduce)
 
 
 def masked_scatter(

@@ -2,35 +2,33 @@
 
 from __future__ import annotations
 
-import torch
-
 from engine.graph.rewriting.builder import FxTensor
 from engine.graph.rewriting.decompositions.axes import before_axes
-
-_aten = torch.ops.aten
 
 
 def running_maximum(x: FxTensor, dim: int, longest: int) -> FxTensor:
     """The largest element so far along `dim`, which is at most `longest`. Each step doubles how far back it looks."""
-    positions = x.builder.add(_aten.arange.default, [x.shape[dim]], {})
+    aten = x.builder.aten
+    positions = aten.arange.default(x.shape[dim])
     for step in range((longest - 1).bit_length()):
-        earlier = (positions - 2**step).apply(_aten.clamp.default, 0)
-        x = x.apply(_aten.maximum.default, x.apply(_aten.index_select.default, dim % x.rank, earlier))
+        earlier = aten.clamp.default(positions - 2**step, 0)
+        x = aten.maximum(x, aten.index_select(x, dim % x.rank, earlier))
     return x
 
 
 def running_logsumexp(x: FxTensor, dim: int, longest: float) -> FxTensor:
     """`logcumsumexp` along `dim`, which is at most `longest`. Each step doubles how far back it looks, and takes the
     exponential only of what is at most 0."""
-    zero = x.builder.add(_aten.scalar_tensor.default, [0.0], {"dtype": x.meta.dtype})
-    positions = x.builder.add(_aten.arange.default, [x.shape[dim]], {})
+    aten = x.builder.aten
+    zero = aten.scalar_tensor(0.0, dtype=x.meta.dtype)
+    positions = aten.arange.default(x.shape[dim])
     for step in range(int(min(longest, 2**31) - 1).bit_length()):
-        earlier = x.apply(_aten.index_select.default, dim % x.rank, (positions - 2**step).apply(_aten.clamp.default, 0))
-        high, low = x.apply(_aten.maximum.default, earlier), x.apply(_aten.minimum.default, earlier)
+        earlier = aten.index_select(x, dim % x.rank, aten.clamp.default(positions - 2**step, 0))
+        high, low = aten.maximum(x, earlier), aten.minimum(x, earlier)
         # The difference of two equal infinities would be NaN.
-        gap = (low == high).apply(_aten.where.self, zero, low - high)
-        joined = high + gap.apply(_aten.exp.default).apply(_aten.log1p.default)
-        x = before_axes(positions >= 2**step, x.rank - 1 - dim % x.rank).apply(_aten.where.self, joined, x)
+        gap = aten.where.self(low == high, zero, low - high)
+        joined = high + aten.log1p(aten.exp(gap))
+        x = aten.where.self(before_axes(positions >= 2**step, x.rank - 1 - dim % x.rank), joined, x)
     return x
 
 
