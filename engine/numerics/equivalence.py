@@ -97,8 +97,11 @@ def unvalidated_note(key: str, rule: str, outcome: Unvalidated) -> str:
 
 def fingerprint(value: Any) -> bytes:
     """Equal for tensors or arrays with the same bytes, so that a verdict is not reused for other weights."""
-    data = value.detach().resolve_conj().flatten().contiguous().view(torch.uint8) if torch.is_tensor(value) else value
-    return hashlib.sha1(np.ascontiguousarray(data).data, usedforsecurity=False).digest()
+    if torch.is_tensor(value):
+        # A tensor of one element counts as contiguous with any stride, but cannot then be viewed as bytes.
+        packed = value.detach().resolve_conj().resolve_neg().contiguous()
+        value = packed.as_strided([packed.numel()], [1]).view(torch.uint8)
+    return hashlib.sha1(np.ascontiguousarray(value).data, usedforsecurity=False).digest()
 
 
 class EquivalenceValidator:
