@@ -9,6 +9,7 @@ from engine.authoring.tester import run_rule_sets
 from engine.backend.coreml.conversion import trial
 from engine.driver.pipeline.selftest import check_libraries
 from engine.graph.planning.draft_file import drafted_rules, rule_file_text
+from engine.language.rules.rulebook import Rulebook
 from tests.models import export, lower, values
 
 
@@ -49,3 +50,15 @@ def test_each_distinct_call_is_tried_once(monkeypatch):
     monkeypatch.setattr(trial, "convert_call", lambda call, *rest: tried.append(call.target_name) or real(call, *rest))
     lower(export(lambda s, x: x.cos().sin().cos().sin().cos(), values(4)))
     assert tried == ["aten.cos.default", "aten.sin.default"]
+
+
+def test_an_op_with_many_results_is_checked_once(monkeypatch):
+    checked, real = [], Rulebook.apply
+
+    def apply(rulebook, rule, subject, op, *point):
+        checked.extend([rule.rule.id] * (op == "mil.split" and point == (trial.PARTITIONING,)))
+        return real(rulebook, rule, subject, op, *point)
+
+    monkeypatch.setattr(Rulebook, "apply", apply)
+    lower(export(lambda s, x: sum(x.split(1)), values(8, 2)))
+    assert checked and len(checked) == len(set(checked))

@@ -177,7 +177,7 @@ def _check_ops(rulebook: Rulebook, results: list[Any], operands: list[Any]) -> N
         variable = pending.pop()
         if id(variable) in seen or variable.op is None or mil.is_constant(variable):
             continue
-        seen.add(id(variable))
+        seen.update(map(id, variable.op.outputs))  # A split is checked once, however many results it has.
         op = mil.MilOp(mil.MilProgram(rulebook.environment, variable.op.enclosing_block), variable.op)
         for rule in (rule for rule in rules if rule.covers(op.op)):
             for firing in rulebook.apply(rule, op, op.op, PARTITIONING):
