@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from executorch.backends.apple.coreml.compiler import CoreMLBackend
-from executorch.exir import to_edge_transform_and_lower
+from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
@@ -216,6 +216,15 @@ def test_methods_that_share_weights_meet_a_size_together():
     limit = len(lowered_file(programs)[0]) - 14_000
     file, _ = lowered_file(programs, max_size=limit)
     assert limit - 4000 < len(file) <= limit and engine.verify(programs, lowered=file).compression.snr_db > 15
+
+
+@pytest.mark.slow
+def test_a_file_that_turns_out_over_its_size_is_refused_in_a_users_script():
+    program, limit = torch.export.export(stack(), (values(1, 64),)), 200_000
+    edge = to_edge_transform_and_lower(program, partitioner=[engine.RulesPartitioner("ios18", max_size=limit)])
+    # The trial lowering cannot know this config, which pads the file.
+    with pytest.raises(engine.EngineError, match="over max_size"):
+        engine.to_executorch(edge, ExecutorchBackendConfig(segment_alignment=2**18))
 
 
 def test_rules_give_modules_their_formats_and_a_weight_on_the_cpu_still_works(rule_file):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,8 @@ from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
+from engine.backend.coreml.internals import delegate_of
+from engine.backend.coreml.packages import coreml_delegates
 from engine.errors import LoweringError
 from engine.graph.input_writes import shared_buffers
 from engine.graph.program import weights_of
@@ -23,6 +25,8 @@ def to_executorch(edge: Any, config: Any = None) -> Any:
 
     Their initial values are stored, which ExecuTorch would drop. They get memory that no other method overwrites.
     Methods that have a buffer in common get the same address for it.
+
+    It raises LoweringError if the file is larger than the partitioner's `max_size`.
     """
     import executorch.kernels.quantized  # noqa: F401 (out variants for quantized ops left on the CPU)
 
@@ -37,10 +41,23 @@ def to_executorch(edge: Any, config: Any = None) -> Any:
         config.passes = [*config.passes, _InitializeUsedBuffers(nonzero)]
     if written and len(programs) > 1:
         config.memory_planning_pass = _with_buffer_arena(config.memory_planning_pass, programs)
+    max_size = _max_size(programs.values())
     with warnings.catch_warnings():
         # It says that initial values are dropped, which the pass above prevents.
         warnings.filterwarnings("ignore", "Mutation on a buffer")
-        return edge.to_executorch(config)
+        pte = edge.to_executorch(config)
+    if max_size and (size := len(pte.buffer)) > max_size:
+        raise LoweringError(
+            f"the file has {size:,} bytes, which is over max_size, since it turned out larger than in the trial "
+            f"lowering; ask for {size - max_size:,} bytes less"
+        )
+    return pte
+
+
+def _max_size(programs: Iterable[Any]) -> int | None:
+    """The smallest `max_size` of the partitioners that made these programs' delegates."""
+    conversions = (delegate_of(module.original_module) for program in programs for module in coreml_delegates(program))
+    return min((each.max_size for each in conversions if each and each.max_size), default=None)
 
 
 class _InitializeUsedBuffers(InitializedMutableBufferPass):

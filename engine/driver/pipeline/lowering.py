@@ -68,14 +68,7 @@ class Lowering:
     def pte(self) -> Any:
         """The ExecutorchProgramManager."""
         self.delegates  # noqa: B018 (read while the graphs are whole)
-        pte = to_executorch(self.edge, self._config)
-        limits = [limit for ours in self.partitioners.values() if (limit := getattr(ours, "max_size", None))]
-        if limits and (size := len(pte.buffer)) > min(limits):
-            raise LoweringError(
-                f"the file has {size:,} bytes, which is over max_size, since more ops need float32 than in the "
-                f"trial lowering; ask for {size - min(limits):,} bytes less"
-            )
-        return pte
+        return to_executorch(self.edge, self._config)
 
     @property
     def plans(self) -> list[Plan]:

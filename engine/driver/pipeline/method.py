@@ -166,7 +166,9 @@ class MethodStages:
             self.add_notes([note for note in inputs.notes if note not in self.plan.notes])
             self.quiet = with_quiet_guards(self.quiet, log, finder)
 
-        context = DelegateContext(weights, inputs.of, describe, report, overrides)
+        # A trial lowering measures the size, and is not held to it.
+        max_size = self.request.compression.max_size if self.request.decided is None else None
+        context = DelegateContext(weights, inputs.of, describe, report, overrides, max_size)
         return DelegateConversion(self._rulebook, context, self.request.trial, self.request.explains)
 
     def add_notes(self, notes: list[str]) -> None:
