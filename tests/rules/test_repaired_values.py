@@ -5,7 +5,7 @@ import torch
 from torch.export import Dim
 from torch.nn import functional
 
-from engine import verify
+from engine import interpret, to_executorch, verify
 from tests.models import export, lower, values
 
 MIN = torch.finfo(torch.float32).min
@@ -91,3 +91,14 @@ def test_a_reinterpretation_is_no_reshape():
 
 def test_a_norm_inside_a_composite_op_gets_no_warning():
     assert_right(lambda s, x: functional.cosine_similarity(x, x.cos()), [values(4, 16)])
+
+
+def test_a_sum_of_exponentials_that_grows_beyond_float16_at_run_time():
+    def body(s, x):
+        return x.logsumexp([0, 1]), x.log_softmax(0)
+
+    lowered = lower(export(body, values(4, 1), dynamic=({0: Dim("n", min=2, max=200_000)},)))
+    run = interpret(to_executorch(lowered.edge).buffer)
+    for x in (values(5, 1), values(150_000, 1) / 100):
+        for got, want in zip(run("forward", x), body(None, x), strict=True):
+            torch.testing.assert_close(got, want, atol=0.02, rtol=0)

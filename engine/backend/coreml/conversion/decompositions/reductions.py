@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -35,11 +35,14 @@ def logsumexp(x: MilTensor, dims: list[int], keepdim: bool) -> MilTensor:
     return total if shift is None else total + shift
 
 
-def _shift_for_long_sum(x: MilTensor, dims: Iterable[int]) -> MilTensor | None:
+def _shift_for_long_sum(x: MilTensor, dims: Sequence[int]) -> MilTensor | None:
     """Each exponential is at most 1. For a very long sum, they must be made smaller by this much more."""
-    sizes = [x.var.shape[dim] for dim in dims] if x.rank else []
-    is_long = all(isinstance(size, int | np.integer) for size in sizes) and math.prod(sizes) > _MOST_TERMS
-    return call("log", x=int(math.prod(sizes)) / _MOST_TERMS, epsilon=0.0) if is_long else None
+    terms = math.prod(x.var.shape[dim] for dim in dims) if x.rank else 1
+    if isinstance(terms, int | np.integer):
+        return call("log", x=int(terms) / _MOST_TERMS, epsilon=0.0) if terms > _MOST_TERMS else None
+    # A count that is known only at run time is divided as an integer, since float16 cannot hold it.
+    parts = math.prod(x.shape[dim] for dim in dims) // _MOST_TERMS + 1
+    return call("log", x=cast(parts, "float32"), epsilon=0.0)
 
 
 def _log_of_sum(exponents: MilTensor, axes: list[int] | None, keep_dims: bool) -> MilTensor:
