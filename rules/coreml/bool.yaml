@@ -37,14 +37,21 @@ rules:
   - id: any-all-of-numbers
     summary: the converters of any and all truncate numbers to integers, and miss negative values
     ops: [aten.any, aten.all]
-    when: self.dtype != 'bool'
+    cases:
+      numbers:
+        when: self.dtype not in ['bool', 'uint8']
+        convert: stock(cast(self, self.dtype) != 0)
+      # For these, torch returns bytes too.
+      bytes:
+        when: self.dtype == 'uint8'
+        replace: aten._to_copy(stock(self != 0), dtype='uint8')
     verdict: repair
     reason: its numbers are compared with zero first, since the converter truncates them
-    convert: stock(cast(self, self.dtype) != 0)
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/d04321422823415e796b6f61532887ef7a9964a2"}]
     examples:
-      - {call: "aten.any(x, 1)", x: [[0.25, 0.0], [0.0, 0.0], [0.0, -3.0]]}
-      - {call: "aten.any(x, 1)", x: "bool[3,2]", fires: false}
+      - {call: "aten.any(x, 1)", x: [[0.25, 0.0], [0.0, 0.0], [0.0, -3.0]], fires: numbers}
+      - {call: "aten.mul(aten.any(aten._to_copy(x, dtype='uint8'), 1), x)", x: [[0.0, 0.0], [2.0, 0.0]], fires: bytes}
+      - {call: "aten.any(x, 1)", x: "bool[3,2]", fires: false, near: [numbers, bytes]}
 
   - id: bool-and-integer
     summary: the converter of & takes only bools

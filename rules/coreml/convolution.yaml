@@ -57,12 +57,12 @@ rules:
       patches: >-
         deformed_patches(input, offset, mask if use_mask else None, weight.shape[2:],
         [[stride_h, pad_h, dilation_h], [stride_w, pad_w, dilation_w]], offset_groups)
+      flat_bias: bias if bias.rank == 1 else reshape(bias, [-1])
+      typed_bias: flat_bias if bias.dtype == input.dtype else aten._to_copy(flat_bias, dtype=input.dtype)
     when: static(weight.shape + input.shape[1:2]) and (not static(input.numel) or input.numel > 0)
     verdict: repair
     reason: its samples are gathered, and then go through a 1x1 convolution
-    replace: >-
-      aten.conv2d(patches, reshape(weight, [weight.shape[0], -1, 1, 1]), bias if bias.rank == 1 else reshape(bias, [-1]),
-      [1, 1], [0, 0], [1, 1], groups)
+    replace: aten.conv2d(patches, reshape(weight, [weight.shape[0], -1, 1, 1]), typed_bias, [1, 1], [0, 0], [1, 1], groups)
     examples:
       - call: torchvision.deform_conv2d(x, w, o, m, b, 2, 1, 1, 0, 1, 2, 2, 2, True)
         x: f32[2,4,4,5]
@@ -70,4 +70,10 @@ rules:
         o: f32[2,24,2,3]
         m: f32[2,12,2,3]
         b: const f32[2]
+      - call: torchvision.deform_conv2d(x, w, o, m, b, 1, 1, 0, 0, 1, 1, 1, 1, False)
+        x: f32[1,1,2,2]
+        w: const f32[2,1,1,1]
+        o: f32[1,2,2,2]
+        m: f32[1,1]
+        b: const f16[2]
       - {call: "aten.conv2d(x, w)", x: "f32[1,2,4,5]", w: "const f32[2,2,3,2]", fires: false}

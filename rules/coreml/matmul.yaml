@@ -67,7 +67,7 @@ rules:
       sees: highest > (0 if is_bool else -inf)
       # A comparison opens a row of bools, since the Neural Engine has no logical_or.
       opened: cast(attn_mask, 'float32') >= highest if is_bool else where(sees, attn_mask, 0.0)
-    when: attn_mask is not None and has_row_of(attn_mask, False if is_bool else -inf)
+    when: attn_mask is not None and attn_mask.rank <= query.rank and has_row_of(attn_mask, False if is_bool else -inf)
     verdict: repair
     reason: a query that sees no key is given zeros, as in torch
     convert: stock(attn_mask=opened) * cast(sees, 'float32')
@@ -105,11 +105,14 @@ rules:
         when: attn_mask is not None and not attn_mask.constant and all(t.constant for t in [query, key, value])
         reason: attention over constant tensors would be folded to a constant without its mask
       layout:
-        when: key.rank != query.rank or value.rank != query.rank or attn_mask is not None and attn_mask.rank < 2
-        reason: the converter needs query, key and value of one rank, and a mask of rank 2 or more
+        when: >-
+          key.rank != query.rank or value.rank != query.rank
+          or attn_mask is not None and (attn_mask.rank < 2 or attn_mask.rank > query.rank)
+        reason: the converter needs query, key and value of one rank, and a mask from rank 2 up to theirs
     verdict: decompose
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/737e2e33a4ef7dca8fde71e06beaf4cc7845d907"}]
     examples:
       - {call: "aten.scaled_dot_product_attention(q, q, q, m)", q: "const f32[1,1,3,4]", m: "f32[3,3]", fires: stored}
       - {call: "aten.scaled_dot_product_attention(q, k, k)", q: "f32[2,1,3,4]", k: "f32[1,3,4]", fires: layout}
+      - {call: "aten.scaled_dot_product_attention(q, q, q, m)", q: "f32[2,3,4]", m: "bool[1,2,3,3]", fires: layout}
       - {call: "aten.scaled_dot_product_attention(q, q, q, m)", q: "f32[1,1,3,4]", m: "f32[3,3]", fires: false, near: [stored, layout]}
