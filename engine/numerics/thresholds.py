@@ -89,9 +89,6 @@ RAISED_HEADROOM, AMPLE_HEADROOM = 16, 128
 LONG_AVERAGE = 128
 # A constant this far below zero is a mask value, as in attention, and does not count as a peak.
 MASK_CONSTANT = -16384.0
-# What a constant near float32's limit is clamped to. In float16 it is 65,504. In float32 it can be told from a 65,504
-# that the model itself wrote.
-SATURATED = 65503.0
 # An input that holds only zeros and values below this is an additive mask.
 MASK_INPUT = -1e3
 

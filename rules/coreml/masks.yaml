@@ -1,76 +1,10 @@
 # yaml-language-server: $schema=../../schema/rules.schema.json
-# Masks of finite numbers that float16 would make infinite, which gives NaN for a fully masked row.
+# Masks of finite numbers, such as -1e9, that float16 would make infinite. That gives NaN for a fully masked row.
 format: 3
 groups:
-  SATURATING: [aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar, aten.mul, aten.where.self,
-    aten.where.Scalar, aten.where.ScalarSelf, aten.where.ScalarOther, aten.masked_fill, aten.full, aten.full_like,
-    aten.new_full, aten.scaled_dot_product_attention]
   # These give the same for a huge operand as for an infinite one.
   FLAT_AT_INFINITY: [aten.sigmoid, aten.tanh, aten.exp]
-let:
-  meets_finite_mask: any(t.holds_finite_mask for t in tensors_used)
 rules:
-  - id: float32-extreme-constant
-    summary: a constant near float32's limit becomes infinite in float16
-    why: >-
-      Masks are often filled with torch.finfo(torch.float32).min. Once that value becomes infinite, it gives NaN for a
-      fully masked row and for 0 times the mask. coremltools keeps an op in float32 only for constants below 1e38.
-    ops: [SATURATING, aten.maximum, CLAMPS, COMPARISONS]
-    applies: {precision: fp16}
-    cases:
-      filled:
-        ops: [SATURATING]
-        let:
-          has_extreme_operand: any(is_extreme(a) for a in [self, other, value, fill_value, attn_mask])
-        when: result.dtype != 'float16' and has_extreme_operand and not meets_finite_mask
-        reason: a constant near float32's limit is clamped to float16's limit, so that it stays finite
-        # Each op has only some of these arguments, and `stock` ignores the others.
-        convert: >-
-          stock(self=saturate(self), other=saturate(other), value=saturate(value), fill_value=saturate(fill_value),
-          attn_mask=saturate_masked_rows(attn_mask))
-      floor:
-        ops: [aten.maximum, CLAMPS]
-        let:
-          has_extreme_floor: any(is_extreme(t) and t.low <= -1e38 for t in args[:2])
-        when: result.dtype == 'float32' and has_extreme_floor and not meets_finite_mask
-        reason: a lower bound near float32's limit is raised to float16's limit, so that the result stays finite
-        convert: stock(saturate(self), saturate(args[1]))
-      compared:
-        ops: [COMPARISONS]
-        let:
-          reads_clamped: any(not t.constant and holds_beyond(t, 1e38, MASK_CARRIERS) for t in inputs)
-          with_large_constant: any(t.constant and static(t.peak) and t.peak > 65504 for t in [self, other])
-        when: reads_clamped and with_large_constant and not meets_finite_mask
-        reason: its operand may hold a constant that was clamped to float16's limit, which is compared as it was before
-        convert: stock(unsaturate(self), unsaturate(other))
-    verdict: repair
-    assumes: {clamps_from: 65504, largest_float: 30000, finite: [query, key, value]}
-    evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/35605d4f3695cb639dbc49785b83c5f9f4ddfe24"}]
-    examples:
-      - {call: "aten.softmax(aten.add(x, m), -1)", x: "f32[2,4]", m: "const f32[2,1] = [0.0, -3.4e38]", fires: filled}
-      - call: >-
-          [aten.softmax(y, -1) for y in [aten.where(aten.gt(x, 0), x, m), aten.where(aten.gt(x, 0), -3.4e38, x),
-          aten.where(aten.gt(x, 0), x, -3.4e38), aten.maximum(x, m), aten.scaled_dot_product_attention(x, x, x, m)]]
-        x: f32[1,2,2]
-        m: const f32[2,2] = [0.0, -3.4e38, 0.0, 0.0]
-        fires: [filled, floor]
-      - call: aten.scaled_dot_product_attention(q, k, k, m)
-        q: [[200.0]]
-        k: [[-200.0], [200.0]]
-        m: const f32[1,2] = [0.0, -3.4e38]
-        fires: filled
-      - call: >-
-          [[aten.eq(y, -3.4028234e38), aten.gt(y, -1e9), aten.softmax(aten.clamp(aten.add(y, y), -3.4028234e38), -1)]
-          for y in [aten.masked_fill(x, m, -3.4028234e38)]]
-        x: f32[2,2]
-        m: [[true, true], [false, true]]
-        fires: [filled, floor, compared]
-      - call: "[aten.gt(aten.clamp(aten.add(x, m), -1000.0), -1e9)]"
-        x: f32[2,4]
-        m: const f32[2,1] = [0.0, -100.0]
-        fires: false
-        near: [filled, floor, compared]
-
   - id: finite-mask
     summary: a mask such as -1e9 becomes infinite in float16, so the softmax of a fully masked row is NaN
     why: >-
@@ -97,6 +31,7 @@ rules:
         x: f32[2,2]
         causal: const f32[2,2] = [0.0, -1.0e+9, 0.0, 0.0]
         keep: [0.0, 0.0]
+      - {call: "aten.softmax(aten.add(x, c), -1)", x: [false, true, true], c: "const f32[3] = [0.0, -1.0e+9, 0.0]"}
       - {call: "aten.softmax(aten.masked_fill(x, m, -1e4), -1)", x: "f32[2,2]", m: *hidden, fires: false}
 
   - id: finite-mask-of-attention
@@ -120,6 +55,7 @@ rules:
     ops: [MASK_CARRIERS, MASK_USERS, COMPARISONS, LOGARITHMS]
     applies: {precision: fp16}
     let:
+      meets_finite_mask: any(t.holds_finite_mask for t in tensors_used)
       infinity_would_do: >-
         all(n.op in FLAT_AT_INFINITY or n.op in MOVES + MASK_FILLS + ['aten.add'] and not n.result.is_output
         for n in downstream(node, MASK_CARRIERS))

@@ -7,6 +7,7 @@ from torch.export import Dim
 from torch.nn import functional
 
 from engine import interpret, to_executorch
+from engine.graph.facts.finite_masks import LargeConstantSearch
 from tests.models import export, lower, values
 
 MIN = torch.finfo(torch.float32).min
@@ -112,18 +113,58 @@ def test_a_mask_of_infinities_spreads_no_nan_through_an_op_that_became_a_product
 
 
 HIDDEN_ROW = torch.tensor([0.0, 1.0, 0.0, 0.0]).view(4, 1).repeat(1, 4)
+LARGE = X * 40
 LOWEST = {
     "stored": lambda x, m: (x + HIDDEN_ROW * MIN).softmax(-1),
     "filled": lambda x, m: (x + torch.zeros(1).masked_fill(m, MIN)).softmax(-1),
     "multiplied": lambda x, m: (m.float() * MIN + x).softmax(-1),
+    "with a bias": lambda x, m: (x + (X[0] * 30 + m * MIN)).softmax(-1),
+    "after a stored causal mask": lambda x, m: (x + FUTURE * MIN + (m & ~FUTURE) * MIN).softmax(-1),
+    "masked twice": lambda x, m: (x.masked_fill(~FUTURE.T, MIN) + (m & FUTURE) * MIN).softmax(-1),
+    "with -inf": lambda x, m: (x.masked_fill(FUTURE, -torch.inf) + m * MIN).softmax(-1),
+    "along columns": lambda x, m: (x + FUTURE[:1] * MIN).softmax(-2),
+    "by hand": lambda x, m: ((y := x + m * MIN) - y.amax(-1, keepdim=True)).exp(),
+    "in float64": lambda x, m: (x.double() + m * MIN).softmax(-1).float(),
+    "in a product": lambda x, m: torch.baddbmm((m * MIN)[:, 0], x[:, 0], X[:, 0]).softmax(-1),
+    "attention": lambda x, m: attention(x, X, X, m * MIN),
+    "stored attention": lambda x, m: attention(x, X, X, HIDDEN_ROW * MIN),
 }
 
 
-def test_a_row_that_the_lowest_float_masks_in_the_example_stays_uniform_and_in_float16():
-    assert "softmax" not in lowered_right(LOWEST, (X, ALL), (X, ALL)).float32_ops()
+@pytest.mark.slow
+@pytest.mark.parametrize("example", [SOME, ALL], ids=["unseen", "in the example"])
+def test_a_row_that_the_lowest_float_masks_stays_uniform_and_in_float16(example):
+    lowered = lowered_right(LOWEST, (LARGE, example), (-LARGE.abs(), ALL))
+    assert not {"softmax", "matmul"} & set(lowered.float32_ops())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("skipped", ["aten.mul.Tensor", "aten.sub.Tensor", None])
+def test_such_a_row_stays_uniform_where_an_op_computes_in_float32(skipped):
+    """A skipped op runs on the CPU. Otherwise the positive mask counts as a peak, and keeps the sum in float32."""
+
+    def body(s, x, m):
+        return (x - m * -MIN).softmax(-1)
+
+    lowered = lower(export(body, LARGE, ALL), skip_ops_for_coreml_delegation=[skipped] if skipped else None)
+    assert "sub" in lowered.float32_ops() + lowered.on_cpu or lowered.on_cpu == ["mul"]
+    (got,) = interpret(to_executorch(lowered.edge).buffer)("forward", -LARGE.abs(), ALL)
+    torch.testing.assert_close(got, body(None, -LARGE.abs(), ALL), atol=0.02, rtol=0)
 
 
 def test_the_scores_survive_a_mask_of_float16s_lowest_number():
     lowered = lower(export(lambda s, x: (x + HIDDEN_ROW * -65504).softmax(-1), X))
     (got,) = interpret(to_executorch(lowered.edge).buffer)("forward", X)
     torch.testing.assert_close(got, X.softmax(-1), atol=0.02, rtol=0)
+
+
+def test_the_search_for_a_mask_visits_each_value_of_a_residual_stream_once(monkeypatch):
+    def body(s, x):
+        for _ in range(20):
+            x = x + x.sin()
+        return x.softmax(-1)
+
+    visits, real = [], LargeConstantSearch._starts_at
+    monkeypatch.setattr(LargeConstantSearch, "_starts_at", lambda *given: visits.append(given) or real(*given))
+    lower(export(body, X), right=False)
+    assert len(visits) == len(set(visits)) > 20

@@ -8,6 +8,7 @@ from typing import Any
 
 from engine.errors import near_matches
 from engine.graph.facts.finite_masks import AS_INFINITE
+from engine.graph.facts.nodes import Value
 from engine.language.expressions.frame import Frame
 from engine.language.expressions.unknowns import UNKNOWN
 from engine.language.expressions.vocabulary import Facts, Function
@@ -54,6 +55,8 @@ def _holds(frame: Frame, value: Any, number: float, through: list[str]) -> bool:
 
 
 def _holds_beyond(frame: Frame, value: Any, limit: float, through: list[str]) -> bool:
+    if isinstance(value, Value) and not value.constant:
+        return value.holds_beyond(limit, tuple(through))
     for source in _sources(frame, value, through) if isinstance(value, Facts) else ():
         is_made_here = source.producer is not None and source.producer.op in through
         numbers = [source.peak] if source.constant else source.producer.args if is_made_here else []

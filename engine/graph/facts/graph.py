@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from engine import hooks, torch_internals
 from engine.graph import ops
 from engine.graph.facts.declarations import ContextRead
-from engine.graph.facts.finite_masks import finite_masks
+from engine.graph.facts.finite_masks import LargeConstantSearch, finite_masks
 from engine.graph.facts.integer_bounds import integer_bounds
 from engine.graph.facts.nodes import Call, Support, Value
 from engine.language.expressions.unknowns import Size
@@ -64,6 +64,7 @@ class Graph:
         self.context_log: dict[ContextRead, None] | None = None
         self._forms: dict[Any, str] = {}
         self._from_integers: dict[tuple[str, ...], set[Value]] = {}
+        self._searches = functools.cache(LargeConstantSearch)
         # For a call with several results, the value of each.
         self._unpacked: dict[Any, dict[int, Value]] = {}
         self._add(source.fx_graph, "")
@@ -81,6 +82,7 @@ class Graph:
     def forget_analyses(self) -> None:
         """After an edit, those of the whole graph are made again when they are next needed."""
         self._from_integers.clear()
+        self._searches.cache_clear()
         for name in ("calls", "expressions", "integer_bounds", "finite_masks"):
             vars(self).pop(name, None)
 
@@ -185,6 +187,9 @@ class Graph:
                     found.update(value for value in call.makes if value.dtype in FLOAT_DTYPES)
             self._from_integers[through] = found
         return self._from_integers[through]
+
+    def holds_beyond(self, value: Value, limit: float, through: tuple[str, ...]) -> bool:
+        return self._searches(limit, through)(value)
 
     @functools.cached_property
     def finite_masks(self) -> set[Value]:

@@ -80,6 +80,8 @@ class GraphContext(Protocol):
 
     def from_integers(self, through: tuple[str, ...]) -> Container[Value]: ...
 
+    def holds_beyond(self, value: Value, limit: float, through: tuple[str, ...]) -> bool: ...
+
     @property
     def is_dynamic(self) -> bool: ...
 
@@ -221,6 +223,10 @@ class Value(MetaTensor):
     def is_from_integers(self, through: tuple[str, ...]) -> bool:
         note_read(self, Value.is_from_integers, through)
         return self in self.graph.from_integers(through)
+
+    def holds_beyond(self, limit: float, through: tuple[str, ...]) -> bool:
+        note_read(self, Value.holds_beyond, limit, through)
+        return self.graph.holds_beyond(self, limit, through)
 
     def ancestry(self) -> list[Value]:
         """Returns this value and all values that it is computed from."""

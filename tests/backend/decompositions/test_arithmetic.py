@@ -14,7 +14,6 @@ from engine.backend.coreml.conversion.decompositions import (
     normalization,
     reductions,
 )
-from engine.numerics.thresholds import SATURATED
 from tests.backend.decompositions.support import assert_gives, count_of, stored
 from tests.models import values
 
@@ -56,10 +55,13 @@ def test_bits():
 
 
 @pytest.mark.parametrize("x", [torch.tensor([[300.0, 0.0, -math.inf], [1.0, 1.0, 2.0]]), values(1, 70000) / 100])
-def test_log_softmax_and_logsumexp(x):
-    function = assert_gives(x.log_softmax(-1), lambda x: reductions.log_softmax(x, -1, in_float16=True), x, dynamic=[3])
-    # The terms of a very long sum are made smaller, by a logarithm of their own.
-    assert count_of("log", function) == 1 + (x.numel() > 60000)
+@pytest.mark.parametrize("dynamic", [[], [3, 70000]])
+def test_log_softmax_and_logsumexp(x, dynamic):
+    function = assert_gives(
+        x.log_softmax(-1), lambda x: reductions.log_softmax(x, -1, in_float16=True), x, dynamic=dynamic
+    )
+    # The terms of a sum that may be very long are made smaller, by a logarithm of their own.
+    assert count_of("log", function) == 1 + bool(x.numel() > 60000 or dynamic)
     assert_gives(x.logsumexp(1), lambda x: reductions.logsumexp(x, [1], False), x, dynamic=[3])
     assert_gives(x.logsumexp((0, 1), True), lambda x: reductions.logsumexp(x, [], True), x)
 
@@ -114,11 +116,21 @@ def test_batch_norm(is_affine, in_halves):
 def test_a_saturated_mask_is_finite_and_is_compared_as_it_was():
     lowest = torch.finfo(torch.float32).min
     mask = torch.tensor([[lowest, 1.0, -math.inf], [lowest, lowest, -math.inf]])
-    saturated = torch.where(mask == lowest, -SATURATED, mask)
+    saturated = torch.where(mask == lowest, -65504, mask)
     assert_gives(saturated, lambda x: masks.saturate(stored(mask)), mask)
     assert_gives(torch.stack([mask[0], saturated[1]]), lambda x: masks.saturate_masked_rows(stored(mask)), mask)
+    assert_gives(mask.clamp(min=-65504), masks.saturate_at_run_time, mask)
     assert_gives(mask, masks.unsaturate, saturated)
-    assert [masks.saturate(each) for each in (lowest, 2.0, None)] == [-SATURATED, 2.0, None]
+    assert [masks.saturate(each) for each in (lowest, 2.0, None)] == [-65504, 2.0, None]
+
+
+def test_a_saturated_mask_absorbs_finite_scores():
+    mask = torch.tensor([[-65504, 65504, -65504, -65504], [0.0, -100, -math.inf, -65504]])
+    scores = torch.tensor([[900.0, -900, -math.inf, -65504], [900, -900, 900, -900]])
+    summed = torch.tensor([[-65504, 65504, -math.inf, -2 * 65504], [900, -1000, -math.inf, -65504]])
+    assert_gives(summed, lambda x, m: masks.absorbed(x, m, is_mask_too=True) + m, scores, mask)
+    assert_gives(summed[1], lambda x, m: masks.absorbed(x, m) + m, scores[1], mask[1])
+    assert_gives(scores[:, :2] * torch.tensor([[0], [1]]), masks.absorbed_queries, scores[:, :2], mask[:, [0, 3]])
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from engine.backend.coreml.function_runner import MilInputs, Values
 from engine.graph.evaluation.quantization_ties import StepRecorder
 from engine.graph.op_groups import ops_in_group
 from engine.numerics.dtypes import FLOAT16_MAX
-from engine.numerics.thresholds import MASK_CONSTANT, SATURATED
+from engine.numerics.thresholds import MASK_CONSTANT
 
 # A value's level is the peak of the row at this quantile. A few nearly empty rows say nothing about the signal.
 _SMALL_ROWS = 0.1
@@ -53,7 +53,6 @@ class Survey:
         self._function, self._with_levels = function, with_levels
         self._mask_carriers = ops_in_group("MIL_SCALE_PRESERVING") | ops_in_group("MIL_MASK_CARRIERS")
         self._logs, self._scalings = ops_in_group("MIL_LOGS"), ops_in_group("MIL_SCALINGS")
-        self._additions = ops_in_group("MIL_SUMS")
         self._arithmetic, self.sums = sums, sums.records if sums else {}
         # Over all runs, for each float input and result: its largest finite magnitude, and its lowest level.
         self.peaks: dict[Any, float] = {}
@@ -74,7 +73,9 @@ class Survey:
         for variable, value in sample.by_variable(self._function).items():
             self._record(variable, value)
         self.latest_steps = StepRecorder(self._quantizers)
-        return sample.run(self._function, observe=self._observe, inspector=self._inspect, arithmetic=self._arithmetic)
+        return sample.run(
+            self._function, observe=self._observe, inspector=self.latest_steps, arithmetic=self._arithmetic
+        )
 
     def repeated(self, sums: SumSurvey) -> Survey:
         """Returns an empty survey of the same function."""
@@ -93,15 +94,6 @@ class Survey:
     def is_normalized(self, variable: Any) -> bool:
         """Whether every row had a root mean square of 1. That finds a norm however the model spells it."""
         return self._is_normalized.get(variable, False)
-
-    def _inspect(self, op: Any, arguments: dict[str, Any], results: list[torch.Tensor]) -> None:
-        """In the model, a mask near float32's limit absorbs any score that is added to it. Once it is clamped, it does
-        so in float16 but not in float32. This run is the reference, so it must compute what the model does.
-        """
-        self.latest_steps(op, arguments, results)
-        if kind_of(op) in self._additions and any(map(self._is_mask, op.get_flattened_inputs())):
-            has_mask = (arguments["x"].abs() == SATURATED) ^ (arguments["y"].abs() == SATURATED)
-            results[0] = torch.where(has_mask, results[0].sign() * SATURATED, results[0])
 
     def _observe(self, op: Any, results: list[torch.Tensor]) -> None:
         carries = kind_of(op) in self._mask_carriers and any(map(self._is_mask, op.get_flattened_inputs()))
