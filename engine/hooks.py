@@ -21,6 +21,8 @@ CONVERSION = "coreml_rules_conversion"
 DELEGATE = "coreml_rules_delegate"
 # On a weight: its name in the whole program.
 WEIGHT = "coreml_rules_weight"
+# On a method's output: the most bytes that the whole file may have.
+MAX_SIZE = "coreml_rules_max_size"
 
 # Keys in node.meta["custom"], the only part of the metadata that survives decomposition. Their values are strings.
 # On an op: the findings that were made before it was decomposed, as JSON.

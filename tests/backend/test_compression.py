@@ -219,9 +219,12 @@ def test_methods_that_share_weights_meet_a_size_together():
 
 
 @pytest.mark.slow
-def test_a_file_that_turns_out_over_its_size_is_refused_in_a_users_script():
-    program, limit = torch.export.export(stack(), (values(1, 64),)), 200_000
-    edge = to_edge_transform_and_lower(program, partitioner=[engine.RulesPartitioner("ios18", max_size=limit)])
+@pytest.mark.parametrize("skipped", [None, ["aten.relu.default", "aten.add.Tensor"]], ids=["delegated", "on the CPU"])
+def test_a_file_that_turns_out_over_its_size_is_refused_in_a_users_script(skipped):
+    model = Model(lambda s, x: x.relu() + s.offset, offset=values(64))
+    partitioner = engine.RulesPartitioner("ios18", max_size=200_000, skip_ops_for_coreml_delegation=skipped)
+    edge = to_edge_transform_and_lower(torch.export.export(model, (values(1, 64),)), partitioner=[partitioner])
+    assert len(partitioner.plan.partitions) == (not skipped)
     # The trial lowering cannot know this config, which pads the file.
     with pytest.raises(engine.EngineError, match="over max_size"):
         engine.to_executorch(edge, ExecutorchBackendConfig(segment_alignment=2**18))

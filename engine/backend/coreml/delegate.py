@@ -43,8 +43,6 @@ class DelegateContext:
     describe: Callable[[OpLocation], str]
     report: Callable[[ConversionLog], None]
     overrides: Float16Overrides = field(default_factory=Float16Overrides)
-    # The most bytes that the whole file may have.
-    max_size: int | None = None
 
 
 class DelegateConversion:
@@ -53,7 +51,7 @@ class DelegateConversion:
     def __init__(self, rulebook: Rulebook, context: DelegateContext, validate: bool, explains: bool = False) -> None:
         self.rulebook, self._validate, self._explains = rulebook, validate, explains
         self._context: DelegateContext | None = context
-        self._overrides, self.max_size = context.overrides, context.max_size
+        self._overrides = context.overrides
         self._validator = MilReplacementValidator(rulebook.environment.precision) if validate else None
         self._skipped: dict[str, tuple[OpLocation, Finding]] = {}
         # For each skipped pass that changes values, the warning to give if the conversion cannot do without it.

@@ -13,8 +13,7 @@ from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
-from engine.backend.coreml.internals import delegate_of
-from engine.backend.coreml.packages import coreml_delegates
+from engine import hooks
 from engine.errors import LoweringError
 from engine.graph.input_writes import shared_buffers
 from engine.graph.program import weights_of
@@ -55,9 +54,9 @@ def to_executorch(edge: Any, config: Any = None) -> Any:
 
 
 def _max_size(programs: Iterable[Any]) -> int | None:
-    """The smallest `max_size` of the partitioners that made these programs' delegates."""
-    conversions = (delegate_of(module.original_module) for program in programs for module in coreml_delegates(program))
-    return min((each.max_size for each in conversions if each and each.max_size), default=None)
+    """The smallest `max_size` of the partitioners that lowered these programs."""
+    limits = (program.graph.output_node().meta.get(hooks.MAX_SIZE) for program in programs)
+    return min(filter(None, limits), default=None)
 
 
 class _InitializeUsedBuffers(InitializedMutableBufferPass):

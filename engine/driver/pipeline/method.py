@@ -12,6 +12,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+from engine import hooks
 from engine.backend.compression.format_selection import Compression
 from engine.backend.compression.quantizers import Rounded
 from engine.backend.compression.weight_codes import insert_compressed
@@ -135,6 +136,9 @@ class MethodStages:
             for n, p in enumerate(layout.partitions)
         ]
         node_tags.tag_program(program, layout, conversions)
+        # A trial lowering measures the size, and is not held to it.
+        if request.compression.max_size and request.decided is None:
+            program.graph.output_node().meta[hooks.MAX_SIZE] = request.compression.max_size
         self.delegate_specs = [
             specs.delegate_specs(request.compile_specs, self.ios, p.skipped_passes, p.added_passes)
             for p in plan.partitions
@@ -166,9 +170,7 @@ class MethodStages:
             self.add_notes([note for note in inputs.notes if note not in self.plan.notes])
             self.quiet = with_quiet_guards(self.quiet, log, finder)
 
-        # A trial lowering measures the size, and is not held to it.
-        max_size = self.request.compression.max_size if self.request.decided is None else None
-        context = DelegateContext(weights, inputs.of, describe, report, overrides, max_size)
+        context = DelegateContext(weights, inputs.of, describe, report, overrides)
         return DelegateConversion(self._rulebook, context, self.request.trial, self.request.explains)
 
     def add_notes(self, notes: list[str]) -> None:
