@@ -41,9 +41,9 @@ rules:
       numbers:
         when: self.dtype not in ['bool', 'uint8']
         convert: stock(cast(self, self.dtype) != 0)
-      # For these, torch returns bytes too.
       bytes:
         when: self.dtype == 'uint8'
+        reason: it is computed on bools and then cast, since torch returns bytes for bytes and the converter does not
         replace: aten._to_copy(stock(self != 0), dtype='uint8')
     verdict: repair
     reason: its numbers are compared with zero first, since the converter truncates them

@@ -6,8 +6,20 @@ groups:
     aten.where.Scalar, aten.where.ScalarSelf, aten.where.ScalarOther, aten.masked_fill, aten.full, aten.full_like,
     aten.new_full, aten.scaled_dot_product_attention]
   PRODUCTS_WITH_MASK: [aten.addmm, aten.baddbmm]
+  # An entering mask can be clamped as the argument `self` of the first group, and as `other` of the second.
+  MASK_AS_SELF: [MASK_SUMS, MASK_SCALINGS, MASK_RESHAPES, SOFTMAXES, COMPARISONS, aten.permute, aten.transpose, aten.t,
+    aten.unsqueeze, aten.squeeze, aten.expand, aten.slice, aten.select, aten.repeat, aten.masked_fill, aten.where.self,
+    aten.where.ScalarOther]
+  MASK_AS_OTHER: [MASK_SUMS, aten.mul.Tensor, aten.where.self, aten.where.ScalarSelf]
+  NEED_MASK_VALUE: [MASK_SUMS, PRODUCTS_WITH_MASK, COMPARISONS, aten.scaled_dot_product_attention]
 let:
   meets_finite_mask: any(t.holds_finite_mask for t in tensors_used)
+  # These are for boundary rules. In float16, a mask's own infinities cannot be told from those that it overflowed to.
+  is_extreme_mask: value.dtype == 'float32' and holds_beyond(value, 1e38, MASK_CARRIERS) and not value.holds_finite_mask
+  can_be_clamped: not holds(value, -inf, MASK_CARRIERS)
+  enters_as_self: node.op in MASK_AS_SELF and value == argument(node, 'self')
+  enters_as_other: node.op in MASK_AS_OTHER and value == argument(node, 'other')
+  enters_attention: node.op == 'aten.scaled_dot_product_attention' and value == argument(node, 'attn_mask')
 rules:
   - id: float32-extreme-constant
     summary: a constant near float32's limit becomes infinite in float16
@@ -135,24 +147,21 @@ rules:
   - id: extreme-mask-entering
     summary: a mask near float32's limit that was made outside Core ML becomes infinite when it enters a delegate
     scope: boundary
-    ops: [MASK_SUMS, MASK_SCALINGS, MOVES, SOFTMAXES, aten.masked_fill, aten.scaled_dot_product_attention]
-    except_ops: [aten.cat, aten.stack]
+    ops: [MASK_AS_SELF, MASK_AS_OTHER, aten.scaled_dot_product_attention]
     applies: {precision: fp16}
-    let:
-      # In float16, a mask's own infinities cannot be told from those that it overflowed to.
-      is_finite_mask: holds_beyond(value, 1e38, MASK_CARRIERS) and not holds(value, -inf, MASK_CARRIERS)
-    when: enters and value.is_computed and value.dtype == 'float32' and is_finite_mask and not value.holds_finite_mask
+    when: enters and value.is_computed and is_extreme_mask and can_be_clamped
     cases:
       first:
-        when: node.op != 'aten.scaled_dot_product_attention' and value == node.args[0]
+        ops: [MASK_AS_SELF]
+        when: enters_as_self
         convert: stock(self=saturate_at_run_time(self))
       second:
-        ops: [MASK_SUMS]
-        when: value == node.args[1]
+        ops: [MASK_AS_OTHER]
+        when: enters_as_other
         convert: stock(other=saturate_at_run_time(other))
       attention:
         ops: [aten.scaled_dot_product_attention]
-        when: value == argument(node, 'attn_mask')
+        when: enters_attention
         convert: stock(attn_mask=saturate_at_run_time(attn_mask))
     verdict: repair
     reason: the mask `{value.name}` comes from outside the delegate, and is clamped to float16's limit
@@ -160,7 +169,8 @@ rules:
     evidence: [{grade: reproduced}]
     examples:
       - call: &entering >-
-          [[aten.softmax(mask, -1), aten.softmax(aten.add(x, mask), -1), aten.scaled_dot_product_attention(x, x, x, mask)]
+          [[aten.softmax(mask, -1), aten.softmax(aten.add(x, mask), -1), aten.scaled_dot_product_attention(x, x, x, mask),
+          aten.eq(mask, -inf), aten.softmax(aten.where(aten.gt(x, 0), mask, mask), -1)]
           for mask in [aten.index_put(y, [None, i], v)]]
         x: f32[2,2]
         y: f32[2,2]
@@ -169,13 +179,32 @@ rules:
         fires: [first, second, attention]
       - {call: *entering, x: "f32[2,2]", y: "f32[2,2]", i: [0, 1], v: "const f32[2,2] = -100.0", fires: false, near: [first, second, attention]}
 
+  - id: extreme-mask-on-cpu
+    summary: a mask near float32's limit that was made on the CPU stays there, until it reaches an op that can clamp it
+    why: A clamp would also change a mask's own -inf. The row's other entries would then tie with it.
+    scope: boundary
+    ops: [MASK_CARRIERS, NEED_MASK_VALUE, SOFTMAXES]
+    applies: {precision: fp16}
+    let:
+      is_clamped: can_be_clamped and (enters_as_self or enters_as_other or enters_attention)
+      is_read_as_mask: any(n.op in MASK_USERS + COMPARISONS for n in downstream(node, MASK_CARRIERS + PRODUCTS_WITH_MASK))
+    when: enters and len(cpu_ops) > 0 and is_extreme_mask and not is_clamped and is_read_as_mask
+    verdict: cpu
+    reason: the mask `{value.name}` comes from the CPU, and float16 would make its finite values infinite
+    evidence: [{grade: reproduced}]
+    examples:
+      - {call: &put "aten.softmax(aten.index_put(y, [None, i], v), -1)", y: "f32[2,2]", i: [0, 1], v: "const f32[2,2] = [0.0, 0.0, -3.4e38, -inf]"}
+      - {call: "aten.softmax(aten.flip(aten.index_put(y, [None, i], v), [0]), -1)", y: "f32[2,2]", i: [0, 1], v: &rows "const f32[2,2] = [0.0, 0.0, -3.4e38, -3.4e38]"}
+      - {call: *put, y: "f32[2,2]", i: [0, 1], v: *rows, fires: false}
+
   - id: clamped-mask-leaving
     summary: a clamped mask no longer absorbs scores, or equals float32's limit, in an op outside Core ML
     scope: boundary
     ops: [MASK_CARRIERS]
     applies: {precision: fp16}
     let:
-      needs_its_value: any(n.op in MASK_SUMS + COMPARISONS for user in value.users for n in downstream(user, MOVES))
+      readers: "[user for user in value.users if user.op in cpu_ops]"
+      needs_its_value: any(n.op in NEED_MASK_VALUE for user in readers for n in downstream(user, MASK_CARRIERS))
     when: read_on_cpu and holds_beyond(value, 1e38, MASK_CARRIERS) and not value.holds_finite_mask and needs_its_value
     verdict: cpu
     reason: an op outside Core ML needs the mask `{value.name}` at float32's limit, which float16 cannot hold

@@ -7,7 +7,7 @@ from torch.export import Dim
 from torch.nn import functional
 
 from engine import interpret, to_executorch
-from engine.graph.facts.finite_masks import LargeConstantSearch
+from engine.graph.facts.constant_search import ConstantSearch
 from tests.models import export, lower, values
 
 MIN = torch.finfo(torch.float32).min
@@ -152,6 +152,34 @@ def test_such_a_row_stays_uniform_where_an_op_computes_in_float32(skipped):
     torch.testing.assert_close(got, body(None, -LARGE.abs(), ALL), atol=0.02, rtol=0)
 
 
+@pytest.mark.slow
+def test_a_mask_that_the_cpu_makes_keeps_its_rows():
+    def body(s, x, m):
+        mask = torch.zeros(4, 4).masked_fill(m, MIN).flip(0)
+        causal = torch.where(FUTURE, -torch.inf, mask).flip(0)
+        masked = [x + causal, torch.where(FUTURE, mask, x + mask), torch.cat([mask, mask], -1), ~FUTURE * mask + x]
+        return [*(scores.softmax(-1) for scores in masked), attention(x, X, X, causal), (mask == MIN) * x]
+
+    lowered = lower(export(body, LARGE, SOME), skip_ops_for_coreml_delegation=["aten.flip.default"])
+    for got, want in zip(
+        interpret(to_executorch(lowered.edge).buffer)("forward", X, ALL), body(None, X, ALL), strict=True
+    ):
+        torch.testing.assert_close(got, want, atol=0.02, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_clamped_mask_stays_in_core_ml_if_its_reader_on_the_cpu_can_do_with_it():
+    def body(s, x, m):
+        mask = m * MIN
+        return (x + mask).softmax(-1), mask.sigmoid()
+
+    assert lower(export(body, X, ALL), skip_ops_for_coreml_delegation=["aten.sigmoid.default"]).on_cpu == ["sigmoid"]
+
+
+def test_a_padded_row_with_large_scores_is_uniform():
+    lowered_right({"filled": LOWEST["filled"]}, (LARGE, SOME), (-LARGE.abs(), ALL))
+
+
 def test_the_scores_survive_a_mask_of_float16s_lowest_number():
     lowered = lower(export(lambda s, x: (x + HIDDEN_ROW * -65504).softmax(-1), X))
     (got,) = interpret(to_executorch(lowered.edge).buffer)("forward", X)
@@ -164,7 +192,7 @@ def test_the_search_for_a_mask_visits_each_value_of_a_residual_stream_once(monke
             x = x + x.sin()
         return x.softmax(-1)
 
-    visits, real = [], LargeConstantSearch._starts_at
-    monkeypatch.setattr(LargeConstantSearch, "_starts_at", lambda *given: visits.append(given) or real(*given))
+    visits, real = [], ConstantSearch._starts_at
+    monkeypatch.setattr(ConstantSearch, "_starts_at", lambda *given: visits.append(given) or real(*given))
     lower(export(body, X), right=False)
     assert len(visits) == len(set(visits)) > 20

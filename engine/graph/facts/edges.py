@@ -7,6 +7,7 @@ from typing import Any
 
 from engine.graph.facts.declarations import Declared, fact
 from engine.graph.facts.nodes import TARGET_NAMES, Call, Value
+from engine.graph.ops import OpName
 from engine.language.rules.versions import Environment
 
 
@@ -24,7 +25,8 @@ class Crossing(_Subject):
     environment: Environment
     crossing: Value
     inside: Call
-    to_cpu: bool = False
+    # The ops on the other side that run outside Core ML.
+    outside: tuple[str, ...] = ()
 
     @fact("value")
     def value(self) -> Value:
@@ -49,7 +51,12 @@ class Crossing(_Subject):
     @fact("bool")
     def read_on_cpu(self) -> bool:
         """Whether it leaves the partition and an op outside Core ML reads it."""
-        return self.to_cpu
+        return self.leaves and bool(self.outside)
+
+    @fact("list[str]")
+    def cpu_ops(self) -> list[str]:
+        """The ops outside Core ML that read it if it leaves, or the one that produces it if it enters."""
+        return list(map(OpName, self.outside))
 
 
 @dataclass

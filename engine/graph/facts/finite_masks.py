@@ -45,36 +45,6 @@ def finite_masks(calls: Sequence[Any]) -> set[Any]:
     return masks | _closure(filter(_large_numbers, _closure(masks, _sources)), _results)
 
 
-class LargeConstantSearch:
-    """Says whether a value is computed through some ops from a finite constant of at least some magnitude.
-
-    It remembers each answer, since every sum of a residual stream would otherwise walk the whole stream.
-    """
-
-    def __init__(self, limit: float, through: Iterable[str]) -> None:
-        self._limit, self._passing = limit, {op for name in through for op in ops.resolve(name)}
-        self._answers: dict[Any, bool] = {}
-
-    def __call__(self, value: Any) -> bool:
-        answers, pending = self._answers, [value]
-        while value not in answers:
-            call = pending[-1].made_by
-            sources = call.reads if call and call.target_name in self._passing else []
-            if unanswered := [source for source in sources if source not in answers]:
-                pending += unanswered
-            elif (last := pending.pop()) not in answers:
-                answers[last] = any(map(answers.get, sources)) or self._starts_at(last)
-        return answers[value]
-
-    def _starts_at(self, value: Any) -> bool:
-        if value.made_by is None:
-            data = value.stored
-            is_readable = torch.is_tensor(data) and data.is_floating_point() and not data.is_meta
-            return is_readable and bool(((sizes := data.abs()) >= self._limit).logical_and(sizes < math.inf).any())
-        numbers = value.made_by.written.values() if value.made_by.target_name in self._passing else ()
-        return any(isinstance(number, float) and self._limit <= abs(number) < math.inf for number in numbers)
-
-
 def _closure(values: Iterable[Any], neighbours: Callable[[Any], list[Any]]) -> set[Any]:
     found = set[Any]()
     pending = list(values)

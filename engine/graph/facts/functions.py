@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from engine.errors import near_matches
+from engine.graph.facts.constant_search import NumberTest, contains, reaches
 from engine.graph.facts.finite_masks import AS_INFINITE
 from engine.graph.facts.nodes import Value
 from engine.language.expressions.frame import Frame
@@ -38,30 +38,20 @@ def _upstream(frame: Frame, value: Any, through: list[str]) -> list[Any]:
     return [node for node, passed in reached.items() if not passed]
 
 
-def _sources(frame: Frame, value: Any, through: list[str]) -> Iterator[Any]:
-    """The value, and all that it is computed from through these ops, as far back as the constants."""
-    found, seen = [value], {value}
-    for reached in found:
+def _holds(frame: Frame, value: Any, number: float, through: list[str], test: NumberTest = contains) -> bool:
+    # The graph remembers its answers. This walk is left with MIL, and with a constant whose folded value is at hand.
+    if isinstance(value, Value) and (not value.constant or value.folded is None):
+        return value.is_from_constant(test, number, tuple(through))
+    found: list[Any] = [value] if isinstance(value, Facts) else []
+    seen = set(found)
+    for source in found:
         frame.spend(1)
-        yield reached
-        if not reached.constant and reached.producer is not None and reached.producer.op in through:
-            found += [source for source in reached.producer.inputs if source not in seen]
-            seen.update(reached.producer.inputs)
-
-
-def _holds(frame: Frame, value: Any, number: float, through: list[str]) -> bool:
-    constants = (source.data() for source in _sources(frame, value, through) if source.constant)
-    return any(data is not None and bool((data == number).any()) for data in constants)
-
-
-def _holds_beyond(frame: Frame, value: Any, limit: float, through: list[str]) -> bool:
-    if isinstance(value, Value) and not value.constant:
-        return value.holds_beyond(limit, tuple(through))
-    for source in _sources(frame, value, through) if isinstance(value, Facts) else ():
-        is_made_here = source.producer is not None and source.producer.op in through
-        numbers = [source.peak] if source.constant else source.producer.args if is_made_here else []
-        if any(isinstance(number, float) and limit <= abs(number) < math.inf for number in numbers):
-            return True
+        if source.constant:
+            if (data := source.data()) is not None and test(data, number):
+                return True
+        elif source.producer is not None and source.producer.op in through:
+            found += [each for each in source.producer.inputs if each not in seen]
+            seen.update(source.producer.inputs)
     return False
 
 
@@ -119,7 +109,7 @@ GRAPH_FUNCTIONS = {
         takes_frame=True,
     ),
     "holds_beyond": Function(
-        _holds_beyond,
+        lambda frame, value, limit, through: _holds(frame, value, limit, through, reaches),
         "bool",
         "holds_beyond(value, limit, ops)",
         "Whether the value is computed through `ops` from a finite constant of at least this magnitude.",

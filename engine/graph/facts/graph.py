@@ -13,8 +13,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from engine import hooks, torch_internals
 from engine.graph import ops
+from engine.graph.facts.constant_search import ConstantSearch, NumberTest
 from engine.graph.facts.declarations import ContextRead
-from engine.graph.facts.finite_masks import LargeConstantSearch, finite_masks
+from engine.graph.facts.finite_masks import finite_masks
 from engine.graph.facts.integer_bounds import integer_bounds
 from engine.graph.facts.nodes import Call, Support, Value
 from engine.language.expressions.unknowns import Size
@@ -64,7 +65,7 @@ class Graph:
         self.context_log: dict[ContextRead, None] | None = None
         self._forms: dict[Any, str] = {}
         self._from_integers: dict[tuple[str, ...], set[Value]] = {}
-        self._searches = functools.cache(LargeConstantSearch)
+        self._searches = functools.cache(ConstantSearch)
         # For a call with several results, the value of each.
         self._unpacked: dict[Any, dict[int, Value]] = {}
         self._add(source.fx_graph, "")
@@ -188,8 +189,8 @@ class Graph:
             self._from_integers[through] = found
         return self._from_integers[through]
 
-    def holds_beyond(self, value: Value, limit: float, through: tuple[str, ...]) -> bool:
-        return self._searches(limit, through)(value)
+    def is_from_constant(self, value: Value, test: NumberTest, number: float, through: tuple[str, ...]) -> bool:
+        return self._searches(test, number, through)(value)
 
     @functools.cached_property
     def finite_masks(self) -> set[Value]:

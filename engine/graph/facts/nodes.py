@@ -10,6 +10,7 @@ import torch
 
 from engine import torch_internals
 from engine.graph import ops
+from engine.graph.facts.constant_search import NumberTest
 from engine.graph.facts.declarations import ContextRead, Declared, context_fact, fact, note_read
 from engine.graph.facts.integer_bounds import INT32_MAX, ORDINARY_ID, largest_size
 from engine.graph.facts.rounded_sizes import integer_form
@@ -80,7 +81,7 @@ class GraphContext(Protocol):
 
     def from_integers(self, through: tuple[str, ...]) -> Container[Value]: ...
 
-    def holds_beyond(self, value: Value, limit: float, through: tuple[str, ...]) -> bool: ...
+    def is_from_constant(self, value: Value, test: NumberTest, number: float, through: tuple[str, ...]) -> bool: ...
 
     @property
     def is_dynamic(self) -> bool: ...
@@ -224,9 +225,9 @@ class Value(MetaTensor):
         note_read(self, Value.is_from_integers, through)
         return self in self.graph.from_integers(through)
 
-    def holds_beyond(self, limit: float, through: tuple[str, ...]) -> bool:
-        note_read(self, Value.holds_beyond, limit, through)
-        return self.graph.holds_beyond(self, limit, through)
+    def is_from_constant(self, test: NumberTest, number: float, through: tuple[str, ...]) -> bool:
+        note_read(self, Value.is_from_constant, test, number, through)
+        return self.graph.is_from_constant(self, test, number, through)
 
     def ancestry(self) -> list[Value]:
         """Returns this value and all values that it is computed from."""

@@ -189,19 +189,19 @@ class _Planner:
                 self._enter(value, value.readers)
             for value in call.reads:
                 if value.made_by and self.inside[value.made_by.position]:
-                    self._cross(value, value.made_by, call)
+                    self._cross(value, value.made_by, [call])
 
     def _enter(self, value: Value, readers: Iterable[Call]) -> None:
-        outside = value.made_by if value.made_by and not self.inside[value.made_by.position] else None
+        outside = [value.made_by] if value.made_by and not self.inside[value.made_by.position] else []
         for reader in readers:
             if self.inside[reader.position]:
                 self._cross(value, reader, outside)
 
-    def _cross(self, value: Value, call: Call, outside: Call | None) -> None:
-        crossing = Crossing(self.graph.environment, value, call, outside is not None and value.made_by is call)
+    def _cross(self, value: Value, call: Call, outside: list[Call]) -> None:
+        crossing = Crossing(self.graph.environment, value, call, tuple(sorted({each.target_name for each in outside})))
         for firing in self._evaluator.crossing(crossing, self.signatures[call.position]):
             if firing.verdict == "cpu":
-                self._refuse(call, finding_of(firing, outside.label if outside else None))
+                self._refuse(call, finding_of(firing, outside[0].label if outside else None))
             elif firing not in (firings := self.edge_firings.setdefault(call, [])):
                 firings.append(firing)
 
@@ -259,7 +259,7 @@ class _Planner:
                 self._enter(value, elsewhere)
             if producer and producer_stage is not None and (elsewhere or value.returned or value in written):
                 self.partitions[producer_stage].leaving.append(value)
-                self._cross(value, producer, next((r for r in elsewhere if stage[r.position] is None), None))
+                self._cross(value, producer, [reader for reader in elsewhere if stage[reader.position] is None])
 
     def _weight_cannot_be_copied(self, weight: Value) -> bool:
         """Whether the weight is used in several places and cannot be copied for each, so it stays in the program."""

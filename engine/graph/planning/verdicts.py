@@ -61,7 +61,7 @@ class RuleEvaluator:
     def crossing(self, crossing: Crossing, signature: Any) -> list[Firing]:
         """Returns the boundary rules that fire. `signature` is that of the call inside the partition."""
         value, call = crossing.crossing, crossing.inside
-        key = signature, (call.reads + call.makes).index(value), value.folds, crossing.to_cpu
+        key = signature, (call.reads + call.makes).index(value), value.folds, crossing.outside
         return self._evaluate("boundary", crossing, call, key)
 
     def _evaluate(self, scope: Scope, subject: Any, call: Call, signature: Any) -> list[Firing]:
