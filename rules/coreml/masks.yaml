@@ -23,7 +23,7 @@ rules:
     # A score at float16's limit would tie with a mask that is clamped to that limit.
     # Two masks that are both more than 65,504 below the row's largest become equal. That shows only if -inf in the
     # scores hides all the rest.
-    assumes: {largest_float: 30000, finite: [self]}
+    assumes: {largest_float: 30000, largest_integer: 30000, finite: [self]}
     verdict: repair
     examples:
       - {call: "aten.softmax(aten.masked_fill(x, m, -1e9), -1)", x: "f32[2,2]", m: &hidden [[true, true], [false, true]]}

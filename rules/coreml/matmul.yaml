@@ -19,9 +19,10 @@ rules:
     summary: the converters of addmm and baddbmm fail when alpha or beta has another dtype than the matrices
     ops: [aten.addmm, aten.baddbmm]
     let:
-      product: >-
-        fill(result.shape, 0, result.dtype) if alpha == 0 and static(result.shape)
-        else mil.matmul(x=args[1], y=args[2]) * cast(alpha, result.dtype)
+      factor: cast(alpha, result.dtype)
+      # A factor below 1 comes first, since the product may be beyond float16 without it.
+      scaled: mil.matmul(x=args[1] * factor, y=args[2]) if 0 < abs(alpha) < 1 else mil.matmul(x=args[1], y=args[2]) * factor
+      product: fill(result.shape, 0, result.dtype) if alpha == 0 and static(result.shape) else scaled
     when: alpha != 1 or beta != 1
     verdict: repair
     reason: converted as a product and a sum, since the stock converter fails on this alpha or beta
@@ -29,6 +30,7 @@ rules:
     evidence: [{grade: reproduced, source: "https://github.com/pytorch/executorch/issues/11689"}]
     examples:
       - {call: "aten.addmm(c, a, b, beta=2)", c: "f32[2,4]", a: "f32[2,3]", b: "f32[3,4]"}
+      - {call: "aten.addmm(c, a, a, alpha=0.125)", c: [[1.0]], a: [[400.0]], precision: fp16}
       - {call: "aten.addmm(c, a, b)", c: "f32[2,4]", a: "f32[2,3]", b: "f32[3,4]", fires: false}
 
   - id: einsum-equation

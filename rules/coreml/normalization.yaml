@@ -32,12 +32,14 @@ rules:
       or used(1) or used(2)
     verdict: repair
     reason: its weight, bias and statistics are computed apart, since MIL's layer_norm does not support these
-    convert: "[normed] + layer_norm_statistics(input, axes, eps) if len(results) > 1 else normed"
+    convert: >-
+      layer_norm_with_statistics(input, axes, weight, bias, eps) if len(results) > 1 and (used(1) or used(2)) else normed
     evidence: [{grade: reproduced, source: "https://github.com/apple/coremltools/commit/3de8914a0f7c450eb80a82e50e8b1743f578d256"}]
     examples:
       - {call: "aten.native_layer_norm(x, [2], None, None, 0.001)", x: [[0.5, -0.25], [500.0, -300.0]], precision: fp16}
       - {call: "aten.native_layer_norm(x, [2], None, None, 0.001)[2]", x: [[-167.625, -167.75]], precision: fp16}
       - {call: "aten.native_layer_norm(x, [3], None, None, 0.001)[2]", x: [[-60000.0, 60000.0, 60000.0]], precision: fp16}
+      - {call: "aten.native_layer_norm(x, [2], None, None, 1e-8)[2]", x: [[0.5, 0.5], [0.0001, -0.0001]], precision: fp16}
       - {call: "aten.layer_norm(x, [4], w)", x: "f32[2,4]", w: "f32[4]"}
       - {call: "aten.layer_norm(x, [x.shape[1]])", x: "f32[2,4..9]"}
       - {call: "aten.layer_norm(x, [4], w)", x: "f32[2,4]", w: "const f32[4]", fires: false}

@@ -61,7 +61,7 @@ rules:
       new_total: aten._to_copy(sum_as_product(operands, dims, keeps, dynamic[0]), dtype=total.dtype)
       new_count: sum_before_expand(count, count.producer.args[0], argument(count.producer, 'dim'))
     when: >-
-      is_tensor(x) and is_tensor(mask) and x.rank >= mask.rank and is_list(dims) and product.dtype not in COMPLEX
+      is_tensor(x) and is_tensor(mask) and x.rank >= mask.rank and is_list(dims) and product.dtype in FLOATS
       and counts_its_mask and static(has_product_shape) and has_product_shape and len(dynamic) > 0
     verdict: repair
     reason: it pools with a matrix product, since a masked mean over a dynamic length is reported to crash

@@ -93,6 +93,14 @@ def test_a_norm_inside_a_composite_op_gets_no_warning():
     assert_right(lambda s, x: functional.cosine_similarity(x, x.cos()), [values(4, 16)])
 
 
+def test_the_inverse_deviation_of_a_constant_row_keeps_its_tiny_epsilon():
+    def body(s, x):
+        return torch.native_layer_norm(x, [4], None, None, 1e-8)[2]
+
+    (got,) = interpret(to_executorch(lower(export(body, values(2, 4))).edge).buffer)("forward", torch.ones(2, 4))
+    torch.testing.assert_close(got, torch.full((2, 1), 1e4), atol=0, rtol=0.01)
+
+
 def test_a_sum_of_exponentials_that_grows_beyond_float16_at_run_time():
     def body(s, x):
         return x.logsumexp([0, 1]), x.log_softmax(0)

@@ -82,8 +82,8 @@ def test_rms_norm_and_the_statistics_of_a_layer_norm(axes):
     x = torch.stack([values(3, 4) * 900, values(3, 4) / 1000, torch.zeros(3, 4)])
     shape = x.shape[axes[0] :]
     assert_gives(functional.rms_norm(x, shape, eps=1e-6), lambda x: normalization.rms_norm(x, axes, 1e-6), x)
-    wanted = aten.native_layer_norm(x, shape, None, None, 1e-3)[1:]
-    assert_gives(wanted, lambda x: normalization.layer_norm_statistics(x, axes, 1e-3), x)
+    wanted = aten.native_layer_norm(x, shape, None, None, 1e-3)
+    assert_gives(wanted, lambda x: normalization.layer_norm_with_statistics(x, axes, None, None, 1e-3), x)
 
 
 @pytest.mark.parametrize("shape", [(3, 4), (3, 4, 2, 2, 2)])

@@ -69,7 +69,7 @@ MIL_DECOMPOSITIONS = by_name(
     masks.unsaturate,
     non_maximum_suppression.nms_in_slots,
     normalization.rms_norm,
-    normalization.layer_norm_statistics,
+    normalization.layer_norm_with_statistics,
     normalization.group_norm,
     normalization.batch_norm,
     padding.pad_at_run_time,

@@ -5,34 +5,46 @@ from __future__ import annotations
 from engine.backend.coreml.conversion.helpers import affine, reshape
 from engine.backend.coreml.conversion.tensors import MilTensor, call
 
+# The least that a row is divided by, so that a row of zeros is not divided by itself. Half of it is normal in float16.
+_LEAST_UNIT = 2.0**-13
+
 
 def rms_norm(x: MilTensor, axes: list[int], eps: float) -> MilTensor:
     """torch's `rms_norm` without its weight. `x` is divided by its peak first, so that float16 can square it."""
-    root_eps = abs(eps) ** 0.5
-    # The floor keeps a row of zeros from being divided by itself.
-    peak = call("maximum", x=call("reduce_max", x=abs(x), axes=axes, keep_dims=True), y=max(root_eps, 1e-4))
+    peak = call("maximum", x=call("reduce_max", x=abs(x), axes=axes, keep_dims=True), y=_least_unit(eps))
     x = x / peak
-    scaled_eps = call("square", x=root_eps / peak) * (-1 if eps < 0 else 1)
-    return x * call("rsqrt", x=_mean_square(x, axes) + scaled_eps, epsilon=0.0)
+    return x * _inverse_root(x, axes, eps, peak)
 
 
-def layer_norm_statistics(x: MilTensor, axes: list[int], eps: float) -> list[MilTensor]:
-    """The mean and the inverse standard deviation that `native_layer_norm` returns."""
-    mean, unit, _, inverse = _moments(x, axes, eps)
-    return [mean, inverse / unit]
+def layer_norm_with_statistics(
+    x: MilTensor, axes: list[int], weight: MilTensor | None, bias: MilTensor | None, eps: float
+) -> list[MilTensor]:
+    """torch's `native_layer_norm`: the result, the mean and the inverse standard deviation."""
+    mean, unit, deviations, inverse = _moments(x, axes, eps)
+    return [affine(deviations * inverse, weight, bias), mean, inverse / unit]
 
 
 def _moments(x: MilTensor, axes: list[int], eps: float) -> tuple[MilTensor, MilTensor, MilTensor, MilTensor]:
     """The mean, a unit, and in that unit the deviations from the mean and the inverse standard deviation."""
     mean = _mean(x, axes)
-    # Squares overflow float16 from 256, so large deviations are divided by the largest first.
-    unit = call("clip", x=call("reduce_max", x=abs(x - mean), axes=axes, keep_dims=True), alpha=1.0, beta=6e4)
+    # Float16 cannot square large or small deviations, so they are divided by the largest first.
+    peak = call("reduce_max", x=abs(x - mean), axes=axes, keep_dims=True)
+    unit = call("clip", x=peak, alpha=_least_unit(eps), beta=6e4)
     # A difference of halves cannot overflow.
     deviations = (x * 0.5 - mean * 0.5) / (unit * 0.5)
     # The mean of close values is rounded by as much as they differ, so its error is subtracted too.
     deviations = deviations - _mean(deviations, axes)
-    inverse = call("rsqrt", x=_mean_square(deviations, axes) + float(eps) / unit / unit, epsilon=0.0)
-    return mean, unit, deviations, inverse
+    return mean, unit, deviations, _inverse_root(deviations, axes, eps, unit)
+
+
+def _least_unit(eps: float) -> float:
+    return max(abs(eps) ** 0.5, _LEAST_UNIT)
+
+
+def _inverse_root(x: MilTensor, axes: list[int], eps: float, unit: MilTensor) -> MilTensor:
+    """1 / sqrt(mean square + eps), where `x` and the result are in `unit`. Float16 may hold only the root of `eps`."""
+    scaled_eps = call("square", x=abs(eps) ** 0.5 / unit) * (-1 if eps < 0 else 1)
+    return call("rsqrt", x=_mean(call("square", x=x), axes) + scaled_eps, epsilon=0.0)
 
 
 def group_norm(
@@ -73,7 +85,3 @@ def _by_channel(values: MilTensor, x: MilTensor) -> MilTensor:
 
 def _mean(x: MilTensor, axes: list[int]) -> MilTensor:
     return call("reduce_mean", x=x, axes=axes, keep_dims=True)
-
-
-def _mean_square(x: MilTensor, axes: list[int]) -> MilTensor:
-    return _mean(call("square", x=x), axes)
