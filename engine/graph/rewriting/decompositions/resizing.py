@@ -95,7 +95,8 @@ def _cubic_taps(axis: _Axis) -> list[list[FxTensor]]:
     u = 1 - t
     # The cubic convolution kernel with a = -0.75, at the distances 1 + t, t, u and 1 + u.
     weights = [t * u * u * -0.75, (t * 1.25 - 2.25) * t * t + 1, (u * 1.25 - 2.25) * u * u + 1, u * t * t * -0.75]
-    return [[axis.up_to_last(axis.aten.clamp(below + tap - 1, 0)), weight] for tap, weight in enumerate(weights)]
+    # The negative weights come first. The other two add up to more than 1, and their sum alone could overflow float16.
+    return [[axis.up_to_last(axis.aten.clamp(below + tap - 1, 0)), weights[tap]] for tap in (0, 3, 1, 2)]
 
 
 def resize_antialiased(
