@@ -15,15 +15,17 @@ rules:
     applies: {precision: fp16}
     let:
       masked: origin(self, MASK_SCALINGS + MASK_RESHAPES)
+      # Integer scores may be as large as the mask.
+      has_float_scores: all(t.dtype not in INTS for t in masked.producer.inputs)
     when: >-
       self.holds_finite_mask and self.dtype == 'float32' and self.rank > 0
-      and masked.is_computed and masked.producer.op in MASK_SUMS + MASK_FILLS
+      and masked.is_computed and masked.producer.op in MASK_SUMS + MASK_FILLS and has_float_scores
     reason: each row's largest mask is subtracted from its masks, so that a fully masked row stays finite
     replace: stock(mask_normalized(self, dim))
     # A score at float16's limit would tie with a mask that is clamped to that limit.
     # Two masks that are both more than 65,504 below the row's largest become equal. That shows only if -inf in the
     # scores hides all the rest.
-    assumes: {largest_float: 30000, largest_integer: 30000, finite: [self]}
+    assumes: {largest_float: 30000, finite: [self]}
     verdict: repair
     examples:
       - {call: "aten.softmax(aten.masked_fill(x, m, -1e9), -1)", x: "f32[2,2]", m: &hidden [[true, true], [false, true]]}
@@ -32,6 +34,7 @@ rules:
         causal: const f32[2,2] = [0.0, -1.0e+9, 0.0, 0.0]
         keep: [0.0, 0.0]
       - {call: "aten.softmax(aten.add(x, c), -1)", x: [false, true, true], c: "const f32[3] = [0.0, -1.0e+9, 0.0]"}
+      - {call: "aten.softmax(aten.add(i, c), -1)", i: [5, 1000000000], c: "const f32[2] = [0.0, -1.0e+9]", fires: false}
       - {call: "aten.softmax(aten.masked_fill(x, m, -1e4), -1)", x: "f32[2,2]", m: *hidden, fires: false}
 
   - id: finite-mask-of-attention
