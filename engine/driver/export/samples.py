@@ -20,9 +20,9 @@ _SOUND_SECONDS = (7, 3)
 _PICTURE_SIZES = ((384, 384), (384, 512), (683, 384))
 
 
-def sounds(rate: int) -> list[Tensor]:
+def sounds(rate: int, draw: int = 0) -> list[Tensor]:
     """Syllables of a buzzing voice whose pitch and vowel change, with pauses and a little noise."""
-    return [_sound(seconds, rate, torch.Generator().manual_seed(seconds)) for seconds in _SOUND_SECONDS]
+    return [_sound(seconds, rate, torch.Generator().manual_seed(seconds + draw)) for seconds in _SOUND_SECONDS]
 
 
 def _sound(seconds: int, rate: int, generator: torch.Generator) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from engine import EngineError, LoweringError
-from engine.driver.export import agreement
+from engine.driver.export import agreement, samples
 from engine.driver.export.checkpoint import Checkpoint
 from engine.driver.export.inference.answer import Question
 from engine.driver.export.inference.greedy_decoder import DecoderRun
@@ -143,6 +143,19 @@ def test_padding_changes_no_box(tmp_path, family):
 def test_padding_changes_no_frame(tmp_path, family, settings):
     checkpoints.ctc_model(tmp_path, family, **settings)
     assert json.loads(rehearsed(tmp_path).manifest.to_bytes())["lengths"] == [160_000]
+
+
+def test_a_sound_on_which_the_published_model_is_unstable_judges_no_file(tmp_path, monkeypatch):
+    checkpoints.ctc_model(tmp_path)
+    first, second = (samples.sounds(16_000, draw)[-1] for draw in range(2))
+    assert torch.equal(task_in(tmp_path).own_examples()[1], first)
+    factors, real = iter([2.0]), transformers.Wav2Vec2ForCTC.forward
+
+    def unstable_once(model, values):
+        return transformers.modeling_outputs.CausalLMOutput(logits=real(model, values).logits * next(factors, 1.0))
+
+    monkeypatch.setattr(transformers.Wav2Vec2ForCTC, "forward", unstable_once)
+    assert torch.equal(task_in(tmp_path).own_examples()[1], second)
 
 
 @pytest.mark.parametrize(

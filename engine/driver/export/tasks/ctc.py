@@ -15,8 +15,10 @@ from engine.driver.export.manifest import TaskName
 from engine.driver.export.modules.frames import FrameClassifier
 from engine.driver.export.tasks.base import Caller, Method, Sizes, Task
 from engine.errors import EngineError
+from engine.numerics.statistics import Scales, distance
 
 _DEFAULT_SECONDS, _MOST_SECONDS = 10, 120
+_STEADY_DB, _MOST_DRAWS = 50, 4
 _ONLY_FOR_TRAINING = "masked_spec_embed"
 
 
@@ -46,7 +48,7 @@ class FramewiseSpeech(Task):
                 parametrize.remove_parametrizations(module, name)
         self.processors, self.window = [tokenizer, self.extractor], _window(sizes, self.extractor.sampling_rate)
         self.manifest.inputs, self.manifest.lengths = ["input_values", "attention_mask"], [self.window]
-        self.sounds = [sound[: self.window] for sound in samples.sounds(self.extractor.sampling_rate)]
+        self.sounds = [samples.sounds(self.extractor.sampling_rate)[0][: self.window], self._steady_sound()]
         example = tuple(inputs.padded_sound(self.extractor, self.sounds[0], self.window))
         self.methods = {"forward": Method(FrameClassifier(self.model, tokenizer.pad_token_id), example)}
 
@@ -63,8 +65,25 @@ class FramewiseSpeech(Task):
         return call("forward", *inputs.padded_sound(self.extractor, example, self.window))[0, :frames]
 
     def published_result(self, example: Tensor) -> Tensor:
-        made = self.extractor(example.numpy(), sampling_rate=self.extractor.sampling_rate, return_tensors="pt")
-        return self.model(made["input_values"].to(torch.float32)).logits[0]
+        return self.model(self._normalised(example)).logits[0]
+
+    def _normalised(self, sound: Tensor) -> Tensor:
+        made = self.extractor(sound.numpy(), sampling_rate=self.extractor.sampling_rate, return_tensors="pt")
+        return made["input_values"].to(torch.float32)
+
+    def _steady_sound(self) -> Tensor:
+        """The unseen example. Only the published model has a say in which one it is.
+
+        A made-up sound can leave a frame undecided between two letters, so that merely rounding the sound to float16
+        changes the published logits. Such a sound cannot judge a file, and another is drawn.
+        """
+        for draw in range(_MOST_DRAWS):
+            sound = samples.sounds(self.extractor.sampling_rate, draw)[-1][: self.window]
+            values = self._normalised(sound)
+            rounded, exact = (self.model(each).logits for each in (values.half().float(), values))
+            if Scales(exact).decibels(distance(rounded, exact)) >= _STEADY_DB:
+                break
+        return sound
 
 
 def _window(sizes: Sizes, rate: int) -> int:
