@@ -38,6 +38,7 @@ rules:
           aten.upsample_nearest2d.vec(x, None, [2.01, 1.3])]
         x: f32[2..4,2,7,9]
         fires: [antialiased, fractional, nearest]
+      - {call: "aten.upsample_nearest2d.vec(aten.permute(x, [0, 3, 1, 2]), None, [2.01, 1.3])", x: "f32[1,2,156,5]", fires: nearest}
       - call: >-
           [aten._upsample_bilinear2d_aa.vec(x, [8, 8], False, None), aten.upsample_bilinear2d.vec(x, None, False, [1.5, 1.5]),
           aten.upsample_nearest2d.vec(x, None, [1.5, 1.5])]

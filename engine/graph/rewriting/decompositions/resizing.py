@@ -147,11 +147,16 @@ def _weights(builder: ReplacementBuilder, old: int, new: int, factor: list[float
 
 def resize_by_stored_positions(builder: ReplacementBuilder, x: FxTensor) -> FxTensor:
     """The call's 2-D nearest resize of static sizes, as two gathers at the positions that its op samples."""
-    height, width = x.shape[2:]
-    # The pixels that torch samples depend on the size of the whole image, so the probes have that size.
-    rows = torch.arange(height, dtype=torch.float32).view(-1, 1).expand(1, 1, height, width)
-    columns = torch.arange(width, dtype=torch.float32).expand(1, 1, height, width)
-    sources = [_resized_now(builder, rows)[0, 0, :, 0], _resized_now(builder, columns)[0, 0, 0]]
+    channels, height, width = x.shape[1:]
+    # torch picks its kernel by the image's size, by its layout, and by whether it has 4 channels or more. The kernels
+    # sample other pixels, so the probes are like the image in all three.
+    shape = 1, min(channels, 4) if isinstance(channels, int) else 4, height, width
+    layout = torch.channels_last if x.meta.stride(1) == 1 else torch.contiguous_format
+    rows, columns = (
+        _resized_now(builder, positions.float().expand(shape).contiguous(memory_format=layout))[0, 0]
+        for positions in (torch.arange(height)[:, None], torch.arange(width))
+    )
+    sources = [rows[:, 0], columns[0]]
     return gathered(x, [builder.constant(source.long()) for source in sources])
 
 
