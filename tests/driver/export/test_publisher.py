@@ -14,6 +14,7 @@ from engine.driver.export.checkpoint import Checkpoint
 from engine.driver.export.inference.answer import Question
 from engine.driver.export.inference.greedy_decoder import DecoderRun
 from engine.driver.export.inference.run import answer_from
+from engine.driver.export.manifest import Prefill
 from engine.driver.export.rehearsal import FolderInTorch, rehearse
 from engine.driver.export.tasks.base import Sizes
 from engine.driver.export.tasks.task_detection import load_task
@@ -143,6 +144,14 @@ def test_padding_changes_no_box(tmp_path, family):
 def test_padding_changes_no_frame(tmp_path, family, settings):
     checkpoints.ctc_model(tmp_path, family, **settings)
     assert json.loads(rehearsed(tmp_path).manifest.to_bytes())["lengths"] == [160_000]
+
+
+@pytest.mark.parametrize("template", ["$A", "<s> $A"])
+def test_a_sample_that_is_read_by_token_has_one_start_token(tmp_path, template):
+    checkpoints.language_model(tmp_path)
+    checkpoints.tokenizer(template).save_pretrained(tmp_path)
+    tokens = task_in(tmp_path, prefill=Prefill.token, context=16).own_examples()[0].tokens[0]
+    assert tokens[0] == checkpoints.START != tokens[1]
 
 
 def test_a_sound_on_which_the_published_model_is_unstable_judges_no_file(tmp_path, monkeypatch):

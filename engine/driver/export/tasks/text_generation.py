@@ -140,7 +140,12 @@ class TextGeneration(Task):
 
     def _sample(self) -> TokenSequence:
         count = min(self.chunk, DEFAULT_CHUNK) + 1 if self.chunk > 1 else decoders.SAMPLE_TOKENS
-        return self._as_prompt(self.tokenizer(TEXTS[0])["input_ids"][: min(count, self.context)])
+        ids, start = self.tokenizer(TEXTS[0])["input_ids"], self.tokenizer.bos_token_id
+        # A first token that is judged alone is the model's start token. For others, one rounding step of a massive
+        # activation can cost more than the tolerance, in PyTorch's float16 too.
+        if self.chunk == 1 and start not in (None, ids[0]):
+            ids = [start, *ids]
+        return self._as_prompt(ids[: min(count, self.context)])
 
     def _as_prompt(self, ids: list[int]) -> TokenSequence:
         """The last token gets a call of its own, as an answer's first does."""
