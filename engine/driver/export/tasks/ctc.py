@@ -9,13 +9,12 @@ import transformers
 from torch import Tensor
 from torch.nn.utils import parametrize
 
-from engine.driver.export import inputs, samples
+from engine.driver.export import agreement, inputs, samples
 from engine.driver.export.checkpoint import Checkpoint
 from engine.driver.export.manifest import TaskName
 from engine.driver.export.modules.frames import FrameClassifier
 from engine.driver.export.tasks.base import Caller, Method, Sizes, Task
 from engine.errors import EngineError
-from engine.numerics.statistics import Scales, distance
 
 _DEFAULT_SECONDS, _MOST_SECONDS = 10, 120
 _STEADY_DB, _MOST_DRAWS = 50, 4
@@ -81,7 +80,7 @@ class FramewiseSpeech(Task):
             sound = samples.sounds(self.extractor.sampling_rate, draw)[-1][: self.window]
             values = self._normalised(sound)
             rounded, exact = (self.model(each).logits for each in (values.half().float(), values))
-            if Scales(exact).decibels(distance(rounded, exact)) >= _STEADY_DB:
+            if agreement.decibels(rounded, exact) >= _STEADY_DB:
                 break
         return sound
 
